@@ -1,0 +1,74 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find native -type f) CMakeLists.txt
+CXX_FILES := $(shell find native tests/native -name '*.h' -o -name '*.cpp')
+JOBS ?= $(shell nproc)
+
+.PHONY: bench test lint format sanitize test-aarch64 benchmarks wheel clean
+
+bench: $(VENV)/installed
+	$(BIN)/shoal bench
+
+test: $(VENV)/tools
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Needs CMake and GoogleTest.
+sanitize:
+	for sanitizers in address,undefined thread; do \
+	  folder=build/$${sanitizers%,*}; \
+	  cmake -S . -B $$folder -DCMAKE_CXX_FLAGS="-O2 -g1" -DSHOAL_SANITIZE=$$sanitizers >/dev/null && \
+	  cmake --build $$folder --parallel $(JOBS) >/dev/null && \
+	  timeout 600 setarch -R $$folder/native_tests --gtest_brief=1 || exit 1; \
+	done
+
+# Needs g++-aarch64-linux-gnu, qemu-user and GoogleTest's sources.
+test-aarch64:
+	cmake -S . -B build/aarch64 -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DSHOAL_GTEST_SOURCE=/usr/src/googletest >/dev/null
+	cmake --build build/aarch64 --target native_tests --parallel $(JOBS) >/dev/null
+	timeout 600 qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/native_tests --gtest_brief=1
+
+# Needs Open MPI.
+benchmarks: $(VENV)/installed
+	$(PIP) mpi4py
+	$(BIN)/python benchmarks/run.py
+
+wheel: $(VENV)/installed
+	$(PIP) auditwheel build patchelf
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl
+
+clean:
+	rm -rf $(VENV) build dist wheelhouse
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The build tools live in the venv, so that a rebuild compiles only what has changed.
+INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable
+
+$(VENV)/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=23.1'
+	$(PIP) scikit-build-core 'nanobind>=3.1,<4' cmake ninja
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/tools: $(VENV)/installed
+	$(INSTALL) '.[dev]'
+	touch $@

@@ -1,0 +1,41 @@
+"""Runs the benchmarks named on the command line, or all, and prints their tables as Markdown."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def torchrun(ranks: int, script: str, *arguments: str) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launcher, f"--nproc-per-node={ranks}", str(HERE / script), *arguments]
+
+
+def main(names: list[str]) -> None:
+    environment = {name: value for name, value in os.environ.items() if name != "SHOAL_REPLACE"}
+    environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        # Unpinned, as under torchrun: gloo's threads need more than their rank's core.
+        mpirun = ["mpirun", "-n", "2", "--bind-to", "none", *(["--allow-run-as-root"] * (os.geteuid() == 0))]
+        commands = {
+            "all_reduce": [*mpirun, sys.executable, str(HERE / "all_reduce.py"), f"{folder}/store"],
+            "collectives": torchrun(2, "beside_gloo.py", "collectives"),
+            "crowded": torchrun(4, "beside_gloo.py", "crowded"),
+            "tcp": ["env", "SHOAL_TRANSPORT=tcp", *torchrun(2, "beside_gloo.py", "tcp")],
+            "idle": torchrun(2, "idle.py"),
+            "training": torchrun(2, "training.py"),
+        }
+        if unknown := set(names) - set(commands):
+            sys.exit(f"no benchmark is named {', '.join(sorted(unknown))}; choose from {', '.join(commands)}")
+        # "crowded" means 4 ranks on 2 cores, on any machine.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        for name in names or commands:
+            if subprocess.run(commands[name], env=environment, timeout=1200).returncode != 0:
+                sys.exit(f"the {name} benchmark failed")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "base/bytes.h"
+
+namespace shoal {
+
+// Recycles blocks per thread. Small ones are faster than malloc, and large ones skip its page faults.
+// A block may be given back on another thread than it was taken on.
+void* take_block(size_t size);
+void give_block(void* block, size_t size) noexcept;
+
+// A base class for objects that are made and destroyed on every call.
+struct Recycled {
+  static void* operator new(size_t size) { return take_block(size); }
+  static void operator delete(void* block, size_t size) { give_block(block, size); }
+};
+
+// A fixed number of default-initialised items in a recycled block.
+template <class T>
+class Array {
+ public:
+  Array() = default;
+  explicit Array(size_t size) : size_(size) {
+    if (size == 0) return;
+    items_ = static_cast<T*>(take_block(size * sizeof(T)));
+    std::uninitialized_default_construct_n(items_, size);
+  }
+  Array(Array&& other) noexcept { swap(other); }
+  Array& operator=(Array&& other) noexcept {
+    Array(std::move(other)).swap(*this);
+    return *this;
+  }
+  ~Array() {
+    if (!items_) return;
+    std::destroy_n(items_, size_);
+    give_block(items_, size_ * sizeof(T));
+  }
+
+  T* data() const { return items_; }
+  size_t size() const { return size_; }
+  T& operator[](size_t index) const { return items_[index]; }
+  T* begin() const { return items_; }
+  T* end() const { return items_ + size_; }
+  std::span<T> span() const { return {items_, size_}; }
+
+ private:
+  void swap(Array& other) noexcept {
+    std::swap(items_, other.items_);
+    std::swap(size_, other.size_);
+  }
+
+  T* items_ = nullptr;
+  size_t size_ = 0;
+};
+
+using Buffer = Array<std::byte>;
+
+}  // namespace shoal

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+namespace shoal {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+constexpr size_t KiB = 1024;
+constexpr size_t MiB = 1024 * KiB;
+
+// Up to `size` bytes from `offset`; empty past the end.
+inline Bytes clip(Bytes whole, size_t offset, size_t size) {
+  if (offset >= whole.size()) return {};
+  return whole.subspan(offset, std::min(size, whole.size() - offset));
+}
+
+template <class T>
+Bytes bytes_of(T& value) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  return {reinterpret_cast<std::byte*>(&value), sizeof(T)};
+}
+
+constexpr size_t ceil_div(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+constexpr size_t round_up(size_t value, size_t unit) { return ceil_div(value, unit) * unit; }
+
+// Folds `value` into a running hash, with splitmix64's finaliser.
+constexpr uint64_t mix(uint64_t hash, uint64_t value) {
+  uint64_t x = hash * 0x9e3779b97f4a7c15 + value + 1;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+}  // namespace shoal

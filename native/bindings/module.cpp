@@ -1,0 +1,247 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/handles.h"
+
+namespace shoal {
+namespace {
+
+using namespace nb::literals;
+
+// By Fault, from shoal.errors.
+constexpr const char* kErrorClasses[] = {"UsageError",       "MismatchError", "PeerError",
+                                         "WaitTimeoutError", "AbortedError",  "ShoalError"};
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const size_t fault = std::min(static_cast<size_t>(error.fault()), std::size(kErrorClasses) - 1);
+    const nb::object text =
+        nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
+    PyErr_SetObject(nb::module_::import_("shoal.errors").attr(kErrorClasses[fault]).ptr(), text.ptr());
+  }
+}
+
+Reduction reduction_named(std::string_view name) {
+  for (size_t index = 0; index < std::size(kReductionNames); ++index) {
+    if (name == kReductionNames[index]) return static_cast<Reduction>(index);
+  }
+  throw Error(Fault::usage, "unknown reduction \"" + std::string(name) +
+                                "\"; choose from sum, product, min, max, avg, band, bor, bxor");
+}
+
+nb::bytes to_python(const Address& address) { return nb::bytes(&address, sizeof address); }
+
+// Link, address, host, rank in the job, and where it runs.
+using MemberRow = std::tuple<std::string, nb::bytes, int, int, std::string>;
+
+Member from_python(const MemberRow& row) {
+  const auto& [link, address, host, number, where] = row;
+  Runtime& runtime = Runtime::current();
+  if (address.size() != sizeof(Address)) throw Error(Fault::usage, "an address has the wrong length");
+  Member member{
+      link == runtime.shm.name() ? static_cast<Link*>(&runtime.shm) : &runtime.tcp, {}, host, number, where};
+  std::memcpy(&member.address, address.data(), sizeof(Address));
+  return member;
+}
+
+Array<Bytes> blocks_on_root(GroupHandle& group, Operands& operands, nb::handle buffers, Access access,
+                            int root) {
+  if (group.rank != root) return Array<Bytes>(group.size);
+  if (buffers.is_none()) throw Error(Fault::usage, "the root must pass a block for every rank, not None");
+  return operands.blocks(buffers, access, group.size);
+}
+
+void bind_collectives(nb::class_<GroupHandle>& type) {
+  using enum Access;
+  const auto async_op = "async_op"_a = false;
+  const auto op = "op"_a = "sum";
+  type.def(
+      "all_reduce",
+      [](GroupHandle& group, nb::handle buffer, std::string_view op, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, write);
+        return group.issue(Call::all_reduce(group.size, bytes, operands.dtype(), reduction_named(op)),
+                           operands, async_op);
+      },
+      "buffer"_a, op, async_op, "Replace `buffer` with its reduction over all ranks.");
+  type.def(
+      "reduce",
+      [](GroupHandle& group, nb::handle buffer, int root, std::string_view op, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, group.rank == root ? write : read);
+        return group.issue(Call::reduce(group.size, bytes, operands.dtype(), reduction_named(op), root),
+                           operands, async_op);
+      },
+      "buffer"_a, "root"_a, op, async_op, "Replace the root's `buffer` with the reduction over all ranks.");
+  type.def(
+      "broadcast",
+      [](GroupHandle& group, nb::handle buffer, int root, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, group.rank == root ? read : write);
+        return group.issue(Call::broadcast(group.size, bytes, operands.dtype(), root), operands, async_op);
+      },
+      "buffer"_a, "root"_a, async_op, "Copy the root's `buffer` to all ranks.");
+  type.def(
+      "all_gather",
+      [](GroupHandle& group, nb::handle output, nb::handle input, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes own = operands.one(input, read);
+        Array<Bytes> blocks = operands.blocks(output, write, group.size);
+        return group.issue(Call::all_gather(group.rank, std::move(blocks), own, operands.dtype()), operands,
+                           async_op);
+      },
+      "output"_a, "input"_a, async_op, "Fill block i of `output` with rank i's `input`.");
+  type.def(
+      "reduce_scatter",
+      [](GroupHandle& group, nb::handle output, nb::handle input, std::string_view op, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes own = operands.one(output, write);
+        Array<Bytes> blocks = operands.blocks(input, read, group.size);
+        return group.issue(
+            Call::reduce_scatter(group.rank, own, std::move(blocks), operands.dtype(), reduction_named(op)),
+            operands, async_op);
+      },
+      "output"_a, "input"_a, op, async_op, "Give rank i the reduction of block i of every `input`.");
+  type.def(
+      "gather",
+      [](GroupHandle& group, nb::handle output, nb::handle input, int root, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes own = operands.one(input, read);
+        Array<Bytes> blocks = blocks_on_root(group, operands, output, write, root);
+        return group.issue(Call::gather(group.rank, std::move(blocks), own, operands.dtype(), root), operands,
+                           async_op);
+      },
+      "output"_a.none(), "input"_a, "root"_a, async_op,
+      "Fill block i of the root's `output` with rank i's `input`.");
+  type.def(
+      "scatter",
+      [](GroupHandle& group, nb::handle output, nb::handle input, int root, bool async_op) {
+        Operands operands(group.raw);
+        const Bytes own = operands.one(output, write);
+        Array<Bytes> blocks = blocks_on_root(group, operands, input, read, root);
+        return group.issue(Call::scatter(group.rank, own, std::move(blocks), operands.dtype(), root),
+                           operands, async_op);
+      },
+      "output"_a, "input"_a.none(), "root"_a, async_op, "Give rank i block i of the root's `input`.");
+  type.def(
+      "all_to_all",
+      [](GroupHandle& group, nb::handle output, nb::handle input, nb::handle output_splits,
+         nb::handle input_splits, bool async_op) {
+        Operands operands(group.raw);
+        Array<Bytes> inputs = operands.blocks(input, read, group.size, input_splits);
+        Array<Bytes> outputs = operands.blocks(output, write, group.size, output_splits);
+        return group.issue(
+            Call::all_to_all(group.rank, std::move(outputs), std::move(inputs), operands.dtype()), operands,
+            async_op);
+      },
+      "output"_a, "input"_a, "output_splits"_a = nb::none(), "input_splits"_a = nb::none(), async_op,
+      "Send block i of `input` to rank i, and fill block i of `output` from it. Splits count rows.");
+  type.def(
+      "barrier",
+      [](GroupHandle& group, std::optional<double> timeout, bool async_op) {
+        Operands operands(group.raw);
+        return group.issue(Call(), operands, async_op, timeout);
+      },
+      "timeout"_a = nb::none(), async_op, "Wait for all ranks. `timeout`, in seconds, replaces the group's.");
+  type.def(
+      "send",
+      [](GroupHandle& group, nb::handle buffer, int dst, int64_t tag, bool async_op) {
+        check_rank("destination", dst, group.size);
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, read);
+        return group.issue(std::make_shared<Mail>(true, bytes, operands.dtype(), dst, tag), operands,
+                           async_op);
+      },
+      "buffer"_a, "dst"_a, "tag"_a = 0, async_op,
+      "Send to rank `dst`. It ends only once that has posted its recv.");
+  type.def(
+      "recv",
+      [](GroupHandle& group, nb::handle buffer, std::optional<int> src, int64_t tag, bool async_op) {
+        if (src) check_rank("source", *src, group.size);
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, write);
+        return group.issue(
+            std::make_shared<Mail>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag), operands,
+            async_op);
+      },
+      "buffer"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
+      "Receive from rank `src`, or from any if it is None, and return the sender's rank.");
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<GroupHandle> type(module, "Group");
+  type.def("__init__", [](GroupHandle* self, uint64_t id, std::string name, int rank,
+                          const std::vector<MemberRow>& rows, double timeout, bool raw) {
+    std::vector<Member> members;
+    std::ranges::transform(rows, std::back_inserter(members), from_python);
+    new (self) GroupHandle(id, std::move(name), rank, std::move(members), timeout, raw);
+  });
+  type.def_ro("rank", &GroupHandle::rank);
+  type.def_ro("size", &GroupHandle::size);
+  type.def_prop_rw("timeout", &GroupHandle::timeout, &GroupHandle::set_timeout, "In seconds.");
+  type.def("close", &GroupHandle::close, "Finish the pending collectives, and leave the group.");
+  type.def(
+      "abort",
+      [](GroupHandle& group) {
+        const Roster& roster = group.group().roster();
+        group.fail(
+            Error(Fault::aborted, roster.full_name(group.rank) + " called abort()" + roster.on_group()));
+      },
+      "End all pending and later calls with an error, on every rank. Any thread may call it.");
+  type.def("_time_out", [](GroupHandle& group, const std::string& message) {
+    group.fail(Error(Fault::timeout, message));
+  });
+  type.def("_counters", [](GroupHandle& group) {
+    Engine& engine = group.engine();
+    return without_gil([&] {
+      return engine.visit(
+          [&] { return std::tuple(group.group().collectives_submitted(), group.group().bytes_sent()); });
+    });
+  });
+  bind_collectives(type);
+}
+
+}  // namespace
+}  // namespace shoal
+
+NB_MODULE(_core, module) {
+  using namespace shoal;
+  nb::set_leak_warnings(false);  // Exiting with groups open is normal.
+  nb::register_exception_translator(translate);
+
+  nb::list dtypes;
+  for (const DtypeInfo& dtype : kDtypes) dtypes.append(dtype.name);
+  module.attr("DTYPES") = nb::tuple(dtypes);
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+
+  module.def("simd_level", [] { return simd_level().name; });
+  module.def("choose_simd_level", choose_simd_level);
+  module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });
+  module.def("shm_address", [] { return to_python(Runtime::current().shm.address()); });
+  module.def("tcp_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
+    Runtime& runtime = Runtime::current();
+    return to_python(without_gil(
+        [&] { return runtime.engine.visit([&] { return runtime.tcp.listen(ip, first_port, last_port); }); }));
+  });
+
+  nb::class_<CompletionQueue>(module, "CompletionQueue")
+      .def(nb::init<>())
+      .def("push", &CompletionQueue::push)
+      .def("pop", [](CompletionQueue& queue) { return without_gil([&] { return queue.pop(); }); });
+
+  nb::class_<RequestHandle>(module, "Request", "A call made with `async_op=True`.")
+      .def("done", &RequestHandle::done, "Whether it has ended, with or without an error.")
+      .def("wait", &RequestHandle::wait, "timeout"_a = nb::none(),
+           "Wait until it has ended, and raise its error if any. After `timeout` seconds, raise but let it "
+           "go on.")
+      .def_prop_ro("source", &RequestHandle::source, "The sender's rank, once a recv has ended.")
+      .def("_watch", &RequestHandle::watch);
+
+  bind_group(module);
+}

@@ -1,0 +1,71 @@
+// On one host, ranks hand each other their blocks directly. Long blocks otherwise go round a ring in host
+// order, so that each enters a host once.
+//
+// Short ones are collected by each host's first rank. These leaders run Bruck's algorithm: holding the blocks
+// of `held` hosts from its own on, a leader sends them `held` hosts back, which doubles what that one holds.
+// Scatter/gather lists put every block straight into its place.
+#include "collectives/collectives.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kShortBlock = 16 * KiB;
+
+std::vector<Bytes> blocks_of_hosts(const Layout& layout, Blocks blocks, int first, int count) {
+  std::vector<Bytes> list;
+  for (int host = first; host < first + count; ++host) {
+    for (int rank : layout.hosts[host % layout.host_count()]) list.push_back(blocks[rank]);
+  }
+  return list;
+}
+
+Task through_leaders(Strand& strand, const Layout& layout, Blocks blocks) {
+  const Team &local = layout.local, &leaders = layout.lane;
+  Array<Message> messages(std::max(local.size(), 2));
+  if (local.me > 0) {
+    strand.send(messages[0], local.ranks[0], blocks[layout.rank]);
+    co_await strand.wait(messages[0]);
+    strand.receive(messages[0], local.ranks[0], blocks);
+    co_await strand.wait(messages[0]);
+    co_return;
+  }
+  for (int member = 1; member < local.size(); ++member) {
+    strand.receive(messages[member], local.ranks[member], blocks[local.ranks[member]]);
+  }
+  for (Message& message : messages) co_await strand.wait(message);
+  for (int held = 1; held < leaders.size(); held *= 2) {
+    const int count = std::min(held, leaders.size() - held);
+    const std::vector<Bytes> going = blocks_of_hosts(layout, blocks, leaders.me, count);
+    const std::vector<Bytes> coming = blocks_of_hosts(layout, blocks, leaders.me + held, count);
+    Message out, in;
+    strand.send(out, leaders.ranks[leaders.shifted(-held)], Blocks(going));
+    strand.receive(in, leaders.ranks[leaders.shifted(held)], Blocks(coming));
+    co_await strand.wait(in);
+    co_await strand.wait(out);
+  }
+  for (int member = 1; member < local.size(); ++member)
+    strand.send(messages[member], local.ranks[member], blocks);
+  for (Message& message : messages) co_await strand.wait(message);
+}
+
+}  // namespace
+
+Task all_gather(Strand& strand, const Layout& layout, Blocks outputs, Bytes input) {
+  const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
+  const bool few = layout.size() <= Layout::kMostForAllPairs;
+  Array<Bytes> blocks(layout.size());
+  if (layout.size() == 2 || (layout.host_count() == 1 && (few || !is_short))) {
+    std::ranges::fill(blocks, input);
+    co_await exchange(strand, layout.everyone, blocks.span(), outputs);
+    co_return;
+  }
+  co_await copy(strand, outputs[layout.rank], input);
+  if (is_short) {
+    co_await through_leaders(strand, layout, outputs);
+    co_return;
+  }
+  for (int index = 0; index < layout.size(); ++index) blocks[index] = outputs[layout.by_host.ranks[index]];
+  co_await ring_gather(strand, layout.by_host, blocks.span());
+}
+
+}  // namespace shoal

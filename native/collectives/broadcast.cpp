@@ -1,0 +1,21 @@
+// The buffer goes down a tree of one leader per host, and from each leader down a tree of its host's ranks.
+// A short buffer takes wide trees, for few steps. A long one takes narrow trees, since a node sends it once
+// per child; and across hosts a chain, once it is long enough to keep the whole chain busy.
+#include "collectives/collectives.h"
+
+namespace shoal {
+
+Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root) {
+  const bool is_short = buffer.size() <= 32 * KiB;
+  const int leader = std::max(layout.local.index_of(root), 0);
+  TreeNode node = tree_node(layout.local, leader, is_short ? 8 : 2);
+  if (layout.host_count() > 1 && layout.local.me == leader) {
+    const int fanout = is_short ? 4 : buffer.size() >= layout.host_count() * MiB ? 1 : 2;
+    const TreeNode across = tree_node(layout.leaders_with(root), layout.host_of[root], fanout);
+    node.parent = across.parent;
+    node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
+  }
+  co_await relay(strand, node, buffer);
+}
+
+}  // namespace shoal

@@ -1,0 +1,105 @@
+#include "collectives/layout.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_map>
+
+namespace shoal {
+namespace {
+
+Team team_of(std::vector<int> ranks, int rank) {
+  Team team{std::move(ranks)};
+  team.me = team.index_of(rank);
+  return team;
+}
+
+std::vector<Step> check_steps_for(const Layout& layout) {
+  const Team& local = layout.local;
+  std::vector<Step> steps;
+  auto with_the_others = [&](Step::Kind kind) {
+    for (int other : local.ranks) {
+      if (other != layout.rank) steps.push_back({kind, other});
+    }
+  };
+  if (layout.host_count() == 1 && local.size() <= Layout::kMostForAllPairs) {
+    with_the_others(Step::send);
+    with_the_others(Step::add);
+  } else if (local.me > 0) {
+    steps = {{Step::send, local.ranks[0]}, {Step::replace, local.ranks[0]}};
+  } else {
+    with_the_others(Step::add);
+    steps.insert(steps.end(), layout.lane_steps.begin(), layout.lane_steps.end());
+    with_the_others(Step::send);
+  }
+  return steps;
+}
+
+}  // namespace
+
+int Team::index_of(int rank) const {
+  const auto found = std::ranges::find(ranks, rank);
+  return found == ranks.end() ? -1 : static_cast<int>(found - ranks.begin());
+}
+
+std::vector<Step> doubling_steps(const Team& team) {
+  const int core = std::bit_floor(team.ranks.size());
+  if (team.me >= core) {
+    const int partner = team.ranks[team.me - core];
+    return {{Step::send, partner}, {Step::replace, partner}};
+  }
+  const bool stands_in = team.me + core < team.size();
+  std::vector<Step> steps;
+  if (stands_in) steps.push_back({Step::add, team.ranks[team.me + core]});
+  for (int bit = 1; bit < core; bit *= 2) {
+    steps.push_back({Step::send, team.ranks[team.me ^ bit]});
+    steps.push_back({Step::add, team.ranks[team.me ^ bit]});
+  }
+  if (stands_in) steps.push_back({Step::send, team.ranks[team.me + core]});
+  return steps;
+}
+
+TreeNode tree_node(const Team& team, int root, int fanout) {
+  const int place = team.shifted(-root);
+  auto rank_at = [&](int other) { return team.ranks[(other + root) % team.size()]; };
+  TreeNode node;
+  if (place > 0) node.parent = rank_at((place - 1) / fanout);
+  for (int child = place * fanout + 1; child <= (place + 1) * fanout && child < team.size(); ++child) {
+    node.children.push_back(rank_at(child));
+  }
+  return node;
+}
+
+Layout::Layout(const std::vector<int>& host_labels, int own_rank) : rank(own_rank) {
+  std::unordered_map<int, int> index_of_label;
+  for (int label : host_labels) {
+    const auto [entry, is_new] = index_of_label.try_emplace(label, host_count());
+    if (is_new) hosts.emplace_back();
+    hosts[entry->second].push_back(size());
+    host_of.push_back(entry->second);
+    everyone.ranks.push_back(size());
+  }
+  everyone.me = rank;
+  local = team_of(hosts[host_of[rank]], rank);
+  lanes = most_per_host = local.size();
+  for (const std::vector<int>& host : hosts) {
+    lanes = std::min<int>(lanes, host.size());
+    most_per_host = std::max<int>(most_per_host, host.size());
+    by_host.ranks.insert(by_host.ranks.end(), host.begin(), host.end());
+  }
+  by_host.me = by_host.index_of(rank);
+  if (local.me < lanes) {
+    for (const std::vector<int>& host : hosts) lane.ranks.push_back(host[local.me]);
+    lane.me = host_of[rank];
+    lane_steps = doubling_steps(lane);
+  }
+  check_steps = check_steps_for(*this);
+}
+
+Team Layout::leaders_with(int root) const {
+  std::vector<int> leaders;
+  for (const std::vector<int>& host : hosts) leaders.push_back(host[0]);
+  leaders[host_of[root]] = root;
+  return team_of(std::move(leaders), rank);
+}
+
+}  // namespace shoal

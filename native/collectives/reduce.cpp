@@ -1,0 +1,46 @@
+// Each host reduces on its `leader`, which on the root's host is the root. The leaders then add up a binary
+// tree, chunk by chunk so that its levels overlap. Only the root's buffer changes.
+#include "collectives/collectives.h"
+
+namespace shoal {
+
+Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, int root) {
+  constexpr size_t kChunk = 512 * KiB;
+  if (layout.size() == 1) co_return;
+  const Team& local = layout.local;
+  const int leader = std::max(local.index_of(root), 0);
+  Array<Bytes> to_leader(local.size());
+  if (layout.host_count() == 1) {
+    to_leader[leader] = buffer;
+    co_await direct_reduce(strand, local, to_leader.span(), buffer, reducer);
+    co_return;
+  }
+
+  const bool leads = local.me == leader, is_root = layout.rank == root;
+  const TreeNode node = leads ? tree_node(layout.leaders_with(root), layout.host_of[root], 2) : TreeNode();
+  const Buffer scratch(leads && !is_root ? std::min(kChunk, buffer.size()) : 0);
+  Array<Message> in(node.children.size());
+  Message out;
+  for (size_t offset = 0; offset < buffer.size(); offset += kChunk) {
+    Bytes sum = clip(buffer, offset, kChunk);
+    const Bytes result = is_root ? sum : clip(scratch.span(), 0, sum.size());
+    for (size_t child = 0; child < in.size(); ++child) {
+      strand.receive_loan(in[child], node.children[child], sum.size());
+    }
+    if (local.size() > 1) {
+      to_leader[leader] = sum;
+      co_await direct_reduce(strand, local, to_leader.span(), result, reducer.partial());
+      sum = result;
+    }
+    for (Message& message : in) co_await strand.wait(message);
+    if (in.size() > 0) {
+      const std::byte* const sources[] = {sum.data(), in[0].loan->data, in[in.size() - 1].loan->data};
+      (is_root ? reducer : reducer.partial())(result.data(), sources, 1 + in.size(), sum.size());
+      sum = result;
+    }
+    if (node.parent >= 0) strand.send(out, node.parent, sum);
+    co_await strand.wait(out);
+  }
+}
+
+}  // namespace shoal

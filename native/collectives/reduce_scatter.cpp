@@ -1,0 +1,74 @@
+// On one host, each rank reduces its own block directly. Across many hosts, short blocks are packed and
+// all-reduced, for few steps.
+//
+// Otherwise blocks are taken in `pieces`. In each `turn`, lane l serves the rank with local index turn + l on
+// every host: each host reduces those ranks' pieces on its lane rank, and the lane reduces them round a ring.
+// There is more than one turn only if hosts differ in size; then the lane passes the result to its owner.
+#include "collectives/collectives.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kMostToPack = 64 * KiB;
+constexpr size_t kScratch = 4 * MiB;
+
+Task by_all_reduce(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, size_t total,
+                   Reducer reducer) {
+  const Buffer packed(total);
+  std::byte *next = packed.data(), *own = nullptr;
+  for (int rank = 0; rank < layout.size(); ++rank) {
+    if (rank == layout.rank) own = next;
+    next = std::ranges::copy(inputs[rank], next).out;
+  }
+  co_await all_reduce(strand, layout, packed.span(), reducer);
+  std::copy_n(own, output.size(), output.data());
+}
+
+Task in_two_levels(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer) {
+  const Team& local = layout.local;
+  const int hosts = layout.host_count(), own_host = layout.host_of[layout.rank];
+  const bool in_lane = local.me < layout.lanes;
+  const size_t longest = std::ranges::max(inputs, {}, &Bytes::size).size();
+  const size_t piece = std::min(longest, round_up(std::max(kScratch / hosts, 16 * KiB), 64));
+  const Buffer scratch(in_lane ? hosts * piece : 0);
+  Array<Bytes> to_lanes(local.size()), sums(hosts);
+  Message message;
+  for (size_t offset = 0; offset < longest; offset += piece) {
+    const Bytes own_output = clip(output, offset, piece);
+    for (int turn = 0; turn < layout.most_per_host; turn += layout.lanes) {
+      for (int host = 0; host < hosts; ++host) {
+        const std::vector<int>& owners = layout.hosts[host];
+        for (int lane = 0; lane < layout.lanes; ++lane) {
+          const size_t owner = turn + lane;
+          to_lanes[lane] = owner < owners.size() ? clip(inputs[owners[owner]], offset, piece) : Bytes();
+        }
+        sums[host] = clip(scratch.span(), host * piece, to_lanes[local.me].size());
+        co_await direct_reduce(strand, local, to_lanes.span(), sums[host], reducer.partial());
+      }
+      if (in_lane) {
+        const Bytes result = turn == 0 ? own_output : sums[own_host];
+        co_await ring_reduce(strand, layout.lane, sums.span(), result, reducer);
+        if (turn > 0 && !result.empty()) strand.send(message, local.ranks[turn + local.me], result);
+      } else if (local.me >= turn && local.me < turn + layout.lanes && !own_output.empty()) {
+        strand.receive(message, local.ranks[local.me - turn], own_output);
+      }
+      co_await strand.wait(message);
+    }
+  }
+}
+
+}  // namespace
+
+Task reduce_scatter(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer) {
+  if (layout.size() == 1) return copy(strand, output, inputs[0]);
+  if (layout.host_count() == 1) return direct_reduce(strand, layout.everyone, inputs, output, reducer);
+  size_t total = 0;
+  for (Bytes block : inputs) total += block.size();
+  if (total <= kMostToPack && layout.size() > 2) {
+    return by_all_reduce(strand, layout, output, inputs, total, reducer);
+  }
+  if (layout.most_per_host == 1) return ring_reduce(strand, layout.everyone, inputs, output, reducer);
+  return in_two_levels(strand, layout, output, inputs, reducer);
+}
+
+}  // namespace shoal

@@ -1,0 +1,125 @@
+// What an algorithm runs on: messages to ranks, over one channel each way per pair.
+//
+// Algorithms see no errors. When a message goes wrong its strand stops for good and shows it as its `fault`,
+// and the group decides what that means.
+#pragma once
+
+#include "collectives/task.h"
+#include "link/link.h"
+
+namespace shoal {
+
+struct Route {
+  Link* link = nullptr;
+  Channel* out = nullptr;
+  Channel* in = nullptr;
+};
+
+class Router {
+ public:
+  virtual Route route(int rank, int lane) = 0;
+
+ protected:
+  ~Router() = default;
+};
+
+// A transfer that is cancelled when it goes out of scope.
+struct Message : Transfer, Listed<Message> {
+  ~Message() {
+    if (status == Status::pending) link->cancel(*this);
+  }
+  // Both sides of a collective know every size, so any other is a fault.
+  bool ok() const { return status == Status::idle || (status == Status::done && size == capacity); }
+
+  Link* link = nullptr;
+  int rank = -1;
+};
+
+class Strand {
+ public:
+  Strand(Router& router, int lane) : router_(router), lane_(lane) {}
+
+  // `memory` is Bytes or a list of them.
+  void send(Message& message, int rank, auto memory) {
+    message.use(memory);
+    const Route route = enlist(message, rank);
+    route.link->send(*route.out, message);
+    bytes_sent += message.capacity;
+  }
+  void receive(Message& message, int rank, auto memory) {
+    message.use(memory);
+    const Route route = enlist(message, rank);
+    route.link->receive(*route.in, message);
+  }
+  void receive_loan(Message& message, int rank, size_t size) {
+    message.use_loan(size);
+    const Route route = enlist(message, rank);
+    route.link->receive(*route.in, message);
+  }
+
+  struct Pause {
+    bool await_ready() const { return message && message->ok(); }
+    void await_suspend(std::coroutine_handle<> resume) const {
+      strand.awaited_ = message;
+      strand.resume_ = resume;
+    }
+    void await_resume() const {}
+
+    Strand& strand;
+    const Message* message;
+  };
+  // Ready at once for a message that was never posted.
+  Pause wait(const Message& message) { return {*this, &message}; }
+  // Lets the links and the other groups have a turn.
+  Pause yield() { return {*this, nullptr}; }
+
+  void start(Task task) {
+    task_ = std::move(task);
+    resume_ = task_.handle();
+    awaited_ = nullptr;
+  }
+  void stop() { start({}); }
+  bool done() const { return task_.done(); }
+
+  // Runs the task as far as it can go, and says whether it moved.
+  bool advance() {
+    if (done() || (awaited_ && !awaited_->ok())) return false;
+    ++resumptions_;
+    resume_.resume();
+    if (done()) task_.await_resume();
+    return true;
+  }
+
+  const Message* fault() const {
+    return !done() && awaited_ && awaited_->status != Status::pending && !awaited_->ok() ? awaited_ : nullptr;
+  }
+  const List<Message, Message>& messages() const { return messages_; }
+
+  // Changes whenever the task gets anywhere.
+  uint64_t progress() const {
+    uint64_t total = resumptions_ << 40;
+    for (const Message& message : messages_) total += message.size;
+    return total;
+  }
+
+  uint64_t bytes_sent = 0;
+
+ private:
+  Route enlist(Message& message, int rank) {
+    const Route route = router_.route(rank, lane_);
+    message.link = route.link;
+    message.rank = rank;
+    messages_.push(message);
+    return route;
+  }
+
+  Router& router_;
+  const int lane_;
+  List<Message, Message> messages_;
+  Task task_;
+  std::coroutine_handle<> resume_;
+  const Message* awaited_ = nullptr;
+  uint64_t resumptions_ = 0;
+};
+
+}  // namespace shoal

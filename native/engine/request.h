@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/buffer.h"
+#include "base/clock.h"
+#include "base/error.h"
+
+namespace shoal {
+
+// Hands the tokens of finished requests to a thread that waits for them.
+class CompletionQueue {
+ public:
+  void push(uint64_t token) {
+    {
+      std::lock_guard lock(mutex_);
+      tokens_.push_back(token);
+    }
+    filled_.notify_one();
+  }
+
+  uint64_t pop() {
+    std::unique_lock lock(mutex_);
+    filled_.wait(lock, [&] { return !tokens_.empty(); });
+    const uint64_t token = tokens_.front();
+    tokens_.pop_front();
+    return token;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable filled_;
+  std::deque<uint64_t> tokens_;
+};
+
+// Tells how long something has stood still. It is asked only now and then, so that hot paths read no clock.
+class Stall {
+ public:
+  Duration measure(uint64_t progress, Time now) {
+    if (!since_ || progress != progress_) since_ = now;
+    progress_ = progress;
+    return now - *since_;
+  }
+
+ private:
+  std::optional<Time> since_;
+  uint64_t progress_ = 0;
+};
+
+// A collective, a send or a receive. Once it is done its buffers are not touched again, and its results can
+// be read without the engine's lock.
+struct Request {
+  virtual ~Request() = default;
+  bool done() const { return finished.load(std::memory_order_acquire); }
+
+  std::optional<Error> error;
+  int source = -1;  // who sent what a receive got
+
+  // The engine's own.
+  std::atomic<bool> finished = false;
+  std::shared_ptr<CompletionQueue> watcher;
+  uint64_t token = 0;
+  Stall stall;
+};
+
+// Where requests end, so that the engine can tell who must be woken.
+struct Ledger {
+  void finish(Request& request, std::optional<Error> error = std::nullopt) {
+    request.error = std::move(error);
+    request.finished.store(true, std::memory_order_release);
+    ++finished;
+    if (!request.watcher) return;
+    --watched;
+    request.watcher->push(request.token);
+  }
+
+  uint64_t finished = 0;
+  size_t watched = 0;
+};
+
+}  // namespace shoal

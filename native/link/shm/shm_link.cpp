@@ -1,0 +1,108 @@
+#include "link/shm/shm_link.h"
+
+#include <sys/un.h>
+
+#include "link/shm/ring_ends.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kWindow = 256 * KiB;
+// Rings grow with the square of a host's ranks, so only a process's first few are large.
+constexpr size_t kLargeRings = 8;
+constexpr size_t kLargeRing = 1 * MiB;
+constexpr size_t kSmallRing = 256 * KiB;
+// The sockets only bring wake-up calls, new peers and exits, and asking them costs a system call.
+constexpr unsigned kPollsPerSocketCheck = 1024;
+
+RingWriter* writer_of(const Connection& connection) {
+  return connection.send_failure ? nullptr : static_cast<RingWriter*>(connection.outlet.get());
+}
+
+RingReader* reader_of(const Connection& connection) {
+  return static_cast<RingReader*>(connection.inlet.get());
+}
+
+}  // namespace
+
+ShmLink::ShmLink() : StreamLink(kWindow) {
+  const SocketAddress own = locate(identity_);
+  Descriptor listener = open_socket(AF_UNIX);
+  if (!listener || bind(listener.number(), own.get(), own.size) != 0) throw_errno("open a Unix socket");
+  accept_on(std::move(listener));
+}
+
+SocketAddress ShmLink::locate(const Address& address) const {
+  const std::string name = "shoal-" + std::to_string(address.id);
+  sockaddr_un abstract{.sun_family = AF_UNIX};
+  name.copy(abstract.sun_path + 1, name.size());
+  SocketAddress located{.size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size())};
+  std::memcpy(&located.storage, &abstract, sizeof abstract);
+  return located;
+}
+
+std::unique_ptr<Outlet> ShmLink::make_outlet(Connection& connection) {
+  const size_t rings =
+      std::ranges::count_if(connections(), [](Connection* other) { return !!other->outlet; });
+  return std::make_unique<RingWriter>(connection, rings < kLargeRings ? kLargeRing : kSmallRing);
+}
+
+std::unique_ptr<Inlet> ShmLink::make_inlet(Connection& connection, Descriptor attachment) {
+  return std::make_unique<RingReader>(connection, attachment);
+}
+
+void ShmLink::send(Channel& channel, Transfer& transfer) {
+  std::byte* slot = borrow(channel, transfer.capacity);
+  if (!slot) return StreamLink::send(channel, transfer);
+  for (Bytes part : transfer.parts) slot = std::copy_n(part.data(), part.size(), slot);
+  commit(channel, transfer.capacity);
+  transfer.size = transfer.capacity;
+  transfer.status = Status::done;
+}
+
+std::byte* ShmLink::borrow(Channel& channel, size_t size) {
+  Connection& connection = connection_of(channel);
+  RingWriter* writer = writer_of(connection);
+  if (!writer || size > Ring::kLargestPayload) return nullptr;
+  return connection.may_send_now(static_cast<SessionChannel&>(channel)) ? writer->reserve(size) : nullptr;
+}
+
+void ShmLink::commit(Channel& channel, size_t size) {
+  auto& sending = static_cast<SessionChannel&>(channel);
+  Connection& connection = connection_of(channel);
+  writer_of(connection)->publish({FrameKind::last, static_cast<uint32_t>(size), sending.id});
+  connection.count_sent(sending, size);
+  mark_unflushed(connection);  // flush() wakes the reader
+}
+
+bool ShmLink::poll(std::vector<Event>& events) {
+  bool moved = false;
+  if (polls_until_sockets_-- == 0) {
+    moved = service_sockets();
+    polls_until_sockets_ = moved ? 0 : kPollsPerSocketCheck;
+  }
+  // By index, because take_in() may remove a connection.
+  for (size_t index = 0; index < connections().size(); ++index) {
+    if (connections()[index]->inlet) moved |= take_in(*connections()[index]);
+  }
+  return report(events) || moved;
+}
+
+bool ShmLink::prepare_sleep(bool expecting) {
+  for (Connection* connection : connections()) {
+    if (RingWriter* writer = writer_of(*connection); writer && !writer->prepare_sleep()) return false;
+    if (RingReader* reader = reader_of(*connection); reader && !reader->prepare_sleep(expecting))
+      return false;
+  }
+  return !has_events();
+}
+
+void ShmLink::end_sleep() {
+  polls_until_sockets_ = 0;
+  for (Connection* connection : connections()) {
+    if (RingWriter* writer = writer_of(*connection)) writer->end_sleep();
+    if (RingReader* reader = reader_of(*connection)) reader->end_sleep();
+  }
+}
+
+}  // namespace shoal

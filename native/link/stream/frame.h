@@ -1,0 +1,64 @@
+#pragma once
+
+#include <bit>
+#include <cstring>
+#include <string>
+
+#include "link/link.h"
+
+namespace shoal {
+
+static_assert(std::endian::native == std::endian::little, "frames travel in host byte order");
+
+enum class FrameKind : uint32_t {
+  more = 1,  // part of a message
+  last,      // its final part
+  abandon,   // the rest of it was cancelled
+  credit,    // payload: how far into the channel the sender may go
+  note,
+};
+
+struct Frame {
+  FrameKind kind;
+  uint32_t size;
+  uint64_t channel;
+
+  bool carries_data() const { return kind == FrameKind::more || kind == FrameKind::last; }
+};
+
+// A frame on its way out. The payload is `owned`, or lies in the parts of `source` from the given position.
+struct Outgoing {
+  Frame frame;
+  std::string owned;
+  Urgency urgency = Urgency::when_expected;
+  Transfer* source = nullptr;
+  size_t part = 0, part_offset = 0;
+
+  template <class Visit>
+  void for_each_part(Visit visit) const {
+    if (!source) return visit(std::as_bytes(std::span(owned)));
+    size_t left = frame.size;
+    for (size_t index = part, offset = part_offset; left > 0; ++index, offset = 0) {
+      const Bytes piece = clip(source->parts[index], offset, left);
+      left -= piece.size();
+      if (!piece.empty()) visit(ConstBytes(piece));
+    }
+  }
+
+  void copy_payload(std::byte* to) const {
+    for_each_part([&](ConstBytes piece) {
+      std::memcpy(to, piece.data(), piece.size());
+      to += piece.size();
+    });
+  }
+
+  // Takes a copy of the payload, so that the source's memory is free.
+  void let_go_of_source() {
+    std::string copy(frame.size, '\0');
+    copy_payload(reinterpret_cast<std::byte*>(copy.data()));
+    owned = std::move(copy);
+    source = nullptr;
+  }
+};
+
+}  // namespace shoal

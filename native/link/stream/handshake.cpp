@@ -1,0 +1,108 @@
+#include "link/stream/handshake.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
+
+namespace shoal {
+namespace {
+
+constexpr uint64_t kMagic = 0x0a216c616f6873ff;  // "\xffshoal!\n"
+
+enum Purpose : uint64_t { kListener = 1, kCaller, kMaskLow, kMaskHigh };
+
+uint64_t sign(const Secret& secret, Purpose purpose, const Hello& hello, const Challenge& challenge,
+              const Address& address = {}) {
+  uint64_t words[6 + sizeof(Address) / 8] = {purpose,        hello.from,         hello.nonce[0],
+                                             hello.nonce[1], challenge.nonce[0], challenge.nonce[1]};
+  std::memcpy(words + 6, &address, sizeof address);
+  return keyed_hash(secret, words);
+}
+
+void toggle_mask(Address& address, const Secret& secret, const Hello& hello, const Challenge& challenge) {
+  address.secret[0] ^= sign(secret, kMaskLow, hello, challenge);
+  address.secret[1] ^= sign(secret, kMaskHigh, hello, challenge);
+}
+
+// The messages are far smaller than any socket buffer, so each leaves whole or not at all.
+bool write_message(int socket, Bytes bytes, int attachment = -1) {
+  iovec part{bytes.data(), bytes.size()};
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  if (attachment >= 0) {
+    message.msg_control = control;
+    message.msg_controllen = sizeof control;
+    cmsghdr* header = CMSG_FIRSTHDR(&message);
+    header->cmsg_len = CMSG_LEN(sizeof(int));
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(header), &attachment, sizeof(int));
+  }
+  return sendmsg(socket, &message, MSG_NOSIGNAL) == static_cast<ssize_t>(bytes.size());
+}
+
+Handshake read_message(int socket, Bytes bytes, size_t& filled, Descriptor* attachment = nullptr) {
+  iovec part{bytes.data() + filled, bytes.size() - filled};
+  alignas(cmsghdr) char control[CMSG_LEN(sizeof(int))];
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+  ssize_t got = 0;
+  int error = 0;
+  Descriptor attached([&] {
+    int number = -1;
+    got = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    error = errno;
+    const cmsghdr* header = got > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
+    if (header && header->cmsg_type == SCM_RIGHTS) std::memcpy(&number, CMSG_DATA(header), sizeof number);
+    return number;
+  });
+  if (attached && attachment) *attachment = std::move(attached);
+  if (got < 0 && (error == EAGAIN || error == EINTR)) return Handshake::waiting;
+  if (got <= 0) return Handshake::broken;
+  filled += got;
+  if (filled < bytes.size()) return Handshake::waiting;
+  filled = 0;
+  return Handshake::complete;
+}
+
+}  // namespace
+
+Caller::Caller(const Address& target, uint64_t own_id)
+    : target_(target), hello_{kMagic, kProtocolVersion, own_id, target.id, random_secret()} {}
+
+Handshake Caller::advance(int socket) {
+  if (!std::exchange(greeted_, true) && !write_message(socket, bytes_of(hello_))) return Handshake::broken;
+  const Handshake state = read_message(socket, bytes_of(challenge_), filled_);
+  if (state != Handshake::complete) return state;
+  if (challenge_.magic != kMagic) return Handshake::stranger;
+  if (challenge_.version != kProtocolVersion) return Handshake::other_version;
+  const bool genuine = challenge_.signature == sign(target_.secret, kListener, hello_, challenge_);
+  return genuine ? Handshake::complete : Handshake::stranger;
+}
+
+bool Caller::prove(int socket, const Address& own, int attachment) {
+  Proof proof{own, sign(target_.secret, kCaller, hello_, challenge_, own)};
+  toggle_mask(proof.address, target_.secret, hello_, challenge_);
+  return write_message(socket, bytes_of(proof), attachment);
+}
+
+Handshake Callee::advance(int socket) {
+  if (!challenged_) {
+    const Handshake state = read_message(socket, bytes_of(hello_), filled_);
+    if (state != Handshake::complete) return state;
+    if (hello_.magic != kMagic || hello_.to != own_.id) return Handshake::stranger;
+    challenge_ = {kMagic, kProtocolVersion, random_secret(), 0};
+    challenge_.signature = sign(own_.secret, kListener, hello_, challenge_);
+    if (!write_message(socket, bytes_of(challenge_))) return Handshake::broken;
+    if (hello_.version != kProtocolVersion) return Handshake::other_version;
+    challenged_ = true;
+  }
+  const Handshake state = read_message(socket, bytes_of(proof_), filled_, &attachment);
+  if (state != Handshake::complete) return state;
+  toggle_mask(proof_.address, own_.secret, hello_, challenge_);
+  const bool genuine = proof_.signature == sign(own_.secret, kCaller, hello_, challenge_, proof_.address) &&
+                       proof_.address.id == hello_.from;
+  return genuine ? Handshake::complete : Handshake::stranger;
+}
+
+}  // namespace shoal

@@ -1,0 +1,265 @@
+#include "link/stream/session.h"
+
+#include <utility>
+
+namespace shoal {
+namespace {
+
+void start(Transfer& transfer, SessionChannel& channel, bool sending) {
+  transfer.status = Status::pending;
+  transfer.size = transfer.part = transfer.part_offset = 0;
+  transfer.loan.reset();
+  transfer.channel = &channel;
+  transfer.sending = sending;
+}
+
+// The next unfilled stretch of a receive; empty once it is full.
+Bytes room(Transfer& transfer) {
+  if (transfer.lent && !transfer.loan) {
+    auto piece = std::make_unique<Piece>();
+    piece->storage = Buffer(transfer.capacity);
+    piece->data = piece->storage.data();
+    transfer.only_part = piece->storage.span();
+    transfer.parts = {&transfer.only_part, 1};
+    transfer.loan = std::move(piece);
+  }
+  for (; transfer.part < transfer.parts.size(); ++transfer.part, transfer.part_offset = 0) {
+    const Bytes part = transfer.parts[transfer.part];
+    if (transfer.part_offset < part.size()) return part.subspan(transfer.part_offset);
+  }
+  return {};
+}
+
+bool takes_as_loan(const Transfer& transfer, FrameKind kind, size_t size) {
+  return transfer.lent && !transfer.loan && kind == FrameKind::last && size <= transfer.capacity;
+}
+
+}  // namespace
+
+void Piece::own() {
+  storage = Buffer(size);
+  std::copy_n(data, size, storage.data());
+  data = storage.data();
+}
+
+SessionChannel::~SessionChannel() {
+  while (!backlog.empty()) delete &backlog.pop();
+}
+
+SessionChannel& Session::open(uint64_t id) {
+  return channels_.try_emplace(id, *this, id, window_).first->second;
+}
+
+SessionChannel* Session::find(uint64_t id) {
+  if (auto found = channels_.find(id); found != channels_.end()) return &found->second;
+  return closed_.contains(id) ? nullptr : &open(id);
+}
+
+void Session::close(SessionChannel& channel) {
+  if (loopback_ && !std::exchange(channel.half_closed, true)) return;
+  const uint64_t id = channel.id;
+  closed_.add(id);
+  channels_.erase(id);
+}
+
+void Session::update_sendable(SessionChannel& channel) {
+  if (!channel.sends.empty() && channel.sent_cost < channel.send_limit) {
+    sendable_.push(channel);
+  } else {
+    channel.unlist();
+  }
+}
+
+void Session::send(SessionChannel& channel, Transfer& transfer) {
+  start(transfer, channel, true);
+  if (loss) {
+    transfer.status = Status::peer_lost;
+    return;
+  }
+  channel.sends.push(transfer);
+  update_sendable(channel);
+}
+
+void Session::receive(SessionChannel& channel, Transfer& transfer) {
+  start(transfer, channel, false);
+  channel.receives.push(transfer);
+  channel.posted_cost += transfer.capacity;
+  drain_backlog(channel);
+  if (loss && transfer.status == Status::pending) end_receive(channel, transfer, Status::peer_lost);
+  grant(channel);
+}
+
+void Session::cancel(Transfer& transfer) {
+  auto& channel = static_cast<SessionChannel&>(*transfer.channel);
+  if (!transfer.sending) {
+    if (transfer.size > 0) channel.discarding = true;
+    return end_receive(channel, transfer, Status::cancelled);
+  }
+  if (transfer.listed() && transfer.size > 0) {
+    control_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
+    channel.sent_cost += kMessageCost;
+  }
+  transfer.unlist();
+  transfer.status = Status::cancelled;
+  update_sendable(channel);
+}
+
+void Session::notify(std::string note, Urgency urgency) {
+  if (loss) return;
+  const Frame frame{FrameKind::note, static_cast<uint32_t>(note.size()), 0};
+  control_.push_back({.frame = frame, .owned = std::move(note), .urgency = urgency});
+  ++unsent_notes_;
+}
+
+void Session::lose(Loss why) {
+  loss = std::move(why);
+  control_.clear();
+  for (auto& [id, channel] : channels_) {
+    channel.unlist();
+    while (!channel.sends.empty()) channel.sends.pop().status = Status::peer_lost;
+    while (!channel.receives.empty()) end_receive(channel, channel.receives.front(), Status::peer_lost);
+  }
+}
+
+Outgoing Session::take(size_t most) {
+  if (!control_.empty()) {
+    Outgoing next = std::move(control_.front());
+    control_.pop_front();
+    return next;
+  }
+  // Channels take turns, so that a long message does not delay the others.
+  SessionChannel& channel = sendable_.pop();
+  Transfer& transfer = channel.sends.front();
+  const size_t size = std::min(most, transfer.capacity - transfer.size);
+  transfer.size += size;
+  const FrameKind kind = transfer.size == transfer.capacity ? FrameKind::last : FrameKind::more;
+  Outgoing next{.frame = {kind, static_cast<uint32_t>(size), channel.id},
+                .source = &transfer,
+                .part = transfer.part,
+                .part_offset = transfer.part_offset};
+  if (kind == FrameKind::last) {
+    transfer.unlist();
+  } else {
+    transfer.part_offset += size;
+    while (transfer.part_offset >= transfer.parts[transfer.part].size()) {
+      transfer.part_offset -= transfer.parts[transfer.part++].size();
+    }
+  }
+  channel.sent_cost += cost(kind, size);
+  update_sendable(channel);
+  return next;
+}
+
+void Session::sent(const Outgoing& outgoing) {
+  if (outgoing.frame.kind == FrameKind::note) --unsent_notes_;
+  if (outgoing.frame.kind == FrameKind::last && outgoing.source) outgoing.source->status = Status::done;
+}
+
+bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
+  if (frame.kind == FrameKind::note) {
+    notes_received.emplace_back(reinterpret_cast<const char*>(payload), frame.size);
+    return true;
+  }
+  if (frame.kind < FrameKind::more || frame.kind > FrameKind::credit) return false;
+  SessionChannel* channel = find(frame.channel);
+  if (!channel) return true;
+  if (frame.kind == FrameKind::credit) {
+    if (frame.size != sizeof channel->send_limit) return false;
+    std::memcpy(&channel->send_limit, payload, frame.size);
+    update_sendable(*channel);
+    return true;
+  }
+  const bool wanted = channel->discarding || !channel->receives.empty();
+  const bool as_loan = lender && !channel->discarding && wanted &&
+                       takes_as_loan(channel->receives.front(), frame.kind, frame.size);
+  if (wanted && !as_loan) {
+    consume(*channel, frame.kind, {payload, frame.size});
+  } else {
+    std::unique_ptr<Piece> piece = lender ? lender->lend() : std::make_unique<Piece>();
+    piece->kind = frame.kind;
+    piece->data = payload;
+    piece->size = frame.size;
+    if (!lender) piece->own();
+    channel->backlog.push(*piece.release());
+    drain_backlog(*channel);
+  }
+  grant(*channel);
+  return true;
+}
+
+Bytes Session::destination(uint64_t id) {
+  SessionChannel* channel = find(id);
+  if (!channel || channel->discarding || channel->receives.empty()) return {};
+  return room(channel->receives.front());
+}
+
+void Session::placed(Frame frame) {
+  SessionChannel& channel = open(frame.channel);
+  channel.receives.front().part_offset += frame.size;
+  account(channel, frame.kind, frame.size);
+  grant(channel);
+}
+
+void Session::drain_backlog(SessionChannel& channel) {
+  while (!channel.backlog.empty() && (channel.discarding || !channel.receives.empty())) {
+    std::unique_ptr<Piece> piece(&channel.backlog.pop());
+    const size_t size = piece->size;
+    if (!channel.discarding && takes_as_loan(channel.receives.front(), piece->kind, size)) {
+      channel.receives.front().loan = std::move(piece);
+      account(channel, FrameKind::last, size);
+    } else {
+      consume(channel, piece->kind, {piece->data, size});
+    }
+  }
+}
+
+void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes) {
+  if (channel.discarding) {
+    channel.received_cost += cost(kind, bytes.size());
+    channel.discarding = kind == FrameKind::more;
+    return;
+  }
+  Transfer& transfer = channel.receives.front();
+  for (ConstBytes rest = bytes; !rest.empty();) {
+    const Bytes to = room(transfer);
+    if (to.empty()) break;
+    const size_t size = std::min(to.size(), rest.size());
+    std::memcpy(to.data(), rest.data(), size);
+    transfer.part_offset += size;
+    rest = rest.subspan(size);
+  }
+  account(channel, kind, bytes.size());
+}
+
+// `size` more bytes have reached the channel's first receive.
+void Session::account(SessionChannel& channel, FrameKind kind, size_t size) {
+  Transfer& transfer = channel.receives.front();
+  channel.received_cost += cost(kind, size);
+  if (transfer.size < transfer.capacity) {
+    channel.posted_cost -= std::min(size, transfer.capacity - transfer.size);
+  }
+  transfer.size += size;
+  if (kind == FrameKind::more) return;
+  if (kind == FrameKind::abandon) return end_receive(channel, transfer, Status::cancelled);
+  if (transfer.lent) {
+    if (!transfer.loan) transfer.loan = std::make_unique<Piece>();
+    transfer.loan->size = std::min(transfer.size, transfer.capacity);
+  }
+  end_receive(channel, transfer, transfer.size > transfer.capacity ? Status::truncated : Status::done);
+}
+
+void Session::end_receive(SessionChannel& channel, Transfer& transfer, Status status) {
+  if (transfer.size < transfer.capacity) channel.posted_cost -= transfer.capacity - transfer.size;
+  transfer.unlist();
+  transfer.status = status;
+}
+
+void Session::grant(SessionChannel& channel) {
+  const uint64_t limit = channel.received_cost + channel.posted_cost + window_;
+  if (limit < channel.granted + window_ / 2 || loss) return;
+  channel.granted = limit;
+  control_.push_back({.frame = {FrameKind::credit, sizeof limit, channel.id},
+                      .owned = std::string(reinterpret_cast<const char*>(&limit), sizeof limit)});
+}
+
+}  // namespace shoal

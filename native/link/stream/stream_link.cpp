@@ -1,0 +1,339 @@
+#include "link/stream/stream_link.h"
+
+#include <sys/timerfd.h>
+
+namespace shoal {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr long kTimerNanoseconds = 50'000'000;
+// An unreachable host may be a passing partition, but at start-up it is a wrong interface.
+constexpr Duration kUnreachablePatience = 15s;
+// How long a peer that no longer takes data may stay silent on its own socket.
+constexpr Duration kHalfOpenPatience = 1s;
+constexpr int kMostBrokenHandshakes = 5;
+constexpr size_t kMostUnknownVisitors = 128;
+
+Descriptor open_timer() {
+  Descriptor timer([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
+  if (!timer) throw_errno("create a timer");
+  return timer;
+}
+
+void hang_up(Connection& connection) {
+  connection.out_watch.reset();
+  connection.out_socket.close();
+  connection.caller.reset();
+}
+
+}  // namespace
+
+StreamLink::StreamLink(size_t window)
+    : window_(window),
+      timer_(open_timer()),
+      timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
+
+StreamLink::~StreamLink() {
+  while (!live_.empty()) lose(*live_.back(), {false, "the link was closed"});
+}
+
+Descriptor StreamLink::open_socket(int family) {
+  return Descriptor([=] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+// ---- The Link interface
+
+std::shared_ptr<Peer> StreamLink::add_peer(const Address& address) { return connect(address); }
+
+void StreamLink::remove_peer(Peer& peer) { lose(static_cast<Connection&>(peer), {false, "it was removed"}); }
+
+Channel& StreamLink::open(Peer& peer, uint64_t id) { return static_cast<Connection&>(peer).open(id); }
+
+void StreamLink::close(Channel& channel) {
+  auto& closing = static_cast<SessionChannel&>(channel);
+  closing.session.close(closing);
+}
+
+void StreamLink::send(Channel& channel, Transfer& transfer) {
+  Connection& connection = connection_of(channel);
+  connection.send(static_cast<SessionChannel&>(channel), transfer);
+  collect(connection);
+}
+
+void StreamLink::receive(Channel& channel, Transfer& transfer) {
+  Connection& connection = connection_of(channel);
+  connection.receive(static_cast<SessionChannel&>(channel), transfer);
+  collect(connection);
+}
+
+void StreamLink::cancel(Transfer& transfer) {
+  if (transfer.status != Status::pending) return;
+  Connection& connection = connection_of(*transfer.channel);
+  if (transfer.sending && connection.outlet) connection.outlet->let_go_of(transfer);
+  connection.cancel(transfer);
+  collect(connection);
+}
+
+void StreamLink::notify(Peer& peer, std::string note, Urgency urgency) {
+  if (note.size() > kLargestNote) throw Error(Fault::usage, "a note is limited to 32 KiB");
+  auto& connection = static_cast<Connection&>(peer);
+  connection.notify(std::move(note), urgency);
+  collect(connection);
+}
+
+bool StreamLink::notes_sent(const Peer& peer) const {
+  return static_cast<const Connection&>(peer).notes_sent();
+}
+
+bool StreamLink::flush() {
+  bool moved = false;
+  for (auto next = unflushed_.begin(); next != unflushed_.end();) {
+    Connection& connection = *next;
+    ++next;
+    if (!connection.outlet || connection.send_failure) continue;
+    Outlet& outlet = *connection.outlet;
+    moved |= outlet.pump();
+    if (connection.awaits_writable != outlet.blocked()) {
+      connection.awaits_writable = outlet.blocked();
+      connection.out_watch->change(outlet.blocked() ? EPOLLIN | EPOLLOUT : EPOLLIN);
+    }
+    if (!connection.has_output() && !outlet.holding()) connection.unlist();
+  }
+  return moved;
+}
+
+bool StreamLink::report(std::vector<Event>& events) {
+  if (events_.empty()) return false;
+  std::move(events_.begin(), events_.end(), std::back_inserter(events));
+  events_.clear();
+  return true;
+}
+
+// Gathers what a call into the session has left to do.
+void StreamLink::collect(Connection& connection) {
+  if (connection.has_output()) unflushed_.push(connection);
+  for (std::string& note : connection.notes_received) {
+    events_.push_back({Event::Kind::note, connection.shared_from_this(), std::move(note)});
+  }
+  connection.notes_received.clear();
+}
+
+// ---- Dialling
+
+std::shared_ptr<Connection> StreamLink::connect(const Address& address) {
+  if (auto known = by_id_.find(address.id); known != by_id_.end()) return known->second;
+  auto connection = std::make_shared<Connection>(address, window_, address.id == identity_.id);
+  by_id_.emplace(address.id, connection);
+  live_.push_back(connection.get());
+  dial(*connection);
+  return connection;
+}
+
+void StreamLink::dial(Connection& connection) {
+  const SocketAddress target = locate(connection.address);
+  connection.redial = false;
+  connection.out_socket = open_socket(target.storage.ss_family);
+  const int socket = connection.out_socket.number();
+  if (socket < 0 || (::connect(socket, target.get(), target.size) != 0 && errno != EINPROGRESS)) {
+    return on_dial_error(connection, errno);
+  }
+  connection.caller.emplace(connection.address, identity_.id);
+  connection.out_watch.emplace(poller_, socket, EPOLLOUT, [this, &connection] { on_out_socket(connection); });
+}
+
+void StreamLink::on_dial_error(Connection& connection, int error) {
+  const std::string where = locate(connection.address).text;
+  if (error == ECONNREFUSED) {
+    return stop_sending(connection, {true, where.empty() ? "" : where + " refuses connections"});
+  }
+  bool retry = error == EAGAIN || error == ETIMEDOUT || error == EINTR;
+  if (error == ECONNRESET) {
+    if (++connection.broken_handshakes > kMostBrokenHandshakes) return stop_sending(connection, {});
+    retry = true;
+  } else if (error == EHOSTUNREACH || error == ENETUNREACH) {
+    if (!connection.unreachable_since) connection.unreachable_since = Clock::now();
+    retry = Clock::now() - *connection.unreachable_since < kUnreachablePatience;
+  }
+  if (!retry) {
+    const std::string to = where.empty() ? "" : " to " + where;
+    return stop_sending(connection, {false, "could not connect" + to + ": " + errno_text(error)});
+  }
+  hang_up(connection);
+  connection.redial = true;
+  arm_timer();
+}
+
+void StreamLink::continue_dialling(Connection& connection) {
+  const int socket = connection.out_socket.number();
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
+  if (error != 0) return on_dial_error(connection, error == EPIPE ? ECONNRESET : error);
+  connection.out_watch->change(EPOLLIN);
+  switch (connection.caller->advance(socket)) {
+    case Handshake::waiting:
+      return;
+    case Handshake::broken:
+      return on_dial_error(connection, ECONNRESET);
+    case Handshake::stranger:
+      return stop_sending(connection, {true, "another program answers at its address"});
+    case Handshake::other_version:
+      return stop_sending(connection,
+                          {false, "it speaks protocol " + std::to_string(connection.caller->their_version()) +
+                                      " and this process speaks " + std::to_string(kProtocolVersion) +
+                                      "; install the same version of Shoal everywhere"});
+    case Handshake::complete:
+      break;
+  }
+  try {
+    auto outlet = make_outlet(connection);
+    if (!connection.caller->prove(socket, return_address(socket), outlet->attachment())) {
+      return on_dial_error(connection, errno == EPIPE ? ECONNRESET : errno);
+    }
+    connection.outlet = std::move(outlet);
+    connection.caller.reset();
+  } catch (const Error& failure) {
+    stop_sending(connection, {false, failure.what()});
+  }
+}
+
+void StreamLink::on_out_socket(Connection& connection) {
+  if (connection.caller) return continue_dialling(connection);
+  // Only wake-up calls and the connection's end come in here.
+  char calls[64];
+  const ssize_t got = recv(connection.out_socket.number(), calls, sizeof calls, 0);
+  if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) return;
+  const bool closed = got == 0 || errno == ECONNRESET || errno == EPIPE;
+  stop_sending(connection, closed ? Loss{} : Loss{false, errno_text(errno)});
+}
+
+void StreamLink::stop_sending(Connection& connection, Loss why) {
+  if (!connection.inlet && !is_being_admitted(connection)) return lose(connection, std::move(why));
+  hang_up(connection);
+  connection.send_failure = std::move(why);
+  connection.last_heard = Clock::now();
+  arm_timer();
+}
+
+// ---- Admitting
+
+void StreamLink::accept_on(Descriptor socket) {
+  if (listen(socket.number(), SOMAXCONN) != 0) throw_errno("listen");
+  Listener& listener = listeners_.emplace_back();
+  listener.socket = std::move(socket);
+  listener.watch.emplace(poller_, listener.socket.number(), EPOLLIN, [this, &listener] { accept(listener); });
+}
+
+void StreamLink::accept(Listener& listener) {
+  Descriptor socket(
+      [&] { return accept4(listener.socket.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
+  // Strangers who say nothing must not use up descriptors. A real peer that is dropped here dials again.
+  auto unknown = [](const Visitor& visitor) { return visitor.callee.claimed_id() == 0; };
+  const size_t strangers = std::ranges::count_if(visitors_, unknown);
+  if (strangers >= (exhausted ? 1 : kMostUnknownVisitors)) {
+    visitors_.erase(std::ranges::find_if(visitors_, unknown));
+  } else if (exhausted) {
+    const Loss why{false, "could not accept its connection: " + errno_text(EMFILE)};
+    for (Connection* connection : std::vector(live_)) {
+      if (!connection->inlet && !is_being_admitted(*connection)) lose(*connection, why);
+    }
+    listener.watch->change(0);
+    arm_timer();
+  }
+  if (!socket) return;
+  auto visitor = visitors_.emplace(visitors_.end(), std::move(socket), Callee(identity_));
+  visitor->watch.emplace(poller_, visitor->socket.number(), EPOLLIN, [this, visitor] { admit(visitor); });
+}
+
+void StreamLink::admit(std::list<Visitor>::iterator visitor) {
+  const Handshake state = visitor->callee.advance(visitor->socket.number());
+  if (state == Handshake::waiting) return;
+  visitor->watch.reset();
+  if (state == Handshake::complete) {
+    const Address& address = visitor->callee.caller();
+    if (auto old = by_id_.find(address.id); old != by_id_.end() && old->second->inlet) {
+      lose(*old->second, {false, "it connected anew"});
+    }
+    const std::shared_ptr<Connection> connection = connect(address);
+    connection->in_socket = std::move(visitor->socket);
+    try {
+      connection->inlet = make_inlet(*connection, std::move(visitor->callee.attachment));
+      connection->in_watch.emplace(poller_, connection->in_socket.number(), EPOLLIN,
+                                   [this, admitted = connection.get()] { on_in_socket(*admitted); });
+    } catch (const Error& failure) {
+      lose(*connection, {false, failure.what()});
+    }
+  }
+  visitors_.erase(visitor);
+}
+
+bool StreamLink::is_being_admitted(const Connection& connection) const {
+  return std::ranges::any_of(visitors_, [&](const Visitor& visitor) {
+    return visitor.callee.claimed_id() == connection.address.id;
+  });
+}
+
+// ---- Receiving and losing
+
+bool StreamLink::take_in(Connection& connection) {
+  try {
+    if (!connection.inlet->pump()) return false;
+    collect(connection);
+  } catch (const Error& failure) {
+    lose(connection, {false, failure.what()});
+  }
+  return true;
+}
+
+void StreamLink::on_in_socket(Connection& connection) {
+  if (connection.send_failure) connection.last_heard = Clock::now();
+  try {
+    if (!connection.inlet->on_readable()) return lose(connection, connection.send_failure.value_or(Loss{}));
+    collect(connection);
+  } catch (const Error& failure) {
+    lose(connection, {false, failure.what()});
+  }
+}
+
+void StreamLink::lose(Connection& connection, Loss why) {
+  if (connection.loss) return;
+  collect(connection);
+  events_.push_back({Event::Kind::lost, connection.shared_from_this(), {}});
+  connection.lose(std::move(why));
+  hang_up(connection);
+  connection.in_watch.reset();
+  connection.outlet.reset();
+  connection.inlet.reset();
+  connection.in_socket.close();
+  connection.unlist();
+  std::erase(live_, &connection);
+  by_id_.erase(connection.address.id);
+}
+
+void StreamLink::arm_timer() {
+  if (std::exchange(timer_armed_, true)) return;
+  const itimerspec once{.it_value = {0, kTimerNanoseconds}};
+  timerfd_settime(timer_.number(), 0, &once, nullptr);
+}
+
+void StreamLink::on_timer() {
+  const itimerspec never{};
+  timerfd_settime(timer_.number(), 0, &never, nullptr);
+  timer_armed_ = false;
+  for (Listener& listener : listeners_) listener.watch->change(EPOLLIN);
+  for (Connection* connection : std::vector(live_)) {
+    if (connection->redial) dial(*connection);
+    if (connection->loss || !connection->send_failure) continue;
+    // This process may have been stopped meanwhile, so silence counts only if there is nothing to read.
+    if (connection->inlet && take_in(*connection)) connection->last_heard = Clock::now();
+    if (Clock::now() - connection->last_heard > kHalfOpenPatience) {
+      lose(*connection, *connection->send_failure);
+    } else {
+      arm_timer();
+    }
+  }
+}
+
+}  // namespace shoal

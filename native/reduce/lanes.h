@@ -1,0 +1,120 @@
+// How each dtype is loaded into a vector to compute on, and stored again. For kernels.cpp alone: all here has
+// internal linkage, so the linker cannot hand one SIMD level's code to a CPU that lacks it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+namespace shoal {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr size_t kWidth = 64;
+#elif defined(__AVX2__)
+constexpr size_t kWidth = 32;
+#else
+constexpr size_t kWidth = 16;
+#endif
+
+template <class T, size_t Width = kWidth>
+using Vector [[gnu::vector_size(Width)]] = T;
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+
+template <class V>
+V read(const std::byte* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+void write(std::byte* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// A format turns kWidth bytes into kParts vectors of Element, and back.
+template <class T>
+struct Plain {
+  using Element = T;
+  static constexpr int kParts = 1;
+  static void load(const std::byte* from, Vector<T>* values) { values[0] = read<Vector<T>>(from); }
+  static void store(std::byte* to, const Vector<T>* values) { write(to, values[0]); }
+};
+
+// Any byte but 0 is true.
+struct Boolean : Plain<uint8_t> {
+  static void load(const std::byte* from, Vector<uint8_t>* values) {
+    values[0] = (Vector<uint8_t>)(read<Vector<uint8_t>>(from) != 0) & 1;
+  }
+};
+
+// Even and odd elements are widened apart, which takes no shuffle.
+struct Bfloat16 {
+  using Element = float;
+  static constexpr int kParts = 2;
+  static void load(const std::byte* from, Floats* values) {
+    const Words pairs = read<Words>(from);
+    values[0] = (Floats)(pairs << 16);
+    values[1] = (Floats)(pairs & 0xffff0000);
+  }
+  // To nearest, ties to even. The canonical NaN is left as it is.
+  static Words round(Floats value) { return (Words)value + 0x7fff + (((Words)value >> 16) & 1); }
+  static void store(std::byte* to, const Floats* values) {
+    write(to, (round(values[0]) >> 16) | (round(values[1]) & 0xffff0000));
+  }
+};
+
+struct Float16 {
+  using Element = float;
+  using Halves = Vector<uint16_t, kWidth / 2>;
+  static constexpr int kParts = 2;
+  static void load(const std::byte* from, Floats* values) {
+    values[0] = widen(read<Halves>(from));
+    values[1] = widen(read<Halves>(from + kWidth / 2));
+  }
+  static void store(std::byte* to, const Floats* values) {
+    write(to, narrow(values[0]));
+    write(to + kWidth / 2, narrow(values[1]));
+  }
+
+#if defined(__AVX512F__)
+  static Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
+  static Halves narrow(Floats value) {
+    return (Halves)_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+  }
+#elif defined(__AVX2__)
+  static Floats widen(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+  static Halves narrow(Floats value) { return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+  static Floats widen(Halves halves) { return (Floats)vcvt_f32_f16((float16x4_t)halves); }
+  static Halves narrow(Floats value) { return (Halves)vcvt_f16_f32((float32x4_t)value); }
+#else
+  static Floats widen(Halves halves) {
+    const Words bits = __builtin_convertvector(halves, Words);
+    const Words magnitude = (bits & 0x7fff) << 13;
+    // The product moves the exponent's bias from 15 to 127, and normalises denormals.
+    const Words finite = (Words)((Floats)magnitude * 0x1p112f);
+    return (Floats)((bits & 0x8000) << 16 | (magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite));
+  }
+  static Halves narrow(Floats value) {
+    const Words magnitude = (Words)value & 0x7fffffff;
+    // Beside 0.5 a float32's last bit is worth a float16 denormal, so the sum does the rounding.
+    const Words tiny = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
+    const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    Words bits = magnitude < 0x38800000 ? tiny : normal;
+    bits = magnitude >= 0x47800000 ? Words{} + 0x7c00 : bits;
+    bits = magnitude > 0x7f800000 ? Words{} + 0x7e00 : bits;
+    return __builtin_convertvector(bits | (((Words)value >> 16) & 0x8000), Halves);
+  }
+#endif
+};
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,31 @@
+"""Shoal, the communication layer of distributed deep learning.
+
+`import torch` loads this file, so it imports nothing until it is asked for.
+"""
+
+from typing import TYPE_CHECKING
+
+from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError, UsageError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from shoal.comm import Communicator, Request
+
+__version__ = "0.1.0"
+__all__ = [
+    "AbortedError",
+    "Communicator",
+    "MismatchError",
+    "PeerError",
+    "Request",
+    "ShoalError",
+    "UsageError",
+    "WaitTimeoutError",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name in ("Communicator", "Request"):
+        from shoal import comm
+
+        return getattr(comm, name)
+    raise AttributeError(f"module 'shoal' has no attribute {name!r}")

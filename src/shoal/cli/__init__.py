@@ -1,0 +1,38 @@
+"""The `shoal` command. Exit codes: 0 fine, 1 the run failed, 2 bad usage or input."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from shoal import __version__
+from shoal.cli.bench import bench
+from shoal.cli.doctor import doctor
+from shoal.errors import ShoalError, UsageError
+
+_app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_app.command()(bench)
+_app.command()(doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shoal {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _shoal(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The communication layer of distributed deep learning."""
+
+
+def main() -> None:
+    try:
+        _app(prog_name="shoal")
+    except ShoalError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

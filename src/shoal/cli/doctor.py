@@ -1,0 +1,100 @@
+import os
+import platform
+import socket
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from shoal import __version__
+from shoal.errors import ShoalError, UsageError
+from shoal.settings import Launch, Settings, replaces_gloo
+
+
+def _versions() -> str:
+    import numpy
+    import torch
+
+    return (
+        f"shoal {__version__}, torch {torch.__version__}, NumPy {numpy.__version__}, "
+        f"Python {platform.python_version()}, Linux {platform.release()} on {platform.machine()}"
+    )
+
+
+def _backend() -> str:
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise ShoalError("this build of torch has no torch.distributed; install one that has")
+    if "shoal" not in dist.Backend.backend_list:
+        raise ShoalError(
+            "`import torch` does not register Shoal; unset TORCH_DEVICE_BACKEND_AUTOLOAD, "
+            "or add `import shoal.torch` to the job"
+        )
+    return 'registered as "shoal"' + (", and serves gloo's groups (SHOAL_REPLACE)" if replaces_gloo() else "")
+
+
+def _cpu() -> str:
+    from shoal import _core
+    from shoal.comm._cores import Cores
+    from shoal.comm._rendezvous import usable_settings
+
+    usable_settings()
+    return f"SIMD level {_core.simd_level()}, {Cores.of_this_process().usable:g} usable cores"
+
+
+def _interface() -> str:
+    from shoal.comm._interface import choose_interface
+
+    settings = Settings.from_environment()
+    try:
+        interface = choose_interface(settings, os.environ.get("MASTER_ADDR"), ())
+    except UsageError:
+        if settings.interfaces:
+            raise
+        return "only loopback, so jobs cannot span hosts"
+    return f"{interface.name} ({interface.ip}) across hosts, from {interface.why}"
+
+
+def _transport() -> str:
+    from shoal.bench._reach import check_loopback
+
+    check_loopback()
+    if Settings.from_environment().transport == "tcp":
+        return "tcp everywhere (SHOAL_TRANSPORT); a self-test passed"
+    return "shm on this host, tcp across hosts; a self-test passed"
+
+
+def doctor(
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the other ranks.")] = 30.0,
+) -> None:
+    """Show the versions, SIMD level, interface and transport in use, and say what to fix.
+
+    Under a launcher such as torchrun it also checks that the ranks reach each other.
+    """
+    launch = Launch.from_environment()
+    checks: dict[str, Callable[[], str]] = {
+        "versions": _versions,
+        "backend": _backend,
+        "cpu": _cpu,
+        "interface": _interface,
+        "transport": _transport,
+    }
+    if launch and launch.size > 1:
+        from shoal.bench._reach import check_ranks
+
+        checks["ranks"] = lambda: "\n           ".join(check_ranks(timeout))
+    who = f"rank {launch.rank} on {socket.gethostname()}: " if "ranks" in checks and launch else ""
+    problems: dict[str, ShoalError] = {}
+    for name, check in checks.items():
+        try:
+            finding = check()
+        except ShoalError as error:
+            if str(error) not in problems:
+                print(f"{name:10} FIX: {who}{error}", flush=True)
+            problems[str(error)] = error
+        else:
+            if not launch or launch.rank == 0:
+                print(f"{name:10} {finding}", flush=True)
+    if problems:
+        raise typer.Exit(2 if all(isinstance(error, UsageError) for error in problems.values()) else 1)

@@ -1,0 +1,68 @@
+"""How much CPU a process may use, and whether a host's ranks outnumber it."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Cores(NamedTuple):
+    kernel: str  # equal for processes that compete for the same cores
+    mask: int
+    cgroup: str
+    quota: float  # in cores
+
+    @classmethod
+    def of_this_process(cls) -> "Cores":
+        mask = sum(1 << core for core in os.sched_getaffinity(0))
+        membership = _read(Path("/proc/self/cgroup"))
+        boot_id = _read(Path("/proc/sys/kernel/random/boot_id"))
+        return cls(
+            boot_id[:8] or os.uname().nodename, mask, *cgroup_quota(membership, Path("/sys/fs/cgroup"))
+        )
+
+    @property
+    def usable(self) -> float:
+        return min(self.mask.bit_count(), self.quota)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def cgroup_quota(membership: str, root: Path) -> tuple[str, float]:
+    """The tightest CPU quota over this process's cgroups and their ancestors, and whose it is."""
+    tightest = ("", math.inf)
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / controllers / group
+            limit = _read(folder / "cpu.max") or " ".join(
+                _read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+            )
+            with suppress(ValueError, OSError):  # "max", or no such file
+                allowed, period = map(int, limit.split())
+                if 0 < allowed / period < tightest[1]:
+                    tightest = (str(folder.stat().st_ino), allowed / period)
+    return tightest
+
+
+def is_crowded(own: Cores, everyone: Sequence[Cores]) -> bool:
+    """Launchers often pin each rank to a core of its own, so count those that share cores with this one."""
+    neighbours = [cores for cores in everyone if cores.kernel == own.kernel]
+    rivals = [cores for cores in neighbours if cores.mask & own.mask]
+    shared = 0
+    for cores in rivals:
+        shared |= cores.mask
+    return (
+        len(rivals) > shared.bit_count()
+        or sum(cores.cgroup == own.cgroup for cores in neighbours) > own.quota
+    )

@@ -1,0 +1,68 @@
+"""A barrier in which rank 0 hears from every rank itself, and so can name those that are late.
+
+The errors start with gloo's words, because programs match them.
+"""
+
+import time
+from collections.abc import Sequence
+
+from shoal import _core
+from shoal.errors import ShoalError, WaitTimeoutError
+
+# Outside the 32 bits of torch's tags.
+_TAG = -(1 << 62)
+
+
+def monitored_barrier(
+    group: _core.Group, numbers: Sequence[int], empty: object, timeout: float, name_all: bool
+) -> None:
+    """`empty` is a buffer of no elements, in the form that `group` takes."""
+    if group.rank == 0:
+        return _monitor(group, numbers, empty, timeout, name_all)
+    try:
+        release = group.recv(empty, 0, _TAG, async_op=True)
+        group.send(empty, 0, _TAG, async_op=True)
+        # Rank 0 keeps the time. It may come late itself, or never.
+        _wait_or_fail(group, release, max(timeout, group.timeout))
+    except ShoalError as error:
+        raise type(error)(
+            f"Rank {numbers[group.rank]} successfully reached monitoredBarrier, but received errors while "
+            f"waiting for send/recv from rank {numbers[0]}: {error}"
+        ) from None
+    return None
+
+
+def _wait_or_fail(group: _core.Group, request: _core.Request, timeout: float) -> None:
+    try:
+        request.wait(timeout)
+    except WaitTimeoutError as error:
+        group._time_out(str(error))
+        raise
+
+
+def _monitor(
+    group: _core.Group, numbers: Sequence[int], empty: object, timeout: float, name_all: bool
+) -> None:
+    deadline = time.monotonic() + timeout
+    others = range(1, group.size)
+    arrivals = {rank: group.recv(empty, rank, _TAG, async_op=True) for rank in others}
+    late = []
+    for rank, arrival in arrivals.items():
+        try:
+            arrival.wait(max(deadline - time.monotonic(), 0))
+        except WaitTimeoutError:
+            if arrival.done():
+                arrival.wait()
+            else:
+                late.append(str(numbers[rank]))
+    if timeout <= 0:
+        message = f"Rank {numbers[0]} timed out in monitoredBarrier after 0 ms"
+    elif late:
+        who = f"Ranks {', '.join(late)}" if name_all else f"Rank {late[0]}"
+        message = f"{who} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
+    else:
+        for release in [group.send(empty, rank, _TAG, async_op=True) for rank in others]:
+            release.wait()
+        return
+    group._time_out(message)
+    raise WaitTimeoutError(message)

@@ -1,0 +1,87 @@
+"""The key-value store through which ranks find each other."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, Protocol
+
+from shoal.errors import PeerError, UsageError
+from shoal.settings import Launch
+
+
+class Store(Protocol):
+    """For a missing key, `get` may wait, return None or raise KeyError."""
+
+    def set(self, key: str, value: Any, /) -> object: ...
+    def get(self, key: str, /) -> bytes | None: ...
+
+
+class Board:
+    """One group's keys in a store, read without waiting wherever the store allows it."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store: Any = store
+        self._prefix = prefix
+        self._can_check = hasattr(store, "check")
+
+    def post(self, key: str, value: bytes) -> None:
+        self._call("set", self._prefix + key, value)
+
+    def read(self, key: str) -> bytes | None:
+        values = self.read_all([key])
+        return values[0] if values else None
+
+    def read_all(self, keys: Sequence[str]) -> list[bytes] | None:
+        """None unless all are there."""
+        names = [self._prefix + key for key in keys]
+        if self._can_check and not self._call("check", names):
+            return None
+        if hasattr(self._store, "multi_get"):
+            return list(self._call("multi_get", names))
+        try:
+            values = [self._call("get", name) for name in names]
+        except KeyError:
+            return None
+        return None if None in values else values
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._store, method)(*arguments)
+        except (RuntimeError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise PeerError(
+                f"the rendezvous store failed; has the process that serves it exited? {cause}"
+            ) from None
+
+
+def attempts(deadline: float) -> Iterator[None]:
+    """Yields until `deadline`, ever less often, so that a long wait does not load the store."""
+    start = time.monotonic()
+    yield
+    while (now := time.monotonic()) < deadline:
+        time.sleep(min(max((now - start) / 8, 0.0005), 0.25))
+        yield
+
+
+def rendezvous_host(store: object) -> str | None:
+    while (inner := getattr(store, "underlying_store", None)) is not None:
+        store = inner
+    host = getattr(store, "host", None)
+    return host if isinstance(host, str) else os.environ.get("MASTER_ADDR")
+
+
+def launcher_store(launch: Launch, timeout: float) -> Any:
+    """The c10d store at MASTER_ADDR and MASTER_PORT."""
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise UsageError("set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, or use torchrun")
+    from torch.distributed import rendezvous
+
+    try:
+        return next(rendezvous("env://", launch.rank, launch.size, timeout=timedelta(seconds=timeout)))[0]
+    except (RuntimeError, ValueError) as error:
+        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        cause = str(error).partition("\n")[0]
+        raise PeerError(
+            f"the ranks did not meet at {where}; check MASTER_ADDR, MASTER_PORT and the firewall. {cause}"
+        ) from None

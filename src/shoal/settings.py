@@ -1,0 +1,83 @@
+"""The environment variables, read and checked in one place."""
+
+import os
+from dataclasses import dataclass
+
+from shoal.errors import UsageError
+
+_TRANSPORTS = ("auto", "tcp")
+# Each launcher's variables for the rank and the number of ranks: torchrun, Open MPI, MPICH, Slurm.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
+    value = _text(name).lower() or default
+    if value != default and value not in choices:
+        raise UsageError(f"{name}={_text(name)} is not valid; choose from {', '.join(choices)}")
+    return value
+
+
+def _port_range() -> tuple[int, int]:
+    text = _text("SHOAL_PORT_RANGE")
+    if not text:
+        return 0, 0
+    ends = [end.strip() for end in text.replace(":", "-").split("-")]
+    if len(ends) <= 2 and all(end.isdecimal() for end in ends) and 0 < int(ends[0]) <= int(ends[-1]) < 65536:
+        return int(ends[0]), int(ends[-1])
+    raise UsageError(f"SHOAL_PORT_RANGE={text} is not valid; give ports from 1 to 65535, like 40000-40100")
+
+
+@dataclass(frozen=True)
+class Settings:
+    transport: str
+    debug: bool
+    interface_variable: str
+    interfaces: tuple[str, ...]
+    ports: tuple[int, int]
+    host_id: str
+    simd: str
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        variable = "SHOAL_SOCKET_IFNAME" if _text("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
+        return cls(
+            transport=_choice("SHOAL_TRANSPORT", _TRANSPORTS, "auto"),
+            debug=_text("SHOAL_DEBUG").lower() not in ("", "0", "false", "off", "no"),
+            interface_variable=variable,
+            interfaces=tuple(name.strip() for name in _text(variable).split(",") if name.strip()),
+            ports=_port_range(),
+            host_id=_text("SHOAL_HOST_ID"),
+            simd=_text("SHOAL_SIMD").lower(),
+        )
+
+
+def replaces_gloo() -> bool:
+    return _choice("SHOAL_REPLACE", ("gloo",), "") == "gloo"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place in a job that a launcher started."""
+
+    rank: int
+    size: int
+
+    @classmethod
+    def from_environment(cls) -> "Launch | None":
+        for names in _LAUNCHERS:
+            rank, size = map(_text, names)
+            if not (rank and size):
+                continue
+            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+                raise UsageError(f"{names[0]}={rank} and {names[1]}={size} do not name a rank of a job")
+            return cls(int(rank), int(size))
+        return None

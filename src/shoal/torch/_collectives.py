@@ -1,0 +1,303 @@
+"""A process group's collectives, in the forms in which torch and its users call them."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
+
+from shoal import _core
+from shoal.errors import UsageError
+from shoal.ops import Reduction
+from shoal.torch._sparse import sparse_all_reduce
+from shoal.torch._staging import as_raw
+from shoal.torch._work import FINISHED, Call, Work
+
+T = TypeVar("T")
+_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
+_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()).value: name for name in _NAMES}
+_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+def _reduction(opts: Any) -> Reduction:
+    try:
+        return _REDUCTIONS[opts.reduceOp.op.value]
+    except KeyError:
+        raise UsageError(f"{opts.reduceOp.op} is not supported; choose from {', '.join(_NAMES)}") from None
+
+
+def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:
+    """torch's methods take an options object, or its fields one by one in the given order."""
+    if type(opts) is kind:
+        return opts  # type: ignore[no-any-return]
+    options = kind()
+    for name, value in (*zip(order.split(), (opts, *more), strict=False), *named.items()):
+        if value is not None:
+            setattr(options, _FIELDS[name], value)
+    return options
+
+
+def _only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise UsageError(
+            f"expected one tensor per rank, not {len(tensors)}; use the coalesced form for several"
+        )
+    return tensors[0]
+
+
+def _blocks(lists: Sequence[Any]) -> list[Tensor]:
+    """A list with a tensor per rank, which may come wrapped in another."""
+    return list(lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists)
+
+
+def _element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int] | None:
+    length = tensor.shape[0] if tensor.dim() else 1
+    if not len(rows):
+        if length % ranks:
+            raise UsageError(
+                f"all_to_all: dimension 0 has length {length}, which {ranks} ranks cannot split evenly"
+            )
+        return None
+    if sum(rows) != length:
+        raise UsageError(f"all_to_all: the splits add up to {sum(rows)}, but dimension 0 has length {length}")
+    row = tensor.numel() // length if length else 0
+    return [int(count) * row for count in rows]
+
+
+class Collectives(dist.ProcessGroup):
+    """`_carried` is a plain torch group with the backends of the `_carried_devices`, which get their calls."""
+
+    _native: _core.Group
+    _backend: str
+    _carried: Any
+    _carried_devices: frozenset[str]
+
+    def _is_carried(self, tensor: Tensor) -> bool:
+        return self._carried is not None and tensor.device.type in self._carried_devices
+
+    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        if type(opts) is not c10d.AllreduceOptions:
+            opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
+        if self._carried is not None and self._is_carried(tensor):
+            return self._carried.allreduce([tensor], opts)
+        if not opts.asyncOp and not profiler._is_profiler_enabled and (raw := as_raw(tensor)):
+            self._native.all_reduce(raw, _reduction(opts))
+            return FINISHED
+        if tensor.is_sparse:
+            call = Call(self._backend, "sparse_all_reduce", [tensor], opts)
+            sparse_all_reduce(self._native, tensor, _reduction(opts))
+            return call.work([tensor])
+        call = Call(self._backend, "all_reduce", [tensor], opts)
+        return call.work(
+            [tensor], self._native.all_reduce(call.update(tensor), _reduction(opts), call.is_async)
+        )
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
+        opts = opts or c10d.AllreduceCoalescedOptions()
+        if tensors and self._is_carried(tensors[0]):
+            return self._carried.allreduce_coalesced(tensors, opts)
+        call = Call(self._backend, "all_reduce", tensors, opts)
+        kinds: dict[object, list[Tensor]] = {}
+        for tensor in tensors:
+            kinds.setdefault(tensor.dtype, []).append(tensor)
+        buffers = [call.pack(same) if len(same) > 1 else call.update(same[0]) for same in kinds.values()]
+        requests = [self._native.all_reduce(buffer, _reduction(opts), call.is_async) for buffer in buffers]
+        return call.work(list(tensors), *requests)
+
+    def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        opts = _options(c10d.ReduceOptions, "root op timeout", opts, more, named)
+        tensor, root = _only(tensors), opts.rootRank
+        if self._is_carried(tensor):
+            return self._carried.reduce([tensor], opts)
+        call = Call(self._backend, "reduce", [tensor], opts)
+        buffer = call.update(tensor) if root == self._native.rank else call.read(tensor)
+        return call.work([tensor], self._native.reduce(buffer, root, _reduction(opts), call.is_async))
+
+    def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        opts = _options(c10d.BroadcastOptions, "root timeout", opts, more, named)
+        tensor, root = _only(tensors), opts.rootRank
+        if self._is_carried(tensor):
+            return self._carried.broadcast([tensor], opts)
+        call = Call(self._backend, "broadcast", [tensor], opts)
+        buffer = call.read(tensor) if root == self._native.rank else call.write(tensor)
+        return call.work([tensor], self._native.broadcast(buffer, root, call.is_async))
+
+    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Any:
+        opts = _options(c10d.AllgatherOptions, "timeout", opts, (), named)
+        outputs, tensor = _blocks(output_tensors), _only(input_tensors)
+        if self._is_carried(tensor):
+            return self._carried.allgather([outputs], [tensor], opts)
+        call = Call(self._backend, "all_gather", [tensor], opts)
+        request = self._native.all_gather(list(map(call.write, outputs)), call.read(tensor), call.is_async)
+        return call.work(outputs, request)
+
+    def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        if input_list and self._is_carried(input_list[0]):
+            return self._carried.allgather_coalesced(output_lists, input_list, opts)
+        if len(output_lists) != self._native.size or any(len(row) != len(input_list) for row in output_lists):
+            raise UsageError(
+                "all_gather_coalesced needs an output list for each rank, as long as the input list"
+            )
+        call = Call(self._backend, "all_gather", input_list, opts)
+        columns = [list(map(call.write, column)) for column in zip(*output_lists, strict=True)]
+        pairs = list(zip(columns, map(call.read, input_list), strict=True))
+        requests = [self._native.all_gather(column, own, call.is_async) for column, own in pairs]
+        return call.work([tensor for row in output_lists for tensor in row], *requests)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        if self._is_carried(input):
+            return self._carried._allgather_base(output, input, opts)
+        call = Call(self._backend, "all_gather", [input], opts)
+        return call.work(
+            [output], self._native.all_gather(call.write(output), call.read(input), call.is_async)
+        )
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        if inputs and self._is_carried(inputs[0]):
+            return self._carried.allgather_into_tensor_coalesced(outputs, inputs, opts)
+        call = Call(self._backend, "all_gather", inputs, opts)
+        pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
+        return call.work(list(outputs), *(self._native.all_gather(*pair, call.is_async) for pair in pairs))
+
+    def reduce_scatter(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        opts = _options(c10d.ReduceScatterOptions, "op timeout", opts, more, named)
+        output, inputs = _only(output_tensors), _blocks(input_tensors)
+        if self._is_carried(output):
+            return self._carried.reduce_scatter([output], [inputs], opts)
+        call = Call(self._backend, "reduce_scatter", inputs, opts)
+        blocks = list(map(call.read, inputs))
+        request = self._native.reduce_scatter(call.write(output), blocks, _reduction(opts), call.is_async)
+        return call.work([output], request)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = opts or c10d.ReduceScatterOptions()
+        if self._is_carried(input):
+            return self._carried._reduce_scatter_base(output, input, opts)
+        call = Call(self._backend, "reduce_scatter", [input], opts)
+        request = self._native.reduce_scatter(
+            call.write(output), call.read(input), _reduction(opts), call.is_async
+        )
+        return call.work([output], request)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        opts = opts or c10d.ReduceScatterOptions()
+        if inputs and self._is_carried(inputs[0]):
+            return self._carried.reduce_scatter_tensor_coalesced(outputs, inputs, opts)
+        call = Call(self._backend, "reduce_scatter", inputs, opts)
+        pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
+        requests = [self._native.reduce_scatter(*pair, _reduction(opts), call.is_async) for pair in pairs]
+        return call.work(list(outputs), *requests)
+
+    def gather(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        opts = _options(c10d.GatherOptions, "root timeout", opts, more, named)
+        outputs, tensor = _blocks(output_tensors), _only(input_tensors)
+        if self._is_carried(tensor):
+            return self._carried.gather([outputs] if outputs else [], [tensor], opts)
+        call = Call(self._backend, "gather", [tensor], opts)
+        blocks = list(map(call.write, outputs))
+        return call.work(
+            outputs, self._native.gather(blocks, call.read(tensor), opts.rootRank, call.is_async)
+        )
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
+        if self._is_carried(input):
+            return self._carried.gather_single(output, input, opts)
+        call = Call(self._backend, "gather", [input], opts)
+        whole = call.write(output) if opts.rootRank == self._native.rank else None
+        return call.work([output], self._native.gather(whole, call.read(input), opts.rootRank, call.is_async))
+
+    def scatter(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        opts = _options(c10d.ScatterOptions, "root timeout", opts, more, named)
+        output, inputs = _only(output_tensors), _blocks(input_tensors)
+        if self._is_carried(output):
+            return self._carried.scatter([output], [inputs] if inputs else [], opts)
+        call = Call(self._backend, "scatter", inputs, opts)
+        blocks = list(map(call.read, inputs))
+        return call.work(
+            [output], self._native.scatter(call.write(output), blocks, opts.rootRank, call.is_async)
+        )
+
+    def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
+        opts = opts or c10d.AllToAllOptions()
+        if input_tensors and self._is_carried(input_tensors[0]):
+            return self._carried.alltoall(output_tensors, input_tensors, opts)
+        call = Call(self._backend, "all_to_all", input_tensors, opts)
+        outputs, inputs = list(map(call.write, output_tensors)), list(map(call.read, input_tensors))
+        return call.work(
+            list(output_tensors), self._native.all_to_all(outputs, inputs, None, None, call.is_async)
+        )
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Any,
+        input_split_sizes: Any,
+        opts: Any = None,
+        **named: Any,
+    ) -> Any:
+        opts = _options(c10d.AllToAllOptions, "timeout", opts, (), named)
+        if self._is_carried(input):
+            return self._carried.alltoall_base(output, input, output_split_sizes, input_split_sizes, opts)
+        output_splits = _element_splits(output, output_split_sizes, self._native.size)
+        input_splits = _element_splits(input, input_split_sizes, self._native.size)
+        call = Call(self._backend, "all_to_all", [input], opts)
+        buffers = call.write(output), call.read(input)
+        return call.work(
+            [output], self._native.all_to_all(*buffers, output_splits, input_splits, call.is_async)
+        )
+
+    def barrier(self, opts: Any = None, **named: Any) -> Any:
+        opts = _options(c10d.BarrierOptions, "timeout", opts, (), named)
+        if self._carried is not None and opts.device.type in self._carried_devices:
+            return self._carried.barrier(opts)
+        call = Call(self._backend, "barrier", [], opts)
+        call.timeout = None
+        limit = opts.timeout.total_seconds() if opts.timeout > timedelta(0) else None
+        return call.work([], self._native.barrier(limit, call.is_async))
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        tensor = _only(tensors)
+        if self._is_carried(tensor):
+            return self._carried.send([tensor], dstRank, tag)
+        call = Call(self._backend, "send", [tensor])
+        return Work(call, [tensor], [self._native.send(call.read(tensor), dstRank, tag, True)])
+
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
+        tensor = _only(tensors)
+        if self._is_carried(tensor):
+            return self._carried.recv([tensor], srcRank, tag)
+        return self._receive("recv", tensor, srcRank, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        tensor = _only(tensors)
+        if self._is_carried(tensor):
+            return self._carried.recv_anysource([tensor], tag)
+        return self._receive("recvAnySource", tensor, None, tag)
+
+    def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> Work:
+        call = Call(self._backend, operation, [tensor])
+        # A shorter message leaves the rest as it was, so a staged copy needs the old values.
+        return Work(call, [tensor], [self._native.recv(call.update(tensor), source, tag, True)])
+
+    # Their names up to torch 2.12.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

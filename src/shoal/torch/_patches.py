@@ -1,0 +1,200 @@
+"""All that Shoal changes inside torch.distributed, and all that depends on torch's version.
+
+Each patch passes on untouched what does not concern a Shoal group. This file is loaded by `import torch`, so it
+imports the rest of Shoal only when a group needs it.
+"""
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal.errors import ShoalError
+
+NAME = "shoal"
+_PLUGIN = NAME.upper()
+_c10d: Any = getattr(dist, "distributed_c10d", None)
+
+
+def install() -> None:
+    if not dist.is_available() or NAME in dist.Backend.backend_list:
+        return
+    devices = ["cpu", "cuda"]
+    dist.Backend.register_backend(NAME, _refuse_unpatched, extended_api=True, devices=devices)
+    patches: dict[str, Callable[..., Any]] = {
+        "_new_process_group_helper": _new_process_group_helper,
+        "_get_split_source": _get_split_source,
+        "_set_pg_timeout": _set_pg_timeout,
+        "monitored_barrier": _monitored_barrier,
+        "batch_isend_irecv": _batch_isend_irecv,
+    }
+    if not all(hasattr(_c10d, name) for name in patches):
+        if os.environ.get("SHOAL_REPLACE"):
+            warnings.warn(
+                f"SHOAL_REPLACE is ignored: Shoal does not know torch {torch.__version__}", stacklevel=1
+            )
+        return
+    # Up to 2.13, any registered plugin changes the default backend of groups like "cpu:gloo".
+    del dist.Backend._plugins[_PLUGIN]
+    for name, patch in patches.items():
+        _wrap(name, patch)
+
+
+def _wrap(name: str, patch: Callable[..., Any]) -> None:
+    original = getattr(_c10d, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    for module in (_c10d, dist):
+        if getattr(module, name, None) is original:
+            setattr(module, name, patched)
+
+
+def _refuse_unpatched(*_: object) -> None:
+    raise ShoalError(f"Shoal does not know torch {torch.__version__}; it is tested with 2.11 to 2.14")
+
+
+def _as_shoal(group: object) -> Any:
+    """The group (None: the default one) if it is Shoal's, else None."""
+    group = dist.GroupMember.WORLD if group is None else group
+    module = sys.modules.get("shoal.torch._group")
+    return group if module and isinstance(group, module.ShoalProcessGroup) else None
+
+
+# ---- Creating groups
+
+
+def _devices_for_shoal(backends: dict[str, str]) -> list[str]:
+    from shoal.settings import replaces_gloo
+
+    names = {NAME}
+    if replaces_gloo() and "nccl" in backends.values():
+        warnings.warn(
+            "SHOAL_REPLACE=gloo leaves groups that contain NCCL alone, because Shoal has not been tested on a "
+            'GPU; to use it there, ask for "cpu:shoal,cuda:nccl"',
+            stacklevel=1,
+        )
+    elif replaces_gloo():
+        names.add("gloo")
+    return [device for device, backend in backends.items() if backend in names]
+
+
+def _new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch drops all other backends once one is a Python class, so they are made first, and carried."""
+    import inspect
+
+    given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    asked = given["backend"]
+    if NAME not in str(asked).lower() and not os.environ.get("SHOAL_REPLACE"):
+        return original(**given)
+    config = _c10d.BackendConfig(asked)
+    backends = config.get_device_backend_map()
+    devices = _devices_for_shoal(backends)
+    if not devices:
+        return original(**given)
+
+    carried = None
+    others = ",".join(f"{device}:{name}" for device, name in backends.items() if device not in devices)
+    device_id = given.get("device_id")
+    if others:
+        their_id = device_id if device_id is not None and device_id.type not in devices else None
+        carried, store = original(**{**given, "backend": others, "device_id": their_id})
+        if store is None or _as_shoal(carried):  # not a member, or the group's tag was known
+            return carried, store
+        _forget(carried, given["group_name"])
+
+    def create(options: Any, _: object) -> Any:
+        from shoal.torch._group import ShoalProcessGroup
+
+        group = ShoalProcessGroup(
+            options.store,
+            options.group_rank,
+            options.global_ranks_in_group or range(options.group_size),
+            options.timeout,
+            name=given["group_name"],
+            description=given.get("group_desc") or "undefined",
+            backend=backends[devices[0]],
+            devices=devices,
+            carried=carried,
+        )
+        if device_id is not None:
+            group.bound_device_id = device_id
+        return group
+
+    dist.Backend._plugins[_PLUGIN] = dist.Backend._BackendPlugin(create, True)
+    try:
+        group, store = original(**{**given, "backend": NAME, "device_id": None})
+    finally:
+        dist.Backend._plugins.pop(_PLUGIN, None)
+    if store is not None:
+        _c10d._world.pg_map[group] = (asked, store)
+        _c10d._world.pg_backend_config[group] = str(config)
+    return group, store
+
+
+def _forget(group: dist.ProcessGroup, name: str) -> None:
+    world = _c10d._world
+    for table in (
+        world.pg_map,
+        world.pg_names,
+        world.pg_backend_config,
+        world.pg_to_tag,
+        world.pg_group_ranks,
+    ):
+        table.pop(group, None)
+    for tagged in world.tags_to_pg.values():
+        tagged[:] = [other for other in tagged if other is not group]
+    _c10d._unregister_process_group(name)
+
+
+def _get_split_source(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NCCL can only be split from NCCL."""
+    source = original(*args, **kwargs)
+    return None if source is not None and _as_shoal(source) else source
+
+
+def split_carried(carried: dist.ProcessGroup, ranks: list[int], **options: Any) -> Any:
+    """`device_types` is new in 2.13."""
+    return carried.split_group(ranks, **{name: value for name, value in options.items() if value is not None})
+
+
+# ---- Calls that look for a backend by its name or type
+
+
+def _set_pg_timeout(original: Callable[..., Any], timeout: timedelta, group: Any = None) -> Any:
+    own = _as_shoal(group)
+    return own.set_timeout(timeout) if own else original(timeout, group)
+
+
+def _monitored_barrier(
+    original: Callable[..., Any], group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+) -> Any:
+    """Up to 2.13, torch refuses any backend not named gloo."""
+    own = _as_shoal(group)
+    if not own:
+        return original(group, timeout, wait_all_ranks)
+    return own.monitored_barrier(
+        timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout, wait_all_ranks
+    )
+
+
+def _batch_isend_irecv(original: Callable[..., Any], p2p_op_list: Any) -> Any:
+    """Up to 2.13, torch batches only for its own group class, and NCCL deadlocks on unbatched exchanges."""
+    _c10d._check_p2p_op_list(p2p_op_list)
+    own = _as_shoal(p2p_op_list[0].group)
+    device = p2p_op_list[0].tensor.device
+    if not own or not own._get_backend(device).supports_coalescing:
+        return original(p2p_op_list)
+    with _c10d._coalescing_manager(own, device, async_ops=True) as batch:
+        for op in p2p_op_list:
+            peer = {"group_dst" if op.op is dist.isend else "group_src": op.group_peer}
+            op.op(op.tensor, group=op.group, tag=op.tag, **peer)
+    return batch.works

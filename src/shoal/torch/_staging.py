@@ -1,0 +1,113 @@
+"""Turns tensors into the raw memory that the core takes, through a contiguous host copy where needed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal import _core
+from shoal.errors import UsageError
+
+# Address, elements, the dtype's index, and the tensor to keep alive.
+Raw = tuple[int, int, int, Tensor]
+
+DTYPES = {getattr(torch, name): index for index, name in enumerate(_core.DTYPES) if hasattr(torch, name)}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
+
+
+def as_raw(tensor: Tensor) -> Raw | None:
+    """None unless the tensor's values lie in host memory, in order."""
+    if (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and (dtype := tensor.dtype) in DTYPES
+        and not (dtype.is_complex and tensor.is_conj())
+    ):
+        address, count = tensor.data_ptr(), tensor.numel()
+        if address or not count:
+            return address, count, DTYPES[dtype], tensor
+    return None
+
+
+def _has_streams(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == device.type and torch.accelerator.is_available()
+
+
+class Staging:
+    """The host copies of one call.
+
+    A device tensor is read after all that its current stream had queued at the call. Results go back on a stream
+    of their own, which has ended before the call counts as complete, so that every stream sees them.
+    """
+
+    __slots__ = ("results",)
+
+    def __init__(self) -> None:
+        self.results: list[tuple[Tensor, Tensor]] = []
+
+    def read(self, tensor: Tensor) -> Raw:
+        return as_raw(tensor) or self._stage(tensor, fetch=True, store=False)
+
+    def write(self, tensor: Tensor) -> Raw:
+        return as_raw(tensor) or self._stage(tensor, fetch=False, store=True)
+
+    def update(self, tensor: Tensor) -> Raw:
+        return as_raw(tensor) or self._stage(tensor, fetch=True, store=True)
+
+    def pack(self, tensors: list[Tensor]) -> Raw:
+        """Like update(), for tensors of one dtype as a single buffer."""
+        sizes = [tensor.numel() for tensor in tensors]
+        with torch.inference_mode():
+            host = self._allocate(tensors[0], sum(sizes))
+            for tensor, part in zip(tensors, host.split(sizes), strict=True):
+                self._check(tensor)
+                self.results.append((tensor, part.view(tensor.shape).copy_(tensor)))
+        return self.read(host)
+
+    def _stage(self, tensor: Tensor, *, fetch: bool, store: bool) -> Raw:
+        self._check(tensor)
+        with torch.inference_mode():
+            host = self._allocate(tensor, tensor.numel()).view(tensor.shape)
+            if fetch:
+                host.copy_(tensor)  # blocks, in the order of the current stream
+            elif _has_streams(tensor.device):
+                torch.accelerator.current_stream(tensor.device).synchronize()  # it may still read the tensor
+        if store:
+            self.results.append((tensor, host))
+        return host.data_ptr(), host.numel(), DTYPES[host.dtype], host
+
+    @staticmethod
+    def _check(tensor: Tensor) -> None:
+        if tensor.layout is not _STRIDED:
+            raise UsageError(
+                f"a tensor of layout {tensor.layout} cannot be sent; only all_reduce takes sparse COO"
+            )
+        if tensor.dtype not in DTYPES:
+            raise UsageError(f"a tensor of dtype {tensor.dtype} cannot be sent; view it as torch.uint8")
+        plain = type(tensor) in _PLAIN_TYPES
+        if tensor.is_meta or (plain and tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
+            raise UsageError("a tensor without memory (on the meta device, or freed) cannot be sent")
+
+    @staticmethod
+    def _allocate(like: Tensor, count: int) -> Tensor:
+        return torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=_has_streams(like.device))
+
+    def copy_back(self) -> None:
+        streams: dict[torch.device, Any] = {}
+        with torch.inference_mode():
+            for tensor, host in self.results:
+                if not _has_streams(tensor.device):
+                    tensor.copy_(host)
+                    continue
+                if tensor.device not in streams:
+                    streams[tensor.device] = torch.Stream(tensor.device)
+                with streams[tensor.device]:
+                    tensor.copy_(host, non_blocking=True)
+        for stream in streams.values():
+            stream.synchronize()
+        self.results = []
