@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/handles.h"
+#include "bindings/tensor.h"
 
 namespace shoal {
 namespace {
@@ -229,6 +230,8 @@ NB_MODULE(_core, module) {
     return to_python(without_gil(
         [&] { return runtime.engine.visit([&] { return runtime.tcp.listen(ip, first_port, last_port); }); }));
   });
+
+  nb::class_<TensorReader>(module, "TensorReader").def(nb::init<nb::handle>()).def("read", &TensorReader::read);
 
   nb::class_<CompletionQueue>(module, "CompletionQueue")
       .def(nb::init<>())

@@ -14,29 +14,7 @@ std::optional<Dtype> sized(size_t size, std::initializer_list<Dtype> candidates)
   return std::nullopt;
 }
 
-std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype) {
-  using enum Dtype;
-  if (dtype.lanes != 1) return std::nullopt;
-  const size_t size = dtype.bits / 8;
-  // clang-format off
-  switch (dtype.code) {  // DLDataTypeCode
-    case 0:  return sized(size, {int8, int16, int32, int64});
-    case 1:  return sized(size, {uint8, uint16, uint32, uint64});
-    case 2:  return sized(size, {float32, float16, float64});
-    case 4:  return sized(size, {bfloat16});
-    case 5:  return sized(size, {complex32, complex64, complex128});
-    case 6:  return sized(size, {boolean});
-    case 10: return float8_e4m3fn;
-    case 11: return float8_e4m3fnuz;
-    case 12: return float8_e5m2;
-    case 13: return float8_e5m2fnuz;
-    case 14: return float8_e8m0fnu;
-    default: return std::nullopt;
-  }
-  // clang-format on
-}
-
-std::optional<Dtype> dtype_of(std::string_view format, size_t size) {
+std::optional<Dtype> dtype_of_format(std::string_view format, size_t size) {
   if (format.starts_with('<') || format.starts_with('=') || format.starts_with('@')) format.remove_prefix(1);
   auto with_code = [&](uint8_t code) {
     return dtype_of(nb::dlpack::dtype{code, static_cast<uint8_t>(size * 8), 1});
@@ -84,6 +62,28 @@ struct Strided {
 
 }  // namespace
 
+std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype) {
+  using enum Dtype;
+  if (dtype.lanes != 1) return std::nullopt;
+  const size_t size = dtype.bits / 8;
+  // clang-format off
+  switch (dtype.code) {  // DLDataTypeCode
+    case 0:  return sized(size, {int8, int16, int32, int64});
+    case 1:  return sized(size, {uint8, uint16, uint32, uint64});
+    case 2:  return sized(size, {float32, float16, float64});
+    case 4:  return sized(size, {bfloat16});
+    case 5:  return sized(size, {complex32, complex64, complex128});
+    case 6:  return sized(size, {boolean});
+    case 10: return float8_e4m3fn;
+    case 11: return float8_e4m3fnuz;
+    case 12: return float8_e5m2;
+    case 13: return float8_e5m2fnuz;
+    case 14: return float8_e8m0fnu;
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
 struct Operands::Held : Recycled {
   ~Held() {
     if (view.obj) PyBuffer_Release(&view);
@@ -124,7 +124,7 @@ struct Operands::Held : Recycled {
     }
     if (written && view.readonly) refuse("the buffer is read-only, but the result must be written to it");
     const char* format = view.format ? view.format : "B";
-    const std::optional<Dtype> type = dtype_of(format, view.itemsize);
+    const std::optional<Dtype> type = dtype_of_format(format, view.itemsize);
     if (!type)
       refuse(std::string("buffers of format \"") + format +
              "\" are not supported; use plain numbers in native byte order");

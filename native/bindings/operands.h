@@ -8,6 +8,8 @@
 
 namespace shoal {
 
+std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype);
+
 enum class Access { read, write };
 
 // The Python buffers of one call, as contiguous bytes of one dtype. It keeps them alive. Needs the GIL.

@@ -15,7 +15,9 @@ Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root) {
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
-  co_await relay(strand, node, buffer);
+  // Slices only serve ranks that pass them on. A whole message lets the link see how long it is.
+  const bool one_level = layout.host_count() == 1 && layout.size() <= 3;
+  co_await relay(strand, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 
 }  // namespace shoal

@@ -1,12 +1,11 @@
 // Blocks are cut into `slices` that fit the cache. For each slice a member sends its part of every other
 // member's block, borrows their parts of its own where they arrive, and reduces them in one pass. `depth`
-// slices are under way at once, so nobody waits for a neighbour that is slightly behind.
+// slices are under way at once, so nobody waits for a neighbour that is slightly behind. Where it can, that pass
+// also carries a later slice into the next member's shared memory.
 #include "collectives/patterns.h"
 
 namespace shoal {
 namespace {
-
-constexpr size_t kDepth = 4;
 
 struct Pair {
   Message out, in;
@@ -15,45 +14,47 @@ struct Pair {
 }  // namespace
 
 Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
-  const int members = team.size(), me = team.me;
-  const size_t slice = members <= Layout::kMostForAllPairs ? 64 * KiB : 16 * KiB;
+  const int members = team.size(), me = team.me, next = team.shifted(1);
+  const size_t slice = members <= Layout::kMostForAllPairs ? 32 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
-  const size_t depth = std::min(slices, kDepth);
+  const size_t depth = std::min<size_t>(slices, members == 2 ? 3 : 8);
   Array<Pair> pairs(depth * (members - 1));
   Array<const std::byte*> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {
-    return pairs[index % kDepth * (members - 1) + member - (member > me)];
+    return pairs[index % depth * (members - 1) + member - (member > me)];
   };
-  auto post = [&](size_t index) {
+  auto post = [&](size_t index, bool next_is_served) {
     const size_t own_size = clip(inputs[me], index * slice, slice).size();
     for (int distance = 1; distance < members; ++distance) {
       const int member = team.shifted(distance);
       const Bytes theirs = clip(inputs[member], index * slice, slice);
-      if (!theirs.empty()) strand.send(pair_with(member, index).out, team.ranks[member], theirs);
+      if (!theirs.empty() && !(next_is_served && distance == 1)) strand.send(pair_with(member, index).out, team.ranks[member], theirs);
       if (own_size > 0) strand.receive_loan(pair_with(member, index).in, team.ranks[member], own_size);
     }
   };
 
-  for (size_t index = 0; index < depth; ++index) post(index);
+  for (size_t index = 0; index < depth; ++index) post(index, false);
   for (size_t index = 0; index < slices; ++index) {
     for (int member = 0; member < members; ++member) {
       if (member == me) continue;
       co_await strand.wait(pair_with(member, index).in);
       co_await strand.wait(pair_with(member, index).out);  // the output may be what it sends
     }
+    Slot slot;
     if (const Bytes own = clip(inputs[me], index * slice, slice); !own.empty()) {
+      const Bytes later = members > 1 ? clip(inputs[next], (index + depth) * slice, slice) : Bytes();
+      if (own.size() == slice && later.size() == slice) slot = strand.borrow(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         sources[member] = member == me ? own.data() : pair_with(member, index).in.loan->data;
       }
-      const Bytes upcoming = clip(inputs[team.shifted(1)], (index + kDepth) * slice, slice);
-      reducer(output.data() + index * slice, sources.data(), members, own.size(),
-              upcoming.size() == own.size() ? upcoming.data() : nullptr);
+      reducer(output.data() + index * slice, sources.data(), members, own.size(), {slot.data, later.data(), slot.streaming});
+      if (slot.data) strand.commit(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         if (member != me) pair_with(member, index).in.loan.reset();
       }
     }
-    if (index + kDepth >= slices) continue;
-    post(index + kDepth);
+    if (index + depth >= slices) continue;
+    post(index + depth, slot.data);
     co_await strand.yield();
   }
 }

@@ -9,7 +9,8 @@ Task copy(Strand& strand, Bytes to, Bytes from) {
   if (to.data() == from.data()) co_return;
   for (size_t offset = 0; offset < from.size(); offset += kSlice) {
     if (offset > 0) co_await strand.yield();
-    std::ranges::copy(clip(from, offset, kSlice), to.data() + offset);
+    const Bytes slice = clip(from, offset, kSlice);
+    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kLeastToStream);
   }
 }
 

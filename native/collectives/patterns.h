@@ -29,6 +29,6 @@ Task ring_gather(Strand& strand, const Team& team, Blocks blocks);
 Task doubling_reduce(Strand& strand, const std::vector<Step>& steps, int rank, Bytes buffer, Reducer reducer);
 
 // Passes a buffer down a tree, slice by slice.
-Task relay(Strand& strand, const TreeNode& node, Bytes buffer);
+Task relay(Strand& strand, const TreeNode& node, Bytes buffer, size_t slice);
 
 }  // namespace shoal

@@ -4,15 +4,14 @@
 
 namespace shoal {
 
-Task relay(Strand& strand, const TreeNode& node, Bytes buffer) {
-  constexpr size_t kSlice = 512 * KiB;
+Task relay(Strand& strand, const TreeNode& node, Bytes buffer, size_t slice) {
   constexpr size_t kDepth = 8;
-  const size_t slices = ceil_div(buffer.size(), kSlice), depth = std::min(slices, kDepth);
+  const size_t slices = ceil_div(buffer.size(), slice), depth = std::min(slices, kDepth);
   const size_t children = node.children.size();
   Array<Message> in(depth), out(depth * children);
   auto expect = [&](size_t index) {
     if (node.parent < 0 || index >= slices) return;
-    strand.receive(in[index % depth], node.parent, clip(buffer, index * kSlice, kSlice));
+    strand.receive(in[index % depth], node.parent, clip(buffer, index * slice, slice));
   };
   for (size_t index = 0; index < depth; ++index) expect(index);
   for (size_t index = 0; index < slices; ++index) {
@@ -21,7 +20,7 @@ Task relay(Strand& strand, const TreeNode& node, Bytes buffer) {
     for (size_t child = 0; child < children; ++child) {
       Message& message = out[index % depth * children + child];
       co_await strand.wait(message);
-      strand.send(message, node.children[child], clip(buffer, index * kSlice, kSlice));
+      strand.send(message, node.children[child], clip(buffer, index * slice, slice));
     }
   }
   for (Message& message : out) co_await strand.wait(message);

@@ -57,6 +57,17 @@ class Strand {
     route.link->receive(*route.in, message);
   }
 
+  // Builds a message in the link's memory, if that has room now. Between the two, use the link for nothing else.
+  Slot borrow(int rank, size_t size) {
+    const Route route = router_.route(rank, lane_);
+    return route.link->borrow(*route.out, size);
+  }
+  void commit(int rank, size_t size) {
+    const Route route = router_.route(rank, lane_);
+    route.link->commit(*route.out, size);
+    bytes_sent += size;
+  }
+
   struct Pause {
     bool await_ready() const { return message && message->ok(); }
     void await_suspend(std::coroutine_handle<> resume) const {

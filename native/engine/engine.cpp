@@ -25,30 +25,48 @@ int poll_for(std::span<pollfd> descriptors, Duration most) {
   return ppoll(descriptors.data(), descriptors.size(), &limit, nullptr);
 }
 
+// Leaves the core's resources to its other hardware thread, which may be the awaited rank.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");
+#endif
+}
+
 // Decides when a thread that finds nothing to do should stop polling.
 class Spinner {
  public:
   Spinner(Duration budget, bool crowded) : budget_(budget), crowded_(crowded) {}
 
-  void reset() { polls_ = 0; }
+  void reset() {
+    polls_ = 0;
+    spent_ = false;
+  }
 
   bool keep_polling() {
+    if (spent_) return false;
     ++polls_;
     if (crowded_) {
       sched_yield();
-      return polls_ < kCrowdedYields;
+      spent_ = polls_ == kCrowdedYields;
+    } else if (polls_ % kPollsPerYield == 0) {
+      const Time before = Clock::now();
+      if (polls_ == kPollsPerYield) since_ = before;
+      sched_yield();
+      // A long yield means a shared core, perhaps with the awaited rank. Waking from sleep finds a free one.
+      spent_ = before - since_ > budget_ || Clock::now() - before > kLongYield;
+    } else {
+      relax();
     }
-    if (polls_ % kPollsPerYield != 0) return true;
-    // The thread that this one waits for may have been put on the same core.
-    sched_yield();
-    const Time now = Clock::now();
-    if (polls_ == kPollsPerYield) since_ = now;
-    return now - since_ < budget_;
+    return true;
   }
 
  private:
-  static constexpr unsigned kPollsPerYield = 128;
+  static constexpr unsigned kPollsPerYield = 64;
   static constexpr unsigned kCrowdedYields = 32;
+  static constexpr Duration kLongYield = 10us;
+  bool spent_ = false;
   const Duration budget_;
   const bool crowded_;
   unsigned polls_ = 0;
@@ -213,7 +231,6 @@ bool Engine::drive(const Request& request, Duration patience) {
       const bool undisturbed = sleep(driver_bell_, std::min(left, kTimeoutCheckInterval));
       driver_asleep_ = false;
       end_sleep();
-      spinner.reset();
       if (!undisturbed) break;
     }
     mutex_.let_others_in();

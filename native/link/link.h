@@ -108,6 +108,12 @@ class OneSided {
   ~OneSided() = default;
 };
 
+// Room for a message in the link's own memory.
+struct Slot {
+  std::byte* data = nullptr;  // on a cache line, if the message is longer than a few
+  bool streaming = false;     // whether it is best written past the caches
+};
+
 struct Event {
   enum class Kind : uint8_t { note, lost } kind;
   std::shared_ptr<Peer> peer;
@@ -141,9 +147,9 @@ class Link {
   virtual void receive(Channel& channel, Transfer& transfer) = 0;
   virtual void cancel(Transfer& transfer) = 0;
 
-  // A slot in which to build the channel's next message in place, or null if there is none now: then use
+  // A slot in which to build the channel's next message in place, with null data if there is none now: then use
   // send(). No other call may come between borrow() and commit().
-  virtual std::byte* borrow(Channel&, size_t /*size*/) { return nullptr; }
+  virtual Slot borrow(Channel&, size_t /*size*/) { return {}; }
   virtual void commit(Channel&, size_t /*size*/) {}
 
   // A note is a short message that needs no receive and no credit. Notes to one peer stay in order.

@@ -1,4 +1,4 @@
-// Compiled once per SIMD level, with SHOAL_KERNEL_FINDER naming its one outside symbol.
+// Compiled once per SIMD level, with SHOAL_LEVEL naming its one outside symbol.
 #include <type_traits>
 
 #include "reduce/kernel.h"
@@ -8,6 +8,8 @@ namespace shoal {
 namespace {
 
 constexpr size_t kLine = 64;
+// Prefetch distances, for another core's cache and for memory. Hardware prefetchers stop at every page.
+constexpr size_t kAhead = 1024, kFarAhead = 2048;
 
 template <class T, Reduction kHow>
 Vector<T> combine(Vector<T> a, Vector<T> b) {
@@ -62,30 +64,60 @@ template <class Format, Reduction kHow, class Source>
   Format::store(to, total);
 }
 
-template <class Format, Reduction kHow, class Source>
-[[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor,
-                                                Source source) {
+void stream_copy(std::byte* to, const std::byte* from, size_t size) {
+  const size_t misaligned = -reinterpret_cast<uintptr_t>(to) % kLine;
+  size_t at = misaligned < size ? misaligned : size;
+  if (at > 0) __builtin_memcpy(to, from, at);
+  for (; at + kLine <= size; at += kLine) {
+    __builtin_prefetch(from + at + kFarAhead);
+    for (size_t step = 0; step < kLine; step += kWidth) stream(to + at + step, read<Words>(from + at + step));
+  }
+  if (at < size) __builtin_memcpy(to + at, from + at, size - at);
+  end_streaming();
+}
+
+enum class Carrying { nothing, plain, streaming };
+
+template <class Format, Reduction kHow, Carrying kCarrying, class Source>
+[[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor, Source source) {
   std::byte* const to = job.to;
-  const std::byte* const upcoming = job.upcoming ? job.upcoming : to;
+  const Carry carry = job.carry;
   for (size_t line = 0, end = job.size / kLine * kLine; line < end; line += kLine) {
-    __builtin_prefetch(upcoming + line, 0, 2);
+    for (size_t index = 0; index < count; ++index) __builtin_prefetch(source(index) + line + kAhead);
+    if constexpr (kCarrying != Carrying::nothing) __builtin_prefetch(carry.from + line + kFarAhead);
+    if constexpr (kCarrying == Carrying::plain) __builtin_prefetch(carry.to + line + kAhead, 1);
 #pragma GCC unroll 4
     for (size_t step = 0; step < kLine; step += kWidth) {
       const size_t at = line + step;
+      if constexpr (kCarrying == Carrying::plain) write(carry.to + at, read<Words>(carry.from + at));
+      if constexpr (kCarrying == Carrying::streaming) stream(carry.to + at, read<Words>(carry.from + at));
       reduce_vector<Format, kHow>(to + at, count, divisor, [=](size_t index) { return source(index) + at; });
     }
   }
 }
 
+template <class Format, Reduction kHow, class Source>
+[[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor, Source source) {
+  const Carry& carry = job.carry;
+  if (!carry.to) return reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source);
+  if (carry.streaming) {
+    reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source);
+    end_streaming();
+  } else {
+    reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source);
+  }
+  const size_t carried = job.size / kLine * kLine;
+  __builtin_memcpy(carry.to + carried, carry.from + carried, job.size - carried);
+}
+
 template <class Format, Reduction kHow>
 void kernel(const KernelJob& job) {
-  if (job.source_count == 2 && job.divisor == 1) {
+  if (kHow == Reduction::sum && job.source_count == 2 && job.divisor == 1) {
     const std::byte *first = job.sources[0], *second = job.sources[1];
-    reduce_lines<Format, kHow>(job, 2, 1, [=](size_t index) { return index == 0 ? first : second; });
+    reduce_and_carry<Format, kHow>(job, 2, 1, [=](size_t index) { return index == 0 ? first : second; });
   } else {
     const std::byte* const* sources = job.sources;
-    reduce_lines<Format, kHow>(job, job.source_count, job.divisor,
-                               [=](size_t index) { return sources[index]; });
+    reduce_and_carry<Format, kHow>(job, job.source_count, job.divisor, [=](size_t index) { return sources[index]; });
   }
   // The last bytes take the same vector code, padded with zeros.
   for (size_t at = job.size / kLine * kLine; at < job.size; at += kWidth) {
@@ -131,9 +163,7 @@ Kernel find_boolean(Reduction how) {
   return find_bitwise<Boolean>(how);
 }
 
-}  // namespace
-
-Kernel SHOAL_KERNEL_FINDER(Dtype dtype, Reduction how) {
+Kernel find(Dtype dtype, Reduction how) {
   // clang-format off
   switch (dtype) {
     case Dtype::boolean:    return find_boolean(how);
@@ -156,5 +186,9 @@ Kernel SHOAL_KERNEL_FINDER(Dtype dtype, Reduction how) {
   }
   // clang-format on
 }
+
+}  // namespace
+
+constinit const SimdLevel SHOAL_LEVEL{kLevelName, find, stream_copy};
 
 }  // namespace shoal

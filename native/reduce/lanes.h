@@ -16,10 +16,16 @@ namespace {
 
 #if defined(__AVX512F__)
 constexpr size_t kWidth = 64;
+constexpr char kLevelName[] = "avx512";
 #elif defined(__AVX2__)
 constexpr size_t kWidth = 32;
+constexpr char kLevelName[] = "avx2";
+#elif defined(__x86_64__)
+constexpr size_t kWidth = 16;
+constexpr char kLevelName[] = "sse2";
 #else
 constexpr size_t kWidth = 16;
+constexpr char kLevelName[] = "neon";
 #endif
 
 template <class T, size_t Width = kWidth>
@@ -37,6 +43,25 @@ V read(const std::byte* from) {
 template <class V>
 void write(std::byte* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// A store past the caches, to an aligned address. Other cores may see it late, until end_streaming().
+inline void stream(std::byte* to, Words value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), (__m512i)value);
+#elif defined(__AVX2__)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), (__m256i)value);
+#elif defined(__x86_64__)
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), (__m128i)value);
+#else
+  write(to, value);  // Arm cores notice a run of whole lines themselves.
+#endif
+}
+
+inline void end_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
 }
 
 // A format turns kWidth bytes into kParts vectors of Element, and back.

@@ -34,16 +34,16 @@ SimdLevel& chosen_level() {
 
 std::vector<SimdLevel> supported_simd_levels() {
 #if defined(__x86_64__)
-  std::vector<SimdLevel> levels{{"sse2", find_baseline_kernel}};
+  std::vector<SimdLevel> levels{baseline_level};
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("f16c")) return levels;
-  levels.push_back({"avx2", find_avx2_kernel});
+  levels.push_back(avx2_level);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    levels.push_back({"avx512", find_avx512_kernel});
+    levels.push_back(avx512_level);
   }
   return levels;
 #else
-  return {{"neon", find_baseline_kernel}};
+  return {baseline_level};
 #endif
 }
 
@@ -70,12 +70,12 @@ Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& l
 }
 
 void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                         const std::byte* upcoming) const {
+                         Carry carry) const {
   // A thread may flush denormals (torch.set_flush_denormal), and which thread reduces depends on timing.
   const uint64_t mode = float_mode();
   const bool unusual = mode & kRoundingAndFlushing;
   if (unusual) set_float_mode(mode & ~kRoundingAndFlushing);
-  kernel_({to, sources, source_count, size, divisor_, upcoming});
+  kernel_({to, sources, source_count, size, divisor_, carry});
   if (unusual) set_float_mode(mode);
 }
 

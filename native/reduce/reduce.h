@@ -11,16 +11,20 @@
 
 namespace shoal {
 
-struct SimdLevel {
-  const char* name;
-  KernelFinder find;
-};
-
 // The levels this CPU can run, the best last.
 std::vector<SimdLevel> supported_simd_levels();
 const SimdLevel& simd_level();
 // For the whole process; call it before any reduction.
 void choose_simd_level(std::string_view name);
+
+// With `streaming`, past the caches: for what this core will not read again soon.
+inline void copy_bytes(std::byte* to, const std::byte* from, size_t size, bool streaming) {
+  if (streaming) return simd_level().stream_copy(to, from, size);
+  if (size > 0) __builtin_memcpy(to, from, size);
+}
+
+// A result of this size would push itself out of the cache anyway.
+constexpr size_t kLeastToStream = size_t{8} << 20;
 
 class Reducer {
  public:
@@ -35,9 +39,9 @@ class Reducer {
     return copy;
   }
 
-  // `to` may be one of the sources. `upcoming` is as long as they are, and is fetched into the cache.
+  // `to` may be one of the sources.
   void operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                  const std::byte* upcoming = nullptr) const;
+                  Carry carry = {}) const;
 
  private:
   Kernel kernel_ = nullptr;

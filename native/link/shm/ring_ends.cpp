@@ -40,18 +40,19 @@ bool RingWriter::has_headroom() {
   return head_ + Ring::kHeadroom <= known_tail_ + ring_.capacity();
 }
 
-std::byte* RingWriter::reserve(size_t size) {
-  if (!has_headroom()) return nullptr;
+Slot RingWriter::reserve(size_t size) {
+  if (!has_headroom()) return {};
   const size_t to_end = ring_.capacity() - ring_.offset(head_);
   if (Ring::footprint(size) > to_end) {
     ring_.first_word(head_ + to_end).store(0, std::memory_order_relaxed);
     ring_.first_word(head_).store(Ring::kWrap, std::memory_order_release);
     head_ += to_end;
   }
-  return ring_.at(head_) + Ring::payload_offset(size);
+  return {ring_.at(head_) + Ring::payload_offset(size), tuner_.begin(size)};
 }
 
 void RingWriter::publish(Frame frame) {
+  tuner_.end(frame.size);
   const uint64_t next = head_ + Ring::footprint(frame.size);
   ring_.first_word(next).store(0, std::memory_order_relaxed);
   std::memcpy(ring_.at(head_) + offsetof(Frame, channel), &frame.channel, sizeof frame.channel);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "link/shm/ring.h"
+#include "link/shm/store_tuner.h"
 #include "link/stream/stream_link.h"
 
 namespace shoal {
@@ -16,8 +17,8 @@ class RingWriter final : public Outlet {
   int attachment() const override { return memory_.number(); }
   bool pump() override;
 
-  // Where the payload of the next frame goes, or null if the ring is full.
-  std::byte* reserve(size_t size);
+  // Where the payload of the next frame goes; nowhere if the ring is full.
+  Slot reserve(size_t size);
   void publish(Frame frame);
 
   bool prepare_sleep();
@@ -29,6 +30,7 @@ class RingWriter final : public Outlet {
   Connection& connection_;
   Descriptor memory_;
   Ring ring_;
+  StoreTuner tuner_;
   uint64_t head_ = 0;
   uint64_t known_tail_ = 0;
   uint64_t announced_ = 0;  // the head when the reader's flag was last looked at

@@ -52,19 +52,19 @@ std::unique_ptr<Inlet> ShmLink::make_inlet(Connection& connection, Descriptor at
 }
 
 void ShmLink::send(Channel& channel, Transfer& transfer) {
-  std::byte* slot = borrow(channel, transfer.capacity);
-  if (!slot) return StreamLink::send(channel, transfer);
-  for (Bytes part : transfer.parts) slot = std::copy_n(part.data(), part.size(), slot);
+  Slot slot = borrow(channel, transfer.capacity);
+  if (!slot.data) return StreamLink::send(channel, transfer);
+  for (Bytes part : transfer.parts) append(slot, part);
   commit(channel, transfer.capacity);
   transfer.size = transfer.capacity;
   transfer.status = Status::done;
 }
 
-std::byte* ShmLink::borrow(Channel& channel, size_t size) {
+Slot ShmLink::borrow(Channel& channel, size_t size) {
   Connection& connection = connection_of(channel);
   RingWriter* writer = writer_of(connection);
-  if (!writer || size > Ring::kLargestPayload) return nullptr;
-  return connection.may_send_now(static_cast<SessionChannel&>(channel)) ? writer->reserve(size) : nullptr;
+  if (!writer || size > Ring::kLargestPayload) return {};
+  return connection.may_send_now(static_cast<SessionChannel&>(channel)) ? writer->reserve(size) : Slot();
 }
 
 void ShmLink::commit(Channel& channel, size_t size) {

@@ -12,7 +12,7 @@ class ShmLink final : public StreamLink {
 
   std::string_view name() const override { return "shm"; }
   void send(Channel& channel, Transfer& transfer) override;
-  std::byte* borrow(Channel& channel, size_t size) override;
+  Slot borrow(Channel& channel, size_t size) override;
   void commit(Channel& channel, size_t size) override;
   bool poll(std::vector<Event>& events) override;
   bool prepare_sleep(bool expecting) override;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "link/link.h"
+#include "reduce/reduce.h"
 
 namespace shoal {
 
@@ -26,6 +27,11 @@ struct Frame {
   bool carries_data() const { return kind == FrameKind::more || kind == FrameKind::last; }
 };
 
+inline void append(Slot& to, ConstBytes bytes) {
+  copy_bytes(to.data, bytes.data(), bytes.size(), to.streaming && bytes.size() >= 4 * KiB);
+  to.data += bytes.size();
+}
+
 // A frame on its way out. The payload is `owned`, or lies in the parts of `source` from the given position.
 struct Outgoing {
   Frame frame;
@@ -45,17 +51,14 @@ struct Outgoing {
     }
   }
 
-  void copy_payload(std::byte* to) const {
-    for_each_part([&](ConstBytes piece) {
-      std::memcpy(to, piece.data(), piece.size());
-      to += piece.size();
-    });
+  void copy_payload(Slot to) const {
+    for_each_part([&](ConstBytes piece) { append(to, piece); });
   }
 
   // Takes a copy of the payload, so that the source's memory is free.
   void let_go_of_source() {
     std::string copy(frame.size, '\0');
-    copy_payload(reinterpret_cast<std::byte*>(copy.data()));
+    copy_payload({reinterpret_cast<std::byte*>(copy.data())});
     owned = std::move(copy);
     source = nullptr;
   }

@@ -97,6 +97,7 @@ void Session::cancel(Transfer& transfer) {
   }
   if (transfer.listed() && transfer.size > 0) {
     control_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
+    ++unsent_in_order_;
     channel.sent_cost += kMessageCost;
   }
   transfer.unlist();
@@ -108,7 +109,7 @@ void Session::notify(std::string note, Urgency urgency) {
   if (loss) return;
   const Frame frame{FrameKind::note, static_cast<uint32_t>(note.size()), 0};
   control_.push_back({.frame = frame, .owned = std::move(note), .urgency = urgency});
-  ++unsent_notes_;
+  ++unsent_in_order_;
 }
 
 void Session::lose(Loss why) {
@@ -151,7 +152,7 @@ Outgoing Session::take(size_t most) {
 }
 
 void Session::sent(const Outgoing& outgoing) {
-  if (outgoing.frame.kind == FrameKind::note) --unsent_notes_;
+  if (outgoing.frame.kind == FrameKind::note || outgoing.frame.kind == FrameKind::abandon) --unsent_in_order_;
   if (outgoing.frame.kind == FrameKind::last && outgoing.source) outgoing.source->status = Status::done;
 }
 
@@ -224,7 +225,7 @@ void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes)
     const Bytes to = room(transfer);
     if (to.empty()) break;
     const size_t size = std::min(to.size(), rest.size());
-    std::memcpy(to.data(), rest.data(), size);
+    copy_bytes(to.data(), rest.data(), size, transfer.capacity >= kLeastToStream && size >= 4 * KiB);
     transfer.part_offset += size;
     rest = rest.subspan(size);
   }

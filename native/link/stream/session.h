@@ -70,7 +70,7 @@ class Session : public Peer {
   void lose(Loss why);
 
   bool has_output() const { return !control_.empty() || !sendable_.empty(); }
-  bool notes_sent() const { return unsent_notes_ == 0 || loss; }
+  bool notes_sent() const { return unsent_in_order_ == 0 || loss; }
   // The next frame, with at most `most` bytes of message. Only if has_output().
   Outgoing take(size_t most);
   // The frame has left the process.
@@ -78,7 +78,7 @@ class Session : public Peer {
 
   // Whether a whole message may skip the queue now, and the bookkeeping once it has.
   bool may_send_now(const SessionChannel& channel) const {
-    return channel.sends.empty() && channel.sent_cost < channel.send_limit && control_.empty();
+    return channel.sends.empty() && channel.sent_cost < channel.send_limit && unsent_in_order_ == 0;
   }
   void count_sent(SessionChannel& channel, size_t size) { channel.sent_cost += size + kMessageCost; }
 
@@ -110,7 +110,7 @@ class Session : public Peer {
   RecentSet closed_;
   List<SessionChannel, SessionChannel> sendable_;
   std::deque<Outgoing> control_;
-  size_t unsent_notes_ = 0;
+  size_t unsent_in_order_ = 0;  // notes and abandons, which data must not overtake
 };
 
 }  // namespace shoal

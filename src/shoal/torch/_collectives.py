@@ -19,14 +19,18 @@ from shoal.torch._work import FINISHED, Call, Work
 T = TypeVar("T")
 _NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
 _REDUCTIONS = {getattr(dist.ReduceOp, name.upper()).value: name for name in _NAMES}
+_SUM = dist.ReduceOp.SUM
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
 def _reduction(opts: Any) -> Reduction:
+    reduction = opts.reduceOp
+    if reduction == _SUM:  # takes a third of the lookup's time
+        return "sum"
     try:
-        return _REDUCTIONS[opts.reduceOp.op.value]
+        return _REDUCTIONS[reduction.op.value]
     except KeyError:
-        raise UsageError(f"{opts.reduceOp.op} is not supported; choose from {', '.join(_NAMES)}") from None
+        raise UsageError(f"{reduction.op} is not supported; choose from {', '.join(_NAMES)}") from None
 
 
 def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:

@@ -57,6 +57,13 @@ class ShoalProcessGroup(Collectives):
         label = name if description == "undefined" else description
         self._paths = join(self._native, store, label, rank, numbers, timeout.total_seconds(), raw=True)
 
+    # torch asks on most calls, and its own accessors take a microsecond on a Python subclass.
+    def rank(self) -> int:
+        return self._native.rank
+
+    def size(self) -> int:
+        return self._native.size
+
     # ---- What C++ asks a Python group
 
     def getBackendName(self) -> str:

@@ -14,22 +14,19 @@ Raw = tuple[int, int, int, Tensor]
 DTYPES = {getattr(torch, name): index for index, name in enumerate(_core.DTYPES) if hasattr(torch, name)}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
+_read_quickly = _core.TensorReader(getattr(Tensor, "__dlpack_c_exchange_api__", False)).read
 
 
 def as_raw(tensor: Tensor) -> Raw | None:
     """None unless the tensor's values lie in host memory, in order."""
-    if (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and (dtype := tensor.dtype) in DTYPES
-        and not (dtype.is_complex and tensor.is_conj())
-    ):
+    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+        return None
+    if raw := _read_quickly(tensor):
+        return raw
+    if tensor.is_cpu and tensor.layout is _STRIDED and tensor.is_contiguous() and not tensor.is_conj():
         address, count = tensor.data_ptr(), tensor.numel()
-        if address or not count:
-            return address, count, DTYPES[dtype], tensor
+        if (address or not count) and tensor.dtype in DTYPES:
+            return address, count, DTYPES[tensor.dtype], tensor
     return None
 
 

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "base/bytes.h"
+#include "base/clock.h"
+
+namespace shoal {
+
+// Chooses how long payloads are written into a ring. If the reader shares a cache with the writer, plain stores
+// are faster. If not, each must first take its line back from the reader's cache, and streaming stores past the
+// caches are two or three times as fast. A virtual machine hides which is the case, and it changes as threads
+// move, so a few writes of each kind are timed now and then. The bytes are the same either way.
+class StoreTuner {
+ public:
+  // Whether to stream the write that starts now.
+  bool begin(size_t size) {
+    if (size < kShortest) return false;
+    if (position_ >= kTimed) return streaming_;
+    start_ = Clock::now();
+    return position_ < kSamples ? streaming_ : !streaming_;
+  }
+
+  void end(size_t size) {
+    if (size < kShortest) return;
+    if (position_ < kTimed) costs_[position_] = static_cast<float>((Clock::now() - start_).count()) / size;
+    if (++position_ == kTimed) decide();
+    // A change needs a second vote, which need not wait long.
+    if (position_ == (doubting_ ? kPeriod / 8 : kPeriod)) position_ = 0;
+  }
+
+ private:
+  static constexpr size_t kShortest = 16 * KiB;
+  static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 251;
+
+  void decide() {
+    std::sort(costs_.begin(), costs_.begin() + kSamples);
+    std::sort(costs_.begin() + kSamples, costs_.end());
+    const float current = costs_[kSamples / 2], other = costs_[kSamples + kSamples / 2];
+    // Streaming must win clearly, since it also sends the reader to memory.
+    const bool change = streaming_ ? current > 0.95f * other : other < 0.8f * current;
+    if (change && doubting_) streaming_ = !streaming_;
+    doubting_ = change && !doubting_;
+  }
+
+  bool streaming_ = false;
+  bool doubting_ = false;
+  unsigned position_ = 0;
+  Time start_;
+  std::array<float, kTimed> costs_{};
+};
+
+}  // namespace shoal
