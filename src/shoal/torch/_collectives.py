@@ -7,18 +7,16 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.autograd import profiler
 
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
 from shoal.torch._sparse import sparse_all_reduce
-from shoal.torch._staging import as_raw
-from shoal.torch._work import FINISHED, Call, Work
+from shoal.torch._work import Call, Work
 
 T = TypeVar("T")
-_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
-_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()).value: name for name in _NAMES}
+REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
+_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()).value: name for name in REDUCTION_NAMES}
 _SUM = dist.ReduceOp.SUM
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
@@ -30,7 +28,9 @@ def _reduction(opts: Any) -> Reduction:
     try:
         return _REDUCTIONS[reduction.op.value]
     except KeyError:
-        raise UsageError(f"{reduction.op} is not supported; choose from {', '.join(_NAMES)}") from None
+        raise UsageError(
+            f"{reduction.op} is not supported; choose from {', '.join(REDUCTION_NAMES)}"
+        ) from None
 
 
 def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:
@@ -45,7 +45,7 @@ def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: d
 
 
 def _only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # isinstance alone is slow on a list
         return tensors
     if len(tensors) != 1:
         raise UsageError(
@@ -85,14 +85,10 @@ class Collectives(dist.ProcessGroup):
         return self._carried is not None and tensor.device.type in self._carried_devices
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
-        if type(opts) is not c10d.AllreduceOptions:
-            opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
-        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
-        if self._carried is not None and self._is_carried(tensor):
+        opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
+        tensor = _only(tensors)
+        if self._is_carried(tensor):
             return self._carried.allreduce([tensor], opts)
-        if not opts.asyncOp and not profiler._is_profiler_enabled and (raw := as_raw(tensor)):
-            self._native.all_reduce(raw, _reduction(opts))
-            return FINISHED
         if tensor.is_sparse:
             call = Call(self._backend, "sparse_all_reduce", [tensor], opts)
             sparse_all_reduce(self._native, tensor, _reduction(opts))

@@ -11,7 +11,8 @@ from shoal import _core
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.torch._collectives import Collectives
-from shoal.torch._patches import split_carried
+from shoal.torch._patches import speed_up_all_reduce, split_carried
+from shoal.torch._shortcut import with_shortcut
 from shoal.torch._staging import as_raw
 
 
@@ -172,3 +173,6 @@ class ShoalProcessGroup(Collectives):
         self._native.close()
         if self._carried is not None:
             self._carried.shutdown()
+
+
+speed_up_all_reduce(lambda long_way: with_shortcut(long_way, ShoalProcessGroup))

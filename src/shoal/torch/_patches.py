@@ -19,6 +19,7 @@ from shoal.errors import ShoalError
 
 NAME = "shoal"
 _PLUGIN = NAME.upper()
+_NEWEST_KNOWN = (2, 14)
 _c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
@@ -56,6 +57,18 @@ def _wrap(name: str, patch: Callable[..., Any]) -> None:
     for module in (_c10d, dist):
         if getattr(module, name, None) is original:
             setattr(module, name, patched)
+
+
+def speed_up_all_reduce(improve: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Swaps the function inside the decorator of `dist.all_reduce`, which stays the same object for all that have
+    imported it, and for torch.compile. Only on versions whose body is known; others just go without."""
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    outer = _c10d.all_reduce
+    for cell in getattr(outer, "__closure__", None) or ():
+        inner = cell.cell_contents
+        is_torchs_own = getattr(getattr(inner, "__code__", None), "co_filename", None) == _c10d.__file__
+        if version <= _NEWEST_KNOWN and is_torchs_own and inner is getattr(outer, "__wrapped__", None):
+            cell.cell_contents = improve(inner)
 
 
 def _refuse_unpatched(*_: object) -> None:
