@@ -231,7 +231,9 @@ NB_MODULE(_core, module) {
         [&] { return runtime.engine.visit([&] { return runtime.tcp.listen(ip, first_port, last_port); }); }));
   });
 
-  nb::class_<TensorReader>(module, "TensorReader").def(nb::init<nb::handle>()).def("read", &TensorReader::read);
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def(nb::init<nb::handle>())
+      .def("read", &TensorReader::read);
 
   nb::class_<CompletionQueue>(module, "CompletionQueue")
       .def(nb::init<>())

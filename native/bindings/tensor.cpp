@@ -40,7 +40,8 @@ nb::object TensorReader::read(nb::handle object) const {
     if (tensor.strides && tensor.shape[axis] != 1 && tensor.strides[axis] != count) return nb::none();
     count *= tensor.shape[axis];
   }
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data + tensor.offset), count, static_cast<int>(*dtype), object);
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data + tensor.offset), count,
+                        static_cast<int>(*dtype), object);
 }
 
 }  // namespace shoal

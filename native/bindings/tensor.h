@@ -4,8 +4,8 @@
 
 namespace shoal {
 
-// Reads a tensor's address, count and dtype through DLPack's C exchange API, which its type publishes. That takes
-// a quarter of the time of asking for them in Python.
+// Reads a tensor's address, count and dtype through DLPack's C exchange API, which its type publishes. That
+// takes a quarter of the time of asking for them in Python.
 class TensorReader {
  public:
   explicit TensorReader(nb::handle capsule);

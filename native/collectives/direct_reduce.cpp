@@ -1,7 +1,7 @@
 // Blocks are cut into `slices` that fit the cache. For each slice a member sends its part of every other
 // member's block, borrows their parts of its own where they arrive, and reduces them in one pass. `depth`
-// slices are under way at once, so nobody waits for a neighbour that is slightly behind. Where it can, that pass
-// also carries a later slice into the next member's shared memory.
+// slices are under way at once, so nobody waits for a neighbour that is slightly behind. Where it can, that
+// pass also carries a later slice into the next member's shared memory.
 #include "collectives/patterns.h"
 
 namespace shoal {
@@ -15,9 +15,9 @@ struct Pair {
 
 Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Layout::kMostForAllPairs ? 32 * KiB : 16 * KiB;
+  const size_t slice = members <= Layout::kMostForAllPairs ? 64 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
-  const size_t depth = std::min<size_t>(slices, members == 2 ? 3 : 8);
+  const size_t depth = std::min<size_t>(slices, members == 2 ? 2 : 4);
   Array<Pair> pairs(depth * (members - 1));
   Array<const std::byte*> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {
@@ -28,7 +28,8 @@ Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output
     for (int distance = 1; distance < members; ++distance) {
       const int member = team.shifted(distance);
       const Bytes theirs = clip(inputs[member], index * slice, slice);
-      if (!theirs.empty() && !(next_is_served && distance == 1)) strand.send(pair_with(member, index).out, team.ranks[member], theirs);
+      if (!theirs.empty() && !(next_is_served && distance == 1))
+        strand.send(pair_with(member, index).out, team.ranks[member], theirs);
       if (own_size > 0) strand.receive_loan(pair_with(member, index).in, team.ranks[member], own_size);
     }
   };
@@ -47,7 +48,8 @@ Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output
       for (int member = 0; member < members; ++member) {
         sources[member] = member == me ? own.data() : pair_with(member, index).in.loan->data;
       }
-      reducer(output.data() + index * slice, sources.data(), members, own.size(), {slot.data, later.data(), slot.streaming});
+      reducer(output.data() + index * slice, sources.data(), members, own.size(),
+              {slot.data, later.data(), slot.streaming});
       if (slot.data) strand.commit(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         if (member != me) pair_with(member, index).in.loan.reset();

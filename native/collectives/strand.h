@@ -57,7 +57,8 @@ class Strand {
     route.link->receive(*route.in, message);
   }
 
-  // Builds a message in the link's memory, if that has room now. Between the two, use the link for nothing else.
+  // Builds a message in the link's memory, if that has room now. Between the two, use the link for nothing
+  // else.
   Slot borrow(int rank, size_t size) {
     const Route route = router_.route(rank, lane_);
     return route.link->borrow(*route.out, size);

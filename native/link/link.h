@@ -147,8 +147,8 @@ class Link {
   virtual void receive(Channel& channel, Transfer& transfer) = 0;
   virtual void cancel(Transfer& transfer) = 0;
 
-  // A slot in which to build the channel's next message in place, with null data if there is none now: then use
-  // send(). No other call may come between borrow() and commit().
+  // A slot in which to build the channel's next message in place, with null data if there is none now: then
+  // use send(). No other call may come between borrow() and commit().
   virtual Slot borrow(Channel&, size_t /*size*/) { return {}; }
   virtual void commit(Channel&, size_t /*size*/) {}
 

@@ -8,8 +8,15 @@ namespace shoal {
 namespace {
 
 constexpr size_t kLine = 64;
-// Prefetch distances, for another core's cache and for memory. Hardware prefetchers stop at every page.
-constexpr size_t kAhead = 1024, kFarAhead = 2048;
+constexpr size_t kPage = 4096;
+// Hardware prefetchers stop at every page, so the loops prefetch for themselves: this far from another core.
+constexpr size_t kAhead = 1024;
+
+// For a source in memory. One early touch of each page gets its address translated in time.
+[[gnu::always_inline]] inline void prefetch_from_memory(const std::byte* from, size_t offset) {
+  __builtin_prefetch(from + offset + kPage, 0, 2);
+  if (offset % kPage < kLine) __builtin_prefetch(from + offset + 4 * kPage, 0, 2);
+}
 
 template <class T, Reduction kHow>
 Vector<T> combine(Vector<T> a, Vector<T> b) {
@@ -45,9 +52,11 @@ Vector<T> divide(Vector<T> value, int divisor) {
   }
 }
 
-// Reduces the kWidth bytes that `source(0)` to `source(count - 1)` point to.
-template <class Format, Reduction kHow, class Source>
-[[gnu::always_inline]] inline void reduce_vector(std::byte* to, size_t count, int divisor, Source source) {
+// Reduces the kWidth bytes that `source(0)` to `source(count - 1)` point to. The `witness` adds up all
+// results, and so is NaN if any was.
+template <class Format, Reduction kHow, class Source, class Witness>
+[[gnu::always_inline]] inline void reduce_vector(std::byte* to, size_t count, int divisor, Source source,
+                                                 Witness& witness) {
   using T = Format::Element;
   Vector<T> total[Format::kParts], next[Format::kParts];
   Format::load(source(0), total);
@@ -57,11 +66,25 @@ template <class Format, Reduction kHow, class Source>
   }
   for (Vector<T>& value : total) {
     if (kHow == Reduction::sum && divisor != 1) value = divide<T>(value, divisor);
-    // Which NaN's payload survives depends on the CPU and on the compiler's order of operands.
-    if constexpr (std::is_floating_point_v<T>)
-      value = value != value ? Vector<T>{} + T(__builtin_nan("")) : value;
   }
+  if constexpr (std::is_floating_point_v<T>)
+    witness += Format::kParts == 1 ? total[0] : total[0] + total[Format::kParts - 1];
   Format::store(to, total);
+}
+
+// Which NaN's payload survives depends on the CPU and on the compiler's order of operands.
+template <class Format, class T = Format::Element>
+void make_nans_canonical(std::byte* results, size_t size) {
+  for (size_t at = 0; at < size; at += kWidth) {
+    const size_t part = size - at < kWidth ? size - at : kWidth;
+    std::byte padded[kWidth] = {};
+    Vector<T> values[Format::kParts];
+    __builtin_memcpy(padded, results + at, part);
+    Format::load(padded, values);
+    for (Vector<T>& value : values) value = value != value ? Vector<T>{} + T(__builtin_nan("")) : value;
+    Format::store(padded, values);
+    __builtin_memcpy(results + at, padded, part);
+  }
 }
 
 void stream_copy(std::byte* to, const std::byte* from, size_t size) {
@@ -69,7 +92,7 @@ void stream_copy(std::byte* to, const std::byte* from, size_t size) {
   size_t at = misaligned < size ? misaligned : size;
   if (at > 0) __builtin_memcpy(to, from, at);
   for (; at + kLine <= size; at += kLine) {
-    __builtin_prefetch(from + at + kFarAhead);
+    prefetch_from_memory(from, at);
     for (size_t step = 0; step < kLine; step += kWidth) stream(to + at + step, read<Words>(from + at + step));
   }
   if (at < size) __builtin_memcpy(to + at, from + at, size - at);
@@ -78,33 +101,36 @@ void stream_copy(std::byte* to, const std::byte* from, size_t size) {
 
 enum class Carrying { nothing, plain, streaming };
 
-template <class Format, Reduction kHow, Carrying kCarrying, class Source>
-[[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor, Source source) {
+template <class Format, Reduction kHow, Carrying kCarrying, class Source, class Witness>
+[[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor,
+                                                Source source, Witness& witness) {
   std::byte* const to = job.to;
   const Carry carry = job.carry;
   for (size_t line = 0, end = job.size / kLine * kLine; line < end; line += kLine) {
     for (size_t index = 0; index < count; ++index) __builtin_prefetch(source(index) + line + kAhead);
-    if constexpr (kCarrying != Carrying::nothing) __builtin_prefetch(carry.from + line + kFarAhead);
+    if constexpr (kCarrying != Carrying::nothing) prefetch_from_memory(carry.from, line);
     if constexpr (kCarrying == Carrying::plain) __builtin_prefetch(carry.to + line + kAhead, 1);
 #pragma GCC unroll 4
     for (size_t step = 0; step < kLine; step += kWidth) {
       const size_t at = line + step;
       if constexpr (kCarrying == Carrying::plain) write(carry.to + at, read<Words>(carry.from + at));
       if constexpr (kCarrying == Carrying::streaming) stream(carry.to + at, read<Words>(carry.from + at));
-      reduce_vector<Format, kHow>(to + at, count, divisor, [=](size_t index) { return source(index) + at; });
+      reduce_vector<Format, kHow>(
+          to + at, count, divisor, [=](size_t index) { return source(index) + at; }, witness);
     }
   }
 }
 
-template <class Format, Reduction kHow, class Source>
-[[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor, Source source) {
+template <class Format, Reduction kHow, class Source, class Witness>
+[[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor,
+                                                    Source source, Witness& witness) {
   const Carry& carry = job.carry;
-  if (!carry.to) return reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source);
+  if (!carry.to) return reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source, witness);
   if (carry.streaming) {
-    reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source);
+    reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source, witness);
     end_streaming();
   } else {
-    reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source);
+    reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source, witness);
   }
   const size_t carried = job.size / kLine * kLine;
   __builtin_memcpy(carry.to + carried, carry.from + carried, job.size - carried);
@@ -112,22 +138,34 @@ template <class Format, Reduction kHow, class Source>
 
 template <class Format, Reduction kHow>
 void kernel(const KernelJob& job) {
+  using T = Format::Element;
+  Vector<T> witness{};
   if (kHow == Reduction::sum && job.source_count == 2 && job.divisor == 1) {
     const std::byte *first = job.sources[0], *second = job.sources[1];
-    reduce_and_carry<Format, kHow>(job, 2, 1, [=](size_t index) { return index == 0 ? first : second; });
+    reduce_and_carry<Format, kHow>(
+        job, 2, 1, [=](size_t index) { return index == 0 ? first : second; }, witness);
   } else {
     const std::byte* const* sources = job.sources;
-    reduce_and_carry<Format, kHow>(job, job.source_count, job.divisor, [=](size_t index) { return sources[index]; });
+    reduce_and_carry<Format, kHow>(
+        job, job.source_count, job.divisor, [=](size_t index) { return sources[index]; }, witness);
   }
   // The last bytes take the same vector code, padded with zeros.
   for (size_t at = job.size / kLine * kLine; at < job.size; at += kWidth) {
     const size_t size = job.size - at < kWidth ? job.size - at : kWidth;
     std::byte padded[kWidth] = {}, result[kWidth];
-    reduce_vector<Format, kHow>(result, job.source_count, job.divisor, [&](size_t index) {
-      __builtin_memcpy(padded, job.sources[index] + at, size);
-      return padded;
-    });
+    reduce_vector<Format, kHow>(
+        result, job.source_count, job.divisor,
+        [&](size_t index) {
+          __builtin_memcpy(padded, job.sources[index] + at, size);
+          return padded;
+        },
+        witness);
     __builtin_memcpy(job.to + at, result, size);
+  }
+  if constexpr (std::is_floating_point_v<T>) {
+    for (size_t lane = 0; lane < kWidth / sizeof(T); ++lane) {
+      if (witness[lane] != witness[lane]) return make_nans_canonical<Format>(job.to, job.size);
+    }
   }
 }
 

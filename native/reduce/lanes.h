@@ -89,10 +89,12 @@ struct Bfloat16 {
     values[0] = (Floats)(pairs << 16);
     values[1] = (Floats)(pairs & 0xffff0000);
   }
-  // To nearest, ties to even. The canonical NaN is left as it is.
+  // To nearest, ties to even. A NaN here has 16 low zero bits, like its sources, and stays one.
   static Words round(Floats value) { return (Words)value + 0x7fff + (((Words)value >> 16) & 1); }
   static void store(std::byte* to, const Floats* values) {
-    write(to, (round(values[0]) >> 16) | (round(values[1]) & 0xffff0000));
+    using Halves = Vector<uint16_t>;
+    const Halves is_odd = (Halves)(Words{} + 0xffff0000);
+    write(to, is_odd != 0 ? (Halves)round(values[1]) : (Halves)(round(values[0]) >> 16));
   }
 };
 

@@ -8,10 +8,10 @@
 
 namespace shoal {
 
-// Chooses how long payloads are written into a ring. If the reader shares a cache with the writer, plain stores
-// are faster. If not, each must first take its line back from the reader's cache, and streaming stores past the
-// caches are two or three times as fast. A virtual machine hides which is the case, and it changes as threads
-// move, so a few writes of each kind are timed now and then. The bytes are the same either way.
+// Chooses how long payloads are written into a ring. If the reader shares a cache with the writer, plain
+// stores are faster. If not, each must first take its line back from the reader's cache, and streaming stores
+// past the caches are two or three times as fast. A virtual machine hides which is the case, and it changes
+// as threads move, so a few writes of each kind are timed now and then. The bytes are the same either way.
 class StoreTuner {
  public:
   // Whether to stream the write that starts now.
@@ -32,14 +32,14 @@ class StoreTuner {
 
  private:
   static constexpr size_t kShortest = 16 * KiB;
-  static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 251;
+  static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 191;
 
   void decide() {
     std::sort(costs_.begin(), costs_.begin() + kSamples);
     std::sort(costs_.begin() + kSamples, costs_.end());
     const float current = costs_[kSamples / 2], other = costs_[kSamples + kSamples / 2];
     // Streaming must win clearly, since it also sends the reader to memory.
-    const bool change = streaming_ ? current > 0.95f * other : other < 0.8f * current;
+    const bool change = streaming_ ? current > 0.9f * other : other < 0.7f * current;
     if (change && doubting_) streaming_ = !streaming_;
     doubting_ = change && !doubting_;
   }

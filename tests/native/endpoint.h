@@ -1,0 +1,47 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "link/shm/shm_link.h"
+#include "link/tcp/tcp_link.h"
+#include "reordering_link.h"
+
+namespace shoal {
+
+struct Endpoint {
+  explicit Endpoint(const std::string& kind) {
+    static unsigned seed = 0;
+    if (kind == "shm") {
+      auto shm = std::make_unique<ShmLink>();
+      address = shm->address();
+      link = std::move(shm);
+    } else if (kind == "tcp") {
+      auto tcp = std::make_unique<TcpLink>();
+      address = tcp->listen("127.0.0.1");
+      link = std::move(tcp);
+    } else {
+      auto fake = std::make_unique<ReorderingLink>(++seed);
+      address = fake->address;
+      link = std::move(fake);
+    }
+  }
+
+  std::unique_ptr<Link> link;
+  Address address;
+};
+
+inline const auto kEveryLink = testing::Values("shm", "tcp", "reordering");
+inline const auto kNamedAfterLink = [](const auto& test) { return std::string(test.param); };
+
+using Data = std::vector<std::byte>;
+
+inline Data random_bytes(size_t size, unsigned seed) {
+  Data data(size);
+  for (size_t at = 0; at < size; at += 8) {
+    const uint64_t word = mix(seed, at);
+    std::memcpy(&data[at], &word, std::min<size_t>(8, size - at));
+  }
+  return data;
+}
+
+}  // namespace shoal

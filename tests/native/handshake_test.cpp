@@ -1,0 +1,98 @@
+#include <arpa/inet.h>
+#include <fcntl.h>
+
+#include "link_pair.h"
+
+namespace shoal {
+namespace {
+
+class Admission : public LinkPair {};
+INSTANTIATE_TEST_SUITE_P(, Admission, testing::Values("shm", "tcp"), kNamedAfterLink);
+
+TEST(KeyedHash, MatchesTheReferenceVectors) {
+  const Secret key{0x0706050403020100, 0x0f0e0d0c0b0a0908};
+  EXPECT_EQ(keyed_hash(key, {}), 0x726fdb47dd0e0e31u);
+  EXPECT_EQ(keyed_hash(key, std::span(key).first(1)), 0x93f5f5799a932462u);
+}
+
+TEST_P(Admission, ACallerWithAWrongSecretGetsNothingThrough) {
+  Address forged = b.address;
+  forged.secret[1] ^= 1;
+  const auto peer = a.link->add_peer(forged);
+  a.link->notify(*peer, "let me in", Urgency::wake);
+  ASSERT_TRUE(run_until([&] { return peer->loss.has_value(); }));
+  run_briefly();
+  EXPECT_TRUE(b.events.empty());
+}
+
+class TcpPort : public LinkPair {
+ protected:
+  Descriptor dial() {
+    Descriptor caller([] { return socket(AF_INET, SOCK_STREAM, 0); });
+    const sockaddr_in port{AF_INET, htons(b.address.port), {htonl(INADDR_LOOPBACK)}};
+    EXPECT_EQ(::connect(caller.number(), reinterpret_cast<const sockaddr*>(&port), sizeof port), 0);
+    fcntl(caller.number(), F_SETFL, O_NONBLOCK);
+    return caller;
+  }
+  // Goes through the handshake by hand, and says whether the listener then takes a note.
+  bool is_admitted(const Descriptor& socket, bool knows_secret) {
+    Caller caller(b.address, silent.address.id);
+    EXPECT_TRUE(run_until([&] { return caller.advance(socket.number()) == Handshake::complete; }));
+    Proof guess{silent.address, 42};
+    knows_secret ? caller.prove(socket.number(), silent.address, -1)
+                 : send(socket.number(), &guess, sizeof guess, 0);
+    const Frame empty_note{FrameKind::note, 0, 0};
+    send(socket.number(), &empty_note, sizeof empty_note, MSG_NOSIGNAL);
+    return run_until([&] { return !b.events.empty(); },
+                     std::chrono::milliseconds(knows_secret ? 20'000 : 300));
+  }
+
+  Endpoint silent{"tcp"};  // whose name the test calls under
+};
+INSTANTIATE_TEST_SUITE_P(, TcpPort, testing::Values("tcp"), kNamedAfterLink);
+
+TEST_P(TcpPort, OnlyAProofOfTheSecretIsAdmitted) {
+  EXPECT_FALSE(is_admitted(dial(), false));
+  EXPECT_TRUE(is_admitted(dial(), true));
+}
+
+TEST_P(TcpPort, StrayBytesAndSilentCallersHarmNothing) {
+  std::vector<Descriptor> strangers;
+  for (unsigned index = 0; index < 300; ++index) {
+    const Data junk = random_bytes(index % 2 ? index : 0, index);
+    send(strangers.emplace_back(dial()).number(), junk.data(), junk.size(), MSG_NOSIGNAL);
+    b.link->end_sleep();
+    b.turn();
+  }
+  connect();
+  expect_delivery(1, 100'000);
+  EXPECT_TRUE(b.events.empty());
+}
+
+TEST_P(TcpPort, AMalformedFrameLosesThatPeerAlone) {
+  const Descriptor socket = dial();
+  ASSERT_TRUE(is_admitted(socket, true));
+  const Data junk = random_bytes(1000, 1);
+  send(socket.number(), junk.data(), junk.size(), MSG_NOSIGNAL);
+  ASSERT_TRUE(run_until([&] { return b.events.size() == 2; }));
+  EXPECT_EQ(b.events[1].peer->loss->detail, "it sent a malformed frame");
+}
+
+TEST(Handshake, ReportsAnotherProtocolVersion) {
+  int ends[2];
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+  const Descriptor near([&] { return ends[0]; }), far([&] { return ends[1]; });
+  const Address listener = Address::random();
+  Caller caller(listener, 1);
+  ASSERT_EQ(caller.advance(near.number()), Handshake::waiting);
+  Hello hello;
+  ASSERT_EQ(recv(far.number(), &hello, sizeof hello, 0), sizeof hello);
+  const Challenge newer{hello.magic, ++hello.version};
+  send(far.number(), &newer, sizeof newer, 0);
+  EXPECT_EQ(caller.advance(near.number()), Handshake::other_version);
+  send(near.number(), &hello, sizeof hello, 0);
+  EXPECT_EQ(Callee(listener).advance(far.number()), Handshake::other_version);
+}
+
+}  // namespace
+}  // namespace shoal
