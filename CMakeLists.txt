@@ -43,6 +43,10 @@ if(SKBUILD)
   file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE ${bindings})
   target_link_libraries(_core PRIVATE shoal_native)
+  # Not the kernels: each level's instructions must stay in its own object.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT has_lto)
+  set_target_properties(_core shoal_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_lto})
   install(TARGETS _core LIBRARY DESTINATION shoal)
 else()
   if(SHOAL_GTEST_SOURCE)  # for cross-compiling

@@ -24,9 +24,8 @@ class StoreTuner {
 
   void end(size_t size) {
     if (size < kShortest) return;
-    if (position_ < kTimed) costs_[position_] = static_cast<float>((Clock::now() - start_).count()) / size;
+    if (position_ < kTimed) costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
     if (++position_ == kTimed) decide();
-    // A change needs a second vote, which need not wait long.
     if (position_ == (doubting_ ? kPeriod / 8 : kPeriod)) position_ = 0;
   }
 
@@ -38,14 +37,17 @@ class StoreTuner {
     std::sort(costs_.begin(), costs_.begin() + kSamples);
     std::sort(costs_.begin() + kSamples, costs_.end());
     const float current = costs_[kSamples / 2], other = costs_[kSamples + kSamples / 2];
+    const float ratio = std::clamp((streaming_ ? current / other : other / current), 0.4f, 1.2f);
+    smoothed_ratio_ += 0.3f * (ratio - smoothed_ratio_);
     // Streaming must win clearly, since it also sends the reader to memory.
-    const bool change = streaming_ ? current > 0.9f * other : other < 0.7f * current;
-    if (change && doubting_) streaming_ = !streaming_;
-    doubting_ = change && !doubting_;
+    const float threshold = streaming_ ? 0.85f : 0.78f;
+    streaming_ = smoothed_ratio_ < threshold;
+    doubting_ = streaming_ != (ratio < threshold);
   }
 
+  float smoothed_ratio_ = 1;  // the cost of streaming over that of plain stores
   bool streaming_ = false;
-  bool doubting_ = false;
+  bool doubting_ = false;  // the last measurement disagreed, so the next comes early
   unsigned position_ = 0;
   Time start_;
   std::array<float, kTimed> costs_{};
