@@ -1,0 +1,124 @@
+"""Runs a function as the ranks of a job, each a real process."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+import shoal
+
+FORK = multiprocessing.get_context("fork")
+LAYOUTS = ("shm", "tcp", "mixed")
+DIED = "died"
+
+
+def layout_environment(layout, rank):
+    """`mixed` is two hosts, whose ranks are interleaved and may differ in number."""
+    return {"shm": {}, "tcp": {"SHOAL_TRANSPORT": "tcp"}, "mixed": {"SHOAL_HOST_ID": str(rank % 2)}}[layout]
+
+
+class Place:
+    """What a rank's function gets: its place in the job, and ways to join it."""
+
+    def __init__(self, rank, size, folder, meeting):
+        self.rank, self.size, self.folder = rank, size, folder
+        self._meeting = meeting
+
+    def store(self):
+        return dist.FileStore(f"{self.folder}/store", -1)
+
+    def communicator(self, timeout=60, **options):
+        return shoal.Communicator(self.store(), self.rank, self.size, timeout=timeout, **options)
+
+    def init(self, backend="shoal", timeout=60):
+        dist.init_process_group(
+            backend, store=self.store(), rank=self.rank, world_size=self.size, timeout=timedelta(seconds=timeout)
+        )
+        return dist.group.WORLD
+
+    def meet(self):
+        """A barrier that does not go through Shoal."""
+        self._meeting.wait(60)
+
+    def post(self, key, value=""):
+        self.store().set(key, str(value))
+
+    def read(self, key):
+        return self.store().get(key).decode()
+
+    def die(self):
+        self.post("death", time.monotonic())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def seconds_since_death(self):
+        return time.monotonic() - float(self.read("death"))
+
+
+def _serve(function, place, environment, pipe):
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.set_num_threads(1)
+    while (arguments := pipe.recv()) is not None:
+        try:
+            pipe.send((True, function(place, *arguments)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Job:
+    """Ranks that stay alive between calls, and so also until the slowest has answered."""
+
+    def __init__(self, function, size, folder, layout, environment):
+        meeting = FORK.Barrier(size)
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            near, far = FORK.Pipe()
+            own = layout_environment(layout, rank) | environment
+            process = FORK.Process(target=_serve, args=(function, Place(rank, size, folder, meeting), own, far))
+            process.start()
+            far.close()
+            self.pipes.append(near)
+            self.processes.append(process)
+
+    def call(self, *arguments, timeout=120, may_die=()):
+        for pipe in self.pipes:
+            pipe.send(arguments)
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [pipe for rank, pipe in enumerate(self.pipes) if rank not in results]:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hang"
+            for pipe in ready:
+                rank = self.pipes.index(pipe)
+                try:
+                    succeeded, results[rank] = pipe.recv()
+                except (EOFError, ConnectionResetError):
+                    succeeded, results[rank] = rank in may_die, DIED
+                assert succeeded, f"rank {rank}: {results[rank]}"
+        return [results[rank] for rank in sorted(results)]
+
+
+@contextmanager
+def job(function, size, layout="shm", environment=None):
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = Job(function, size, folder, layout, environment or {})
+        try:
+            yield ranks
+        finally:
+            for process in ranks.processes:
+                process.kill()
+            for process in ranks.processes:
+                process.join()
+
+
+def run_ranks(function, size, layout="shm", environment=None, **options):
+    """Each rank's result. A rank's exception, death or hang fails the test."""
+    with job(function, size, layout, environment) as ranks:
+        return ranks.call(**options)

@@ -1,0 +1,111 @@
+"""Tensors that are not in host memory. The CUDA tests skip without a GPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from support.ranks import run_ranks
+
+# Counting devices does not start CUDA, which would not survive the fork.
+GPUS = torch.cuda.device_count()
+needs_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
+
+
+class Remote(torch.Tensor):
+    """A tensor on a made-up device: it has no address, and only torch's operations reach its values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        tensor = cls._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="lazy")
+        tensor.held = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        result = function(*tree_map_only(cls, lambda tensor: tensor.held, args), **kwargs or {})
+        return args[0] if function is torch.ops.aten.copy_.default else result
+
+
+def check_collectives(rank, to_device, to_host, async_op):
+    own, pair = torch.tensor([rank + 1.0]), torch.tensor([1.0, 2.0])
+
+    def gives(expected, start, call):
+        result = to_device(start.clone())
+        if work := call(result):
+            work.get_future().wait()
+        assert torch.equal(to_host(result), expected)
+
+    options = {"async_op": async_op}
+    gives(torch.tensor([3.0]), own, lambda out: dist.all_reduce(out, **options))
+    gives(pair[1:], own, lambda out: dist.broadcast(out, 1, **options))
+    gives(pair, 0 * pair, lambda out: dist.all_gather_into_tensor(out, to_device(own), **options))
+    gives(2 * own, own, lambda out: dist.reduce_scatter_tensor(out, to_device(pair), **options))
+    gives(pair, 0 * pair, lambda out: dist.all_to_all_single(out, to_device(own.repeat(2)), **options))
+    gives(pair[:1], own, lambda out: dist.irecv(out, 0) if rank else dist.isend(out, 1))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("device", ["made up", pytest.param("cuda", marks=needs_gpu)])
+def test_device_tensors_go_through_host_memory(device, async_op):
+    def body(place):
+        place.init()
+        moves = (torch.Tensor.cuda, torch.Tensor.cpu) if device == "cuda" else (Remote, lambda tensor: tensor.held)
+        check_collectives(place.rank, *moves, async_op)
+
+    run_ranks(body, 2)
+
+
+@needs_gpu
+def test_cuda_streams_stay_in_order():
+    def body(place):
+        place.init()
+        producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+        with torch.cuda.stream(producer):
+            tensor = torch.zeros(1 << 24, device="cuda")
+            torch.cuda._sleep(500_000_000)
+            tensor += place.rank + 1
+            work = dist.all_reduce(tensor, async_op=True)
+        with torch.cuda.stream(consumer):
+            work.wait()
+            assert tensor.eq(3).all()
+
+    run_ranks(body, 2)
+
+
+@needs_gpu
+def test_ddp_on_cuda_gives_gloos_gradients():
+    def body(place, backend):
+        place.init(backend)
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
+        model(torch.full((64,), place.rank + 1.0, device="cuda")).square().sum().backward()
+        return model.module.weight.grad.tolist()
+
+    assert run_ranks(lambda place: body(place, "shoal"), 2) == run_ranks(lambda place: body(place, "gloo"), 2)
+
+
+@needs_gpu
+def test_nccl_is_carried_beside_shoal():
+    ranks = min(GPUS, 2)
+
+    def body(place):
+        device = torch.device("cuda", place.rank)
+        torch.cuda.set_device(device)
+        dist.init_process_group(
+            "cpu:shoal,cuda:nccl", store=place.store(), rank=place.rank, world_size=ranks, device_id=device
+        )
+        for group in (dist.group.WORLD, dist.split_group(split_ranks=[list(range(ranks))])):
+            assert isinstance(group._get_backend(device), dist.ProcessGroupNCCL)
+            for tensor in (torch.ones(4), torch.ones(4, device=device)):
+                dist.all_reduce(tensor, group=group)
+                assert tensor.eq(ranks).all()
+        other, got = (place.rank + 1) % ranks, torch.zeros(4, device=device)
+        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, got + 7, other), dist.P2POp(dist.irecv, got, other)]):
+            work.wait()
+        assert got.eq(7).all()
+        dist.destroy_process_group()
+
+    run_ranks(body, ranks)

@@ -1,0 +1,75 @@
+"""How Shoal behaves as a program starts and ends."""
+
+import pytest
+
+from support.commands import launched, python, run
+
+START = """
+import os, sys, threading, time, torch, torch.distributed as dist
+dist.init_process_group("shoal")
+rank = dist.get_rank()
+"""
+ENDINGS = {
+    "plain": "dist.all_reduce(torch.ones(100_000), async_op=True).get_future().wait()",
+    "with a receive pending": "dist.irecv(torch.ones(2).expand(2, 2).clone().T, 1 - rank).get_future()",
+    "with a daemon thread waiting": """
+def listen():
+    try:
+        dist.recv(torch.ones(1), 1 - rank)
+    except RuntimeError:
+        pass
+threading.Thread(target=listen, daemon=True).start()
+time.sleep(0.2)
+""",
+    "communicating in an exit handler": """
+import atexit
+atexit.register(lambda: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
+dist.barrier(async_op=True).get_future().wait()
+""",
+    "after forks": """
+for batch in torch.utils.data.DataLoader(range(8), batch_size=2, num_workers=1, multiprocessing_context="fork"):
+    dist.all_reduce(batch, async_op=True).get_future().wait()
+if (child := os.fork()) == 0:
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+dist.barrier()
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_exit_without_destroying_the_group_is_clean(ending):
+    for result in launched(python(START + ENDINGS[ending]), 2, PYTHONWARNINGS="ignore::DeprecationWarning"):
+        assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_uncaught_exception_is_named_by_the_other_rank():
+    first, second = launched(python(START + "assert rank == 0, 'bad batch'\ndist.barrier()"), 2)
+    assert "bad batch" in second.stderr
+    assert "PeerError: rank 1 (" in first.stderr
+
+
+def test_importing_torch_loads_next_to_nothing_of_shoal():
+    result = run(python("import sys, torch; print(*sorted(name for name in sys.modules if name.startswith('shoal')))"))
+    assert result.stdout.split() == ["shoal", "shoal._autoload", "shoal.errors", "shoal.torch", "shoal.torch._patches"]
+
+
+def test_a_failing_hook_does_not_break_import_torch():
+    result = run(python("import sys; sys.modules['shoal.torch'] = None; import torch; print(torch.ones(1).item())"))
+    assert result.stdout == "1.0\n"
+    assert "Shoal could not register" in result.stderr
+
+
+def test_a_patch_that_cannot_be_applied_raises_when_the_group_is_made():
+    code = """
+        import torch.distributed as dist
+        del dist.distributed_c10d._set_pg_timeout
+        import shoal.torch
+        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    assert "ShoalError: Shoal does not know torch" in run(python(code), TORCH_DEVICE_BACKEND_AUTOLOAD="0").stderr
+
+
+def test_a_communicator_joins_the_launchers_job():
+    code = "import numpy, shoal; x = numpy.ones(1); shoal.Communicator().all_reduce(x); print(x[0])"
+    assert [result.stdout for result in launched(python(code), 2)] == ["2.0\n"] * 2
