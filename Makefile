@@ -30,7 +30,7 @@ format: $(VENV)/tools
 sanitize:
 	for sanitizers in address,undefined thread; do \
 	  folder=build/$${sanitizers%,*}; \
-	  cmake -S . -B $$folder -DCMAKE_CXX_FLAGS="-O2 -g1" -DSHOAL_SANITIZE=$$sanitizers >/dev/null && \
+	  cmake -S . -B $$folder -DCMAKE_CXX_FLAGS="-O1 -g1 -foptimize-sibling-calls" -DSHOAL_SANITIZE=$$sanitizers >/dev/null && \
 	  cmake --build $$folder --parallel $(JOBS) >/dev/null && \
 	  timeout 600 setarch -R $$folder/native_tests --gtest_brief=1 || exit 1; \
 	done
@@ -48,8 +48,8 @@ benchmarks: $(VENV)/installed
 	$(PIP) mpi4py
 	$(BIN)/python benchmarks/run.py
 
-wheel: $(VENV)/installed
-	$(PIP) auditwheel build patchelf
+wheel: $(VENV)/tools
+	$(PIP) build
 	rm -rf dist
 	$(BIN)/python -m build --outdir dist
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl

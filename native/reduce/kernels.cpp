@@ -130,14 +130,18 @@ template <class Format, Reduction kHow, class Source, class Witness>
 [[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor,
                                                     Source source, Witness& witness) {
   const Carry& carry = job.carry;
-  if (!carry.to) return reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source, witness);
-  if (carry.streaming) {
-    reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source, witness);
-    end_streaming();
-  } else {
-    reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source, witness);
+  // Only sums are common enough to be worth three loops each.
+  constexpr bool kFuses = kHow == Reduction::sum;
+  size_t carried = 0;
+  if (!kFuses || !carry.to) {
+    reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source, witness);
+  } else if constexpr (kFuses) {
+    carried = job.size / kLine * kLine;
+    carry.streaming ? reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source, witness)
+                    : reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source, witness);
   }
-  const size_t carried = job.size / kLine * kLine;
+  if (!carry.to) return;
+  if (carry.streaming) return stream_copy(carry.to + carried, carry.from + carried, job.size - carried);
   __builtin_memcpy(carry.to + carried, carry.from + carried, job.size - carried);
 }
 

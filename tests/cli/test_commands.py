@@ -6,7 +6,9 @@ from support.commands import SHOAL, launched, python, run, torchrun
 
 
 def table_rows(output):
-    return [re.split(r"\s{2,}", line.strip()) for line in output.splitlines() if re.match(r"\s*\d+ (B|.iB)", line)]
+    return [
+        re.split(r"\s{2,}", line.strip()) for line in output.splitlines() if re.match(r"\s*\d+ (B|.iB)", line)
+    ]
 
 
 def test_bench_compares_shoal_with_real_gloo():
@@ -15,9 +17,11 @@ def test_bench_compares_shoal_with_real_gloo():
     rows = table_rows(result.stdout)
     assert (rows[0][0], rows[-1][0]) == ("8 B", "128 MiB")
     assert all(row[-1] == "correct" and row[-2].endswith("x") for row in rows)
-    size, latency, bandwidth = rows[-1][:3]
+    latency, bandwidth = rows[-1][1:3]
     assert float(bandwidth) == pytest.approx((128 << 20) / float(latency.removesuffix(" ms")) / 1e6, rel=0.01)
-    assert len(re.findall(r"shoal: rank 0, group", result.stderr)) == 2, "the default group, and one for shoal"
+    assert len(re.findall(r"shoal: rank 0, group", result.stderr)) == 2, (
+        "the default group, and one for shoal"
+    )
 
 
 def test_bench_measures_the_launchers_ranks():
@@ -49,7 +53,7 @@ def test_bench_exits_1_on_a_wrong_result():
     ("arguments", "environment", "cause"),
     [
         (["bench", "--backend", "shoal,glue"], {}, '"glue" is not a backend'),
-        (["bench", "-n", "1"], {}, "not in the range"),
+        (["bench", "-n", "1"], {}, "Invalid value"),
         (["bench", "-n", "1000000"], {}, "of memory"),
         (["bench"], {"SHOAL_TRANSPORT": "ib"}, "SHOAL_TRANSPORT=ib is not valid"),
         (["bench"], {"RANK": "0", "WORLD_SIZE": "2"}, "set MASTER_ADDR"),
@@ -80,7 +84,12 @@ def test_help_does_not_load_torch():
 def test_doctor_describes_the_machine():
     result = run([*SHOAL, "doctor"])
     assert result.returncode == 0, result
-    for fact in (r"torch 2\.\d+", "SIMD level (sse2|avx2|avx512|neon)", r"lo \(127\.0\.0\.1\)", "shm on this host"):
+    for fact in (
+        r"torch 2\.\d+",
+        "SIMD level (sse2|avx2|avx512|neon)",
+        r"lo \(127\.0\.0\.1\)",
+        "shm on this host",
+    ):
         assert re.search(fact, result.stdout)
 
 

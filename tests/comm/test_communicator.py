@@ -25,7 +25,12 @@ def test_takes_buffers_of_any_kind_and_stride():
             group.all_reduce(whole[cut].T)
             expected[cut] *= 2
         assert np.array_equal(whole, expected)
-        for buffer in (array.array("i", [1, 2]), bytearray([1, 2]), (ctypes.c_double * 2)(1, 2), torch.tensor([1, 2])):
+        for buffer in (
+            array.array("i", [1, 2]),
+            bytearray([1, 2]),
+            (ctypes.c_double * 2)(1, 2),
+            torch.tensor([1, 2]),
+        ):
             group.all_reduce(buffer)
             assert list(buffer) == [2, 4]
         scalar = np.array(1.5)
@@ -102,7 +107,10 @@ def test_tags_and_any_source_match_in_order(layout, count):
         group = place.communicator()
         if place.rank > 0:
             tags = [7, 8, 7, 9]
-            sends = [group.send(np.full(count, 10 * place.rank + at), 0, tag, async_op=True) for at, tag in enumerate(tags)]
+            sends = [
+                group.send(np.full(count, 10 * place.rank + at), 0, tag, async_op=True)
+                for at, tag in enumerate(tags)
+            ]
             group.barrier()
             time.sleep(0.1)
             assert not any(send.done() for send in sends), "a send must wait for its receive"

@@ -23,13 +23,33 @@ def zeros(count, dtype=np.float32):
 
 # The call of all ranks, that of the odd one, and how the error must show the two.
 MISMATCHES = {
-    "count": (lambda g: g.all_reduce(zeros(4)), lambda g: g.all_reduce(zeros(5)), "4 x float32", "5 x float32"),
-    "algorithm": (lambda g: g.all_reduce(zeros(4)), lambda g: g.all_reduce(zeros(3_000_000)), "(4 x", "(3000000 x"),
+    "count": (
+        lambda g: g.all_reduce(zeros(4)),
+        lambda g: g.all_reduce(zeros(5)),
+        "4 x float32",
+        "5 x float32",
+    ),
+    "algorithm": (
+        lambda g: g.all_reduce(zeros(4)),
+        lambda g: g.all_reduce(zeros(3_000_000)),
+        "(4 x",
+        "(3000000 x",
+    ),
     "empty": (lambda g: g.all_reduce(zeros(900_000)), lambda g: g.all_reduce(zeros(0)), "(900000 x", "(0 x"),
-    "dtype": (lambda g: g.all_reduce(zeros(4)), lambda g: g.all_reduce(zeros(4, np.int32)), "float32", "int32"),
+    "dtype": (
+        lambda g: g.all_reduce(zeros(4)),
+        lambda g: g.all_reduce(zeros(4, np.int32)),
+        "float32",
+        "int32",
+    ),
     "reduction": (lambda g: g.all_reduce(zeros(4)), lambda g: g.all_reduce(zeros(4), "max"), "sum", "max"),
     "operation": (lambda g: g.barrier(), lambda g: g.broadcast(zeros(4), 0), "barrier", "broadcast"),
-    "root": (lambda g: g.broadcast(zeros(4), 0), lambda g: g.broadcast(zeros(4), 1), "root rank 0", "root rank 1"),
+    "root": (
+        lambda g: g.broadcast(zeros(4), 0),
+        lambda g: g.broadcast(zeros(4), 1),
+        "root rank 0",
+        "root rank 1",
+    ),
     "gather": (
         lambda g: g.gather(zeros(20), zeros(4), 0),
         lambda g: g.gather(None, zeros(3), 0),
@@ -69,7 +89,8 @@ def test_a_mismatch_fails_every_rank_and_names_both_sides(kind, layout):
 
 
 @pytest.mark.parametrize(
-    ("sent", "cause"), [(zeros(9), "sends 9 x float32"), (zeros(90_000), "sends 90000"), (zeros(8, np.int32), "int32")]
+    ("sent", "cause"),
+    [(zeros(9), "sends 9 x float32"), (zeros(90_000), "sends 90000"), (zeros(8, np.int32), "int32")],
 )
 def test_a_message_that_does_not_fit_its_receive_fails_both_ranks(sent, cause):
     def body(place):
@@ -129,7 +150,9 @@ def test_a_death_is_named_down_a_chain_of_receives(layout):
         if place.rank == 0:
             time.sleep(0.2)
             place.die()
-        with pytest.raises(shoal.PeerError, match=r"^rank 0 .*exited during rank 1's recv from rank 0 \(tag 0\)"):
+        with pytest.raises(
+            shoal.PeerError, match=r"^rank 0 .*exited during rank 1's recv from rank 0 \(tag 0\)"
+        ):
             group.recv(zeros(1), place.rank - 1)
         assert place.seconds_since_death() < 2
 

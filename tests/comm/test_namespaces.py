@@ -52,7 +52,9 @@ def hosts():
         ("127.0.1.1", "10.77.0.1", "10.77.0.2"),  # as Debian resolves a host's own name
     ],
 )
-def test_the_interface_follows_the_route_to_the_rendezvous(hosts, first_host_calls_it, rendezvous, second_listens_on):
+def test_the_interface_follows_the_route_to_the_rendezvous(
+    hosts, first_host_calls_it, rendezvous, second_listens_on
+):
     each = [{"MASTER_ADDR": address} for address in (first_host_calls_it, rendezvous, first_host_calls_it)]
     results = launched(JOB, 3, [hosts[0], hosts[1], hosts[0]], each, SHOAL_DEBUG="1", GLOO_SOCKET_IFNAME="")
     assert [result.returncode for result in results] == [0, 0, 0], results
@@ -69,7 +71,14 @@ def test_loopback_is_refused_across_hosts(hosts):
 
 def test_a_tiny_dev_shm_is_enough():
     need_namespaces()
-    container = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "-"]
+    container = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"',
+        "-",
+    ]
     results = launched(JOB, 2, [container] * 2, SHOAL_DEBUG="1")
     assert [result.returncode for result in results] == [0, 0], results
     assert "rank 1: shm" in results[0].stderr

@@ -158,7 +158,9 @@ def check(place, case, exact):
     def side(blocks, per_rank):
         if not blocks:
             return [], None
-        pairs = [me.buffer(block) for block in (blocks if per_rank and as_lists else [np.concatenate(blocks)])]
+        pairs = [
+            me.buffer(block) for block in (blocks if per_rank and as_lists else [np.concatenate(blocks)])
+        ]
         arrays, buffers = map(list, zip(*pairs, strict=True))
         return arrays, buffers if per_rank and as_lists else buffers[0]
 

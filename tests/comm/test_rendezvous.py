@@ -55,7 +55,9 @@ def test_any_store_serves_and_can_be_used_again(waits):
 def test_the_keys_of_a_failed_attempt_do_no_harm():
     def body(place):
         if place.rank < 2:
-            with pytest.raises(shoal.WaitTimeoutError, match=r"in set-up on group \"world\": ranks 2, 3 did not join"):
+            with pytest.raises(
+                shoal.WaitTimeoutError, match=r"in set-up on group \"world\": ranks 2, 3 did not join"
+            ):
                 place.communicator(timeout=1)
         place.meet()
         time.sleep(0.3 * (place.rank == 0))
@@ -157,7 +159,12 @@ def test_cgroup_quotas_count_from_any_ancestor(tmp_path):
 
 @pytest.mark.parametrize(
     ("masks", "quota", "crowded"),
-    [([3, 3], math.inf, False), ([1, 2], math.inf, False), ([3, 3, 3], math.inf, True), ([15, 15], 1.5, True)],
+    [
+        ([3, 3], math.inf, False),
+        ([1, 2], math.inf, False),
+        ([3, 3, 3], math.inf, True),
+        ([15, 15], 1.5, True),
+    ],
 )
 def test_ranks_are_crowded_when_they_outnumber_their_cores(masks, quota, crowded):
     here = [Cores("here", mask, "job", quota) for mask in masks]

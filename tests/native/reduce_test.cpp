@@ -90,9 +90,9 @@ TEST(Reduce, RefusesWhatHasNoMeaning) {
 
 TEST(Reduce, CarriesACopyAlong) {
   for (const SimdLevel& level : supported_simd_levels()) {
-    for (size_t ranks : {2, 3}) {
+    for (size_t ranks : {2, 3, 4}) {
       for (bool streaming : {false, true}) {
-        const Reducer reducer(Dtype::int32, Reduction::sum, ranks, level);
+        const Reducer reducer(Dtype::int32, ranks == 4 ? Reduction::max : Reduction::sum, ranks, level);
         const std::vector inputs(ranks, random_bytes(10'004, 1));
         const Data cargo = random_bytes(10'004, 2);
         const Buffer copy(cargo.size());

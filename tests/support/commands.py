@@ -26,7 +26,12 @@ def free_port():
 def run_together(commands, environments, timeout=120, cwd=None):
     processes = [
         subprocess.Popen(
-            command, env=os.environ | environment, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            command,
+            env=os.environ | environment,
+            cwd=cwd,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
         for command, environment in zip(commands, environments, strict=True)
     ]
@@ -56,7 +61,11 @@ def python(code):
 
 def launched(command, ranks, prefixes=None, each=None, **environment):
     """As a launcher would start them, but one rank's end does not end the others."""
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | environment
+    shared = {
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    } | environment
     return run_together(
         [[*(prefixes[rank] if prefixes else []), *command] for rank in range(ranks)],
         [shared | {"RANK": str(rank)} | (each[rank] if each else {}) for rank in range(ranks)],

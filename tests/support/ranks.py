@@ -40,7 +40,11 @@ class Place:
 
     def init(self, backend="shoal", timeout=60):
         dist.init_process_group(
-            backend, store=self.store(), rank=self.rank, world_size=self.size, timeout=timedelta(seconds=timeout)
+            backend,
+            store=self.store(),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout),
         )
         return dist.group.WORLD
 
@@ -82,7 +86,9 @@ class Job:
         for rank in range(size):
             near, far = FORK.Pipe()
             own = layout_environment(layout, rank) | environment
-            process = FORK.Process(target=_serve, args=(function, Place(rank, size, folder, meeting), own, far))
+            process = FORK.Process(
+                target=_serve, args=(function, Place(rank, size, folder, meeting), own, far)
+            )
             process.start()
             far.close()
             self.pipes.append(near)

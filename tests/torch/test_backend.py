@@ -71,7 +71,9 @@ def test_bad_tensors_and_reductions_are_refused():
             "meta device": lambda: dist.broadcast(torch.ones(4, device="meta"), 0),
             "only all_reduce takes sparse": lambda: dist.broadcast(torch.ones(4).to_sparse(), 0),
             "only be reduced with sum": lambda: dist.all_reduce(torch.ones(4).to_sparse(), dist.ReduceOp.MAX),
-            "PREMUL_SUM is not supported": lambda: dist.all_reduce(torch.ones(4), dist._make_nccl_premul_sum(2.0)),
+            "PREMUL_SUM is not supported": lambda: dist.all_reduce(
+                torch.ones(4), dist._make_nccl_premul_sum(2.0)
+            ),
             "cannot reduce float32 with band": lambda: dist.all_reduce(torch.ones(4), dist.ReduceOp.BAND),
             "cannot split evenly": lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2)),
             "add up to 3": lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4), [2, 2], [1, 2]),
@@ -111,7 +113,7 @@ def test_objects_and_batched_sends():
         dist.scatter_object_list(box, everyone, src=0)
         assert box[0] == own
         if rank < 2:
-            dist.recv_object_list(box) if rank == 0 else dist.send_object_list([own, 5], 0)
+            dist.recv_object_list(box, 1) if rank == 0 else dist.send_object_list([own, 5], 0)
             assert rank == 1 or box == [everyone[1], 5]
 
         got = torch.empty(100_000)
@@ -147,7 +149,9 @@ def test_coalesced_forms(async_ops):
         assert all(torch.equal(whole, 2 * torch.arange(len(whole))) for whole in wholes)
         outputs = [[torch.empty(2), torch.empty(5)] for _ in range(2)]
         dist.all_gather_coalesced(outputs, parts)
-        assert all(torch.equal(torch.cat(column), whole) for *column, whole in zip(*outputs, wholes, strict=True))
+        assert all(
+            torch.equal(torch.cat(column), whole) for *column, whole in zip(*outputs, wholes, strict=True)
+        )
 
     run_ranks(body, 2)
 
@@ -180,6 +184,23 @@ def test_results_arrive_without_a_wait():
         deadline = time.monotonic() + 30
         while not strided.eq(2).all():
             assert time.monotonic() < deadline
+
+    run_ranks(body, 2)
+
+
+def test_a_graph_can_wait_for_an_eager_collective():
+    from torch.distributed._functional_collectives import (
+        allow_inflight_collective_as_graph_input_ctx,
+        wait_tensor,
+    )
+
+    def body(place):
+        place.init()
+        tensor = torch.ones(1)
+        time.sleep(0.2 * place.rank)
+        with allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(tensor, async_op=True)
+            assert wait_tensor(tensor) == 2
 
     run_ranks(body, 2)
 
@@ -265,7 +286,9 @@ def test_operations_appear_in_the_profiler():
             dist.all_reduce(torch.ones(3, 5))
             dist.broadcast(torch.ones(7), 0, async_op=True).wait()
             (dist.recv if place.rank else dist.send)(torch.ones(2), 1 - place.rank)
-        return [(event.name, event.input_shapes) for event in profile.events() if event.name.startswith("shoal:")]
+        return [
+            (event.name, event.input_shapes) for event in profile.events() if event.name.startswith("shoal:")
+        ]
 
     for events, last in zip(run_ranks(body, 2), ("shoal:send", "shoal:recv"), strict=True):
         assert events == [("shoal:all_reduce", [[3, 5]]), ("shoal:broadcast", [[7]]), (last, [[2]])]

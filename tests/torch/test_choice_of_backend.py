@@ -38,7 +38,9 @@ def test_replace_serves_a_job_that_asks_for_gloo(asked):
         assert [bytes_that_shoal_moves(group) for group in groups] == [moved] * 3
         return [(dist.get_backend(group), dist.get_backend_config(group), group.name()) for group in groups]
 
-    assert run_ranks(lambda place: body(place, 400), 2, "shm", REPLACE) == run_ranks(lambda place: body(place, 0), 2)
+    assert run_ranks(lambda place: body(place, 400), 2, "shm", REPLACE) == run_ranks(
+        lambda place: body(place, 0), 2
+    )
 
 
 def test_replace_leaves_groups_with_nccl_alone_and_says_so(monkeypatch):
@@ -129,7 +131,10 @@ def test_sends_to_a_second_backend_that_batches_are_batched():
     def body(place):
         world, other, got = place.init("cpu:gloo,cuda:shoal"), 1 - place.rank, torch.empty(1)
         world._carried = Batching(world._carried)
-        batch = [dist.P2POp(dist.isend, torch.tensor([place.rank + 5.0]), other), dist.P2POp(dist.irecv, got, other)]
+        batch = [
+            dist.P2POp(dist.isend, torch.tensor([place.rank + 5.0]), other),
+            dist.P2POp(dist.irecv, got, other),
+        ]
         (work,) = dist.batch_isend_irecv(batch)
         work.wait()
         assert got == other + 5
@@ -156,7 +161,14 @@ def test_a_bound_device_reaches_the_group_and_its_subgroups():
         # init_process_group() refuses a device that this build of torch lacks.
         device = torch.device("cuda", 0)
         world, _ = c10d._new_process_group_helper(
-            2, place.rank, [], "shoal", place.store(), "0", timeout=timedelta(seconds=60), device_id=device
+            2,
+            place.rank,
+            [],
+            "shoal",
+            place.store(),
+            "world",
+            timeout=timedelta(seconds=60),
+            device_id=device,
         )
         c10d._update_default_pg(world)
         c10d._world.pg_group_ranks[world] = {0: 0, 1: 1}

@@ -52,7 +52,11 @@ def check_collectives(rank, to_device, to_host, async_op):
 def test_device_tensors_go_through_host_memory(device, async_op):
     def body(place):
         place.init()
-        moves = (torch.Tensor.cuda, torch.Tensor.cpu) if device == "cuda" else (Remote, lambda tensor: tensor.held)
+        moves = (
+            (torch.Tensor.cuda, torch.Tensor.cpu)
+            if device == "cuda"
+            else (Remote, lambda tensor: tensor.held)
+        )
         check_collectives(place.rank, *moves, async_op)
 
     run_ranks(body, 2)
@@ -103,7 +107,9 @@ def test_nccl_is_carried_beside_shoal():
                 dist.all_reduce(tensor, group=group)
                 assert tensor.eq(ranks).all()
         other, got = (place.rank + 1) % ranks, torch.zeros(4, device=device)
-        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, got + 7, other), dist.P2POp(dist.irecv, got, other)]):
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, got + 7, other), dist.P2POp(dist.irecv, got, other)]
+        ):
             work.wait()
         assert got.eq(7).all()
         dist.destroy_process_group()

@@ -50,12 +50,22 @@ def test_an_uncaught_exception_is_named_by_the_other_rank():
 
 
 def test_importing_torch_loads_next_to_nothing_of_shoal():
-    result = run(python("import sys, torch; print(*sorted(name for name in sys.modules if name.startswith('shoal')))"))
-    assert result.stdout.split() == ["shoal", "shoal._autoload", "shoal.errors", "shoal.torch", "shoal.torch._patches"]
+    result = run(
+        python("import sys, torch; print(*sorted(name for name in sys.modules if name.startswith('shoal')))")
+    )
+    assert result.stdout.split() == [
+        "shoal",
+        "shoal._autoload",
+        "shoal.errors",
+        "shoal.torch",
+        "shoal.torch._patches",
+    ]
 
 
 def test_a_failing_hook_does_not_break_import_torch():
-    result = run(python("import sys; sys.modules['shoal.torch'] = None; import torch; print(torch.ones(1).item())"))
+    result = run(
+        python("import sys; sys.modules['shoal.torch'] = None; import torch; print(torch.ones(1).item())")
+    )
     assert result.stdout == "1.0\n"
     assert "Shoal could not register" in result.stderr
 
@@ -67,7 +77,9 @@ def test_a_patch_that_cannot_be_applied_raises_when_the_group_is_made():
         import shoal.torch
         dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
     """
-    assert "ShoalError: Shoal does not know torch" in run(python(code), TORCH_DEVICE_BACKEND_AUTOLOAD="0").stderr
+    assert (
+        "ShoalError: Shoal does not know torch" in run(python(code), TORCH_DEVICE_BACKEND_AUTOLOAD="0").stderr
+    )
 
 
 def test_a_communicator_joins_the_launchers_job():

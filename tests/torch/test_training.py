@@ -146,7 +146,13 @@ def functional_collectives(place, compile=lambda function: function):
         return y * 2
 
     whole = torch.empty(16, 16)
-    torch.ops._c10d_functional.all_gather_into_tensor_out(batches(place.rank)[0], 2, world.group_name, out=whole)
+    torch.ops._c10d_functional.all_gather_into_tensor_out(
+        batches(0)[0], 2, dist.new_group(backend="gloo").group_name, out=whole
+    )
+    assert torch.equal(torch.ops._c10d_functional.wait_tensor(whole), batches(0)[0].repeat(2, 1))
+    torch.ops._c10d_functional.all_gather_into_tensor_out(
+        batches(place.rank)[0], 2, world.group_name, out=whole
+    )
     return [compile(step)(batches(place.rank)[0]), torch.ops._c10d_functional.wait_tensor(whole)]
 
 

@@ -24,7 +24,8 @@ class StoreTuner {
 
   void end(size_t size) {
     if (size < kShortest) return;
-    if (position_ < kTimed) costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
+    if (position_ < kTimed)
+      costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
     if (++position_ == kTimed) decide();
     if (position_ == (doubting_ ? kPeriod / 8 : kPeriod)) position_ = 0;
   }

@@ -12,7 +12,7 @@ from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
 from shoal.torch._sparse import sparse_all_reduce
-from shoal.torch._work import Call, Work
+from shoal.torch._work import Call
 
 T = TypeVar("T")
 REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
@@ -36,7 +36,7 @@ def _reduction(opts: Any) -> Reduction:
 def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:
     """torch's methods take an options object, or its fields one by one in the given order."""
     if type(opts) is kind:
-        return opts  # type: ignore[no-any-return]
+        return opts
     options = kind()
     for name, value in (*zip(order.split(), (opts, *more), strict=False), *named.items()):
         if value is not None:
@@ -276,7 +276,7 @@ class Collectives(dist.ProcessGroup):
         if self._is_carried(tensor):
             return self._carried.send([tensor], dstRank, tag)
         call = Call(self._backend, "send", [tensor])
-        return Work(call, [tensor], [self._native.send(call.read(tensor), dstRank, tag, True)])
+        return call.work([tensor], self._native.send(call.read(tensor), dstRank, tag, True))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
         tensor = _only(tensors)
@@ -290,10 +290,10 @@ class Collectives(dist.ProcessGroup):
             return self._carried.recv_anysource([tensor], tag)
         return self._receive("recvAnySource", tensor, None, tag)
 
-    def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> Work:
+    def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
         call = Call(self._backend, operation, [tensor])
         # A shorter message leaves the rest as it was, so a staged copy needs the old values.
-        return Work(call, [tensor], [self._native.recv(call.update(tensor), source, tag, True)])
+        return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 
     # Their names up to torch 2.12.
     _allgather_base = all_gather_single

@@ -11,7 +11,7 @@ from shoal import _core
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.torch._collectives import Collectives
-from shoal.torch._patches import speed_up_all_reduce, split_carried
+from shoal.torch._patches import idle_gloo, route_all_gather_out, speed_up_all_reduce, split_carried
 from shoal.torch._shortcut import with_shortcut
 from shoal.torch._staging import as_raw
 
@@ -39,7 +39,7 @@ class ShoalProcessGroup(Collectives):
         carried: Any,
     ) -> None:
         """`numbers` are the members' ranks in the whole job, and `backend` is the name that the job asked for."""
-        super().__init__(rank, len(numbers))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(numbers))  # type: ignore[call-arg]
         self._store = store
         self._numbers = numbers
         self._name = name
@@ -54,6 +54,7 @@ class ShoalProcessGroup(Collectives):
             other = carried._get_backend(device)
             kind = dist.Backend.backend_type_map.get(other.name(), dist.ProcessGroup.BackendType.CUSTOM)
             self._register_backend(device, kind, other)
+        route_all_gather_out()
         self._native = _core.Group.__new__(_core.Group)
         label = name if description == "undefined" else description
         self._paths = join(self._native, store, label, rank, numbers, timeout.total_seconds(), raw=True)
@@ -65,9 +66,17 @@ class ShoalProcessGroup(Collectives):
     def size(self) -> int:
         return self._native.size
 
+    def name(self) -> str:
+        return self._backend
+
+    _get_backend_name = name
+
     # ---- What C++ asks a Python group
 
     def getBackendName(self) -> str:
+        if self._backend == "gloo":
+            # Under a device that gets no collectives.
+            self._register_backend(torch.device("meta"), dist.ProcessGroup.BackendType.GLOO, idle_gloo())
         return self._backend
 
     def getGroupName(self) -> str:

@@ -65,10 +65,10 @@ def speed_up_all_reduce(improve: Callable[[Callable[..., Any]], Callable[..., An
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     outer = _c10d.all_reduce
     for cell in getattr(outer, "__closure__", None) or ():
-        inner = cell.cell_contents
+        inner: Any = cell.cell_contents
         is_torchs_own = getattr(getattr(inner, "__code__", None), "co_filename", None) == _c10d.__file__
         if version <= _NEWEST_KNOWN and is_torchs_own and inner is getattr(outer, "__wrapped__", None):
-            cell.cell_contents = improve(inner)
+            cell.cell_contents = improve(outer.__wrapped__)
 
 
 def _refuse_unpatched(*_: object) -> None:
@@ -177,6 +177,41 @@ def _get_split_source(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 def split_carried(carried: dist.ProcessGroup, ranks: list[int], **options: Any) -> Any:
     """`device_types` is new in 2.13."""
     return carried.split_group(ranks, **{name: value for name, value in options.items() if value is not None})
+
+
+@functools.cache
+def idle_gloo() -> Any:
+    """DDP's logger takes any group named gloo for the real class, and reads its thread count. This one-rank
+    backend is there to be read. It is never destroyed, which would hang in a forked child."""
+    import ctypes
+
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    backend = gloo(dist.HashStore(), 0, 1, options)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+    return backend
+
+
+@functools.cache
+def route_all_gather_out() -> Any:
+    """Inductor emits this operator, whose C++ calls a method that Python groups cannot override."""
+    name = "all_gather_into_tensor_out"
+    library = torch.library.Library("_c10d_functional", "IMPL")
+
+    def kernel(
+        original: Any, keys: Any, input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor
+    ) -> Any:
+        own = _as_shoal(_c10d._resolve_process_group(group) if isinstance(group, str) else group)
+        if not own:
+            return original.call_boxed(keys, input, size, group, out=out)
+        torch._C._distributed_c10d._register_work(out, own.all_gather_single(out, input))
+        return out
+
+    for key in ("CPU", "CUDA"):
+        original = torch.library.get_kernel(f"_c10d_functional::{name}", key)
+        library.impl(name, functools.partial(kernel, original), key, with_keyset=True)
+    return library  # the kernels last as long as it does
 
 
 # ---- Calls that look for a backend by its name or type

@@ -13,15 +13,16 @@ from torch.autograd import profiler
 from torch.distributed import distributed_c10d
 from torch.overrides import has_torch_function_unary
 
-from shoal.torch._collectives import REDUCTION_NAMES
-from shoal.torch._staging import as_raw
+from shoal.torch._collectives import REDUCTION_NAMES, Collectives
+from shoal.torch._staging import DTYPES, as_raw
 
 # By identity, since comparing torch's enums is slow too. The objects are kept so that their ids stay theirs.
 _OPS = {name: getattr(dist.ReduceOp, name.upper()) for name in REDUCTION_NAMES}
 _NAME_BY_ID = {id(op): name for name, op in _OPS.items()}
+_COMPLEX = {index for dtype, index in DTYPES.items() if dtype.is_complex}
 
 
-def with_shortcut(long_way: Callable[..., Any], group_type: type) -> Callable[..., Any]:
+def with_shortcut(long_way: Callable[..., Any], group_type: type[Collectives]) -> Callable[..., Any]:
     def all_reduce(tensor: Any, op: Any = _OPS["sum"], group: Any = None, async_op: bool = False) -> Any:
         world = distributed_c10d._world
         own: Any = world.default_pg if group is None else group
@@ -34,6 +35,7 @@ def with_shortcut(long_way: Callable[..., Any], group_type: type) -> Callable[..
             and not has_torch_function_unary(tensor)
             and (name := _NAME_BY_ID.get(id(op)))
             and (raw := as_raw(tensor))
+            and raw[2] not in _COMPLEX
         ):
             return own._native.all_reduce(raw, name)
         return long_way(tensor, op, group, async_op)

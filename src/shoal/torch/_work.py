@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal import _core
@@ -34,7 +35,11 @@ class Call(Staging):
     def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
         """For a call that the core has been given."""
         if self.is_async:
-            return Work(self, outputs, requests)
+            work = Work(self, outputs, requests)
+            if c10d._allow_inflight_collective_as_graph_input():  # then a compiled graph may wait for it
+                for output in outputs:
+                    c10d._register_work(output, work)
+            return work
         if self.results or self._span is not None:
             self.end(succeeded=True)
         return FINISHED
