@@ -16,7 +16,11 @@ std::list<RequestHandle>& orphans() {
   return *list;
 }
 
-void bury_orphans() {
+void bury_orphans(bool thoroughly) {
+  // A long list is searched only in proportion to its length, lest each call cost more than the last.
+  static size_t calls_skipped = 0;
+  if (!thoroughly && ++calls_skipped < orphans().size() / 16) return;
+  calls_skipped = 0;
   // Releasing a buffer runs Python code, which may come back here; so the list is left alone by then.
   std::list<RequestHandle> finished;
   for (auto next = orphans().begin(); next != orphans().end();) {
@@ -71,6 +75,7 @@ Engine& GroupHandle::engine() const {
 template <class Kind>
 void GroupHandle::run(const std::shared_ptr<Kind>& request, Operands& operands) {
   Engine& engine = this->engine();
+  operands.write_back_after(*request);
   bool done = without_gil([&] { return engine.run(*group_, request, kSignalCheck); });
   try {
     while (!done) {
@@ -83,14 +88,15 @@ void GroupHandle::run(const std::shared_ptr<Kind>& request, Operands& operands) 
     fail(Error(Fault::aborted, roster.full_name(rank) + " was interrupted in a call" + roster.on_group()));
     throw;
   }
+  if (!orphans().empty()) bury_orphans(false);
   if (request->error) throw *request->error;
-  operands.write_back();
 }
 
 template <class Kind>
 nb::object GroupHandle::submit(std::shared_ptr<Kind> request, Operands& operands) {
   Engine& engine = this->engine();
-  bury_orphans();
+  bury_orphans(false);
+  operands.write_back_after(*request);
   without_gil([&] { engine.submit(*group_, request); });
   return nb::cast(RequestHandle(*this, std::move(request), std::move(operands)));
 }
@@ -105,7 +111,7 @@ nb::object GroupHandle::issue(Call call, Operands& operands, bool async_op, std:
 
 nb::object GroupHandle::issue(std::shared_ptr<Mail> mail, Operands& operands, bool async_op) {
   if (async_op) return submit(std::move(mail), operands);
-  mail->awaited = true;
+  mail->waiters = 1;
   run(mail, operands);
   return mail->sending ? nb::none() : nb::cast(mail->source);
 }
@@ -121,7 +127,7 @@ void GroupHandle::close() {
   const auto last = without_gil([&] { return engine.visit([&] { return group_->last_collective(); }); });
   while (last && !without_gil([&] { return engine.wait(*last, kSignalCheck); })) check_signals();
   without_gil([&] { engine.close(*group_); });
-  bury_orphans();
+  bury_orphans(true);
 }
 
 void GroupHandle::set_timeout(double seconds) {
@@ -143,18 +149,14 @@ RequestHandle::~RequestHandle() {
   if (request_ && !done()) orphans().push_back(std::move(*this));
 }
 
-bool RequestHandle::done() {
-  if (!request_->done()) return false;
-  if (!request_->error) operands_.write_back();
-  return true;
-}
-
 void RequestHandle::wait(std::optional<double> timeout) {
+  auto* mail = dynamic_cast<Mail*>(request_.get());
   if (!request_->done()) {
     Engine& engine = group_.engine();
     const Time end = timeout ? Clock::now() + from_seconds(*timeout) : Time::max();
-    auto* mail = timeout ? nullptr : dynamic_cast<Mail*>(request_.get());
-    if (mail) mail->awaited = true;
+    const std::unique_ptr<Mail, void (*)(Mail*)> awaited(timeout ? nullptr : mail,
+                                                         [](Mail* left) { --left->waiters; });
+    if (awaited) ++awaited->waiters;
     auto patience = [&] { return timeout ? std::min(kSignalCheck, end - Clock::now()) : kSignalCheck; };
     while (!without_gil([&] { return engine.wait(*request_, patience()); })) {
       check_signals();
@@ -164,8 +166,12 @@ void RequestHandle::wait(std::optional<double> timeout) {
       });
     }
   }
-  if (request_->error) throw *request_->error;
-  operands_.write_back();
+  if (!request_->error) return;
+  if (mail) {  // It may have ended alone, while nobody needed it.
+    Engine& engine = group_.engine();
+    without_gil([&] { engine.visit([&] { group_.group().fail_for_mail(*mail->error); }); });
+  }
+  throw *request_->error;
 }
 
 std::optional<int> RequestHandle::source() const {

@@ -45,7 +45,7 @@ class RequestHandle {
   RequestHandle(RequestHandle&&) = default;
   ~RequestHandle();
 
-  bool done();
+  bool done() const { return request_->done(); }
   // With a `timeout` the request stays pending when that runs out. Without, the group's applies.
   void wait(std::optional<double> timeout);
   std::optional<int> source() const;

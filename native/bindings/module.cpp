@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/handles.h"
+#include "bindings/interrupt.h"
 #include "bindings/tensor.h"
 
 namespace shoal {
@@ -71,6 +72,14 @@ void bind_collectives(nb::class_<GroupHandle>& type) {
                            operands, async_op);
       },
       "buffer"_a, op, async_op, "Replace `buffer` with its reduction over all ranks.");
+  type.def("_all_reduce_packed", [](GroupHandle& group, nb::handle buffer,
+                                    const std::vector<uint64_t>& counts, std::string_view op, bool async_op) {
+    Operands operands(group.raw);
+    const Bytes bytes = operands.one(buffer, write);
+    Call call = Call::all_reduce(group.size, bytes, operands.dtype(), reduction_named(op));
+    for (uint64_t count : counts) call.signature.shape = mix(call.signature.shape, count);
+    return group.issue(std::move(call), operands, async_op);
+  });
   type.def(
       "reduce",
       [](GroupHandle& group, nb::handle buffer, int root, std::string_view op, bool async_op) {
@@ -223,6 +232,9 @@ NB_MODULE(_core, module) {
 
   module.def("simd_level", [] { return simd_level().name; });
   module.def("choose_simd_level", choose_simd_level);
+  module.def("watch_interrupts", watch_interrupts);
+  module.def("forget_interrupt", forget_interrupt);
+  module.def("interrupt_is_pending", interrupt_is_pending);
   module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });
   module.def("shm_address", [] { return to_python(Runtime::current().shm.address()); });
   module.def("tcp_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
@@ -238,7 +250,9 @@ NB_MODULE(_core, module) {
   nb::class_<CompletionQueue>(module, "CompletionQueue")
       .def(nb::init<>())
       .def("push", &CompletionQueue::push)
-      .def("pop", [](CompletionQueue& queue) { return without_gil([&] { return queue.pop(); }); });
+      .def("pop", [](CompletionQueue& queue, double seconds) {
+        return without_gil([&] { return queue.pop(from_seconds(seconds)); });
+      });
 
   nb::class_<RequestHandle>(module, "Request", "A call made with `async_op=True`.")
       .def("done", &RequestHandle::done, "Whether it has ended, with or without an error.")

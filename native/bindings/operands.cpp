@@ -142,6 +142,10 @@ struct Operands::Held : Recycled {
   }
 
   void take_dlpack(nb::handle buffer) {
+    for (const char* flag : {"is_neg", "is_conj"}) {  // torch's lazy views, which DLPack cannot describe
+      if (!nb::hasattr(buffer, flag) || !buffer.attr(flag)().is(Py_True)) continue;
+      refuse("the tensor is a negated or conjugated view; call resolve_neg() or resolve_conj() first");
+    }
     nb::ndarray<> writable;
     if (nb::try_cast(buffer, writable, false)) {
       array = nb::ndarray<nb::ro>(writable);
@@ -243,11 +247,16 @@ Array<Bytes> Operands::blocks(nb::handle buffers, Access access, int ranks, nb::
   return blocks;
 }
 
-void Operands::write_back() {
-  for (Held* held = last_; held; held = held->earlier) {
-    if (held->strided && held->written) held->strided->transfer(false);
-    held->written = false;
-  }
+void Operands::write_back_after(Request& request) const {
+  auto next_from = [](const Held* held) {
+    while (held && !(held->strided && held->written)) held = held->earlier;
+    return held;
+  };
+  const Held* first = next_from(last_);
+  if (!first) return;
+  request.on_success = [=] {
+    for (const Held* held = first; held; held = next_from(held->earlier)) held->strided->transfer(false);
+  };
 }
 
 }  // namespace shoal

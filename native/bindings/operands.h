@@ -24,8 +24,8 @@ class Operands {
   // From a list of buffers, or from one that is cut up: into `splits` rows each if given, else evenly.
   Array<Bytes> blocks(nb::handle buffers, Access access, int ranks, nb::handle splits = nb::none());
   Dtype dtype() const { return *dtype_; }
-  // Copies results into the buffers that are not contiguous.
-  void write_back();
+  // Has `request` copy its results into the buffers that are not contiguous. It must end before this does.
+  void write_back_after(Request& request) const;
 
  private:
   struct Held;

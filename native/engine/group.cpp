@@ -125,8 +125,11 @@ std::set<int> Group::awaited_ranks() const {
 
 void Group::check_timeouts(Time now) {
   for (const auto& mail : mailbox_.pending()) {
-    if (!mail->awaited || mail->stall.measure(mail->message.size, now) < timeout) continue;
-    return fail(impatience(*mail, timeout));
+    if (mail->waiters == 0) {
+      mail->stall = {};
+    } else if (mail->stall.measure(mailbox_.progress(*mail), now) >= timeout) {
+      return fail(impatience(*mail, timeout));
+    }
   }
   if (begun_ == finished_) return;
   Collective& current = *queue_.front();
@@ -134,9 +137,13 @@ void Group::check_timeouts(Time now) {
   if (current.stall.measure(check_.progress() + data_.progress(), now) < limit) return roll_call_.reset();
   if (!roll_call_) roll_call_.emplace(roster_, current.number, awaited_ranks(), now);
   if (!roll_call_->over(now)) return;
-  fail(Error(Fault::timeout,
-             wording::timeout(roster_, limit, wording::activity(roster_, current.call, current.number),
-                              wording::missing(roster_, *roll_call_, awaited_ranks()))));
+  const std::string activity = wording::activity(roster_, current.call, current.number);
+  for (int rank : roll_call_->silent) {  // A stopped rank in between may have kept the news from this one.
+    if (!roster_.peer(rank)->loss) continue;
+    return fail(Error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity)));
+  }
+  fail(Error(Fault::timeout, wording::timeout(roster_, limit, activity,
+                                              wording::missing(roster_, *roll_call_, awaited_ranks()))));
 }
 
 Error Group::impatience(const Request& request, Duration limit) const {
@@ -200,16 +207,25 @@ std::string Group::reason_gone(int rank) const {
 }
 
 void Group::report_mail_trouble() {
-  if (!mailbox_.trouble) return;
-  const Mailbox::Trouble trouble = *std::exchange(mailbox_.trouble, std::nullopt);
-  const std::string activity = wording::activity(roster_, *trouble.mail);
-  if (!trouble.mismatch.empty()) {
-    return fail(Error(Fault::mismatch, "ranks disagree in " + activity + ": " + trouble.mismatch));
+  if (mailbox_.troubles.empty()) return;
+  for (const auto& [mail, mismatch] : std::exchange(mailbox_.troubles, {})) {
+    if (mail->done()) continue;
+    const std::string activity = wording::activity(roster_, *mail);
+    if (!mismatch.empty())
+      return fail(Error(Fault::mismatch, "ranks disagree in " + activity + ": " + mismatch));
+    // A receive from any source fails once all are gone. The first to go is the likeliest cause.
+    const int first = doom_ ? doom_->rank : (roster_.rank() + 1) % roster_.size();
+    const int rank = mail->rank == kAnySource ? first : mail->rank;
+    const Error error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity));
+    // A receive that was posted ahead, and is never needed, is no failure of the group.
+    if (mail->waiters > 0 || !mailbox_.fail_unmatched(*mail, error)) fail_for_mail(error);
   }
-  // A receive from any source fails once all are gone. The first to go is the likeliest cause.
-  const int first = doom_ ? doom_->rank : (roster_.rank() + 1) % roster_.size();
-  const int rank = trouble.mail->rank == kAnySource ? first : trouble.mail->rank;
-  fail(Error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity)));
+}
+
+void Group::fail_for_mail(const Error& error) {
+  // A collective that the departed rank may have finished can still end well.
+  const bool departed = error.fault() == Fault::peer && doom_;
+  if (!failure_) fail_from(departed ? std::max(finished_, doom_->from) : finished_, error);
 }
 
 void Group::doom(Doom news) {

@@ -47,6 +47,7 @@ class Group : public Listed<Group> {
 
   // Fails all that is pending or to come, on every member.
   void fail(const Error& error) { fail_from(finished_, error); }
+  void fail_for_mail(const Error& error);
   // `earlier_error` is why this process may be leaving.
   void close(std::string_view earlier_error);
 

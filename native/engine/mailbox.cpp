@@ -4,8 +4,7 @@ namespace shoal {
 namespace {
 
 constexpr size_t kLongestInOffer = 16 * KiB;
-
-bool rides_in_offer(size_t size) { return size <= kLongestInOffer; }
+constexpr size_t kMostRidingPerPeer = 1 * MiB;
 
 std::string amount(size_t size, Dtype dtype) {
   return std::to_string(size / info(dtype).size) + " x " + info(dtype).name;
@@ -16,9 +15,12 @@ std::string amount(size_t size, Dtype dtype) {
 void Mailbox::post(std::shared_ptr<Mail> mail) {
   const Bytes buffer = mail->buffer;
   if (mail->sending) {
-    const NoteHeader offer{NoteKind::offer, static_cast<int32_t>(mail->dtype), next_ticket_++, buffer.size(),
-                           mail->tag};
-    const size_t riding = rides_in_offer(buffer.size()) ? buffer.size() : 0;
+    const NoteHeader offer{NoteKind::offer, static_cast<int32_t>(mail->dtype), mail->ticket = next_ticket_++,
+                           buffer.size(), mail->tag};
+    size_t& unmatched = tallies_[mail->rank].riding;
+    mail->rides_in_offer = buffer.size() <= std::min(kLongestInOffer, kMostRidingPerPeer - unmatched);
+    const size_t riding = mail->rides_in_offer ? buffer.size() : 0;
+    unmatched += riding;
     roster_.notify(mail->rank, offer, {reinterpret_cast<const char*>(buffer.data()), riding});
     return check_reachable(offered_[offer.number] = std::move(mail));
   }
@@ -40,7 +42,7 @@ void Mailbox::check_reachable(const std::shared_ptr<Mail>& mail) {
     roster_.connect(rank);
     if (!gone_.contains(rank)) return;
   }
-  if (!trouble) trouble = Trouble{mail, {}};
+  troubles.push_back({mail, {}});
 }
 
 void Mailbox::on_offer(const NoteHeader& header, std::string_view data) {
@@ -61,14 +63,13 @@ void Mailbox::match(std::shared_ptr<Mail> receive, const NoteHeader& offer, std:
   const bool as_bytes = dtype == Dtype::uint8 || mail.dtype == Dtype::uint8;
   if (offer.size > mail.buffer.size() || (dtype != mail.dtype && !as_bytes)) {
     mail.message.status = Status::cancelled;
-    if (trouble) return;
-    trouble = Trouble{receive, roster_.full_name(offer.from) + " sends " + amount(offer.size, dtype) +
-                                   ", but " + roster_.full_name(roster_.rank()) + " receives " +
-                                   amount(mail.buffer.size(), mail.dtype)};
+    troubles.push_back({receive, roster_.full_name(offer.from) + " sends " + amount(offer.size, dtype) +
+                                     ", but " + roster_.full_name(roster_.rank()) + " receives " +
+                                     amount(mail.buffer.size(), mail.dtype)});
     return;
   }
-  if (rides_in_offer(offer.size)) {
-    std::ranges::copy(std::as_bytes(std::span(data.substr(0, offer.size))), mail.buffer.data());
+  if (data.size() == offer.size) {
+    std::ranges::copy(std::as_bytes(std::span(data)), mail.buffer.data());
   } else {
     const Route route = roster_.route(offer.from, kMailLane);
     mail.position = ++tallies_[offer.from].accepted;
@@ -84,7 +85,10 @@ void Mailbox::on_accept(const NoteHeader& header) {
   if (!entry) return;
   Mail& mail = *entry.mapped();
   bytes_sent += mail.buffer.size();
-  if (rides_in_offer(mail.buffer.size())) return ledger_.finish(mail);
+  if (mail.rides_in_offer) {
+    tallies_[mail.rank].riding -= mail.buffer.size();
+    return ledger_.finish(mail);
+  }
   const Route route = roster_.route(mail.rank, kMailLane);
   ++tallies_[mail.rank].sent;
   mail.message.link = route.link;
@@ -96,18 +100,18 @@ void Mailbox::on_accept(const NoteHeader& header) {
 void Mailbox::on_gone(int rank, uint64_t delivered) {
   gone_.insert(rank);
   std::erase_if(offers_, [&](const auto& entry) {
-    return entry.second.header.from == rank && !rides_in_offer(entry.second.header.size);
+    return entry.second.header.from == rank && entry.second.data.size() != entry.second.header.size;
   });
   for (const auto& [ticket, mail] : offered_) check_reachable(mail);
   for (const auto& [tag, mail] : receives_) check_reachable(mail);
   for (const auto& mail : under_way_) {
-    if (mail->rank == rank && mail->position > delivered && !trouble) trouble = Trouble{mail, {}};
+    if (mail->rank == rank && mail->position > delivered) troubles.push_back({mail, {}});
   }
 }
 
 bool Mailbox::advance() {
   return std::erase_if(under_way_, [&](const std::shared_ptr<Mail>& mail) {
-    if (mail->message.status == Status::peer_lost && !trouble) trouble = Trouble{mail, {}};
+    if (mail->message.status == Status::peer_lost) troubles.push_back({mail, {}});
     // A receive is not done before its acceptance has left, since the process may exit right after.
     if (!mail->message.ok() || !(mail->sending || roster_.notes_sent(mail->rank))) return false;
     ledger_.finish(*mail);
@@ -122,6 +126,22 @@ std::vector<std::shared_ptr<Mail>> Mailbox::pending() const {
   return all;
 }
 
+uint64_t Mailbox::progress(const Mail& mail) const {
+  if (mail.message.status != Status::pending) return 0;
+  uint64_t moved = 0;
+  for (const auto& other : under_way_) {
+    if (other->rank == mail.rank && other->sending == mail.sending) moved = mix(moved, other->message.size);
+  }
+  return moved;
+}
+
+bool Mailbox::fail_unmatched(Mail& mail, const Error& error) {
+  auto is_it = [&](const auto& entry) { return entry.second.get() == &mail; };
+  if (mail.sending ? !offered_.erase(mail.ticket) : !std::erase_if(receives_, is_it)) return false;
+  ledger_.finish(mail, error);
+  return true;
+}
+
 void Mailbox::fail_all(const Error& error) {
   for (const auto& mail : under_way_) {
     if (mail->message.status == Status::pending) mail->message.link->cancel(mail->message);
@@ -132,7 +152,7 @@ void Mailbox::fail_all(const Error& error) {
   offered_.clear();
   receives_.clear();
   offers_.clear();
-  trouble.reset();
+  troubles.clear();
 }
 
 }  // namespace shoal

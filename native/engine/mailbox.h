@@ -2,8 +2,8 @@
 //
 // A send is first only an `offer`, with its tag and size. The receiver matches offers with receives, in the
 // order they came, and `accepts`. A short message rides in its offer. A long one follows the acceptance on
-// the mail lane, where its receive is posted by then; so an unmatched message holds no memory and blocks
-// nothing.
+// the mail lane, where its receive is posted by then; so an unmatched message blocks nothing, and what rides
+// unmatched is bounded.
 #pragma once
 
 #include <list>
@@ -29,8 +29,10 @@ struct Mail : Request {
   const int64_t tag;
 
   // The group's timeout runs only once somebody waits, so that a receive can be posted long ahead.
-  std::atomic<bool> awaited = false;
+  std::atomic<int> waiters = 0;
+  bool rides_in_offer = false;
   Message message;
+  uint64_t ticket = 0;
   uint64_t position = 0;  // among the long messages from its source
 };
 
@@ -51,13 +53,17 @@ class Mailbox {
   void on_gone(int rank, uint64_t delivered = UINT64_MAX);
   bool advance();
   void fail_all(const Error& error);
+  // Ends `mail` alone. False if it has been matched, and so concerns another rank too.
+  bool fail_unmatched(Mail& mail, const Error& error);
 
   bool idle() const { return offered_.empty() && receives_.empty() && under_way_.empty(); }
   bool has_under_way() const { return !under_way_.empty(); }
   uint64_t long_messages_sent(int rank) { return tallies_[rank].sent; }
   std::vector<std::shared_ptr<Mail>> pending() const;
+  // Changes while `mail` moves, or the long messages that it stands behind.
+  uint64_t progress(const Mail& mail) const;
 
-  std::optional<Trouble> trouble;
+  std::vector<Trouble> troubles;
   uint64_t bytes_sent = 0;
 
  private:
@@ -67,6 +73,7 @@ class Mailbox {
   };
   struct Tally {
     uint64_t sent = 0, accepted = 0;
+    size_t riding = 0;  // bytes in offers that wait for their receive
   };
 
   void match(std::shared_ptr<Mail> receive, const NoteHeader& offer, std::string_view data);

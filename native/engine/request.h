@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -24,9 +25,9 @@ class CompletionQueue {
     filled_.notify_one();
   }
 
-  uint64_t pop() {
+  std::optional<uint64_t> pop(Duration patience) {
     std::unique_lock lock(mutex_);
-    filled_.wait(lock, [&] { return !tokens_.empty(); });
+    if (!filled_.wait_for(lock, patience, [&] { return !tokens_.empty(); })) return std::nullopt;
     const uint64_t token = tokens_.front();
     tokens_.pop_front();
     return token;
@@ -58,6 +59,7 @@ struct Request {
   virtual ~Request() = default;
   bool done() const { return finished.load(std::memory_order_acquire); }
 
+  std::function<void()> on_success;  // the last step, on whichever thread ends it
   std::optional<Error> error;
   int source = -1;  // who sent what a receive got
 
@@ -71,6 +73,7 @@ struct Request {
 // Where requests end, so that the engine can tell who must be woken.
 struct Ledger {
   void finish(Request& request, std::optional<Error> error = std::nullopt) {
+    if (!error && request.on_success) request.on_success();
     request.error = std::move(error);
     request.finished.store(true, std::memory_order_release);
     ++finished;

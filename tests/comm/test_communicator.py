@@ -2,6 +2,8 @@ import array
 import ctypes
 import gc
 import os
+import resource
+import socket
 import threading
 import time
 import weakref
@@ -69,6 +71,10 @@ def test_bad_arguments_are_refused_and_leave_the_group_usable():
             "unknown reduction": lambda: group.all_reduce(four, "mean"),
             "cannot reduce float64 with bxor": lambda: group.all_reduce(four, "bxor"),
             "can only be moved": lambda: group.all_reduce(torch.zeros(4).to(torch.float8_e5m2)),
+            "negated or conjugated view; call resolve_neg": lambda: group.all_reduce(
+                torch.tensor([1j]).conj().imag
+            ),
+            "or resolve_conj": lambda: group.broadcast(torch.tensor([1j]).conj(), 0),
             "read-only": lambda: group.all_reduce(frozen),
             "expected a NumPy array.* list": lambda: group.all_reduce([1, 2]),
             "expected a NumPy array.* tuple": lambda: group.all_reduce((8, 2, 11, None)),
@@ -149,6 +155,56 @@ def test_work_progresses_without_being_waited_on(layout):
     run_ranks(body, 3, layout)
 
 
+def test_a_dropped_request_fills_a_strided_buffer_when_it_ends():
+    def body(place):
+        group, values = place.communicator(), np.ones((1000, 2))
+        time.sleep(0.1 * place.rank)
+        group.all_reduce(values[:, 0], async_op=True)
+        group.barrier()
+        assert (values == [2, 1]).all()
+        values[:] = 7
+        group.close()
+        assert (values == 7).all()
+
+    run_ranks(body, 2)
+
+
+def test_unmatched_short_messages_take_bounded_memory():
+    def body(place):
+        group, process, message = place.communicator(), psutil.Process(), np.arange(2048)
+        before = process.memory_info().rss
+        sends = [group.send(message, 1, tag, async_op=True) for tag in range(5000) if place.rank == 0]
+        (group.recv if place.rank else group.send)(np.ones(1), 1 - place.rank, -1)  # behind all their offers
+        assert process.memory_info().rss - before < 5000 * message.nbytes / 4
+        for tag in reversed(range(5000 * place.rank)):
+            got = np.empty_like(message)
+            group.recv(got, 0, tag)
+            assert np.array_equal(got, message)
+        for send in sends:
+            send.wait()
+
+    run_ranks(body, 2)
+
+
+def test_waits_for_the_kernel_to_take_more_descriptors():
+    def body(place):
+        shoal.Communicator(place.store(), 0, 1, name=str(place.rank))  # loads all while its files can be read
+        os.chmod(place.folder, 0o777)
+        os.chmod(f"{place.folder}/store", 0o666)
+        place.meet()
+        if os.geteuid() == 0:  # Root is exempt from the limit on a user's descriptors in transit.
+            os.setuid(54321)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        near, far = socket.socketpair()
+        if place.rank == 0:
+            socket.send_fds(near, [b"x"], [2] * 250)
+            threading.Timer(0.5, far.close).start()
+        place.meet()
+        place.communicator().barrier()
+
+    run_ranks(body, 2)
+
+
 def test_a_dropped_request_keeps_its_buffer_until_it_ends():
     def body(place):
         group, values = place.communicator(), np.full(1_000_000, 1.0)
@@ -164,7 +220,6 @@ def test_a_dropped_request_keeps_its_buffer_until_it_ends():
         assert alive() is not None
         place.meet()
         group.barrier()
-        group.close()
         assert alive() is None
         return None
 

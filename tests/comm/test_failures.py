@@ -215,6 +215,84 @@ def test_a_rank_may_exit_the_moment_its_call_returns(how, count, layout):
 
 
 @both_links
+def test_a_receive_posted_ahead_and_never_needed_fails_nobody(layout):
+    def body(place):
+        world = place.communicator()
+        for _ in range(20):
+            with world.subgroup(range(3)) as group:
+                group.recv(zeros(1), (place.rank + 1) % 3, async_op=True)
+                group.barrier()
+        if place.rank == 2:
+            return world.close()
+        ahead = world.recv(zeros(1), 2, async_op=True)
+        while not ahead.done():
+            time.sleep(0.01)
+        (world.recv if place.rank else world.send)(zeros(1), 1 - place.rank)
+        world.subgroup([0, 1]).barrier()
+        # Once rank 0 needs it, so does rank 1, which waits for rank 0.
+        with pytest.raises(shoal.PeerError, match=r"^rank 2 "):
+            world.recv(zeros(1), 0) if place.rank else ahead.wait()
+        return None
+
+    run_ranks(body, 3, layout, timeout=60)
+
+
+def test_a_death_behind_a_stopped_rank_is_named_at_the_timeout():
+    def body(place):
+        group = place.communicator()
+        group.timeout = 0.5
+        place.post(f"pid{place.rank}", os.getpid())
+        place.meet()
+        if place.rank == 3:
+            stopped = psutil.Process(int(place.read("pid1")))
+            time.sleep(0.2)  # until it has let go of the meeting's lock
+            stopped.suspend()
+            while any(psutil.Process(thread.id).status() != "stopped" for thread in stopped.threads()):
+                time.sleep(0.01)
+            place.die()
+        if place.rank == 0:
+            place.read("death")
+            with pytest.raises(shoal.PeerError, match=r"^rank 3 .* exited"):
+                group.barrier()
+            os.kill(int(place.read("pid1")), signal.SIGCONT)
+            place.post("over")
+        place.read("over")
+
+    run_ranks(body, 4, "mixed", may_die=[3], timeout=30)
+
+
+def test_a_message_behind_long_ones_does_not_time_out():
+    def body(place):
+        group = place.communicator()
+        post = group.recv if place.rank else group.send
+        long = np.ones(50_000_000, np.uint8)
+        requests = [post(long, 1 - place.rank, tag, async_op=True) for tag in range(150)]
+        place.meet()
+        group.timeout = 1
+        requests[-1].wait()
+
+    run_ranks(body, 2, "tcp")
+
+
+def test_after_ctrl_c_a_receive_goes_on_without_a_timeout():
+    def body(place):
+        group = place.communicator()
+        if place.rank == 1:
+            place.meet()
+            return group.send(zeros(1), 0)
+        group.timeout = 1
+        request = group.recv(zeros(1), 1, async_op=True)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            request.wait()
+        time.sleep(1.3)
+        place.meet()
+        return request.wait()
+
+    run_ranks(body, 2)
+
+
+@both_links
 def test_closing_a_group_fails_those_who_wait_on_it(layout):
     def body(place):
         world = place.communicator()

@@ -166,7 +166,7 @@ TEST_P(Engines, WorkProgressesInTheBackground) {
         me.start(*group, std::make_shared<Collective>(me.sum(data))),
         me.start(*group, std::make_shared<Mail>(false, bytes(got), Dtype::int32, kAnySource, 5))};
     for (uint64_t token = 0; token < 3; ++token) me.engine.watch(*requests[token], queue, token);
-    for (int left = 3; left > 0; --left) EXPECT_FALSE(requests[queue->pop()]->error);
+    for (int left = 3; left > 0; --left) EXPECT_FALSE(requests[queue->pop(60s).value()]->error);
     EXPECT_TRUE(data == sum_of(2, data.size()));
     EXPECT_TRUE(got == values_of(other, got.size()));
     EXPECT_EQ(requests[2]->source, other);

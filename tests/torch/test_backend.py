@@ -1,5 +1,7 @@
 """The parts of torch.distributed that the property tests do not reach."""
 
+import os
+import signal
 import threading
 import time
 from datetime import timedelta
@@ -68,7 +70,7 @@ def test_bad_tensors_and_reductions_are_refused():
         freed.untyped_storage().resize_(0)
         for cause, call in {
             "without memory": lambda: dist.all_reduce(freed),
-            "meta device": lambda: dist.broadcast(torch.ones(4, device="meta"), 0),
+            "expanded tensor": lambda: dist.all_reduce(torch.ones(1).expand(4)),
             "only all_reduce takes sparse": lambda: dist.broadcast(torch.ones(4).to_sparse(), 0),
             "only be reduced with sum": lambda: dist.all_reduce(torch.ones(4).to_sparse(), dist.ReduceOp.MAX),
             "PREMUL_SUM is not supported": lambda: dist.all_reduce(
@@ -205,6 +207,90 @@ def test_a_graph_can_wait_for_an_eager_collective():
     run_ranks(body, 2)
 
 
+def test_tensors_without_values_make_no_ops():
+    def body(place):
+        place.init()
+        strided = torch.ones(3, 2).T
+        dist.broadcast(torch.ones(4, device="meta"), 0)
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            dist.all_reduce(torch.ones(2))
+            dist.all_gather_into_tensor(torch.ones(4), torch.ones(2), async_op=True).wait()
+            with pytest.raises(shoal.UsageError, match="FakeTensor"):
+                dist.all_reduce(strided)
+        assert bytes_sent() == 0
+
+    run_ranks(body, 2)
+
+
+def test_a_strided_result_does_not_disturb_autograd():
+    def body(place):
+        place.init()
+        saved = (torch.ones(2, 3, requires_grad=True) * 1).T
+        loss = (saved * saved).sum()
+        dist.all_reduce(saved)
+        loss.backward()
+        assert saved.eq(2).all()
+
+    run_ranks(body, 2)
+
+
+def test_coalesced_tensors_must_agree_one_by_one():
+    def body(place):
+        place.init()
+        with pytest.raises(shoal.MismatchError, match="other sizes"):
+            dist.all_reduce_coalesced([torch.ones(2 + place.rank), torch.ones(3 - place.rank)])
+
+    run_ranks(body, 2)
+
+
+def test_a_blocked_callback_holds_up_no_other_group():
+    def body(place):
+        first, second = place.init(), dist.new_group()
+        if place.rank == 1:
+            place.meet()
+            return [dist.barrier(group) for group in (first, second)]
+        released = threading.Event()
+        blocked = dist.barrier(first, async_op=True).get_future().then(lambda _: released.wait(20))
+        dist.barrier(second, async_op=True).get_future().then(lambda _: released.set())
+        place.meet()
+        assert blocked.wait()
+        return None
+
+    run_ranks(body, 2)
+
+
+def test_ctrl_c_ends_ddps_wait_but_a_handled_one_harms_nothing():
+    def interrupted(action):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            action()
+
+    def backward(loss):
+        try:
+            loss.backward()
+        finally:
+            time.sleep(0.01)  # where Python raises the interrupt
+
+    def body(place):
+        place.init()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3))
+        if place.rank == 1:
+            place.meet()
+            dist.barrier()
+            return place.meet()
+        pending = dist.barrier(async_op=True).get_future()
+        interrupted(lambda: time.sleep(10))
+        time.sleep(1)
+        place.meet()
+        pending.wait()
+        start = time.monotonic()
+        interrupted(lambda: backward(model(torch.ones(3)).sum()))
+        assert time.monotonic() - start < 3
+        return place.meet()
+
+    run_ranks(body, 2)
+
+
 def test_a_callback_may_issue_a_collective_and_wait_for_its_future():
     def body(place):
         place.init()
@@ -286,6 +372,10 @@ def test_operations_appear_in_the_profiler():
             dist.all_reduce(torch.ones(3, 5))
             dist.broadcast(torch.ones(7), 0, async_op=True).wait()
             (dist.recv if place.rank else dist.send)(torch.ones(2), 1 - place.rank)
+            with torch.profiler.record_function("afterwards"):
+                pass
+        (afterwards,) = (event.time_range.start for event in profile.events() if event.name == "afterwards")
+        assert all(event.time_range.end <= afterwards for event in profile.events() if "shoal:" in event.name)
         return [
             (event.name, event.input_shapes) for event in profile.events() if event.name.startswith("shoal:")
         ]

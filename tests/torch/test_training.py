@@ -52,6 +52,13 @@ def ddp_with_fp16_hook(place):
     return ddp(place, fp16_compress_hook)
 
 
+def ddp_with_builtin_fp16_hook(place):
+    model = DistributedDataParallel(network())
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    train(model, batches(place.rank))
+    return weights(model)
+
+
 def ddp_with_power_sgd_hook(place):
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
@@ -167,6 +174,7 @@ def compiled_functional_collectives(place):
         ddp,
         ddp_with_unused_parameters,
         ddp_with_fp16_hook,
+        ddp_with_builtin_fp16_hook,
         ddp_with_power_sgd_hook,
         ddp_join,
         ddp_sparse_gradients,

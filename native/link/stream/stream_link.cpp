@@ -10,8 +10,8 @@ using namespace std::chrono_literals;
 constexpr long kTimerNanoseconds = 50'000'000;
 // An unreachable host may be a passing partition, but at start-up it is a wrong interface.
 constexpr Duration kUnreachablePatience = 15s;
-// How long a peer that no longer takes data may stay silent on its own socket.
-constexpr Duration kHalfOpenPatience = 1s;
+// How long a peer that no longer takes data may stay silent on its own socket: three retransmissions.
+constexpr Duration kHalfOpenPatience = 1600ms;
 constexpr int kMostBrokenHandshakes = 5;
 constexpr size_t kMostUnknownVisitors = 128;
 
@@ -147,7 +147,8 @@ void StreamLink::on_dial_error(Connection& connection, int error) {
   if (error == ECONNREFUSED) {
     return stop_sending(connection, {true, where.empty() ? "" : where + " refuses connections"});
   }
-  bool retry = error == EAGAIN || error == ETIMEDOUT || error == EINTR;
+  // ETOOMANYREFS: the user has too many descriptors on their way to other processes just now.
+  bool retry = error == EAGAIN || error == ETIMEDOUT || error == EINTR || error == ETOOMANYREFS;
   if (error == ECONNRESET) {
     if (++connection.broken_handshakes > kMostBrokenHandshakes) return stop_sending(connection, {});
     retry = true;

@@ -10,6 +10,7 @@ import psutil
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
+import shoal.torch  # noqa: F401  (in case torch does not load it)
 from shoal.bench._sweep import SIZES, TIMEOUT, Measurement, sweep
 from shoal.comm._store import launcher_store
 from shoal.errors import ShoalError, UsageError

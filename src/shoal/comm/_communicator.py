@@ -1,5 +1,7 @@
+import operator
 from collections import Counter
 from collections.abc import Sequence
+from numbers import Real
 
 from shoal import _core
 from shoal.comm._monitored_barrier import monitored_barrier
@@ -27,8 +29,8 @@ class Communicator(_core.Group):
         timeout: float = 1800.0,
         name: str = "world",
     ) -> None:
-        if not timeout > 0:
-            raise UsageError("a timeout must be more than 0 seconds")
+        if not (isinstance(timeout, Real) and float(timeout) > 0):
+            raise UsageError(f"a timeout must be a number of seconds, more than 0, not {timeout!r}")
         if rank is None or size is None:
             launch = Launch.from_environment()
             if launch is None or (rank, size) != (None, None):
@@ -51,7 +53,7 @@ class Communicator(_core.Group):
 
     def subgroup(self, ranks: Sequence[int]) -> "Communicator | None":
         """A new group of `ranks`, numbered in that order. Others need not call it, and get None if they do."""
-        members = tuple(int(rank) for rank in ranks)
+        members = tuple(map(operator.index, ranks))
         if (
             not members
             or len(set(members)) < len(members)

@@ -25,7 +25,7 @@ def _tell_rank(listener: socket.socket, rank: int) -> None:
 
 def _ask_rank(name: str, deadline: float) -> int | None:
     with socket.socket(socket.AF_UNIX) as caller, suppress(OSError):
-        caller.settimeout(max(deadline - time.monotonic(), 0.001))
+        caller.settimeout(min(max(deadline - time.monotonic(), 0.001), 60))
         caller.connect(name)
         if len(answer := caller.recv(4)) == 4:
             return int.from_bytes(answer, "little")

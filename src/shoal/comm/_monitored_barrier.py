@@ -17,19 +17,25 @@ def monitored_barrier(
     group: _core.Group, numbers: Sequence[int], empty: object, timeout: float, name_all: bool
 ) -> None:
     """`empty` is a buffer of no elements, in the form that `group` takes."""
-    if group.rank == 0:
-        return _monitor(group, numbers, empty, timeout, name_all)
     try:
-        release = group.recv(empty, 0, _TAG, async_op=True)
-        group.send(empty, 0, _TAG, async_op=True)
-        # Rank 0 keeps the time. It may come late itself, or never.
-        _wait_or_fail(group, release, max(timeout, group.timeout))
+        if group.rank == 0:
+            _monitor(group, numbers, empty, timeout, name_all)
+        else:
+            release = group.recv(empty, 0, _TAG, async_op=True)
+            group.send(empty, 0, _TAG, async_op=True)
+            # Rank 0 keeps the time. It may come late itself, or never.
+            _wait_or_fail(group, release, max(timeout, group.timeout))
     except ShoalError as error:
-        raise type(error)(
-            f"Rank {numbers[group.rank]} successfully reached monitoredBarrier, but received errors while "
-            f"waiting for send/recv from rank {numbers[0]}: {error}"
-        ) from None
-    return None
+        message = str(error).replace(f"(tag {_TAG})", "for a monitored barrier")
+        if group.rank != 0:
+            message = (
+                f"Rank {numbers[group.rank]} successfully reached monitoredBarrier, but received errors while "
+                f"waiting for send/recv from rank {numbers[0]}: {message}"
+            )
+        raise type(error)(message) from None
+    except BaseException:
+        group.abort()
+        raise
 
 
 def _wait_or_fail(group: _core.Group, request: _core.Request, timeout: float) -> None:

@@ -78,7 +78,9 @@ def launcher_store(launch: Launch, timeout: float) -> Any:
     from torch.distributed import rendezvous
 
     try:
-        return next(rendezvous("env://", launch.rank, launch.size, timeout=timedelta(seconds=timeout)))[0]
+        return next(
+            rendezvous("env://", launch.rank, launch.size, timeout=timedelta(seconds=min(timeout, 1e6)))
+        )[0]
     except (RuntimeError, ValueError) as error:
         where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         cause = str(error).partition("\n")[0]

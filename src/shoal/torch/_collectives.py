@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._subclasses import FakeTensor
 
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
 from shoal.torch._sparse import sparse_all_reduce
-from shoal.torch._work import Call
+from shoal.torch._work import Call, Finished
 
 T = TypeVar("T")
 REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
@@ -73,6 +74,16 @@ def _element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int
     return [int(count) * row for count in rows]
 
 
+class _Nowhere:
+    """Tensors without values, as in tracing and memory planning, make every call a no-op, as on gloo."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda outputs, *_: Finished([outputs] if isinstance(outputs, Tensor) else _blocks(outputs))
+
+
+_NOWHERE = _Nowhere()
+
+
 class Collectives(dist.ProcessGroup):
     """`_carried` is a plain torch group with the backends of the `_carried_devices`, which get their calls."""
 
@@ -81,71 +92,82 @@ class Collectives(dist.ProcessGroup):
     _carried: Any
     _carried_devices: frozenset[str]
 
-    def _is_carried(self, tensor: Tensor) -> bool:
-        return self._carried is not None and tensor.device.type in self._carried_devices
+    def _elsewhere(self, tensor: Tensor) -> Any:
+        """Who takes a call on `tensor`, if Shoal does not."""
+        if tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor)):
+            return _NOWHERE
+        return (
+            self._carried
+            if self._carried is not None and tensor.device.type in self._carried_devices
+            else None
+        )
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
         tensor = _only(tensors)
-        if self._is_carried(tensor):
-            return self._carried.allreduce([tensor], opts)
+        if other := self._elsewhere(tensor):
+            return other.allreduce([tensor], opts)
         if tensor.is_sparse:
-            call = Call(self._backend, "sparse_all_reduce", [tensor], opts)
+            call = Call(self, "sparse_all_reduce", [tensor], opts)
             sparse_all_reduce(self._native, tensor, _reduction(opts))
             return call.work([tensor])
-        call = Call(self._backend, "all_reduce", [tensor], opts)
+        call = Call(self, "all_reduce", [tensor], opts)
         return call.work(
             [tensor], self._native.all_reduce(call.update(tensor), _reduction(opts), call.is_async)
         )
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllreduceCoalescedOptions()
-        if tensors and self._is_carried(tensors[0]):
-            return self._carried.allreduce_coalesced(tensors, opts)
-        call = Call(self._backend, "all_reduce", tensors, opts)
+        if tensors and (other := self._elsewhere(tensors[0])):
+            return other.allreduce_coalesced(tensors, opts)
+        call = Call(self, "all_reduce", tensors, opts)
         kinds: dict[object, list[Tensor]] = {}
         for tensor in tensors:
             kinds.setdefault(tensor.dtype, []).append(tensor)
         buffers = [call.pack(same) if len(same) > 1 else call.update(same[0]) for same in kinds.values()]
-        requests = [self._native.all_reduce(buffer, _reduction(opts), call.is_async) for buffer in buffers]
+        counts = [tensor.numel() for tensor in tensors]
+        requests = [
+            self._native._all_reduce_packed(buffer, counts, _reduction(opts), call.is_async)
+            for buffer in buffers
+        ]
         return call.work(list(tensors), *requests)
 
     def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.ReduceOptions, "root op timeout", opts, more, named)
         tensor, root = _only(tensors), opts.rootRank
-        if self._is_carried(tensor):
-            return self._carried.reduce([tensor], opts)
-        call = Call(self._backend, "reduce", [tensor], opts)
+        if other := self._elsewhere(tensor):
+            return other.reduce([tensor], opts)
+        call = Call(self, "reduce", [tensor], opts)
         buffer = call.update(tensor) if root == self._native.rank else call.read(tensor)
         return call.work([tensor], self._native.reduce(buffer, root, _reduction(opts), call.is_async))
 
     def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.BroadcastOptions, "root timeout", opts, more, named)
         tensor, root = _only(tensors), opts.rootRank
-        if self._is_carried(tensor):
-            return self._carried.broadcast([tensor], opts)
-        call = Call(self._backend, "broadcast", [tensor], opts)
+        if other := self._elsewhere(tensor):
+            return other.broadcast([tensor], opts)
+        call = Call(self, "broadcast", [tensor], opts)
         buffer = call.read(tensor) if root == self._native.rank else call.write(tensor)
         return call.work([tensor], self._native.broadcast(buffer, root, call.is_async))
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, "timeout", opts, (), named)
         outputs, tensor = _blocks(output_tensors), _only(input_tensors)
-        if self._is_carried(tensor):
-            return self._carried.allgather([outputs], [tensor], opts)
-        call = Call(self._backend, "all_gather", [tensor], opts)
+        if other := self._elsewhere(tensor):
+            return other.allgather([outputs], [tensor], opts)
+        call = Call(self, "all_gather", [tensor], opts)
         request = self._native.all_gather(list(map(call.write, outputs)), call.read(tensor), call.is_async)
         return call.work(outputs, request)
 
     def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if input_list and self._is_carried(input_list[0]):
-            return self._carried.allgather_coalesced(output_lists, input_list, opts)
+        if input_list and (other := self._elsewhere(input_list[0])):
+            return other.allgather_coalesced(output_lists, input_list, opts)
         if len(output_lists) != self._native.size or any(len(row) != len(input_list) for row in output_lists):
             raise UsageError(
                 "all_gather_coalesced needs an output list for each rank, as long as the input list"
             )
-        call = Call(self._backend, "all_gather", input_list, opts)
+        call = Call(self, "all_gather", input_list, opts)
         columns = [list(map(call.write, column)) for column in zip(*output_lists, strict=True)]
         pairs = list(zip(columns, map(call.read, input_list), strict=True))
         requests = [self._native.all_gather(column, own, call.is_async) for column, own in pairs]
@@ -153,18 +175,18 @@ class Collectives(dist.ProcessGroup):
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if self._is_carried(input):
-            return self._carried._allgather_base(output, input, opts)
-        call = Call(self._backend, "all_gather", [input], opts)
+        if other := self._elsewhere(input):
+            return other._allgather_base(output, input, opts)
+        call = Call(self, "all_gather", [input], opts)
         return call.work(
             [output], self._native.all_gather(call.write(output), call.read(input), call.is_async)
         )
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if inputs and self._is_carried(inputs[0]):
-            return self._carried.allgather_into_tensor_coalesced(outputs, inputs, opts)
-        call = Call(self._backend, "all_gather", inputs, opts)
+        if inputs and (other := self._elsewhere(inputs[0])):
+            return other.allgather_into_tensor_coalesced(outputs, inputs, opts)
+        call = Call(self, "all_gather", inputs, opts)
         pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
         return call.work(list(outputs), *(self._native.all_gather(*pair, call.is_async) for pair in pairs))
 
@@ -173,18 +195,18 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.ReduceScatterOptions, "op timeout", opts, more, named)
         output, inputs = _only(output_tensors), _blocks(input_tensors)
-        if self._is_carried(output):
-            return self._carried.reduce_scatter([output], [inputs], opts)
-        call = Call(self._backend, "reduce_scatter", inputs, opts)
+        if other := self._elsewhere(output):
+            return other.reduce_scatter([output], [inputs], opts)
+        call = Call(self, "reduce_scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         request = self._native.reduce_scatter(call.write(output), blocks, _reduction(opts), call.is_async)
         return call.work([output], request)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
-        if self._is_carried(input):
-            return self._carried._reduce_scatter_base(output, input, opts)
-        call = Call(self._backend, "reduce_scatter", [input], opts)
+        if other := self._elsewhere(input):
+            return other._reduce_scatter_base(output, input, opts)
+        call = Call(self, "reduce_scatter", [input], opts)
         request = self._native.reduce_scatter(
             call.write(output), call.read(input), _reduction(opts), call.is_async
         )
@@ -192,9 +214,9 @@ class Collectives(dist.ProcessGroup):
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
-        if inputs and self._is_carried(inputs[0]):
-            return self._carried.reduce_scatter_tensor_coalesced(outputs, inputs, opts)
-        call = Call(self._backend, "reduce_scatter", inputs, opts)
+        if inputs and (other := self._elsewhere(inputs[0])):
+            return other.reduce_scatter_tensor_coalesced(outputs, inputs, opts)
+        call = Call(self, "reduce_scatter", inputs, opts)
         pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
         requests = [self._native.reduce_scatter(*pair, _reduction(opts), call.is_async) for pair in pairs]
         return call.work(list(outputs), *requests)
@@ -204,18 +226,18 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.GatherOptions, "root timeout", opts, more, named)
         outputs, tensor = _blocks(output_tensors), _only(input_tensors)
-        if self._is_carried(tensor):
-            return self._carried.gather([outputs] if outputs else [], [tensor], opts)
-        call = Call(self._backend, "gather", [tensor], opts)
+        if other := self._elsewhere(tensor):
+            return other.gather([outputs] if outputs else [], [tensor], opts)
+        call = Call(self, "gather", [tensor], opts)
         blocks = list(map(call.write, outputs))
         return call.work(
             outputs, self._native.gather(blocks, call.read(tensor), opts.rootRank, call.is_async)
         )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
-        if self._is_carried(input):
-            return self._carried.gather_single(output, input, opts)
-        call = Call(self._backend, "gather", [input], opts)
+        if other := self._elsewhere(input):
+            return other.gather_single(output, input, opts)
+        call = Call(self, "gather", [input], opts)
         whole = call.write(output) if opts.rootRank == self._native.rank else None
         return call.work([output], self._native.gather(whole, call.read(input), opts.rootRank, call.is_async))
 
@@ -224,9 +246,9 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.ScatterOptions, "root timeout", opts, more, named)
         output, inputs = _only(output_tensors), _blocks(input_tensors)
-        if self._is_carried(output):
-            return self._carried.scatter([output], [inputs] if inputs else [], opts)
-        call = Call(self._backend, "scatter", inputs, opts)
+        if other := self._elsewhere(output):
+            return other.scatter([output], [inputs] if inputs else [], opts)
+        call = Call(self, "scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         return call.work(
             [output], self._native.scatter(call.write(output), blocks, opts.rootRank, call.is_async)
@@ -234,9 +256,9 @@ class Collectives(dist.ProcessGroup):
 
     def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllToAllOptions()
-        if input_tensors and self._is_carried(input_tensors[0]):
-            return self._carried.alltoall(output_tensors, input_tensors, opts)
-        call = Call(self._backend, "all_to_all", input_tensors, opts)
+        if input_tensors and (other := self._elsewhere(input_tensors[0])):
+            return other.alltoall(output_tensors, input_tensors, opts)
+        call = Call(self, "all_to_all", input_tensors, opts)
         outputs, inputs = list(map(call.write, output_tensors)), list(map(call.read, input_tensors))
         return call.work(
             list(output_tensors), self._native.all_to_all(outputs, inputs, None, None, call.is_async)
@@ -252,11 +274,11 @@ class Collectives(dist.ProcessGroup):
         **named: Any,
     ) -> Any:
         opts = _options(c10d.AllToAllOptions, "timeout", opts, (), named)
-        if self._is_carried(input):
-            return self._carried.alltoall_base(output, input, output_split_sizes, input_split_sizes, opts)
+        if other := self._elsewhere(input):
+            return other.alltoall_base(output, input, output_split_sizes, input_split_sizes, opts)
         output_splits = _element_splits(output, output_split_sizes, self._native.size)
         input_splits = _element_splits(input, input_split_sizes, self._native.size)
-        call = Call(self._backend, "all_to_all", [input], opts)
+        call = Call(self, "all_to_all", [input], opts)
         buffers = call.write(output), call.read(input)
         return call.work(
             [output], self._native.all_to_all(*buffers, output_splits, input_splits, call.is_async)
@@ -266,32 +288,32 @@ class Collectives(dist.ProcessGroup):
         opts = _options(c10d.BarrierOptions, "timeout", opts, (), named)
         if self._carried is not None and opts.device.type in self._carried_devices:
             return self._carried.barrier(opts)
-        call = Call(self._backend, "barrier", [], opts)
+        call = Call(self, "barrier", [], opts)
         call.timeout = None
         limit = opts.timeout.total_seconds() if opts.timeout > timedelta(0) else None
         return call.work([], self._native.barrier(limit, call.is_async))
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         tensor = _only(tensors)
-        if self._is_carried(tensor):
-            return self._carried.send([tensor], dstRank, tag)
-        call = Call(self._backend, "send", [tensor])
+        if other := self._elsewhere(tensor):
+            return other.send([tensor], dstRank, tag)
+        call = Call(self, "send", [tensor])
         return call.work([tensor], self._native.send(call.read(tensor), dstRank, tag, True))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
         tensor = _only(tensors)
-        if self._is_carried(tensor):
-            return self._carried.recv([tensor], srcRank, tag)
+        if other := self._elsewhere(tensor):
+            return other.recv([tensor], srcRank, tag)
         return self._receive("recv", tensor, srcRank, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         tensor = _only(tensors)
-        if self._is_carried(tensor):
-            return self._carried.recv_anysource([tensor], tag)
+        if other := self._elsewhere(tensor):
+            return other.recv_anysource([tensor], tag)
         return self._receive("recvAnySource", tensor, None, tag)
 
     def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
-        call = Call(self._backend, operation, [tensor])
+        call = Call(self, operation, [tensor])
         # A shorter message leaves the rest as it was, so a staged copy needs the old values.
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 

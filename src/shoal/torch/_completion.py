@@ -1,74 +1,121 @@
-"""Runs Python code when a request ends, on a thread that sleeps until then.
+"""Runs Python code when a request ends, on threads that sleep until then.
 
-One thread serves all groups. But a future's callback may issue a collective and wait for its future (DDP's
-PowerSGD hook does), which that thread could never resolve. So what is asked for on one thread is served by the
-next, which starts only then.
+A group's callbacks run in order, in its `lane`. But a callback may block, and must hold up neither other groups nor
+the futures that it waits for itself (DDP's PowerSGD hook does that). So what a callback asks for has a lane one
+level deeper, and one thread always stays free to listen. Threads grow only with the callbacks that run at once.
 """
 
 import atexit
 import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from shoal import _core
+from shoal.torch._interrupt import interrupt_is_stuck
 
-_MOST_THREADS = 4
+Callback = Callable[[], None]
+Lane = tuple[_core.Group, int]
 _STOP = 0
+_SECONDS_PER_INTERRUPT_CHECK = 0.1
 
 
-class _Completer(threading.Thread):
-    def __init__(self, level: int) -> None:
-        super().__init__(name=f"shoal-completion-{level}", daemon=True)
-        self.level = level
-        self.queue = _core.CompletionQueue()
-        self.callbacks: dict[int, Callable[[], None]] = {}
+class _Completions:
+    def __init__(self) -> None:
+        self._queue = _core.CompletionQueue()
+        self._tokens = itertools.count(_STOP + 1)
+        self._waiting: dict[int, tuple[Lane, Callback]] = {}
+        self._running: dict[Lane, deque[Callback]] = {}
+        self._depth = threading.local()
+        self._listening = threading.Lock()
+        self._lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self._free_threads = 0
+        self._stopped = False
 
-    def run(self) -> None:
-        while (token := self.queue.pop()) != _STOP:
-            self.callbacks.pop(token)()
+    def add(self, group: _core.Group, request: _core.Request, callback: Callback) -> None:
+        if self._stopped:
+            callback()
+            return
+        token = next(self._tokens)
+        self._waiting[token] = (group, getattr(self._depth, "value", 0)), callback
+        with self._lock:
+            self._keep_one_thread_free()
+        request._watch(self._queue, token)
+
+    def stop(self) -> None:
+        """A daemon thread that is inside torch when Python ends would abort the process."""
+        with self._lock:
+            self._stopped = True
+            threads = list(self._threads)
+        for _ in threads:
+            self._queue.push(_STOP)
+        for thread in threads:
+            thread.join(1)
+
+    def _keep_one_thread_free(self) -> None:
+        if self._free_threads == 0 and not self._stopped:
+            thread = threading.Thread(target=self._serve, name="shoal-completion", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+            self._free_threads += 1
+
+    def _serve(self) -> None:
+        while self._run_next_lane():
+            pass
+        with self._lock:
+            self._threads.discard(threading.current_thread())
+
+    def _run_next_lane(self) -> bool:
+        """False when this thread should end."""
+        with self._listening:
+            lane = self._listen()
+        if lane is None:
+            return False
+        self._depth.value = lane[1] + 1
+        while True:
+            self._running[lane][0]()
+            with self._lock:
+                self._running[lane].popleft()
+                if not self._running[lane]:
+                    del self._running[lane]
+                    is_needed = self._free_threads < 2
+                    self._free_threads += is_needed
+                    return is_needed
+
+    def _listen(self) -> Lane | None:
+        """The next lane that has a callback to run, and no thread."""
+        while (token := self._queue.pop(_SECONDS_PER_INTERRUPT_CHECK)) != _STOP:
+            if token is None:
+                self._abort_if_interrupted()
+                continue
+            with self._lock:
+                if lane := self._enqueue(*self._waiting.pop(token)):
+                    self._free_threads -= 1
+                    self._keep_one_thread_free()
+                    return lane
+        return None
+
+    def _enqueue(self, lane: Lane, callback: Callback) -> Lane | None:
+        callbacks = self._running.setdefault(lane, deque())
+        callbacks.append(callback)
+        return lane if len(callbacks) == 1 else None
+
+    def _abort_if_interrupted(self) -> None:
+        """DDP and Future.wait() wait in C++, where only the future's end lets Ctrl-C through."""
+        if interrupt_is_stuck():
+            for (group, _), _ in list(self._waiting.values()):
+                group.abort()
 
 
-_completers: dict[int, _Completer] = {}
-_starting = threading.Lock()
-_tokens = itertools.count(_STOP + 1)
-_exiting = False
+# The last is this process's. A forked child keeps its parent's, since destroying a queue that a vanished thread
+# waits on would block.
+_instances = [_Completions()]
+os.register_at_fork(after_in_child=lambda: _instances.append(_Completions()))
+atexit.register(lambda: _instances[-1].stop())
 
 
-def when_done(request: _core.Request, callback: Callable[[], None]) -> None:
+def when_done(group: _core.Group, request: _core.Request, callback: Callback) -> None:
     """`callback` must not raise."""
-    if _exiting:
-        return callback()
-    current = threading.current_thread()
-    level = (current.level + 1) % _MOST_THREADS if isinstance(current, _Completer) else 0
-    if level not in _completers:
-        with _starting:
-            if level not in _completers:
-                _completers[level] = _Completer(level)
-                _completers[level].start()
-    completer = _completers[level]
-    token = next(_tokens)
-    completer.callbacks[token] = callback
-    return request._watch(completer.queue, token)
-
-
-@atexit.register
-def _stop() -> None:
-    """A daemon thread that is inside torch when Python ends would abort the process."""
-    global _exiting
-    _exiting = True
-    for completer in list(_completers.values()):
-        completer.queue.push(_STOP)
-        completer.join(1)
-
-
-def _forget_threads() -> None:
-    global _starting
-    _starting = threading.Lock()
-    _inherited.extend(_completers.values())
-    _completers.clear()
-
-
-# Kept in a forked child, because destroying a queue that a vanished thread waits on would block.
-_inherited: list[_Completer] = []
-os.register_at_fork(after_in_child=_forget_threads)
+    _instances[-1].add(group, request, callback)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +12,14 @@ from shoal import _core
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.torch._collectives import Collectives
-from shoal.torch._patches import idle_gloo, route_all_gather_out, speed_up_all_reduce, split_carried
+from shoal.torch._interrupt import watch_interrupts
+from shoal.torch._patches import (
+    idle_gloo,
+    replace_builtin_fp16_hook,
+    route_all_gather_out,
+    speed_up_all_reduce,
+    split_carried,
+)
 from shoal.torch._shortcut import with_shortcut
 from shoal.torch._staging import as_raw
 
@@ -23,7 +31,6 @@ class ShoalProcessGroup(Collectives):
     supports_shrinking = False
     supports_splitting = True
     supports_time_estimate = False
-    options = None
 
     def __init__(
         self,
@@ -54,7 +61,9 @@ class ShoalProcessGroup(Collectives):
             other = carried._get_backend(device)
             kind = dist.Backend.backend_type_map.get(other.name(), dist.ProcessGroup.BackendType.CUSTOM)
             self._register_backend(device, kind, other)
+        watch_interrupts()
         route_all_gather_out()
+        replace_builtin_fp16_hook()
         self._native = _core.Group.__new__(_core.Group)
         label = name if description == "undefined" else description
         self._paths = join(self._native, store, label, rank, numbers, timeout.total_seconds(), raw=True)
@@ -109,6 +118,10 @@ class ShoalProcessGroup(Collectives):
     def _end_coalescing(self, device: torch.device) -> Any:
         return self._carried._end_coalescing(device)
 
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(backend=self._backend, _timeout=timedelta(seconds=self._native.timeout))
+
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
@@ -141,7 +154,7 @@ class ShoalProcessGroup(Collectives):
                 self._carried,
                 ranks,
                 timeout=timeout,
-                opts=opts,
+                opts=None if isinstance(opts, SimpleNamespace) else opts,
                 group_name=name,
                 group_desc=group_desc,
                 device_types=only,

@@ -194,6 +194,23 @@ def idle_gloo() -> Any:
 
 
 @functools.cache
+def replace_builtin_fp16_hook() -> None:
+    """The C++ hook cannot read a Python future. The Python hook computes the same."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    original = ddp._register_builtin_comm_hook
+
+    @functools.wraps(original)
+    def register(self: Any, comm_hook_type: Any) -> Any:
+        if comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS or not _as_shoal(self.process_group):
+            return original(self, comm_hook_type)
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        return self.register_comm_hook(self.process_group, fp16_compress_hook)
+
+    ddp._register_builtin_comm_hook = register
+
+
+@functools.cache
 def route_all_gather_out() -> Any:
     """Inductor emits this operator, whose C++ calls a method that Python groups cannot override."""
     name = "all_gather_into_tensor_out"

@@ -62,12 +62,12 @@ class Staging:
         with torch.inference_mode():
             host = self._allocate(tensors[0], sum(sizes))
             for tensor, part in zip(tensors, host.split(sizes), strict=True):
-                self._check(tensor)
+                self._check(tensor, store=True)
                 self.results.append((tensor, part.view(tensor.shape).copy_(tensor)))
         return self.read(host)
 
     def _stage(self, tensor: Tensor, *, fetch: bool, store: bool) -> Raw:
-        self._check(tensor)
+        self._check(tensor, store=store)
         with torch.inference_mode():
             host = self._allocate(tensor, tensor.numel()).view(tensor.shape)
             if fetch:
@@ -79,25 +79,38 @@ class Staging:
         return host.data_ptr(), host.numel(), DTYPES[host.dtype], host
 
     @staticmethod
-    def _check(tensor: Tensor) -> None:
+    def _check(tensor: Tensor, *, store: bool) -> None:
         if tensor.layout is not _STRIDED:
             raise UsageError(
                 f"a tensor of layout {tensor.layout} cannot be sent; only all_reduce takes sparse COO"
             )
         if tensor.dtype not in DTYPES:
             raise UsageError(f"a tensor of dtype {tensor.dtype} cannot be sent; view it as torch.uint8")
+        if (
+            store
+            and tensor.numel()
+            and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        ):
+            raise UsageError("a result cannot be written to an expanded tensor; call contiguous() first")
         plain = type(tensor) in _PLAIN_TYPES
         if tensor.is_meta or (plain and tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
             raise UsageError("a tensor without memory (on the meta device, or freed) cannot be sent")
 
     @staticmethod
     def _allocate(like: Tensor, count: int) -> Tensor:
-        return torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=_has_streams(like.device))
+        host = torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=_has_streams(like.device))
+        if type(host) is not Tensor:
+            raise UsageError(
+                f"a real tensor cannot be copied for sending while new ones are {type(host).__name__}s"
+            )
+        return host
 
     def copy_back(self) -> None:
         streams: dict[torch.device, Any] = {}
         with torch.inference_mode():
-            for tensor, host in self.results:
+            for original, host in self.results:
+                # A collective leaves autograd's version counter alone, whatever the tensor's strides.
+                tensor = original.data if type(original) in _PLAIN_TYPES else original
                 if not _has_streams(tensor.device):
                     tensor.copy_(host)
                     continue

@@ -14,23 +14,25 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.torch._completion import when_done
+from shoal.torch._span import Span
 from shoal.torch._staging import Staging
 
 _NO_TIMEOUT = timedelta(0)
 
 
 class Call(Staging):
-    __slots__ = ("_span", "_span_is_async", "is_async", "timeout")
+    __slots__ = ("_span", "group", "is_async", "timeout")
 
-    def __init__(self, backend: str, operation: str, inputs: Sequence[Tensor], opts: Any = None) -> None:
+    def __init__(self, group: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None) -> None:
+        self.group: _core.Group = group._native
         self.results = []
         self.is_async: bool = opts is None or opts.asyncOp
         self.timeout: timedelta | None = opts.timeout if opts is not None and self.is_async else None
         self._span = None
         if profiler._is_profiler_enabled:
-            self._span = torch.autograd._record_function_with_args_enter(f"{backend}:{operation}", *inputs)
+            backend = group._backend
             # Tools that read gloo's spans expect them all to be asynchronous.
-            self._span_is_async = self.is_async or backend == "gloo"
+            self._span = Span(f"{backend}:{operation}", inputs, self.is_async or backend == "gloo")
 
     def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
         """For a call that the core has been given."""
@@ -42,20 +44,13 @@ class Call(Staging):
             return work
         if self.results or self._span is not None:
             self.end(succeeded=True)
-        return FINISHED
+        return Finished(outputs)
 
     def end(self, *, succeeded: bool) -> None:
         if succeeded and self.results:
             self.copy_back()
-        if self._span is None:
-            return
-        if not self._span_is_async:
-            torch.autograd._record_function_with_args_exit(self._span)
-            return
-        # The profiler takes a span for asynchronous, and lets it overlap others, if another thread ends it.
-        ender = threading.Thread(target=torch.autograd._record_function_with_args_exit, args=(self._span,))
-        ender.start()
-        ender.join()
+        if self._span is not None:
+            self._span.end()
 
     @property
     def has_last_step(self) -> bool:
@@ -89,7 +84,7 @@ class Work(dist.Work):
         with self._lock:
             first, self._watched = not self._watched, True
         if first:
-            when_done(self._requests[-1], self._end)
+            when_done(self._call.group, self._requests[-1], self._end)
 
     def _end(self) -> None:
         with self._lock:
@@ -162,8 +157,12 @@ class Work(dist.Work):
         return future
 
 
-class _Finished(dist.Work):
-    """Stands for every synchronous call, since making a Work takes as long as a short collective."""
+class Finished(dist.Work):
+    """The work of a call that is over. It is much quicker to make than a Work."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -171,8 +170,10 @@ class _Finished(dist.Work):
     def is_completed(self) -> bool:
         return True
 
+    def result(self) -> list[Tensor]:
+        return self._outputs
+
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        raise UsageError("a synchronous call has no future; pass async_op=True")
-
-
-FINISHED = _Finished()
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
