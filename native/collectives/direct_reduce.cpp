@@ -17,7 +17,8 @@ Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output
   const int members = team.size(), me = team.me, next = team.shifted(1);
   const size_t slice = members <= Layout::kMostForAllPairs ? 64 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
-  const size_t depth = std::min<size_t>(slices, members == 2 ? 2 : 4);
+  // Slices that are sent ahead are not carried along, which two ranks feel on a short block.
+  const size_t depth = std::min<size_t>(slices, members > 2 ? 4 : slices > 16 ? 2 : 1);
   Array<Pair> pairs(depth * (members - 1));
   Array<const std::byte*> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {

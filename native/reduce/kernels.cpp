@@ -108,9 +108,7 @@ template <class Format, Reduction kHow, Carrying kCarrying, class Source, class 
   const Carry carry = job.carry;
   for (size_t line = 0, end = job.size / kLine * kLine; line < end; line += kLine) {
     for (size_t index = 0; index < count; ++index) {
-      // A source that is also the result has just been sent, and is in the cache.
-      if (kCarrying != Carrying::nothing && source(index) == to) continue;
-      __builtin_prefetch(source(index) + line + kPage, 0, 2);
+      if constexpr (kCarrying == Carrying::nothing) __builtin_prefetch(source(index) + line + kPage, 0, 2);
       __builtin_prefetch(source(index) + line + kAhead);
     }
     if constexpr (kCarrying != Carrying::nothing) prefetch_from_memory(carry.from, line);

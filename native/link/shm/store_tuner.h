@@ -27,12 +27,12 @@ class StoreTuner {
     if (position_ < kTimed)
       costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
     if (++position_ == kTimed) decide();
-    if (position_ == (doubting_ ? kPeriod / 8 : kPeriod)) position_ = 0;
+    if (position_ == (doubting_ ? kPeriod / 16 : kPeriod)) position_ = 0;
   }
 
  private:
   static constexpr size_t kShortest = 16 * KiB;
-  static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 191;
+  static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 383;
 
   void decide() {
     std::sort(costs_.begin(), costs_.begin() + kSamples);
@@ -43,12 +43,12 @@ class StoreTuner {
     // Streaming must win clearly, since it also sends the reader to memory.
     const float threshold = streaming_ ? 0.85f : 0.78f;
     streaming_ = smoothed_ratio_ < threshold;
-    doubting_ = streaming_ != (ratio < threshold);
+    doubting_ = streaming_ ? ratio > 0.95f : ratio < 0.7f;
   }
 
   float smoothed_ratio_ = 1;  // the cost of streaming over that of plain stores
   bool streaming_ = false;
-  bool doubting_ = false;  // the last measurement disagreed, so the next comes early
+  bool doubting_ = false;  // the last measurement clearly disagreed, so the next comes early
   unsigned position_ = 0;
   Time start_;
   std::array<float, kTimed> costs_{};
