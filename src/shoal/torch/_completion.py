@@ -9,8 +9,10 @@ import atexit
 import itertools
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from shoal import _core
 from shoal.torch._interrupt import interrupt_is_stuck
@@ -18,6 +20,7 @@ from shoal.torch._interrupt import interrupt_is_stuck
 Callback = Callable[[], None]
 Lane = tuple[_core.Group, int]
 _STOP = 0
+_MOST_SECONDS_TO_STOP = 10
 _SECONDS_PER_INTERRUPT_CHECK = 0.1
 
 
@@ -30,49 +33,48 @@ class _Completions:
         self._depth = threading.local()
         self._listening = threading.Lock()
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
         self._free_threads = 0
         self._stopped = False
+        self._parked = False
 
     def add(self, group: _core.Group, request: _core.Request, callback: Callback) -> None:
-        if self._stopped:
+        with self._lock:
+            self._keep_one_thread_free()
+            is_served = self._free_threads > 0 and not self._stopped
+        if not is_served:  # Python is ending
             callback()
             return
         token = next(self._tokens)
         self._waiting[token] = (group, getattr(self._depth, "value", 0)), callback
-        with self._lock:
-            self._keep_one_thread_free()
         request._watch(self._queue, token)
 
     def stop(self) -> None:
-        """A daemon thread that is inside torch when Python ends would abort the process."""
+        """Parks the threads for good. One that is inside torch while Python ends aborts the process, and so may
+        one that ends then, since C++ destroys its thread-local objects after join() has returned."""
         with self._lock:
             self._stopped = True
-            threads = list(self._threads)
-        for _ in threads:
-            self._queue.push(_STOP)
-        for thread in threads:
-            thread.join(1)
+        self._queue.push(_STOP)
+        deadline = time.monotonic() + _MOST_SECONDS_TO_STOP
+        while time.monotonic() < deadline:
+            with self._lock:
+                if not self._running and (self._parked or self._free_threads == 0):
+                    return
+            time.sleep(0.001)
 
     def _keep_one_thread_free(self) -> None:
         if self._free_threads == 0 and not self._stopped:
-            thread = threading.Thread(target=self._serve, name="shoal-completion", daemon=True)
-            thread.start()
-            self._threads.add(thread)
-            self._free_threads += 1
+            with suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+                threading.Thread(target=self._serve, name="shoal-completion", daemon=True).start()
+                self._free_threads += 1
 
     def _serve(self) -> None:
         while self._run_next_lane():
             pass
-        with self._lock:
-            self._threads.discard(threading.current_thread())
 
     def _run_next_lane(self) -> bool:
         """False when this thread should end."""
         with self._listening:
             lane = self._listen()
-        if lane is None:
-            return False
         self._depth.value = lane[1] + 1
         while True:
             self._running[lane][0]()
@@ -80,11 +82,11 @@ class _Completions:
                 self._running[lane].popleft()
                 if not self._running[lane]:
                     del self._running[lane]
-                    is_needed = self._free_threads < 2
+                    is_needed = self._free_threads < 2 or self._stopped
                     self._free_threads += is_needed
                     return is_needed
 
-    def _listen(self) -> Lane | None:
+    def _listen(self) -> Lane:
         """The next lane that has a callback to run, and no thread."""
         while (token := self._queue.pop(_SECONDS_PER_INTERRUPT_CHECK)) != _STOP:
             if token is None:
@@ -95,7 +97,9 @@ class _Completions:
                     self._free_threads -= 1
                     self._keep_one_thread_free()
                     return lane
-        return None
+        self._parked = True
+        while True:  # It keeps the lock, and so the other threads, too.
+            threading.Event().wait()
 
     def _enqueue(self, lane: Lane, callback: Callback) -> Lane | None:
         callbacks = self._running.setdefault(lane, deque())
