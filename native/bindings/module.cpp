@@ -37,6 +37,12 @@ Reduction reduction_named(std::string_view name) {
                                 "\"; choose from sum, product, min, max, avg, band, bor, bxor");
 }
 
+size_t index_named(std::span<const char* const> names, std::string_view name) {
+  const auto found = std::ranges::find_if(names, [&](const char* known) { return name == known; });
+  if (found == names.end()) throw Error(Fault::usage, "unknown name \"" + std::string(name) + "\"");
+  return found - names.begin();
+}
+
 nb::bytes to_python(const Address& address) { return nb::bytes(&address, sizeof address); }
 
 // Link, address, host, rank in the job, and where it runs.
@@ -213,6 +219,21 @@ void bind_group(nb::module_& module) {
       return engine.visit(
           [&] { return std::tuple(group.group().collectives_submitted(), group.group().bytes_sent()); });
     });
+  });
+  type.def("_wish",
+           [](GroupHandle& group, std::string_view operation, std::string_view up, std::string_view out) {
+             const size_t index = index_named(kOperationNames, operation);
+             const Choice choice{Algorithm(index_named(kAlgorithmNames, up)),
+                                 Algorithm(index_named(kAlgorithmNames, out))};
+             Engine& engine = group.engine();
+             without_gil([&] { return engine.visit([&] { return group.group().wished[index] = choice; }); });
+           });
+  type.def("_taken", [](GroupHandle& group, std::string_view operation) {
+    const size_t index = index_named(kOperationNames, operation);
+    Engine& engine = group.engine();
+    const Choice choice =
+        without_gil([&] { return engine.visit([&] { return group.group().taken[index]; }); });
+    return std::tuple(name_of(choice.up), name_of(choice.out));
   });
   bind_collectives(type);
 }

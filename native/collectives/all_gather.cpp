@@ -50,17 +50,23 @@ Task through_leaders(Strand& strand, const Layout& layout, Blocks blocks) {
 
 }  // namespace
 
-Task all_gather(Strand& strand, const Layout& layout, Blocks outputs, Bytes input) {
+Task all_gather(Strand& strand, const Layout& layout, Blocks outputs, Bytes input, Choice& choice) {
   const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
   const bool few = layout.size() <= Layout::kMostForAllPairs;
   Array<Bytes> blocks(layout.size());
-  if (layout.size() == 2 || (layout.host_count() == 1 && (few || !is_short))) {
+  const bool one_host = layout.host_count() == 1;
+  const bool all_pairs = layout.size() == 2 || (one_host && (few || !is_short));
+  const Algorithm algorithm = settle(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
+                                                                        : is_short ? Algorithm::bruck
+                                                                                   : Algorithm::ring);
+  if (!one_host && layout.most_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
+  if (algorithm == Algorithm::direct) {
     std::ranges::fill(blocks, input);
     co_await exchange(strand, layout.everyone, blocks.span(), outputs);
     co_return;
   }
   co_await copy(strand, outputs[layout.rank], input);
-  if (is_short) {
+  if (algorithm == Algorithm::bruck) {
     co_await through_leaders(strand, layout, outputs);
     co_return;
   }

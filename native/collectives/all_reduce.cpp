@@ -25,46 +25,76 @@ Task in_one_exchange(Strand& strand, const Team& team, Bytes buffer, Reducer red
   co_await direct_reduce(strand, team, whole.span(), buffer, reducer);
 }
 
-Task across_hosts(Strand& strand, const Layout& layout, Bytes share, Reducer reducer) {
-  const Team& lane = layout.lane;
-  if (share.size() <= std::clamp<size_t>(lane.size() * 16 * KiB, 128 * KiB, 4 * MiB)) {
-    co_await doubling_reduce(strand, layout.lane_steps, layout.rank, share, reducer);
-    co_return;
-  }
-  Array<Bytes> blocks(lane.size());
-  split(share, lane.size(), blocks);
-  co_await ring_reduce(strand, lane, blocks.span(), blocks[lane.me], reducer);
-  co_await ring_gather(strand, lane, blocks.span());
+// Member i gets the reduction of everyone's `shares[i]`, in place.
+Task reduce_shares(Strand& strand, const Team& team, Blocks shares, Reducer reducer, Algorithm algorithm) {
+  return (algorithm == Algorithm::ring ? ring_reduce : direct_reduce)(strand, team, shares, shares[team.me],
+                                                                      reducer);
 }
 
-Task in_two_levels(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer) {
+Task hand_out_directly(Strand& strand, const Team& team, Blocks shares) {
+  Array<Bytes> own(team.size());
+  std::ranges::fill(own, shares[team.me]);
+  co_await exchange(strand, team, own.span(), shares);
+}
+
+Task hand_out(Strand& strand, const Team& team, Blocks shares, Algorithm algorithm) {
+  return (algorithm == Algorithm::ring ? ring_gather : hand_out_directly)(strand, team, shares);
+}
+
+Task across_hosts(Strand& strand, const Layout& layout, Bytes share, Reducer reducer, Algorithm algorithm) {
+  const Team& lane = layout.lane;
+  if (algorithm == Algorithm::recursive_doubling) {
+    co_await doubling_reduce(strand, layout.lane_steps, layout.rank, share, reducer);
+  } else if (algorithm == Algorithm::direct) {
+    co_await in_one_exchange(strand, lane, share, reducer);
+  } else {
+    Array<Bytes> blocks(lane.size());
+    split(share, lane.size(), blocks);
+    co_await reduce_shares(strand, lane, blocks.span(), reducer, algorithm);
+    co_await hand_out(strand, lane, blocks.span(), algorithm);
+  }
+}
+
+Task in_two_levels(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, Choice& choice) {
   const Team& local = layout.local;
   const bool one_host = layout.host_count() == 1;
   const size_t lanes = std::clamp<size_t>(buffer.size() / kLeastShare, 1, layout.lanes);
   const size_t chunk = lanes * (one_host ? kLocalShare : layout.host_count() * kShareForEachHost);
-  Array<Bytes> shares(local.size()), own(local.size());
+  const size_t most_for_doubling = std::clamp<size_t>(layout.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
+  const Algorithm wish = choice.out;
+  if (layout.most_per_host > 1) settle(choice.up, Algorithm::scatter);
+  Array<Bytes> shares(local.size());
   for (size_t offset = 0; offset < buffer.size(); offset += chunk) {
-    split(clip(buffer, offset, chunk), lanes, shares);
+    const Bytes whole = clip(buffer, offset, chunk);
+    split(whole, lanes, shares);
     const Bytes share = shares[local.me];
-    if (local.size() > 1) {
-      co_await direct_reduce(strand, local, shares.span(), share, one_host ? reducer : reducer.partial());
+    const Reducer within = one_host ? reducer : reducer.partial();
+    if (local.size() > 1 && choice.up == Algorithm::direct) {
+      co_await in_one_exchange(strand, local, whole, within);
+    } else if (local.size() > 1) {
+      co_await reduce_shares(strand, local, shares.span(), within, choice.up);
     }
-    if (!one_host && !share.empty()) co_await across_hosts(strand, layout, share, reducer);
-    std::ranges::fill(own, share);
-    if (local.size() > 1) co_await exchange(strand, local, own.span(), shares.span());
+    if (!one_host) {
+      Algorithm across = wish;
+      settle(across, shares[0].size() <= most_for_doubling ? Algorithm::recursive_doubling : Algorithm::ring);
+      if (offset == 0) choice.out = across;
+      if (!share.empty()) co_await across_hosts(strand, layout, share, reducer, across);
+    }
+    if (local.size() > 1) co_await hand_out(strand, local, shares.span(), choice.up);
   }
 }
 
 }  // namespace
 
-Task all_reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer) {
+Task all_reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, Choice& choice) {
   const int ranks = layout.size();
   if (ranks == 1) return {};
   const bool few_and_short = ranks <= Layout::kMostForAllPairs && buffer.size() <= kMostForOneExchange;
-  if (layout.host_count() == 1 && (ranks == 2 || few_and_short)) {
+  const Algorithm fitting = ranks == 2 || few_and_short ? Algorithm::direct : Algorithm::scatter;
+  if (layout.host_count() == 1 && settle(choice.up, fitting) == Algorithm::direct) {
     return in_one_exchange(strand, layout.local, buffer, reducer);
   }
-  return in_two_levels(strand, layout, buffer, reducer);
+  return in_two_levels(strand, layout, buffer, reducer, choice);
 }
 
 }  // namespace shoal

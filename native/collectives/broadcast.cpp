@@ -5,18 +5,31 @@
 
 namespace shoal {
 
-Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root) {
+namespace {
+
+int fanout_of(Algorithm algorithm, int members, int for_a_tree) {
+  return algorithm == Algorithm::ring ? 1 : algorithm == Algorithm::direct ? members : for_a_tree;
+}
+
+}  // namespace
+
+Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root, Choice& choice) {
   const bool is_short = buffer.size() <= 32 * KiB;
   const int leader = std::max(layout.local.index_of(root), 0);
-  TreeNode node = tree_node(layout.local, leader, is_short ? 8 : 2);
+  if (layout.most_per_host > 1) settle(choice.up, Algorithm::tree);
+  if (layout.host_count() > 1) {
+    settle(choice.out, buffer.size() >= layout.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
+  }
+  TreeNode node =
+      tree_node(layout.local, leader, fanout_of(choice.up, layout.local.size(), is_short ? 8 : 2));
   if (layout.host_count() > 1 && layout.local.me == leader) {
-    const int fanout = is_short ? 4 : buffer.size() >= layout.host_count() * MiB ? 1 : 2;
+    const int fanout = fanout_of(choice.out, layout.host_count(), is_short ? 4 : 2);
     const TreeNode across = tree_node(layout.leaders_with(root), layout.host_of[root], fanout);
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
   // Slices only serve ranks that pass them on. A whole message lets the link see how long it is.
-  const bool one_level = layout.host_count() == 1 && layout.size() <= 3;
+  const bool one_level = layout.host_count() == 1 && layout.size() <= 3 && choice.up != Algorithm::ring;
   co_await relay(strand, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 

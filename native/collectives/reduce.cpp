@@ -4,9 +4,10 @@
 
 namespace shoal {
 
-Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, int root) {
+Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, int root, Choice& choice) {
   constexpr size_t kChunk = 512 * KiB;
   if (layout.size() == 1) co_return;
+  if (layout.most_per_host > 1) choice.up = Algorithm::direct;
   const Team& local = layout.local;
   const int leader = std::max(local.index_of(root), 0);
   Array<Bytes> to_leader(local.size());
@@ -17,7 +18,9 @@ Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer,
   }
 
   const bool leads = local.me == leader, is_root = layout.rank == root;
-  const TreeNode node = leads ? tree_node(layout.leaders_with(root), layout.host_of[root], 2) : TreeNode();
+  const int fanout = settle(choice.out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
+  const TreeNode node =
+      leads ? tree_node(layout.leaders_with(root), layout.host_of[root], fanout) : TreeNode();
   const Buffer scratch(leads && !is_root ? std::min(kChunk, buffer.size()) : 0);
   Array<Message> in(node.children.size());
   Message out;

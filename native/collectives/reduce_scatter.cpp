@@ -20,7 +20,8 @@ Task by_all_reduce(Strand& strand, const Layout& layout, Bytes output, Blocks in
     if (rank == layout.rank) own = next;
     next = std::ranges::copy(inputs[rank], next).out;
   }
-  co_await all_reduce(strand, layout, packed.span(), reducer);
+  Choice choice;
+  co_await all_reduce(strand, layout, packed.span(), reducer, choice);
   std::copy_n(own, output.size(), output.data());
 }
 
@@ -59,14 +60,20 @@ Task in_two_levels(Strand& strand, const Layout& layout, Bytes output, Blocks in
 
 }  // namespace
 
-Task reduce_scatter(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer) {
+Task reduce_scatter(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer,
+                    Choice& choice) {
   if (layout.size() == 1) return copy(strand, output, inputs[0]);
-  if (layout.host_count() == 1) return direct_reduce(strand, layout.everyone, inputs, output, reducer);
+  if (layout.host_count() == 1) {
+    const bool round_a_ring = settle(choice.up, Algorithm::direct) == Algorithm::ring;
+    return (round_a_ring ? ring_reduce : direct_reduce)(strand, layout.everyone, inputs, output, reducer);
+  }
   size_t total = 0;
   for (Bytes block : inputs) total += block.size();
-  if (total <= kMostToPack && layout.size() > 2) {
+  settle(choice.out, total <= kMostToPack && layout.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
+  if (layout.most_per_host > 1) choice.up = choice.out == Algorithm::ring ? Algorithm::direct : choice.out;
+  if (choice.out == Algorithm::all_reduce)
     return by_all_reduce(strand, layout, output, inputs, total, reducer);
-  }
+  if (choice.out == Algorithm::direct) return direct_reduce(strand, layout.everyone, inputs, output, reducer);
   if (layout.most_per_host == 1) return ring_reduce(strand, layout.everyone, inputs, output, reducer);
   return in_two_levels(strand, layout, output, inputs, reducer);
 }

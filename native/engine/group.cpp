@@ -77,7 +77,8 @@ bool Group::advance_collectives() {
 void Group::begin(Collective& collective) {
   ++begun_;
   check_.start(agree(check_, layout_, collective.call, dispute_));
-  data_.start(move_data(data_, layout_, collective.call));
+  const size_t operation = static_cast<size_t>(collective.call.signature.operation);
+  data_.start(move_data(data_, layout_, collective.call, taken[operation] = wished[operation]));
 }
 
 void Group::end(std::optional<Error> error) {

@@ -8,7 +8,10 @@
 // collective needs that member. A `failure` ends the group's sends and receives as well.
 #pragma once
 
+#include <array>
+
 #include "collectives/agreement.h"
+#include "collectives/algorithm.h"
 #include "engine/mailbox.h"
 #include "engine/roll_call.h"
 
@@ -52,6 +55,8 @@ class Group : public Listed<Group> {
   void close(std::string_view earlier_error);
 
   Duration timeout;
+  // By Operation: what the user asked for, alike on all ranks, and what its latest call took.
+  std::array<Choice, std::size(kOperationNames)> wished, taken;
 
  private:
   struct Failure {

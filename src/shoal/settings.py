@@ -3,16 +3,10 @@
 import os
 from dataclasses import dataclass
 
+from shoal.algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
 
 _TRANSPORTS = ("auto", "tcp")
-# Each launcher's variables for the rank and the number of ranks: torchrun, Open MPI, MPICH, Slurm.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 
 
 def _text(name: str) -> str:
@@ -45,6 +39,8 @@ class Settings:
     ports: tuple[int, int]
     host_id: str
     simd: str
+    scale_up: dict[str, str]  # algorithms, by operation
+    scale_out: dict[str, str]
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -57,27 +53,10 @@ class Settings:
             ports=_port_range(),
             host_id=_text("SHOAL_HOST_ID"),
             simd=_text("SHOAL_SIMD").lower(),
+            scale_up=parse_choices(_text(VARIABLES["up"]), "up"),
+            scale_out=parse_choices(_text(VARIABLES["out"]), "out"),
         )
 
 
 def replaces_gloo() -> bool:
     return _choice("SHOAL_REPLACE", ("gloo",), "") == "gloo"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """This process's place in a job that a launcher started."""
-
-    rank: int
-    size: int
-
-    @classmethod
-    def from_environment(cls) -> "Launch | None":
-        for names in _LAUNCHERS:
-            rank, size = map(_text, names)
-            if not (rank and size):
-                continue
-            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-                raise UsageError(f"{names[0]}={rank} and {names[1]}={size} do not name a rank of a job")
-            return cls(int(rank), int(size))
-        return None

@@ -1,82 +1,126 @@
-"""Runs the sweep on ranks of this machine, or on those that a launcher has started."""
+"""Runs the tasks on ranks of this machine, or as one rank of those that a launcher has started."""
 
-import logging
+import ctypes
 import os
+import signal
+import socket
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-import psutil
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-import shoal.torch  # noqa: F401  (in case torch does not load it)
-from shoal.bench._sweep import SIZES, TIMEOUT, Measurement, sweep
-from shoal.comm._store import launcher_store
+from shoal.bench._memory import PROCESS_BYTES, check_host_memory
+from shoal.bench._placement import Topology
+from shoal.bench._processes import forked, run_ranks
+from shoal.bench._tasks import Run
+from shoal.bench.ranks._torch_driver import torch_name
+from shoal.bench.ranks._worker import Assignment, Report, work
+from shoal.comm._rendezvous import usable_settings
+from shoal.comm._store import did_not_meet
 from shoal.errors import ShoalError, UsageError
-from shoal.settings import Launch
-from shoal.units import MIB, format_size
+from shoal.launch import Launch
 
-_MEMORY_PER_RANK = 4 * max(SIZES) + 256 * MIB
-
-
-def check_backends(backends: Sequence[str]) -> None:
-    known = [name for name in dist.Backend.backend_list if name not in ("undefined", "fake", "mpi")]
-    usable = [
-        name
-        for name in known
-        if dist.is_backend_available(name) and "cpu" in dist.Backend.backend_capability[name]
-    ]
-    for name in backends:
-        if name not in usable:
-            raise UsageError(
-                f'"{name}" is not a backend for CPU tensors here; choose from {", ".join(usable)}'
-            )
+_LOOPBACK = "127.0.0.1"
 
 
-def run_as_launched(launch: Launch, backends: Sequence[str]) -> list[Measurement]:
-    os.environ.pop("SHOAL_REPLACE", None)  # gloo must be gloo
-    store = launcher_store(launch, TIMEOUT.total_seconds())
-    return list(sweep(store, launch.rank, launch.size, backends))
+def check_runnable(run: Run, launch: Launch | None) -> None:
+    """All that can be known before a rank starts."""
+    usable_settings()
+    run.phases()
+    if launch:
+        launch.meeting_point()
+    first = run.tasks[0]
+    if first.framework == "jax" and not find_spec("jax"):
+        raise UsageError("JAX is not installed; run `pip install jax`")
+    if "mpi" in first.backends and not launch:
+        raise UsageError("the mpi backend needs ranks that mpiexec or srun has started")
+    for backend in first.backends if first.framework == "pytorch" else ():
+        torch_name(backend)
+    if launch:
+        return
+    per_node = run.ranks_per_node or run.ranks
+    ranks = range(run.ranks)
+    nodes: Any = [ranks[start : start + per_node] for start in ranks[::per_node]]
+    shortfalls = [task.placement.shortfall(Topology(nodes, [])) for task in run.tasks]
+    if all(shortfalls):
+        raise ShoalError(f"no task can run; for {first.name}, {shortfalls[0]}")
+    fitting = [task for task, shortfall in zip(run.tasks, shortfalls, strict=True) if not shortfall]
+    check_host_memory(fitting, run.ranks, "here", PROCESS_BYTES)
 
 
-def _local_rank(store_path: str, rank: int, ranks: int, backends: Sequence[str]) -> list[Measurement] | str:
-    """An error comes back as its text, which torch would otherwise print with a traceback."""
+def _serve(listener: socket.socket, _: object) -> None:
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno()
+    )
+    while store:
+        signal.pause()
+
+
+@contextmanager
+def _serving_the_store(host: str, port: int) -> Iterator[None]:
+    """In a process of its own, which outlasts those of the tasks."""
+    both = host != _LOOPBACK and socket.has_dualstack_ipv6()
     try:
-        return list(sweep(dist.FileStore(store_path, ranks), rank, ranks, backends))
-    except RuntimeError as error:
-        return f"rank {rank}: {error}"
-    except KeyboardInterrupt:
-        return "interrupted"
-
-
-def run_locally(ranks: int, backends: Sequence[str]) -> list[Measurement]:
-    if (needed := ranks * _MEMORY_PER_RANK) > (free := psutil.virtual_memory().available):
+        listener = socket.create_server(
+            (_LOOPBACK if host == _LOOPBACK else "", port),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            dualstack_ipv6=both,
+            backlog=socket.SOMAXCONN,
+        )
+    except OSError as error:
         raise UsageError(
-            f"{ranks} ranks need {format_size(needed)} of memory, and {format_size(free)} is free"
-        )
-    os.environ.pop("SHOAL_REPLACE", None)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
-        processes = start_processes(
-            name="bench",
-            entrypoint=_local_rank,
-            args={rank: (str(Path(folder, "store")), rank, ranks, backends) for rank in range(ranks)},
-            envs={rank: {} for rank in range(ranks)},
-            logs_specs=DefaultLogsSpecs(log_dir=folder),
-        )
+            f"rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}; set MASTER_PORT to a free one"
+        ) from None
+    with forked({-1: partial(_serve, listener)}):
+        listener.close()
+        yield
+
+
+def _connect(host: str, port: int, timeout: float, prefix: str) -> dist.Store:
+    # torch would report each failed try with a stack trace.
+    deadline = time.monotonic() + timeout
+    while True:
         try:
-            outcome = processes.wait(period=0.1)
-        except SignalException:
-            raise KeyboardInterrupt from None
-        finally:
-            processes.close()
-    assert outcome is not None
-    for rank, failure in outcome.failures.items():
-        raise ShoalError(f"rank {rank} ended with exit code {failure.exitcode} ({failure.signal_name()})")
-    for result in outcome.return_values.values():
-        if isinstance(result, str):
-            raise ShoalError(result)
-    return list(outcome.return_values[0])
+            socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1)).close()
+            return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=timedelta(seconds=timeout)))
+        except (OSError, RuntimeError) as error:
+            if time.monotonic() > deadline:
+                raise did_not_meet(host, port, error) from None
+        time.sleep(0.2)
+
+
+def _work(assignment: Assignment, report: Report) -> None:
+    work(assignment, report)
+    if "mpi" in assignment.tasks[0].backends:
+        ctypes.CDLL(None).exit(0)  # MPI is finalised by an exit handler, which a forked child would skip.
+
+
+def execute(run: Run, launch: Launch | None, on_news: Report, log_folder: Path | None) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-bench-")))
+        host, port = launch.meeting_point() if launch else (_LOOPBACK, 0)
+        if host == _LOOPBACK:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if launch and launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            stack.enter_context(_serving_the_store(host, port))
+        for number, tasks in enumerate(run.phases()):
+            prefix = f"shoal-bench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{number}"
+            open_store: Callable[[], dist.Store] = (
+                partial(_connect, host, port, run.timeout, prefix)
+                if launch
+                else partial(dist.FileStore, str(folder / str(number)))
+            )
+            log = (log_folder or folder) / "terminal_output.rank0.log"
+            ranks = [launch.rank] if launch else range(run.ranks)
+            run_ranks(
+                {rank: partial(_work, Assignment(run, tasks, rank, open_store, host, log)) for rank in ranks},
+                on_news,
+            )

@@ -1,98 +1,146 @@
-"""One rank's part of an all_reduce sweep over sizes and backends.
+"""Turns nccl-tests' flags into tasks."""
 
-Backends take turns within every round, so that a noisy moment hits them alike. A round times several calls back
-to back, each on a buffer of its own, and checks them all afterwards. Its time is the slowest rank's.
-"""
+from dataclasses import dataclass, replace
+from itertools import product
 
-import statistics
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from shoal.bench._libraries import check_target
+from shoal.bench._options import Options, listed
+from shoal.bench._placement import AllRanks
+from shoal.bench._shrink import MOST_BYTES, shrink_target
+from shoal.bench._tasks import CallTask, Run, ScanTask, Task, Traffic
+from shoal.errors import UsageError
+from shoal.names import Names
+from shoal.ops import DTYPES, ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING, REDUCTIONS, ROOTED
+from shoal.units import KIB, MIB, format_size, parse_size
 
-import torch
-import torch.distributed as dist
-
-from shoal.units import KIB, MIB
-
-SIZES = (8, 128, KIB, 8 * KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB)
-TIMEOUT = timedelta(seconds=120)
-_SECONDS_PER_SIZE = 0.8
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100
-_PERIOD = 251
+MOST_TASKS = 10_000
+_USUAL_SIZES = (8, 128, KIB, 8 * KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB)
+_LARGEST = 1 << 60
 
 
 @dataclass(frozen=True)
-class Measurement:
-    nbytes: int
-    seconds: dict[str, float]  # the median per call, by backend
-    wrong: list[str]  # the backends that gave a wrong result
+class Sweep:
+    least: str | None = None
+    most: str | None = None
+    factor: float | None = None
+    step: str | None = None
+    collectives: str | None = None
+    reductions: str | None = None
+    dtypes: str | None = None
+    root: int = 0
+
+    def sizes(self) -> list[int]:
+        if (self.least, self.most, self.factor, self.step) == (None,) * 4:
+            return list(_USUAL_SIZES)
+        if self.factor is not None and (self.step is not None or not 1 < self.factor < 1e9):
+            raise UsageError("-f must be more than 1, and cannot go with -i")
+        most = None if self.most is None else parse_size(self.most, "-e")
+        least = min(8, most or 8) if self.least is None else parse_size(self.least, "-b")
+        most = max(least, _USUAL_SIZES[-1]) if most is None else most
+        step = None if self.step is None else parse_size(self.step, "-i")
+        if not least <= most <= _LARGEST or step == 0:
+            raise UsageError(f"no sizes lead from -b {format_size(least)} to -e {format_size(most)}")
+        sizes = []
+        while least <= most and len(sizes) <= MOST_TASKS:
+            sizes.append(least)
+            least = least + step if step else max(int(least * (self.factor or 2)), least + 1)
+        return sizes
 
 
-class Buffers:
-    """Inputs that depend on rank, position and round. They are small integers, so their sums are exact."""
-
-    def __init__(self, nbytes: int, rank: int, ranks: int) -> None:
-        count = nbytes // 4
-        calls = min(max(MIB // nbytes, 1), 32)
-        self._rank, self._ranks = rank, ranks
-        self._all = torch.empty(calls * count)
-        self._expected = torch.empty_like(self._all)
-        self._pattern = torch.arange(_PERIOD, dtype=torch.float32).repeat(len(self._all) // _PERIOD + 2)
-        self._round = 0
-        self.each = self._all.split(count)
-
-    def _shifted_pattern(self) -> torch.Tensor:
-        return self._pattern[self._round % _PERIOD :][: len(self._all)]
-
-    def refill(self) -> None:
-        self._round += 1
-        torch.add(self._shifted_pattern(), self._rank % _PERIOD + 1, out=self._all)
-
-    def hold_the_sum(self) -> bool:
-        torch.mul(self._shifted_pattern(), self._ranks, out=self._expected)
-        self._expected += sum(rank % _PERIOD + 1 for rank in range(self._ranks))
-        return bool((self._all.numpy() == self._expected.numpy()).all())
+def _chosen(text: str | None, names: Names, flag: str, default: str) -> tuple[list[str], bool]:
+    """The names, and whether they were all asked for at once."""
+    items = [default] if text is None else listed(text, flag)
+    if "all" in map(str.lower, items):
+        return list(names), True
+    return list(
+        dict.fromkeys(Names([*names, "all"]).get(names.find(item) or item, flag) for item in items)
+    ), False
 
 
-def _run_round(buffers: Buffers, group: dist.ProcessGroup) -> list[float]:
-    """Seconds per call, and 1 if a result was wrong."""
-    buffers.refill()
-    dist.barrier(group)
-    start = time.perf_counter()
-    for buffer in buffers.each:
-        dist.all_reduce(buffer, group=group)
-    seconds = (time.perf_counter() - start) / len(buffers.each)
-    dist.barrier(group)  # so that checking takes no core or memory bandwidth from a slower rank
-    return [seconds, not buffers.hold_the_sum()]
-
-
-def _worst_of_ranks(values: object) -> torch.Tensor:
-    worst = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return worst
-
-
-def measure(nbytes: int, groups: dict[str, dist.ProcessGroup]) -> Measurement:
-    buffers = Buffers(nbytes, dist.get_rank(), dist.get_world_size())
-    start = time.perf_counter()
-    rounds = [[_run_round(buffers, group) for group in groups.values()]]  # a warm-up: checked, but not timed
-    affordable = _SECONDS_PER_SIZE / float(_worst_of_ranks(time.perf_counter() - start))
-    for _ in range(min(max(int(affordable), _FEWEST_ROUNDS), _MOST_ROUNDS)):
-        rounds.append([_run_round(buffers, group) for group in groups.values()])
-    seconds, wrong = _worst_of_ranks(rounds).permute(2, 1, 0).tolist()
-    return Measurement(
-        nbytes,
-        {name: statistics.median(times[1:]) for name, times in zip(groups, seconds, strict=True)},
-        [name for name, flags in zip(groups, wrong, strict=True) if any(flags)],
+def _with_collectives_moved(sweep: Sweep) -> Sweep:
+    """In nccl-tests -o names reductions, but people name collectives there too."""
+    items = [] if sweep.reductions is None else listed(sweep.reductions, "-o")
+    known = Names([*REDUCTIONS, "all", *OPERATIONS])
+    items = [known.get(REDUCTIONS.find(item) or OPERATIONS.find(item) or item, "-o") for item in items]
+    if not (collectives := [item for item in items if OPERATIONS.find(item)]):
+        return sweep
+    reductions = ",".join(item for item in items if item not in collectives)
+    return replace(
+        sweep, collectives=",".join([sweep.collectives or "", *collectives]), reductions=reductions or None
     )
 
 
-def sweep(store: dist.Store, rank: int, ranks: int, backends: Sequence[str]) -> Iterator[Measurement]:
-    torch.set_num_threads(1)
-    dist.init_process_group(backends[0], store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)
-    groups = {name: dist.new_group(backend=name, timeout=TIMEOUT) for name in backends}
-    for nbytes in SIZES:
-        yield measure(nbytes, groups)
-    dist.barrier()
-    dist.destroy_process_group()
+def _fitted(operation: str, dtype: str, size: int, ranks: int) -> int:
+    """Rounded down to whole elements, and to a whole block for each rank."""
+    grain = ELEMENT_BYTES[dtype] * (ranks if operation in IN_BLOCKS else 1)
+    return 0 if operation == "barrier" else max(size // grain, 1) * grain
+
+
+def _traffics(sweep: Sweep, sizes: list[int], framework: str, ranks: int) -> list[Traffic]:
+    operations, all_operations = _chosen(sweep.collectives, OPERATIONS, "--collective", "all_reduce")
+    reductions, all_reductions = _chosen(sweep.reductions, REDUCTIONS, "-o", "sum")
+    dtypes, all_dtypes = _chosen(sweep.dtypes, DTYPES, "-d", "float32")
+    traffics: dict[Traffic, None] = {}
+    problem = ""
+    for operation, dtype, reduction in product(operations, dtypes, reductions):
+        kind = Traffic(
+            operation,
+            dtypes[0] if operation == "barrier" else dtype,
+            0,
+            reduction if operation in REDUCING else "",
+            sweep.root if operation in ROOTED else 0,
+        )
+        if why := kind.why_not(framework):
+            problem = why
+            if all_operations or all_reductions or all_dtypes:
+                continue
+            raise UsageError(problem)
+        traffics |= dict.fromkeys(
+            replace(kind, size_bytes=_fitted(operation, dtype, size, ranks)) for size in sizes
+        )
+        if max(len(traffics), len(sizes)) > MOST_TASKS:
+            raise UsageError(f"the sweep has more than the limit of {MOST_TASKS} points; take larger steps")
+    if not traffics:
+        raise UsageError(problem)
+    return list(traffics)
+
+
+def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
+    run = Run([], options.ranks or 2, options.ranks_per_node)
+    framework, backends, device = options.target()
+    sizes = sweep.sizes()
+    if pairs:
+        sizes = [parse_size(sweep.most or sweep.least or MIB, "the size")]
+    if options.shrink:
+        framework, backends, device = shrink_target(framework, backends, device, run.notes)
+        if sizes[-1] > MOST_BYTES:
+            sizes = [size for size in sizes if size <= MOST_BYTES] or [MOST_BYTES]
+            run.notes.append(f"shrunk: sizes end at {format_size(sizes[-1])}")
+    check_target(framework, backends, device)
+    if run.ranks < 2 or sweep.root >= run.ranks:
+        raise UsageError(
+            f"a sweep needs 2 ranks or more, and a root below their number; there are {run.ranks}"
+        )
+    common = Task(
+        backends=backends,
+        framework=framework,
+        device=device,
+        placement=AllRanks.together(run.ranks),
+        iterations=options.iterations,
+        warmup=options.warmup,
+        verify=options.verify is not False,
+    )
+    sweep = _with_collectives_moved(sweep)
+    if pairs:
+        if replace(sweep, least=None, most=None, dtypes=None) != Sweep():
+            raise UsageError(
+                "--pairs takes one size, with -b or -e, and no collective, reduction, root or step"
+            )
+        traffic = _traffics(replace(sweep, collectives="send_recv"), sizes, framework, run.ranks)[0]
+        run.tasks = [ScanTask(**vars(common) | {"name": "the scan of pairs"}, traffic=traffic)]
+    else:
+        traffics = _traffics(sweep, sizes, framework, run.ranks)
+        run.tasks = [
+            CallTask(**vars(common), traffic=traffic, barrier=bool(options.barrier)) for traffic in traffics
+        ]
+    return run

@@ -1,4 +1,4 @@
-"""The `shoal` command. Exit codes: 0 fine, 1 the run failed, 2 bad usage or input."""
+"""The `shoal` command. Exit codes: 0 fine, 1 the run failed, 2 bad usage or input, 3 a finding."""
 
 import sys
 from typing import Annotated
@@ -8,10 +8,12 @@ import typer
 from shoal import __version__
 from shoal.cli.bench import bench
 from shoal.cli.doctor import doctor
+from shoal.cli.report import report
 from shoal.errors import ShoalError, UsageError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _app.command()(bench)
+_app.command()(report)
 _app.command()(doctor)
 
 

@@ -1,48 +1,230 @@
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 
-from shoal.errors import ShoalError, UsageError
-from shoal.settings import Launch
+from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
+from shoal.errors import UsageError
+from shoal.launch import Launch
+from shoal.names import is_on, quoted
+
+if TYPE_CHECKING:
+    from shoal.bench._options import Options
+    from shoal.bench._sweep import Sweep
+    from shoal.bench._tasks import Run
+
+_RANKS, _SWEEP, _OTHER, _TIMING = (
+    "Ranks and backends",
+    "Sweeps, with nccl-tests' flags",
+    "Configs and workloads",
+    "Timing",
+)
+
+
+def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+def _is_setting(argument: str) -> bool:
+    return ("=" in argument and "/" not in argument.partition("=")[0]) or (
+        argument.startswith("~") and "/" not in argument
+    )
+
+
+def _config_file(files: list[str], folder: Path | None, name: str | None) -> Path | None:
+    from shoal.bench.config._hydra import find_config
+
+    if len(files) + bool(folder or name) > 1:
+        raise UsageError(
+            f"name one config, as a file or by --config-path and --config-name; {quoted(files[-1])} is one too many"
+        )
+    if folder or name:
+        return find_config(folder or Path(), name or "config")
+    return Path(files[0]) if files else None
+
+
+def _plan(
+    config: Path | None,
+    model: str | None,
+    settings: list[str],
+    sweep: "Sweep",
+    pairs: bool,
+    compute: bool,
+    options: "Options",
+) -> "Run":
+    from shoal.bench._sweep import Sweep, plan_sweep
+    from shoal.bench._workload import plan_workload
+    from shoal.bench.config._plan import plan_config
+
+    kinds = {"a config": config, "--model": model is not None, "a sweep's flags": sweep != Sweep() or pairs}
+    if len(given := [kind for kind, value in kinds.items() if value]) > 1:
+        raise UsageError(f"{' and '.join(given)} do not go together")
+    if compute and model is None:
+        raise UsageError("--compute needs --model; a config has add_mxm_compute")
+    if config:
+        return plan_config(config, settings, options)
+    if model is not None:
+        return plan_workload(
+            model, dict(setting.partition("=")[::2] for setting in settings), options, compute
+        )
+    if settings:
+        raise UsageError(f"{quoted(settings[0])} needs a config or --model")
+    return plan_sweep(sweep, options, pairs)
 
 
 def bench(
-    ranks: Annotated[
-        int | None, typer.Option("-n", "--ranks", min=2, help="Local ranks to start.", show_default="2")
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG.yaml] [KEY=VALUE]...",
+            help="A DLComm config and its overrides, or a model's plan: tp=2 dp=4.",
+        ),
     ] = None,
-    backend: Annotated[str, typer.Option(help="Backends to compare, separated by commas.")] = "shoal,gloo",
+    ranks: Annotated[
+        int | None, _option(_RANKS, "Local ranks to start.", "-n", "--ranks", min=1, max=1 << 24)
+    ] = None,
+    ranks_per_node: Annotated[
+        int | None, _option(_RANKS, "Simulate nodes of this many ranks.", min=1)
+    ] = None,
+    backend: Annotated[
+        str | None, _option(_RANKS, "Backends to compare. Default: shoal,gloo.", metavar="A,B")
+    ] = None,
+    framework: Annotated[str | None, _option(_RANKS, "pytorch or jax.", metavar="NAME")] = None,
+    device: Annotated[
+        str | None, _option(_RANKS, "cpu or gpu. Default: what the backend needs.", metavar="NAME")
+    ] = None,
+    dry_run: Annotated[
+        bool, _option(_RANKS, "Check and print the plan, without ranks or GPUs.", "--dry-run")
+    ] = False,
+    shrink: Annotated[bool, _option(_RANKS, "Fit the run to this machine's CPU.", "--shrink")] = False,
+    least: Annotated[
+        str | None, _option(_SWEEP, "The smallest size.", "-b", "--minbytes", metavar="SIZE")
+    ] = None,
+    most: Annotated[
+        str | None, _option(_SWEEP, "The largest size.", "-e", "--maxbytes", metavar="SIZE")
+    ] = None,
+    factor: Annotated[
+        float | None, _option(_SWEEP, "From one size to the next. Default: 2.", "-f", "--stepfactor")
+    ] = None,
+    step: Annotated[
+        str | None, _option(_SWEEP, "Add this in place of a factor.", "-i", "--stepbytes", metavar="SIZE")
+    ] = None,
+    collective: Annotated[
+        str | None,
+        _option(
+            _SWEEP,
+            "all_reduce (default), all_gather, all_to_all_v, send_recv and others, or all.",
+            "--collective",
+            metavar="A,B",
+        ),
+    ] = None,
+    op: Annotated[
+        str | None, _option(_SWEEP, "sum (default), prod, min, max, avg or all.", "-o", "--op", metavar="A,B")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        _option(_SWEEP, "float32 (default), others or all.", "-d", "--datatype", "--dtype", metavar="A,B"),
+    ] = None,
+    root: Annotated[
+        int, _option(_SWEEP, "Of broadcast, reduce, gather and scatter.", "-r", "--root", min=0)
+    ] = 0,
+    gpus: Annotated[int, typer.Option("-g", "--ngpus", hidden=True)] = 1,
+    pairs: Annotated[
+        bool, _option(_SWEEP, "Scan pairs of ranks for a slow link or rank.", "--pairs")
+    ] = False,
+    config_path: Annotated[
+        Path | None, _option(_OTHER, "The folder of a DLComm config.", metavar="DIR")
+    ] = None,
+    config_name: Annotated[str | None, _option(_OTHER, "Its name. Default: config.", metavar="NAME")] = None,
+    model: Annotated[
+        str | None,
+        _option(
+            _OTHER, "A preset such as llama3-8b, or a Hugging Face config.json.", "--model", metavar="MODEL"
+        ),
+    ] = None,
+    compute: Annotated[bool, _option(_OTHER, "Run the model's matmuls too.", "--compute")] = False,
+    iters: Annotated[
+        int | None, _option(_TIMING, "Timed calls. Default: as many as fit a second.", min=1, max=1_000_000)
+    ] = None,
+    warmup: Annotated[
+        int | None,
+        _option(_TIMING, "Calls before those.", "-w", "--warmup", "--warmup_iters", min=0, max=1_000_000),
+    ] = None,
+    check: Annotated[
+        str | None, _option(_TIMING, "0 turns verification off.", "-c", "--check", metavar="0|1")
+    ] = None,
+    barrier: Annotated[
+        bool | None, _option(_TIMING, "Line the ranks up before every call.", "--barrier/--no-barrier")
+    ] = None,
+    timeout: Annotated[
+        float,
+        _option(
+            _TIMING, "Give a call up after this long. Default: 300.", min=0.1, max=1e6, metavar="SECONDS"
+        ),
+    ] = 300.0,
+    json: Annotated[
+        Path | None, _option(PANEL, "Save the results, after every task.", metavar="FILE")
+    ] = None,
+    html: Html = None,
+    csv: Csv = None,
+    nccl_perf: NcclPerf = None,
+    baseline: Baseline = None,
+    tolerance: Tolerance = 10.0,
 ) -> None:
-    """Time all_reduce from 8 B to 128 MiB on each backend, and check every result.
+    """Measure backends as a job meets them, and check every result.
 
-    Under a launcher such as torchrun it measures the launched ranks.
+    By itself it sweeps all_reduce on shoal and gloo. Under torchrun, srun or mpiexec it uses the launched ranks.
     """
-    from shoal.bench._launch import check_backends, run_as_launched, run_locally
-    from shoal.comm._rendezvous import usable_settings
-    from shoal.report._terminal import sweep_table
+    from shoal.bench._options import Options
+    from shoal.bench._sweep import Sweep
+    from shoal.cli._bench_run import errors_from_rank_0_first, run_and_report, show_plan
 
-    backends = list(dict.fromkeys(name.strip().lower() for name in backend.split(",")))
-    check_backends(backends)
-    usable_settings()
     launch = Launch.from_environment()
-    if launch and launch.size > 1:
-        if ranks not in (None, launch.size):
-            raise UsageError(f"-n {ranks} contradicts the launcher, which started {launch.size} ranks")
-        ranks = launch.size
-        try:
-            measurements = run_as_launched(launch, backends)
-        except ShoalError:
-            raise
-        except RuntimeError as error:  # another backend's
-            raise ShoalError(f"rank {launch.rank}: {error}") from None
-    else:
-        ranks = ranks or 2
-        with Console(stderr=True).status(f"Measuring {' and '.join(backends)} on {ranks} local ranks"):
-            measurements = run_locally(ranks, backends)
-    if not launch or launch.rank == 0:
-        table = sweep_table(measurements, ranks)
-        console = Console()
-        console.width = max(console.width, 30 + 36 * len(backends))  # never cut a figure short
-        console.print(table)
-    if wrong := sorted({name for row in measurements for name in row.wrong}):
-        raise ShoalError(f"wrong results from {' and '.join(wrong)}")
+    if launch and launch.size == 1 and backend != "mpi":
+        launch = None  # as in a batch script or an interactive allocation
+    with errors_from_rank_0_first(launch):
+        if launch and ranks not in (None, launch.size):
+            raise UsageError(
+                f"-n {ranks} contradicts the launcher, which started {launch.size} ranks; iterations are --iters"
+            )
+        if gpus != 1 or not timeout > 0:
+            raise UsageError("-g must be 1, as each GPU has a rank of its own (-n), and --timeout a number")
+        verify = (
+            None if check is None else int(check[:9]) > 0 if check.isdecimal() else is_on(check, "--check")
+        )
+        options = Options(
+            launch.size if launch else ranks,
+            ranks_per_node,
+            backend,
+            framework,
+            device,
+            iters,
+            warmup,
+            verify,
+            barrier,
+            shrink,
+        )
+        settings = list(filter(_is_setting, arguments or []))
+        config = _config_file(
+            [name for name in arguments or [] if name not in settings], config_path, config_name
+        )
+        run = _plan(
+            config,
+            model,
+            settings,
+            Sweep(least, most, factor, step, collective, op, dtype, root),
+            pairs,
+            compute,
+            options,
+        )
+        run.timeout = timeout
+        if dry_run:
+            show_plan(run, launch)
+        else:
+            run_and_report(
+                run,
+                launch,
+                json,
+                Outputs(html, csv, nccl_perf, baseline or [], tolerance),
+                [config] if config else [],
+            )

@@ -8,7 +8,8 @@ import typer
 
 from shoal import __version__
 from shoal.errors import ShoalError, UsageError
-from shoal.settings import Launch, Settings, replaces_gloo
+from shoal.launch import Launch
+from shoal.settings import Settings, replaces_gloo
 
 
 def _versions() -> str:

@@ -8,7 +8,7 @@ from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.comm._store import Store, launcher_store
 from shoal.errors import UsageError
-from shoal.settings import Launch
+from shoal.launch import Launch
 
 
 class Communicator(_core.Group):

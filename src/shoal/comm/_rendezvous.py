@@ -49,6 +49,10 @@ def _introduction(rendezvous: str | None) -> Card:
     card: Card = {
         "protocol": _core.PROTOCOL_VERSION,
         "transport": settings.transport,
+        "algorithms": "; ".join(
+            ", ".join(map("=".join, level.items())) or "default"
+            for level in (settings.scale_up, settings.scale_out)
+        ),
         "host_id": settings.host_id,
         "where": f"{socket.gethostname()}, pid {os.getpid()}",
         "cores": Cores.of_this_process(),
@@ -64,6 +68,7 @@ def _check_agreement(cards: list[Card], numbers: Sequence[int]) -> None:
     remedies = {
         "protocol": "install the same version of Shoal everywhere",
         "transport": "set SHOAL_TRANSPORT alike on all ranks",
+        "algorithms": "set SHOAL_SCALE_UP and SHOAL_SCALE_OUT alike on all ranks",
     }
     for field, remedy in remedies.items():
         for number, card in zip(numbers, cards, strict=True):
@@ -140,12 +145,17 @@ def join(
     if crowded:
         _core.stop_spinning()
     paths = Paths(dict(links), interface, len(set(hosts)), crowded)
-    if Settings.from_environment().debug:
+    settings = Settings.from_environment()
+    if settings.debug:
         sys.stderr.write(
             "".join(f'shoal: rank {numbers[rank]}, group "{name}": {line}\n' for line in paths.describe())
         )
 
     _core.Group.__init__(group, int(meeting.epoch, 16), name, rank, members, timeout, raw)
+    for operation in settings.scale_up | settings.scale_out:
+        group._wish(
+            operation, *(level.get(operation, "default") for level in (settings.scale_up, settings.scale_out))
+        )
     # Connects the neighbours that pass on word of trouble, and keeps the store's host until all have read it.
     try:
         group.barrier()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
-from shoal.errors import PeerError, UsageError
-from shoal.settings import Launch
+from shoal.errors import PeerError
+from shoal.launch import Launch
 
 
 class Store(Protocol):
@@ -72,18 +72,21 @@ def rendezvous_host(store: object) -> str | None:
 
 
 def launcher_store(launch: Launch, timeout: float) -> Any:
-    """The c10d store at MASTER_ADDR and MASTER_PORT."""
-    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
-        raise UsageError("set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, or use torchrun")
+    """The job's c10d store, which torchrun or else rank 0 serves."""
+    host, port = launch.meeting_point()
     from torch.distributed import rendezvous
 
+    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     try:
-        return next(
-            rendezvous("env://", launch.rank, launch.size, timeout=timedelta(seconds=min(timeout, 1e6)))
-        )[0]
+        return next(rendezvous(url, launch.rank, launch.size, timeout=timedelta(seconds=min(timeout, 1e6))))[
+            0
+        ]
     except (RuntimeError, ValueError) as error:
-        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        cause = str(error).partition("\n")[0]
-        raise PeerError(
-            f"the ranks did not meet at {where}; check MASTER_ADDR, MASTER_PORT and the firewall. {cause}"
-        ) from None
+        raise did_not_meet(host, port, error) from None
+
+
+def did_not_meet(host: str, port: int, error: Exception) -> PeerError:
+    cause = str(error).partition("\n")[0]
+    return PeerError(
+        f"the ranks did not meet at {host}:{port}; check MASTER_ADDR, MASTER_PORT and the firewall. {cause}"
+    )

@@ -1,32 +1,50 @@
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+"""Lays tables out as text. A figure is never cut or wrapped, however narrow the terminal."""
 
-from rich import box
-from rich.table import Table
+from collections.abc import Iterator
 
-from shoal.ops import bus_bandwidth
-from shoal.units import format_seconds, format_size
+from rich.cells import cell_len
 
-if TYPE_CHECKING:
-    from shoal.bench._sweep import Measurement
+from shoal.names import printable
+from shoal.report._tables import Table, all_tables, environment_facts, problems, seconds, setup_line
+from shoal.results._compare import describe
+from shoal.results._model import Results
 
 
-def sweep_table(measurements: Sequence["Measurement"], ranks: int) -> Table:
-    """Each speed-up is of the first backend over another."""
-    first, *others = backends = list(measurements[0].seconds)
-    table = Table(
-        title=f"all_reduce, float32, {ranks} ranks (median per call)",
-        box=box.SIMPLE_HEAD,
-        title_justify="left",
-    )
-    headers = [f"{name}\n{column}" for name in backends for column in ("latency", "bus GB/s")]
-    for header in ("size", *headers, *(f"{first}\nvs {name}" for name in others), "result"):
-        table.add_column(header, justify="right", no_wrap=True)
-    for row in measurements:
-        cells = [format_size(row.nbytes)]
-        for seconds in row.seconds.values():
-            bandwidth = bus_bandwidth("all_reduce", row.nbytes, ranks, seconds)
-            cells += [format_seconds(seconds), f"{bandwidth / 1e9:.3f}"]
-        cells += [f"{row.seconds[name] / row.seconds[first]:.3g}x" for name in others]
-        table.add_row(*cells, f"[red]WRONG: {', '.join(row.wrong)}" if row.wrong else "correct")
-    return table
+def table_lines(table: Table) -> Iterator[str]:
+    names = [["", *name.split("\n")][-2:] for name in table.header]
+    header = [row for row in zip(*names, strict=True) if any(row)]
+    rows = [list(map(printable, row)) for row in (*header, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    if table.title:
+        yield table.title
+    for number, row in enumerate(rows, 1):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = (
+            cell + gap if index < table.text_columns else gap + cell
+            for index, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        )
+        yield "  " + "  ".join(cells).rstrip()
+        if number == len(header):
+            yield "  " + "-" * (sum(widths) + 2 * len(widths) - 2)
+    yield from (f"  {line}" for line in table.footer)
+    yield ""
+
+
+def _details(results: Results) -> Iterator[str]:
+    yield from (f"{name}: {text}" for name, text in environment_facts(results).items())
+    for row in results.measurements:
+        if row.timing:
+            yield f"iterations of {describe(row)}: {', '.join(map(seconds, row.timing.samples_seconds[:100]))}"
+
+
+def results_lines(results: Results, detailed: bool = False) -> Iterator[str]:
+    for table in all_tables(results, detailed):
+        yield from table_lines(table)
+    if detailed:
+        yield from _details(results)
+    yield from filter(None, [setup_line(results)])
+    yield from problems(results)
+
+
+def as_text(lines: Iterator[str]) -> str:
+    return "".join(printable(line) + "\n" for line in lines)

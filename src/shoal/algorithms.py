@@ -1,0 +1,44 @@
+"""Which of Shoal's algorithms can be chosen, within a host (scale-up) and between hosts (scale-out)."""
+
+from typing import Literal
+
+from shoal.errors import UsageError
+from shoal.names import Names
+from shoal.ops import OPERATIONS
+
+Level = Literal["up", "out"]
+VARIABLES: dict[Level, str] = {"up": "SHOAL_SCALE_UP", "out": "SHOAL_SCALE_OUT"}
+
+_CHOICES: dict[str, dict[Level, tuple[str, ...]]] = {
+    "all_reduce": {
+        "up": ("direct", "scatter", "ring"),
+        "out": ("direct", "scatter", "ring", "recursive_doubling"),
+    },
+    "reduce": {"up": ("direct",), "out": ("tree", "ring")},
+    "broadcast": {"up": ("direct", "tree", "ring"), "out": ("direct", "tree", "ring")},
+    "all_gather": {"up": ("direct", "ring", "bruck"), "out": ("direct", "ring", "bruck")},
+    "reduce_scatter": {"up": ("direct", "ring"), "out": ("direct", "ring", "all_reduce")},
+    "gather": {"up": ("direct",), "out": ("direct",)},
+    "scatter": {"up": ("direct",), "out": ("direct",)},
+    "all_to_all": {"up": ("direct",), "out": ("direct",)},
+    "barrier": {"up": ("direct",), "out": ("recursive_doubling",)},
+}
+COLLECTIVES = Names(_CHOICES, bcast="broadcast", all_to_all_v="all_to_all")
+
+
+def algorithms_of(operation: str, level: Level) -> Names:
+    """The other spellings are oneCCL's names for the same ways."""
+    choices = _CHOICES[operation][level]
+    return Names(("default", *choices), topo="default", naive="direct", flat="direct", nreduce="scatter")
+
+
+def parse_choices(text: str, level: Level) -> dict[str, str]:
+    """From `all_reduce=ring,broadcast=tree`."""
+    variable, choices = VARIABLES[level], {}
+    for entry in filter(str.strip, text.replace(";", ",").split(",")):
+        name, equals, algorithm = entry.replace(":", "=").partition("=")
+        if not equals:
+            raise UsageError(f"{variable}={text} is not valid; name the operation too, as in all_reduce=ring")
+        operation = COLLECTIVES.get(OPERATIONS.find(name) or name, variable)
+        choices[operation] = algorithms_of(operation, level).get(algorithm, f"{variable}, for {operation}")
+    return {operation: name for operation, name in sorted(choices.items()) if name != "default"}

@@ -1,0 +1,118 @@
+"""How much memory a task takes on a rank, and how much there is."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from shoal.bench._tasks import CallTask, ScanTask, StepTask, Task, Traffic
+from shoal.bench._workload import MATMUL_COLUMNS, steps_of, traffic_of
+from shoal.errors import UsageError
+from shoal.units import MIB, format_size
+from shoal.workloads._actions import Action, Start, Transfer, Wait
+
+MOST_CALLS_IN_A_ROUND = 32
+# Of the process, besides what it shares with the others of its host.
+PROCESS_BYTES = 96 * MIB
+_ROUND_BYTES = {"cpu": 8 * MIB, "gpu": 256 * MIB}
+
+
+def calls_in_a_round(task: CallTask) -> int:
+    """A checked call needs buffers of its own, so large ones cannot run back to back."""
+    if task.barrier:
+        return 1
+    fitting = (
+        _ROUND_BYTES[task.device] // max(task.traffic.size_bytes, 1) if task.verify else MOST_CALLS_IN_A_ROUND
+    )
+    return min(max(fitting, 1), MOST_CALLS_IN_A_ROUND, task.iterations or MOST_CALLS_IN_A_ROUND)
+
+
+def buffer_bytes(traffic: Traffic, ranks: int) -> int:
+    """On the rank that needs most."""
+    size = traffic.size_bytes
+    if traffic.operation == "send_recv":
+        return size * (len(traffic.send_to) + len(traffic.receive_from))
+    if traffic.operation in ("all_gather", "reduce_scatter", "gather", "scatter"):
+        return size + size // ranks
+    return size * {"all_to_all": 2, "all_to_all_v": 3}.get(traffic.operation, 1)
+
+
+def _most_at_once(actions: list[Action]) -> Counter[Transfer]:
+    running: Counter[Transfer] = Counter()
+    most: Counter[Transfer] = Counter()
+    for action in actions:
+        if isinstance(action, Wait):
+            running[action.start.transfer] -= 1
+        elif isinstance(action, Start | Transfer):
+            transfer = action.transfer if isinstance(action, Start) else action
+            most[transfer] = max(most[transfer], running[transfer] + 1)
+            running[transfer] += isinstance(action, Start)
+    return most
+
+
+def _step_bytes(task: StepTask) -> int:
+    plan, hidden = task.workload.plan, task.workload.model.hidden
+    groups = plan.groups()
+    matmul = (
+        4 * ((plan.tokens + MATMUL_COLUMNS) * hidden + plan.tokens * MATMUL_COLUMNS) if task.compute else 0
+    )
+    return matmul + max(
+        sum(
+            count * buffer_bytes(traffic_of(transfer), groups[transfer.group].size)
+            for transfer, count in most.items()
+        )
+        for most in map(_most_at_once, steps_of(task.workload))
+    )
+
+
+def bytes_per_rank(task: Task) -> int:
+    """The buffers. A library's own scratch memory is not known."""
+    if isinstance(task, StepTask):
+        return _step_bytes(task)
+    if isinstance(task, ScanTask):
+        return buffer_bytes(task.traffic, 2) * scan_calls(task)
+    assert isinstance(task, CallTask)
+    copies = calls_in_a_round(task) if task.verify else 1
+    # JAX has arrays of its own, and its results are never in place.
+    return buffer_bytes(task.traffic, task.placement.size) * copies * (4 if task.framework == "jax" else 1)
+
+
+def scan_calls(task: ScanTask) -> int:
+    return min(task.iterations or 5, MOST_CALLS_IN_A_ROUND)
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents) if controllers in ("", "memory") else ():
+                with suppress(OSError, ValueError):  # "max", or no such file
+                    name = "memory.limit_in_bytes" if controllers else "memory.max"
+                    free = min(free, int(Path("/sys/fs/cgroup", controllers, group, name).read_text()))
+    return int(free)
+
+
+def _refusal(task: Task, need: str, free: int, where: str) -> UsageError:
+    remedy = "fewer layers=, " if isinstance(task, StepTask) else "a smaller size, "
+    return UsageError(
+        f"{task} needs {need} of memory, and {format_size(free)} is free {where}; try {remedy}fewer ranks or --shrink"
+    )
+
+
+def check_host_memory(tasks: Sequence[Task], ranks: int, where: str, process_bytes: int = 0) -> None:
+    """For the `ranks` that share this host."""
+    free = free_host_bytes()
+    for task in tasks:
+        on_host = task.device == "cpu" or task.framework == "jax" or getattr(task, "from_host", False)
+        busy = min(ranks, task.placement.size * task.placement.groups)
+        if (need := on_host * busy * bytes_per_rank(task) + ranks * process_bytes) > free:
+            raise _refusal(task, f"{format_size(need)} ({ranks} ranks)", free, where)
+
+
+def check_device_memory(task: Task, free: int, where: str) -> None:
+    if (need := bytes_per_rank(task)) > free:
+        raise _refusal(task, format_size(need), free, where)

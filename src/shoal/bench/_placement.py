@@ -1,0 +1,96 @@
+"""Which ranks form the groups of a task."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from shoal.workloads._plan import Strided
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: list[list[int]]  # each node's ranks, by lowest rank
+    names: list[str]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(len, self.nodes))
+
+    @cached_property
+    def node_of(self) -> list[int]:
+        nodes = [0] * self.size
+        for node, ranks in enumerate(self.nodes):
+            for rank in ranks:
+                nodes[rank] = node
+        return nodes
+
+    def local_index(self, rank: int) -> int:
+        return self.nodes[self.node_of[rank]].index(rank)
+
+
+@dataclass(frozen=True)
+class AllRanks:
+    """Every rank, in groups with a regular stride."""
+
+    name: str
+    groups: int
+    pattern: Strided
+
+    @classmethod
+    def together(cls, ranks: int) -> "AllRanks":
+        return cls("", 1, Strided(1, ranks))
+
+    @property
+    def size(self) -> int:
+        return self.pattern.size
+
+    def members(self, rank: int, topology: Topology) -> list[int]:
+        return self.pattern.members(rank)
+
+    def device_id(self, rank: int, topology: Topology) -> int | None:
+        return None
+
+    def shortfall(self, topology: Topology) -> str:
+        return ""
+
+
+@dataclass(frozen=True)
+class OnNodes:
+    """DLComm's groups, over the first ranks of the first nodes."""
+
+    name: str  # flatview, within_node or across_node
+    nodes: int
+    device_ids: tuple[int, ...]
+
+    @property
+    def groups(self) -> int:
+        return {"flatview": 1, "within_node": self.nodes, "across_node": len(self.device_ids)}[self.name]
+
+    @property
+    def size(self) -> int:
+        return self.nodes * len(self.device_ids) // self.groups
+
+    def members(self, rank: int, topology: Topology) -> list[int]:
+        """Empty for a rank that takes no part."""
+        node, index, per_node = topology.node_of[rank], topology.local_index(rank), len(self.device_ids)
+        if node >= self.nodes or index >= per_node:
+            return []
+        if self.name == "within_node":
+            return topology.nodes[node][:per_node]
+        positions = slice(index, index + 1) if self.name == "across_node" else slice(per_node)
+        return sorted(member for ranks in topology.nodes[: self.nodes] for member in ranks[positions])
+
+    def device_id(self, rank: int, topology: Topology) -> int | None:
+        index = topology.local_index(rank)
+        return self.device_ids[index] if index < len(self.device_ids) else None
+
+    def shortfall(self, topology: Topology) -> str:
+        fewest = min(map(len, topology.nodes[: self.nodes]))
+        if len(topology.nodes) >= self.nodes and fewest >= len(self.device_ids):
+            return ""
+        return (
+            f"it needs {self.nodes} x {len(self.device_ids)} (nodes x ranks), and the job has "
+            f"{len(topology.nodes)} x {fewest}; start more ranks, simulate nodes with --ranks-per-node, or use --shrink"
+        )
+
+
+Placement = AllRanks | OnNodes

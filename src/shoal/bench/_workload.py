@@ -1,0 +1,83 @@
+"""Turns a model and its plan into tasks: each kind of call by itself, and then the whole step."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+from shoal.bench._libraries import check_target
+from shoal.bench._options import Options
+from shoal.bench._placement import AllRanks
+from shoal.bench._shrink import shrink_target, shrink_workload
+from shoal.bench._tasks import MOST_RANKS, CallTask, Run, StepTask, Task, Traffic
+from shoal.errors import UsageError
+from shoal.workloads._actions import Action, Transfer, transfers_in
+from shoal.workloads._hugging_face import find_model
+from shoal.workloads._plan import Workload, make_workload
+from shoal.workloads._step import derive_step
+
+MATMUL_COLUMNS = 1024
+
+
+@lru_cache(maxsize=1)
+def steps_of(workload: Workload) -> list[list[Action]]:
+    """By pipeline stage."""
+    return [derive_step(workload, stage) for stage in range(workload.plan.pp)]
+
+
+def traffic_of(transfer: Transfer) -> Traffic:
+    return Traffic(
+        transfer.operation,
+        transfer.dtype,
+        transfer.size_bytes,
+        transfer.reduction,
+        send_to=transfer.send_to,
+        receive_from=transfer.receive_from,
+    )
+
+
+def by_itself(transfer: Transfer) -> Traffic:
+    """A send is measured as a shift round its group, in which every rank takes part."""
+    return replace(traffic_of(transfer), send_to=(1,), receive_from=(-1,))
+
+
+def plan_workload(model: str, settings: Mapping[str, str], options: Options, compute: bool) -> Run:
+    framework, backends, device = options.target()
+    if framework != "pytorch":
+        raise UsageError("a workload runs on pytorch only")
+    notes: list[str] = []
+    workload = make_workload(find_model(model), settings, None if options.shrink else options.ranks)
+    if options.shrink:
+        framework, backends, device = shrink_target(framework, backends, device, notes)
+        workload = shrink_workload(workload, options.ranks, notes)
+    check_target(framework, backends, device)
+    plan = workload.plan
+    if not 2 <= plan.ranks <= MOST_RANKS:
+        raise UsageError(
+            f"a workload needs from 2 to {MOST_RANKS} ranks, and dp x tp x pp x cp is {plan.ranks}"
+        )
+    placements = {
+        name: AllRanks(name, plan.ranks // group.size, group) for name, group in plan.groups().items()
+    }
+    transfers = dict.fromkeys(transfer for step in steps_of(workload) for transfer in transfers_in(step))
+    if not transfers:
+        raise UsageError(f"{workload} has no communication; give it tp, pp or ep")
+    common = Task(
+        name=str(workload),
+        backends=backends,
+        device=device,
+        placement=AllRanks.together(plan.ranks),
+        iterations=options.iterations,
+        warmup=options.warmup,
+        verify=options.verify is not False,
+    )
+    tasks: list[Task] = [
+        CallTask(
+            **vars(common) | {"name": group, "placement": placements[group]},
+            traffic=traffic,
+            barrier=bool(options.barrier),
+        )
+        for group, traffic in dict.fromkeys((transfer.group, by_itself(transfer)) for transfer in transfers)
+    ]
+    tasks.sort(key=lambda task: task.name)
+    tasks.append(StepTask(**vars(common), workload=workload, compute=compute))
+    return Run(tasks, plan.ranks, options.ranks_per_node, notes=notes)

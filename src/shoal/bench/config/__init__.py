@@ -1,0 +1,1 @@
+"""Reads DLComm's configs."""

@@ -1,0 +1,183 @@
+"""One rank's buffers for some calls of one kind: fills them, poisons the outputs, and checks what came.
+
+A block repeats a `tile` of PERIOD elements, so that filling and checking run at the speed of memory and need no
+second buffer. PERIOD is prime, so a piece that lands in the wrong place is all but never in step with it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal.bench._tasks import Traffic
+from shoal.bench.ranks._patterns import BITS, POISON, Reduced, mixed, moved
+from shoal.ops import ELEMENT_BYTES, REDUCING
+from shoal.units import MIB
+
+PERIOD = 1021
+_MOST_KEYS = 1 << 17
+_MOST_COMPARED = 4 * MIB
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """Equally long blocks, as (copy, block, element), and whose each is."""
+
+    bits: Tensor
+    sources: Sequence[int]
+    destinations: Sequence[int]
+
+    def in_parts(self) -> Iterator["_Blocks"]:
+        copies, blocks, length = self.bits.shape
+        step = max(_MOST_KEYS // (copies * min(length, PERIOD) or 1), 1)
+        for first in range(0, blocks if length else 0, step):
+            part = slice(first, first + step)
+            yield _Blocks(
+                self.bits[:, part],
+                *(ranks[part] if len(ranks) > 1 else ranks for ranks in (self.sources, self.destinations)),
+            )
+
+
+def _against(bits: Tensor, tile: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Pieces of the blocks as (copy, block, period, element), each with its start and its tile."""
+    copies, blocks, length = bits.shape
+    whole = length - length % PERIOD
+    step = max(_MOST_COMPARED // (copies * blocks * PERIOD), 1) * PERIOD
+    for start in range(0, whole, step):
+        yield start, bits[..., start : min(start + step, whole)].unflatten(2, (-1, PERIOD)), tile.unsqueeze(2)
+    if whole < length:
+        yield whole, bits[..., whole:].unsqueeze(2), tile[..., : length - whole].unsqueeze(2)
+
+
+def _are_equal(got: Tensor, expected: Tensor) -> bool:
+    """On a CPU, NumPy compares several times faster than torch."""
+    return bool((got.numpy() == expected.numpy()).all() if got.is_cpu else (got == expected).all())
+
+
+class Buffers:
+    """`inputs` and `outputs` have a flat tensor for each of `copies` calls. A call in place has only outputs."""
+
+    def __init__(
+        self, traffic: Traffic, rank: int, ranks: int, seed: int, copies: int, device: torch.device
+    ) -> None:
+        self.traffic, self.rank, self.ranks, self.device = traffic, rank, ranks, device
+        self._seed, self._copies = seed, copies
+        self._dtype: torch.dtype = getattr(torch, traffic.dtype)
+        self._width = ELEMENT_BYTES[traffic.dtype]
+        self._reduced = (
+            Reduced(traffic.reduction, self._dtype, ranks) if traffic.operation in REDUCING else None
+        )
+        self._expected_iteration = 0
+        self.input_splits: list[int] = []
+        self._filled: list[_Blocks] = []
+        self._checked: list[_Blocks] = []
+        self._input_bits = self._output_bits = self._allocate(0)
+        if traffic.operation != "barrier":
+            self._lay_out()
+        self.inputs = list(self._input_bits.view(self._dtype))
+        self.outputs = list(self._output_bits.view(self._dtype))
+
+    def _allocate(self, elements: int) -> Tensor:
+        # Every copy starts on a boundary, as a tensor of its own would.
+        padded = elements + -elements % (512 // self._width)
+        return torch.empty(self._copies, padded or 1, dtype=BITS[self._width], device=self.device)[
+            :, :elements
+        ]
+
+    def _blocks(
+        self, sources: Sequence[int], destinations: Sequence[int], length: int
+    ) -> tuple[Tensor, list[_Blocks]]:
+        count = len(sources) * len(destinations)
+        bits = self._allocate(count * length)
+        return bits, [_Blocks(bits.unflatten(1, (count, length)), sources, destinations)] if count else []
+
+    def _lay_out(self) -> None:
+        traffic, me, everyone, anyone = self.traffic, [self.rank], range(self.ranks), [-1]
+        operation, block, root = traffic.operation, traffic.block(self.ranks), [traffic.root]
+        is_root = self.rank == traffic.root
+        if operation in ("all_reduce", "reduce", "broadcast"):
+            self._output_bits, whole = self._blocks(root, anyone, block)
+            self._filled = whole if is_root or operation != "broadcast" else []
+            self._checked = whole if is_root or operation != "reduce" else []
+            return
+        send_to, receive_from = (
+            [(self.rank + step) % self.ranks for step in steps]
+            for steps in (traffic.send_to, traffic.receive_from)
+        )
+        sides: dict[
+            str, tuple[Sequence[int], ...]
+        ] = {  # an input's sources and destinations, then an output's
+            "all_gather": (me, anyone, everyone, anyone),
+            "gather": (me, anyone, everyone if is_root else [], anyone),
+            "reduce_scatter": (anyone, everyone, anyone, me),
+            "scatter": (me, everyone if is_root else [], root, me),
+            "all_to_all": (me, everyone, everyone, me),
+            "all_to_all_v": (me, [], everyone, me),
+            "send_recv": (me, send_to, receive_from, me),
+        }
+        senders, addressees, sources, destinations = sides[operation]
+        self._input_bits, self._filled = self._blocks(senders, addressees, block)
+        if operation == "all_to_all_v":
+            starts = [traffic.uneven_start(rank, self.ranks) for rank in range(self.ranks + 1)]
+            self.input_splits = [starts[rank + 1] - starts[rank] for rank in everyone]
+            self._input_bits = self._allocate(traffic.elements)
+            pieces = self._input_bits.unsqueeze(1).split(self.input_splits, 2)
+            self._filled = [_Blocks(piece, me, [rank]) for rank, piece in enumerate(pieces)]
+            block = self.input_splits[self.rank]
+        self._output_bits, self._checked = self._blocks(sources, destinations, block)
+
+    def _keys(self, blocks: _Blocks, iteration: int) -> tuple[Tensor, Tensor]:
+        """A tile of keys for each block, and of turns."""
+        iterations = torch.arange(iteration, iteration + self._copies, device=self.device).view(-1, 1, 1)
+        positions = torch.arange(min(blocks.bits.shape[2], PERIOD), device=self.device)
+        sources, destinations = (
+            torch.tensor(ranks, device=self.device).view(-1, 1)
+            for ranks in (blocks.sources, blocks.destinations)
+        )
+        of_blocks = mixed(mixed(destinations, self._seed), sources)
+        return mixed(mixed(of_blocks, iterations), positions), (of_blocks >> 8) + iterations + positions
+
+    def fill(self, iteration: int, expected_iteration: int | None = None) -> None:
+        """The copies are iterations from `iteration` on. What is received may belong to other ones."""
+        self._expected_iteration = iteration if expected_iteration is None else expected_iteration
+        if self._checked and self._checked is not self._filled:
+            self._output_bits.fill_(POISON)
+        for blocks in (part for whole in self._filled for part in whole.in_parts()):
+            keys, turns = self._keys(blocks, iteration)
+            tile = self._reduced.input(keys, turns, self.rank) if self._reduced else moved(keys, self._width)
+            for _, piece, values in _against(blocks.bits, tile):
+                piece.copy_(values)
+
+    def clear(self) -> None:
+        """For calls that are not checked: sums of zeros never overflow."""
+        self._input_bits.zero_()
+        self._output_bits.zero_()
+
+    def sent(self) -> Tensor:
+        """The bytes that the first call reads."""
+        return (self._input_bits if self._input_bits.numel() else self._output_bits)[0].view(torch.uint8)
+
+    def first_error(self, calls: int | None = None) -> str:
+        """Empty if the results of the first `calls` are right."""
+        for blocks in (part for whole in self._checked for part in whole.in_parts()):
+            keys, _ = self._keys(blocks, self._expected_iteration)
+            tile = self._reduced.result(keys) if self._reduced else moved(keys, self._width)
+            for start, got, expected in _against(blocks.bits[:calls], tile[:calls]):
+                if _are_equal(got, expected):
+                    continue
+                rounding = self._reduced if self._reduced and not self._reduced.is_exact else None
+                right = rounding.is_near(got, expected) if rounding else got == expected
+                if not right.all():
+                    return self._describe(blocks, start, got, expected.expand_as(got), right)
+        return ""
+
+    def _describe(self, blocks: _Blocks, start: int, got: Tensor, expected: Tensor, right: Tensor) -> str:
+        first = right.flatten().to(torch.uint8).argmin()
+        place = tuple(int(index) for index in torch.unravel_index(first, right.shape))
+        _, block, period, offset = place
+        value, wanted = (side[place].view(self._dtype).item() for side in (got, expected))
+        source = blocks.sources[block if len(blocks.sources) > 1 else 0]
+        whose = "" if self._reduced else f" from the group's rank {source}"
+        found = "was never written" if int(got[place]) == POISON else f"is {value:.17g}"
+        return f"element {start + period * PERIOD + offset}{whose} {found}, and should be {wanted:.17g}"

@@ -1,0 +1,151 @@
+"""Calls through JAX, with a process for each device. The buffers stay on the host, for filling and checking."""
+
+import socket
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from shoal.bench._tasks import Task, Traffic
+from shoal.bench.ranks._buffers import Buffers
+from shoal.bench.ranks._control import Control
+from shoal.bench.ranks._driver import Calls
+from shoal.bench.ranks._patterns import BITS
+from shoal.errors import UsageError
+
+_AXIS = "ranks"
+_SPLIT = PartitionSpec(_AXIS)
+
+
+def _collective(traffic: Traffic) -> Any:
+    reductions = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin, "avg": jax.lax.pmean}
+    return {
+        "all_reduce": partial(reductions[traffic.reduction or "sum"], axis_name=_AXIS),
+        "all_gather": partial(jax.lax.all_gather, axis_name=_AXIS, tiled=True),
+        "reduce_scatter": partial(jax.lax.psum_scatter, axis_name=_AXIS, tiled=True),
+        "all_to_all": partial(jax.lax.all_to_all, axis_name=_AXIS, split_axis=0, concat_axis=0, tiled=True),
+    }[traffic.operation]
+
+
+def _on_host(tensor: torch.Tensor, dtype: str) -> Any:
+    return tensor.view(BITS[tensor.element_size()]).numpy().view(jax.numpy.dtype(dtype))
+
+
+@dataclass
+class _Group:
+    mesh: Mesh
+
+    def spread(self, own: Any) -> Any:
+        """An array of which this rank's part is a copy of `own`."""
+        shape = (len(own) * self.mesh.size,)
+        part = jax.device_put(own.copy(), jax.local_devices()[0])
+        return jax.make_array_from_single_device_arrays(
+            shape, NamedSharding(self.mesh, _SPLIT), [part]
+        ).block_until_ready()
+
+    def compile(self, collective: Any, *arguments: Any) -> Any:
+        """The last argument is donated to hold the result, so that a call allocates none."""
+        mapped = jax.shard_map(
+            lambda *parts: collective(parts[0]),
+            mesh=self.mesh,
+            in_specs=_SPLIT,
+            out_specs=_SPLIT,
+            check_vma=False,
+        )
+        return (
+            jax.jit(mapped, donate_argnums=len(arguments) - 1, keep_unused=True).lower(*arguments).compile()
+        )
+
+
+class _Bound:
+    def __init__(self, group: _Group, buffers: Buffers) -> None:
+        dtype, self._group = buffers.traffic.dtype, group
+        sides = (
+            [buffers.outputs]
+            if buffers.traffic.operation == "all_reduce"
+            else [buffers.inputs, buffers.outputs]
+        )
+        self._host = [[_on_host(tensor, dtype) for tensor in pair] for pair in zip(*sides, strict=True)]
+        self.upload()
+        self._function = group.compile(_collective(buffers.traffic), *self._arrays[0])
+        self._token = group.spread(np.zeros(1, np.int32))
+        self._sum = group.compile(partial(jax.lax.psum, axis_name=_AXIS), self._token)
+
+    def upload(self) -> None:
+        self._arrays = [list(map(self._group.spread, arguments)) for arguments in self._host]
+
+    def call(self, copy: int) -> None:
+        arrays = self._arrays[copy]
+        arrays[-1] = self._function(*arrays).block_until_ready()
+
+    def barrier(self) -> None:
+        self._token = self._sum(self._token).block_until_ready()
+
+    def download(self) -> None:
+        for host, arrays in zip(self._host, self._arrays, strict=True):
+            host[-1][:] = np.asarray(arrays[-1].addressable_data(0))
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class JaxDriver:
+    def __init__(self, control: Control, task: Task, device_id: int, host: str, timeout: float) -> None:
+        """`host` is rank 0's. All ranks make one, before JAX is used for anything else."""
+        if task.device == "cpu":
+            jax.config.update("jax_platforms", "cpu")
+            jax.config.update("jax_cpu_collectives_implementation", task.backends[0])
+        jax.config.update("jax_enable_x64", True)
+        is_local = host == "127.0.0.1"
+        port = control.broadcast(_free_port(host if is_local else "") if control.rank == 0 else 0)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        jax.distributed.initialize(
+            address,
+            control.size,
+            control.rank,
+            local_device_ids=None if task.device == "cpu" else [device_id],
+            cluster_detection_method="deactivate",
+            initialization_timeout=max(int(timeout), 1),
+            coordinator_bind_address=address if is_local else None,
+        )
+        if task.device == "gpu" and jax.default_backend() == "cpu":
+            raise UsageError("JAX sees no GPU; use --device cpu or --shrink")
+        self._devices = {device.process_index: device for device in reversed(jax.devices())}
+
+    def device(self, task: Task, device_id: int | None, local_index: int) -> torch.device:
+        return torch.device("cpu")
+
+    def device_name(self, device: torch.device) -> str:
+        return str(jax.local_devices()[0].device_kind)
+
+    def open(self, backend: str, layout: object, members: list[int], device: torch.device) -> object:
+        return (
+            _Group(Mesh(np.array([self._devices[rank] for rank in members]), (_AXIS,))) if members else None
+        )
+
+    def bind(self, group: Any, buffers: Buffers) -> Calls:
+        bound = _Bound(group, buffers)
+        return Calls(
+            [partial(bound.call, copy) for copy in range(len(buffers.outputs))],
+            bound.barrier,
+            bound.upload,
+            bound.download,
+        )
+
+    def algorithm(self, group: object, operation: str) -> str:
+        return ""
+
+    def abandon(self) -> None:
+        """JAX has no groups to drop."""
+
+    def begin_anew(self) -> None:
+        pass
+
+    def close(self) -> None:
+        jax.distributed.shutdown()

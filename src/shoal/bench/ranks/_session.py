@@ -1,0 +1,93 @@
+"""A rank's place in the run, and how all ranks get through a step together or give it up together."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+
+from shoal.bench._placement import Placement, Topology
+from shoal.bench._tasks import Task
+from shoal.bench.ranks._control import Control
+from shoal.bench.ranks._driver import Driver
+from shoal.names import printable
+
+T = TypeVar("T")
+
+
+class Trouble(Exception):
+    """Raised on all ranks when one had an error. The groups are gone, and the run can go on."""
+
+
+def _first_line(error: Exception) -> str:
+    return printable(str(error).strip().partition("\n")[0][:400]) or type(error).__name__
+
+
+@dataclass
+class Session:
+    control: Control
+    topology: Topology
+    driver: Driver
+    new_library_output: Callable[[], str] = str
+    serial: int = 0  # of the task
+    # The median of each call measured so far, on rank 0, by backend, group and traffic.
+    medians: dict[object, float] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return self.control.rank
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs `work`, and waits until every rank has."""
+        failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = [time.time(), f"rank {self.rank}: {_first_line(error)}"]
+        if failure:
+            self.driver.abandon()
+        if not self.control.any(failure is not None):
+            return result
+        self.driver.abandon()
+        self.driver.begin_anew()
+        # Later errors are those of ranks that waited for the first.
+        first = self.control.agree(failure, lambda one, other: min(filter(None, (one, other)), default=None))
+        assert first
+        raise Trouble(first[1])
+
+    def seed(self, members: list[int]) -> int:
+        """Differs between tasks, and between groups that run side by side."""
+        return zlib.crc32(f"{self.serial}/{members[0]}".encode())
+
+    def device(self, task: Task, placement: Placement) -> torch.device:
+        return self.driver.device(
+            task, placement.device_id(self.rank, self.topology), self.topology.local_index(self.rank)
+        )
+
+    def host_of(self, rank: int) -> str:
+        return self.topology.names[self.topology.node_of[rank]]
+
+    @contextmanager
+    def pinned(self, task: Task) -> Iterator[None]:
+        """On a CPU, DLComm's device ids are cores, which count only under CPU_BINDING=list:..."""
+        before = os.sched_getaffinity(0)
+        core = task.placement.device_id(self.rank, self.topology)
+        if task.device == "cpu" and os.environ.get("CPU_BINDING", "").startswith("list:"):
+
+            def pin() -> None:
+                try:
+                    os.sched_setaffinity(0, before if core is None else {core})
+                except OSError:
+                    raise RuntimeError(
+                        f"CPU_BINDING asks for core {core}, which this host does not offer"
+                    ) from None
+
+            self.together(pin)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, before)

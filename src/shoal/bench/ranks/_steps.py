@@ -1,0 +1,199 @@
+"""Measures a workload's step, and how much of each group's communication the compute hid."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from shoal.bench._tasks import Outcome, StepTask
+from shoal.bench._workload import by_itself, steps_of, traffic_of
+from shoal.bench.ranks._buffers import Buffers
+from shoal.bench.ranks._driver import Calls
+from shoal.bench.ranks._matmul import Matmuls
+from shoal.bench.ranks._program import Program, Slot, assign_slots
+from shoal.bench.ranks._rounds import race
+from shoal.bench.ranks._session import Session
+from shoal.bench.ranks._stopwatch import time_each
+from shoal.bench.ranks._tally import Tally, merge, timing_of, verdict
+from shoal.bench.ranks._torch_driver import TorchDriver, barrier_of
+from shoal.results._model import GroupCost
+from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait, transfers_in
+
+Seconds = dict[str, float]  # by group
+
+
+def shares_of_a_step(actions: list[Action], times: Sequence[float]) -> tuple[Seconds, Seconds, float]:
+    """How long each group held the step up, how much compute ran while it had a call under way, and all compute."""
+    exposed: Seconds = Counter()  # type: ignore[assignment]
+    covered: Seconds = Counter()  # type: ignore[assignment]
+    running: Counter[str] = Counter()
+    compute = 0.0
+    for action, seconds in zip(actions, times, strict=True):
+        if isinstance(action, Compute):
+            compute += seconds
+            for group in +running:
+                covered[group] += seconds
+            continue
+        start = action.start if isinstance(action, Wait) else action
+        group = (start.transfer if isinstance(start, Start) else start).group
+        exposed[group] += seconds
+        running[group] += isinstance(action, Start) - isinstance(action, Wait)
+    return exposed, covered, compute
+
+
+def hidden_seconds(alone: Seconds, exposed: Seconds, covered: Seconds, slowdown: float) -> Seconds:
+    """Time that was only moved into the compute, by slowing it down, does not count as hidden."""
+    overlapped = {group: min(max(alone[group] - exposed[group], 0), covered.get(group, 0)) for group in alone}
+    total = sum(overlapped.values())
+    kept = min(max(1 - slowdown / total, 0), 1) if total else 0
+    return {group: seconds * kept for group, seconds in overlapped.items()}
+
+
+def _costlier(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    def weight(cost: dict[str, Any]) -> tuple[float, float]:
+        return cost["alone_seconds"] or 0, cost["exposed_seconds"]
+
+    return one | {group: max(cost, one.get(group, cost), key=weight) for group, cost in other.items()}
+
+
+class _Backend:
+    def __init__(
+        self,
+        session: Session,
+        task: StepTask,
+        name: str,
+        actions: list[Action],
+        slots: list[Slot | None],
+        matmuls: Matmuls | None,
+        device: torch.device,
+    ) -> None:
+        self._session, self._task, self._name, self._device = session, task, name, device
+        self._actions, self._slots, self._matmuls = actions, slots, matmuls
+        self._tally = Tally()
+        self._times: list[list[float]] = []
+        self._compute_alone: list[float] = []
+
+    def _bind(self) -> None:
+        session, driver = self._session, self._session.driver
+        assert isinstance(driver, TorchDriver)
+        patterns = self._task.workload.plan.groups()
+        groups = {
+            name: driver.open(self._name, pattern, pattern.members(session.rank), self._device)
+            for name, pattern in patterns.items()
+        }
+        everyone = driver.open(
+            self._name, self._task.placement, list(range(session.control.size)), self._device
+        )
+        self._program = Program(self._actions, self._slots, groups, self._matmuls)
+        self._calls = driver.watch(Calls(self._program.calls, barrier_of(everyone, self._device)))
+
+    def _check(self) -> None:
+        if self._task.verify:
+            self._tally.note_error(self._program.run_checked(self._task.backends.index(self._name) << 32))
+
+    def prepare(self) -> None:
+        self._session.together(self._bind)
+        self._session.together(self._check)
+
+    def _time_compute(self) -> float:
+        steps = zip(self._actions, self._calls.each, strict=True)
+        return sum(time_each([call for action, call in steps if isinstance(action, Compute)], self._device))
+
+    def run_round(self, iterations: int, timed: bool) -> None:
+        times = self._session.together(lambda: time_each(self._calls.each, self._device, self._calls.barrier))
+        alone = self._session.together(self._time_compute)
+        if timed:
+            self._times.append(times)
+            self._tally.rounds.append([sum(times)])
+            self._compute_alone.append(alone)
+
+    def _alone(self) -> Seconds:
+        """From the calls' own measurements. A group is left out if one of its calls has none."""
+        session = self._session
+        kinds = list(
+            dict.fromkeys(
+                transfer for step in steps_of(self._task.workload) for transfer in transfers_in(step)
+            )
+        )
+        medians = session.control.broadcast(
+            [session.medians.get((self._name, kind.group, by_itself(kind))) for kind in kinds]
+        )
+        by_kind = dict(zip(kinds, medians, strict=True))
+        by_group: dict[str, list[Any]] = {}
+        for transfer in transfers_in(self._actions):
+            by_group.setdefault(transfer.group, []).append(by_kind[transfer])
+        return {group: sum(times) for group, times in by_group.items() if None not in times}
+
+    def _costs(self) -> dict[str, Any]:
+        shares = [shares_of_a_step(self._actions, times) for times in self._times]
+        transfers = transfers_in(self._actions)
+        groups = list(dict.fromkeys(transfer.group for transfer in transfers))
+        exposed, covered = (
+            {group: float(np.median([share[part][group] for share in shares])) for group in groups}
+            for part in (0, 1)
+        )
+        in_step, by_itself = (
+            float(np.median([share[2] for share in shares])),
+            float(np.median(self._compute_alone)),
+        )
+        self._tally.apart = {"in_step": in_step, "alone": by_itself}
+        alone = self._alone()
+        hidden = hidden_seconds(alone, exposed, covered, in_step - by_itself)
+        return {
+            group: GroupCost(
+                group=group,
+                ranks=self._task.workload.plan.groups()[group].size,
+                calls=sum(transfer.group == group for transfer in transfers),
+                size_bytes=sum(transfer.size_bytes for transfer in transfers if transfer.group == group),
+                alone_seconds=alone.get(group),
+                exposed_seconds=exposed[group],
+                hidden_share=hidden[group] / alone[group] if self._task.compute and group in alone else None,
+            ).model_dump()
+            for group in groups
+        }
+
+    def finish(self) -> Outcome:
+        session, task = self._session, self._task
+        session.together(self._check)
+        costs = session.control.gather(self._costs(), _costlier)
+        summary = session.control.gather(self._tally.summary(session.rank, session.control.size), merge)
+        step = task.outcome(self._name, *verdict(summary, task.verify))
+        step.time_seconds, step.timing = timing_of(summary, session.control.size, session.host_of)
+        step.device = session.driver.device_name(self._device)
+        step.groups = [GroupCost(**costs[group]) for group in task.workload.plan.groups() if group in costs]
+        if task.compute:
+            step.compute_alone_seconds, step.compute_in_step_seconds = (
+                summary["apart"]["alone"],
+                summary["apart"]["in_step"],
+            )
+        return step
+
+
+def measure_step(session: Session, task: StepTask) -> list[Outcome]:
+    plan, patterns = task.workload.plan, task.workload.plan.groups()
+    actions = steps_of(task.workload)[session.rank * plan.pp // plan.ranks]
+    actions = [action for action in actions if task.compute or not isinstance(action, Compute)]
+
+    def buffers_for(device: torch.device, transfer: Transfer) -> Buffers:
+        members = patterns[transfer.group].members(session.rank)
+        buffers = Buffers(
+            traffic_of(transfer), members.index(session.rank), len(members), session.seed(members), 1, device
+        )
+        buffers.clear()
+        return buffers
+
+    def allocate() -> tuple[list[Slot | None], Matmuls | None, torch.device]:
+        device = session.device(task, task.placement)
+        matmuls = (
+            Matmuls(plan.tokens, task.workload.model.hidden, plan.dtype, device) if task.compute else None
+        )
+        return assign_slots(actions, partial(buffers_for, device)), matmuls, device
+
+    def enter(names: Sequence[str]) -> list[_Backend]:
+        shared = session.together(allocate)
+        return [_Backend(session, task, name, actions, *shared) for name in names]
+
+    return race(session, task, 1, enter)

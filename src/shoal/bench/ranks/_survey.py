@@ -1,0 +1,83 @@
+"""Where the ranks run, and with what."""
+
+import os
+import platform
+import re
+import socket
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+
+from shoal import __version__
+from shoal.bench._placement import Topology
+from shoal.bench.ranks._control import Control
+
+_RELEVANT = re.compile(
+    r"(SHOAL|NCCL|RCCL|CCL|GLOO|TORCH_NCCL|UCX|FI|OFI|MPICH|I_MPI|XLA|JAX|OMPI_MCA_(btl|pml|mtl|coll))(_.*)?"
+    r"|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK|CPU_BINDING|SLURM_JOB_ID|PBS_JOBID"
+)
+SECRET = re.compile(r"key|token|secret|passw|pwd|auth|cred|cookie|private|comm_id|://[^/\s]*@", re.IGNORECASE)
+
+
+def _host_label() -> str:
+    """Names can repeat between virtual machines, and boot ids between containers."""
+    boot_id = ""
+    with suppress(OSError):
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return "\n".join((socket.gethostname(), boot_id, os.environ.get("SHOAL_HOST_ID", "").strip()))
+
+
+def joined(one: dict[str, list[int]], other: dict[str, list[int]]) -> dict[str, list[int]]:
+    for label, ranks in other.items():
+        one.setdefault(label, []).extend(ranks)
+    return one
+
+
+def topology_of(hosts: dict[str, list[int]]) -> Topology:
+    labels = sorted(hosts, key=lambda label: min(hosts[label]))
+    names = ["/".join(filter(None, label.split("\n")[::2])) for label in labels]
+    return Topology([sorted(hosts[label]) for label in labels], names)
+
+
+def find_nodes(control: Control) -> tuple[Topology, int]:
+    """The nodes, and how many ranks share this one's real host."""
+    own = _host_label()
+    hosts = control.agree({own: [control.rank]}, joined)
+    neighbours = sum(
+        len(ranks) for label, ranks in hosts.items() if label.split("\n")[:2] == own.split("\n")[:2]
+    )
+    return topology_of(hosts), neighbours
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.machine()
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "shoal": __version__,
+        "python": platform.python_version(),
+        "linux": platform.release(),
+        "torch": str(torch.__version__),
+    }
+    for package in ("numpy", "jax", "jaxlib", "oneccl_bind_pt", "oneccl"):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    found |= {
+        name: str(number) for name in ("cuda", "hip", "xpu") if (number := getattr(torch.version, name, None))
+    }
+    if torch.distributed.is_nccl_available():
+        found["rccl" if torch.version.hip else "nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return found
+
+
+def relevant_variables() -> dict[str, str]:
+    relevant = {name: value for name, value in sorted(os.environ.items()) if _RELEVANT.fullmatch(name)}
+    return {
+        name: "(hidden)" if SECRET.search(f"{name}={value}") else value for name, value in relevant.items()
+    }

@@ -1,0 +1,215 @@
+"""Calls through torch.distributed, as a training script does."""
+
+import gc
+import os
+import warnings
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+
+from shoal.algorithms import COLLECTIVES
+from shoal.bench._libraries import describe_choice
+from shoal.bench._tasks import Task
+from shoal.bench.ranks._buffers import Buffers
+from shoal.bench.ranks._driver import Calls
+from shoal.bench.ranks._stopwatch import Call
+from shoal.errors import UsageError
+
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+def torch_name(backend: str) -> str:
+    """Raises if this torch lacks the backend."""
+    if backend == "ccl":
+        with suppress(ImportError):
+            __import__("intel_extension_for_pytorch")
+        with suppress(ImportError):
+            __import__("oneccl_bindings_for_pytorch")
+            return backend
+    name = {"rccl": "nccl", "ccl": "xccl"}.get(backend, backend)
+    if not dist.is_backend_available(name):
+        usable = [
+            name
+            for name in dist.Backend.backend_list
+            if name not in ("undefined", "fake") and dist.is_backend_available(name)
+        ]
+        raise UsageError(
+            f"torch {torch.__version__} was built without {backend}; choose from {', '.join(usable)}, or use --shrink"
+        )
+    return name
+
+
+def _accelerator(device_id: int | None, local_index: int) -> torch.device:
+    kind, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+    if kind is None or not count:
+        raise UsageError("torch sees no GPU; use --device cpu or --shrink")
+    # A launcher that gives each rank one GPU makes it number 0.
+    if device_id is None or (count == 1 and any(name in os.environ for name in _VISIBLE_DEVICES)):
+        device_id = local_index % count
+    if device_id >= count:
+        raise UsageError(f"there is no GPU {device_id}; torch sees {count}")
+    torch.accelerator.set_device_index(device_id)
+    return torch.device(kind.type, device_id)
+
+
+def wait_for_all(works: list[Any]) -> None:
+    for work in works:
+        work.wait()
+
+
+def _exchange(operations: list[dist.P2POp], async_op: bool = False) -> Any:
+    works = dist.batch_isend_irecv(operations)
+    return works if async_op else wait_for_all(works)
+
+
+def _send_and_receive(group: Any, buffers: Buffers, copy: int) -> Call:
+    traffic, operations = buffers.traffic, []
+    for function, flat, steps in (
+        (dist.isend, buffers.inputs, traffic.send_to),
+        (dist.irecv, buffers.outputs, traffic.receive_from),
+    ):
+        for index, step in enumerate(steps):
+            block = flat[copy].narrow(0, index * traffic.elements, traffic.elements)
+            operations.append(
+                dist.P2POp(function, block, group=group, group_peer=(buffers.rank + step) % buffers.ranks)
+            )
+    return partial(_exchange, operations)
+
+
+def barrier_of(group: Any, device: torch.device) -> Call:
+    on_device = device.type != "cpu" and dist.get_backend(group) in ("nccl", "xccl")
+    return (
+        partial(dist.barrier, group, device_ids=[device.index]) if on_device else partial(dist.barrier, group)
+    )
+
+
+def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
+    """With every argument worked out beforehand. It takes `async_op`."""
+    traffic, ranks = buffers.traffic, buffers.ranks
+    operation, output, input = traffic.operation, buffers.outputs[copy], buffers.inputs[copy]
+    root, is_root = dist.get_global_rank(group, traffic.root), buffers.rank == traffic.root
+    op = getattr(dist.ReduceOp, (traffic.reduction or "sum").upper())
+
+    def blocks(flat: torch.Tensor) -> list[torch.Tensor]:
+        return list(flat.view(ranks, -1))
+
+    match operation:
+        case "all_reduce":
+            return partial(dist.all_reduce, output, op, group)
+        case "reduce":
+            return partial(dist.reduce, output, root, op, group)
+        case "broadcast":
+            return partial(dist.broadcast, output, root, group)
+        case "all_gather":
+            return partial(
+                getattr(dist, "all_gather_single", dist.all_gather_into_tensor), output, input, group
+            )
+        case "reduce_scatter":
+            return partial(
+                getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor), output, input, op, group
+            )
+        case "gather":
+            return partial(dist.gather, input, blocks(output) if is_root else None, root, group)
+        case "scatter":
+            return partial(dist.scatter, output, blocks(input) if is_root else None, root, group)
+        case "all_to_all" if traffic.as_lists:
+            return partial(dist.all_to_all, blocks(output), blocks(input), group)
+        case "all_to_all":
+            return partial(dist.all_to_all_single, output, input, None, None, group)
+        case "all_to_all_v":
+            return partial(
+                dist.all_to_all_single,
+                output,
+                input,
+                [len(output) // ranks] * ranks,
+                buffers.input_splits,
+                group,
+            )
+        case "send_recv":
+            return _send_and_receive(group, buffers, copy)
+    return barrier_of(group, buffers.device)
+
+
+class TorchDriver:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._timeout = timedelta(seconds=timeout)
+        self._groups: dict[object, Any] = {}
+        self._bound: WeakSet[Calls] = WeakSet()
+        self._generation = 0
+        warnings.filterwarnings("ignore", "barrier.*device")
+
+    def device(self, task: Task, device_id: int | None, local_index: int) -> torch.device:
+        return torch.device("cpu") if task.device == "cpu" else _accelerator(device_id, local_index)
+
+    def device_name(self, device: torch.device) -> str:
+        return "cpu" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
+
+    def open(self, backend: str, layout: object, members: list[int], device: torch.device) -> Any:
+        name = torch_name(backend)
+        if not dist.is_initialized():
+            store = dist.PrefixStore(f"torch-{self._generation}", self._store)
+            where: Any = (
+                {} if name == "mpi" else {"store": store, "rank": self._rank, "world_size": self._size}
+            )
+            dist.init_process_group(name, timeout=self._timeout, **where)
+        if (key := (name, layout)) not in self._groups:
+            self._groups[key] = self._new_group(name, members)
+            if members:
+                barrier_of(self._groups[key], device)()  # NCCL connects on first use.
+        return self._groups[key]
+
+    def _new_group(self, name: str, members: list[int]) -> Any:
+        if name == "mpi":
+            return self._mpi_group(members)
+        # Only its members meet, so the cost does not grow with the number of groups. torch then names a group by
+        # how many the process has made, and so an idle rank makes one too.
+        return dist.new_group(members or [self._rank], self._timeout, name, use_local_synchronization=True)
+
+    def _mpi_group(self, members: list[int]) -> Any:
+        """MPI wants every rank to take part in making every group."""
+        first = torch.tensor([members[0] if members else -1])
+        firsts = [torch.empty_like(first) for _ in range(self._size)]
+        dist.all_gather(firsts, first)
+        groups: dict[int, list[int]] = {}
+        for rank, leader in enumerate(map(int, firsts)):
+            groups.setdefault(leader, []).append(rank)
+        return dist.new_subgroups_by_enumeration(list(groups.values()), self._timeout, "mpi")[0]
+
+    def bind(self, group: Any, buffers: Buffers) -> Calls:
+        each = [call_of(group, buffers, copy) for copy in range(len(buffers.outputs))]
+        return self.watch(Calls(each, barrier_of(group, buffers.device)))
+
+    def watch(self, calls: Calls) -> Calls:
+        """They refer to groups, so abandon() must empty them."""
+        self._bound.add(calls)
+        return calls
+
+    def algorithm(self, group: Any, operation: str) -> str:
+        native, collective = getattr(group, "_native", None), COLLECTIVES.find(operation)
+        return describe_choice(*native._taken(collective)) if native and collective else ""
+
+    def abandon(self) -> None:
+        for group in self._groups.values():
+            with suppress(RuntimeError):
+                group.abort()
+        group = None
+        for calls in self._bound:
+            calls.each.clear()
+            calls.barrier = str
+        with suppress(RuntimeError):
+            self.close()
+        gc.collect()  # gloo closes its sockets only when nothing refers to the group.
+
+    def begin_anew(self) -> None:
+        self._generation += 1
+
+    def close(self) -> None:
+        self._groups.clear()
+        if dist.is_initialized():
+            dist.destroy_process_group()

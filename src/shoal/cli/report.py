@@ -1,0 +1,63 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shoal.cli._outputs import FINDING, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
+from shoal.ops import OPERATIONS
+
+if TYPE_CHECKING:
+    from shoal.results._model import Results
+
+
+def _lines(results: "Results") -> Iterator[str]:
+    from shoal.report._tables import environment_facts
+    from shoal.report._terminal import results_lines
+
+    facts = environment_facts(results)
+    yield "; ".join(
+        [f"== {results.source}", *(facts[name] for name in ("devices", "versions") if name in facts)]
+    )
+    yield from results.notes
+    yield from results_lines(results)
+    if not results.complete:
+        yield "The run did not reach its end."
+
+
+def report(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Shoal's JSON, nccl-tests logs or nccl_perf tables."),
+    ],
+    html: Html = None,
+    csv: Csv = None,
+    nccl_perf: NcclPerf = None,
+    baseline: Baseline = None,
+    tolerance: Tolerance = 10.0,
+    collective: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For a log that does not name its collective.")
+    ] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option("-n", "--ranks", min=1, max=1 << 24, help="For a log that lacks its list of ranks."),
+    ] = None,
+) -> None:
+    """Show results as tables, compare them with a baseline, and turn them into a page or another format."""
+    from shoal.report._terminal import as_text
+    from shoal.results._read import read_results
+
+    operation = None if collective is None else OPERATIONS.get(collective, "--collective")
+    outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
+    outputs.check(paths)
+    runs = []
+    for path in paths:
+        for results in read_results(path, operation, ranks):
+            if sum(other.name == path.name for other in paths) > 1:
+                results.source = str(path.parent / results.source)
+            runs.append(results)
+    baselines = outputs.read_baselines(operation, ranks)
+    for results in runs:
+        print(as_text(_lines(results)), end="")
+    if outputs.deliver(runs, baselines):
+        raise typer.Exit(FINDING)

@@ -1,0 +1,68 @@
+"""Matches what people type against the names that are allowed."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+
+from shoal.errors import UsageError
+
+_MOST_LISTED = 40
+
+
+def folded(text: str) -> str:
+    """Without letter case and separators, so that `AllReduce`, `all-reduce` and `all_reduce` are one name."""
+    return re.sub(r"[\s_-]+", "", text).casefold()
+
+
+def quoted(value: object) -> str:
+    text = printable(str(value))
+    return f'"{text[:57]}..."' if len(text) > 60 else f'"{text}"'
+
+
+def printable(text: str) -> str:
+    """Control characters would steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def closest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {folded(choice): choice for choice in choices}
+    close = difflib.get_close_matches(folded(text[:200]), by_folded, 1, cutoff)
+    return by_folded[close[0]] if close else None
+
+
+def advice(text: str, choices: Iterable[str]) -> str:
+    listed = list(choices)
+    guess = closest(text, listed)
+    more = ", ..." if len(listed) > _MOST_LISTED else ""
+    allowed = printable(", ".join(listed[:_MOST_LISTED])) + more
+    return f"did you mean {quoted(guess)}? Choose from {allowed}" if guess else f"choose from {allowed}"
+
+
+class Names:
+    """Allowed names, and other spellings of them."""
+
+    def __init__(self, names: Iterable[str], /, **aliases: str) -> None:
+        self._names = tuple(names)
+        self._by_folded = {folded(alias): name for alias, name in aliases.items() if name in self._names}
+        self._by_folded |= {folded(name): name for name in self._names}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def find(self, text: str) -> str | None:
+        return self._by_folded.get(folded(text))
+
+    def get(self, text: object, where: str = "") -> str:
+        if isinstance(text, str) and (name := self.find(text)):
+            return name
+        problem = f"{quoted(text)} is not valid; {advice(str(text), self._names)}"
+        raise UsageError(f"{where}: {problem}" if where else problem)
+
+
+_SWITCH = Names(
+    ("on", "off"), true="on", yes="on", y="on", false="off", no="off", n="off", **{"1": "on", "0": "off"}
+)
+
+
+def is_on(text: object, where: str = "") -> bool:
+    return text if isinstance(text, bool) else _SWITCH.get(text, where) == "on"

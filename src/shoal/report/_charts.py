@@ -1,0 +1,254 @@
+"""Plotly figures, as plain data."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from html import escape
+from statistics import median
+from typing import Any
+
+from shoal.report._tables import group_label, operation_label, seconds
+from shoal.results._model import GOOD, Measurement, Results, Scan, Step
+from shoal.units import format_size
+
+Figure = dict[str, Any]
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f5fbf", "#666666")
+_DASHES = ("solid", "dash", "dot", "dashdot")
+_HEAT = [[0, "#f4f7fb"], [0.35, "#fdd49e"], [0.7, "#ef6548"], [1, "#7f0000"]]
+_MOST_HEAT_ROWS = 80
+_MOST_RANKS_IN_A_MATRIX = 256
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags in labels."""
+    return escape(text, quote=False)
+
+
+def _figure(title: str, traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+    margin = {"l": 60, "r": 20, "t": 40, "b": 50}
+    title_block = {"text": _text(title), "font": {"size": 14}, "x": 0, "xref": "container", "pad": {"l": 8}}
+    return {"data": traces, "layout": {"title": title_block, "height": height, "margin": margin, **layout}}
+
+
+def _axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, "automargin": True, **more}
+
+
+def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
+    first, last = min(sizes).bit_length() - 1, max(sizes).bit_length()
+    ticks = [1 << power for power in range(first, last + 1, max((last - first) // 7, 1))]
+    return _axis("size", type="log", tickvals=ticks, ticktext=list(map(format_size, ticks)))
+
+
+def _series(runs: Sequence[Results]) -> dict[str, dict[str, list[Measurement]]]:
+    """By operation and name. A name has only what tells series apart."""
+    found: dict[str, dict[tuple[str, ...], list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+    for results in runs:
+        for row in results.measurements:
+            if row.status in GOOD and row.time_seconds and row.size_bytes:
+                task = row.task if row.layout == row.task or row.variant else ""
+                key = (
+                    row.backend,
+                    results.source,
+                    task,
+                    row.framework,
+                    row.device,
+                    row.dtype,
+                    group_label(row),
+                    row.variant,
+                )
+                found[operation_label(row)][key].append(row)
+    named: dict[str, dict[str, list[Measurement]]] = {}
+    for operation, series in found.items():
+        telling = [
+            index for index, parts in enumerate(zip(*series, strict=True)) if len(set(parts)) > 1 or not index
+        ]
+        if 1 in telling:  # A file implies its framework and device.
+            fewer = [index for index in telling if index not in (3, 4)]
+            telling = (
+                fewer
+                if len({tuple(key[index] for index in fewer) for key in series}) == len(series)
+                else telling
+            )
+        named[operation] = {
+            ", ".join(filter(None, (key[index] for index in telling))): rows for key, rows in series.items()
+        }
+    return named
+
+
+def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dict[str, Any]:
+    by_size = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.size_bytes):
+        by_size[row.size_bytes].append(row)
+    times = [median(row.time_seconds or 0 for row in same) for same in by_size.values()]
+    rates = [median(row.bus_bytes_per_second or 0 for row in same) / 1e9 for same in by_size.values()]
+    return {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": _text(name),
+        "x": list(by_size),
+        "y": [time * 1e6 for time in times] if of_time else rates,
+        "text": [
+            f"{format_size(size)}: {seconds(time)}, {rate:.4g} GB/s"
+            for size, time, rate in zip(by_size, times, rates, strict=True)
+        ],
+        "hoverinfo": "text+name",
+        "hoverlabel": {"namelength": -1},
+        "line": {
+            "color": _COLOURS[style % len(_COLOURS)],
+            "dash": _DASHES[style // len(_COLOURS) % len(_DASHES)],
+        },
+    }
+
+
+def curves(runs: Sequence[Results]) -> Iterator[tuple[str, list[Figure]]]:
+    """Each operation's latency and bandwidth. A series keeps its colour from chart to chart."""
+    styles: dict[str, int] = {}
+    for operation, series in _series(runs).items():
+        sizes = _size_axis([row.size_bytes for rows in series.values() for row in rows])
+        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.4}
+        axes = {
+            "Latency": _axis("microseconds", type="log", dtick=1, exponentformat="none"),
+            "Bus bandwidth": _axis("GB/s", rangemode="tozero"),
+        }
+        yield (
+            operation,
+            [
+                _figure(
+                    title,
+                    [
+                        _curve(name, rows, styles.setdefault(name, len(styles)), title == "Latency")
+                        for name, rows in series.items()
+                    ],
+                    400 + 18 * min(len(series), 12),
+                    xaxis=sizes,
+                    yaxis=axis,
+                    legend=legend,
+                    showlegend=True,
+                )
+                for title, axis in axes.items()
+            ],
+        )
+
+
+def _heat(z: list[list[float | None]], text: list[list[str]], title: str, **more: Any) -> dict[str, Any]:
+    most = max((value for row in z for value in row if value), default=1)
+    colours = {
+        "colorscale": _HEAT,
+        "zmin": 1,
+        "zmax": min(max(most, 2), 4),
+        "colorbar": {"title": {"text": title}, "thickness": 14},
+    }
+    return {
+        "type": "heatmap",
+        "z": z,
+        "text": text,
+        "hoverinfo": "text",
+        "hoverongaps": False,
+        **colours,
+        **more,
+    }
+
+
+def _rank_axis(ranks: int) -> dict[str, Any]:
+    return _axis("rank", showgrid=False, zeroline=False, **({"dtick": 1} if ranks <= 32 else {}))
+
+
+def rank_maps(results: Results) -> Iterator[Figure]:
+    """Each rank's own time against the middle rank's, so that a slow one shows as a stripe."""
+    by_backend = defaultdict(list)
+    for row in results.measurements:
+        if row.timing and any(row.timing.by_rank_seconds):
+            label = f"{row.task} {operation_label(row)} {row.dtype} {format_size(row.size_bytes)}".strip()
+            by_backend[row.backend].append((_text(label), row.timing))
+    for backend, rows in by_backend.items():
+        rows = rows[:: -(-len(rows) // _MOST_HEAT_ROWS)]
+        width, bins = rows[0][1].ranks_per_bin, len(rows[0][1].by_rank_seconds)
+        z, text = [], []
+        for label, timing in rows:
+            middle = median(filter(None, timing.by_rank_seconds))
+            z.append([time and time / middle for time in timing.by_rank_seconds])
+            whom = [
+                f"rank {index}" if width == 1 else f"ranks from {index * width}"
+                for index in range(len(z[-1]))
+            ]
+            text.append(
+                [
+                    f"{label}<br>{ranks}: {seconds(time)}"
+                    for ranks, time in zip(whom, timing.by_rank_seconds, strict=True)
+                ]
+            )
+        labels = _axis(
+            "",
+            tickvals=list(range(len(rows))),
+            ticktext=[label for label, _ in rows],
+            autorange="reversed",
+            showgrid=False,
+            zeroline=False,
+        )
+        trace = _heat(z, text, "x the<br>middle rank", x0=0, dx=width, xgap=int(bins <= 64), ygap=1)
+        yield _figure(
+            f"Time by rank: {backend}",
+            [trace],
+            170 + 18 * len(rows),
+            xaxis=_rank_axis(bins * width),
+            yaxis=labels,
+        )
+
+
+def pair_map(scan: Scan) -> Figure | None:
+    ranks = range(min(scan.ranks, _MOST_RANKS_IN_A_MATRIX))
+    links = {pair: link for link in scan.links for pair in (link.ranks, link.ranks[::-1])}
+    if not links:
+        return None
+    cells = [[links.get((one, other)) for other in ranks] for one in ranks]
+    z = [[link.slowdown if link else None for link in row] for row in cells]
+    text = [
+        [
+            f"ranks {link.ranks[0]} and {link.ranks[1]}: {seconds(link.time_seconds)}" if link else ""
+            for link in row
+        ]
+        for row in cells
+    ]
+    axis = _rank_axis(scan.ranks)
+    return _figure(
+        f"Time by pair: {scan.backend}",
+        [_heat(z, text, "x the<br>usual link", xgap=1, ygap=1)],
+        460,
+        xaxis=axis,
+        yaxis=axis | {"autorange": "reversed"},
+    )
+
+
+def step_bars(steps: Sequence[Step]) -> Figure | None:
+    """Where a step's time goes."""
+    timed = [step for step in steps if step.groups]
+    if not timed:
+        return None
+    parts: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(timed))
+    for index, step in enumerate(timed):
+        if step.compute_in_step_seconds:
+            parts["compute"][index] = step.compute_in_step_seconds
+        for cost in step.groups:
+            parts[f"{cost.group}, exposed"][index] = cost.exposed_seconds
+    names = [_text(step.backend) for step in timed]
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": _text(part),
+            "y": names,
+            "x": [time * 1e3 for time in times],
+            "marker": {"color": _COLOURS[-1 if part == "compute" else index % 7]},
+        }
+        for index, (part, times) in enumerate(parts.items())
+    ]
+    yaxis = _axis("", autorange="reversed", type="category")
+    return _figure(
+        "The parts of a step, each on the rank where it is largest",
+        traces,
+        190 + 40 * len(timed),
+        barmode="stack",
+        xaxis=_axis("milliseconds"),
+        yaxis=yaxis,
+        showlegend=True,
+    )

@@ -1,0 +1,92 @@
+"""What a run would do, for --dry-run."""
+
+from collections.abc import Iterator
+
+from shoal.bench._memory import bytes_per_rank
+from shoal.bench._placement import OnNodes, Placement
+from shoal.bench._tasks import CallTask, Run, ScanTask, StepTask, Task
+from shoal.bench._workload import steps_of
+from shoal.report._tables import Table
+from shoal.report._terminal import table_lines
+from shoal.units import format_size
+from shoal.workloads._actions import Transfer, transfers_in
+
+
+def _groups(placement: Placement) -> str:
+    groups = f"{placement.groups} x {placement.size} ranks"
+    return f"{groups} {placement.name}" if isinstance(placement, OnNodes) else groups
+
+
+def _row(task: Task, phase: int) -> list[str]:
+    traffic = task.traffic if isinstance(task, CallTask | ScanTask) else None
+    moves = traffic and traffic.operation != "barrier"
+    return [
+        task.name if traffic else "the whole step",
+        f"{traffic.operation} {traffic.reduction}".strip() if traffic else "",
+        traffic.dtype if traffic and moves else "",
+        _groups(task.placement),
+        " ".join(f"{name}={value}" for name, value in task.variables.items()),
+        format_size(traffic.size_bytes) if traffic and moves else "",
+        str(task.iterations or "auto"),
+        format_size(bytes_per_rank(task)),
+        "on" if task.verify else "off",
+        str(phase or ""),
+    ]
+
+
+def _calls_table(task: StepTask) -> Table:
+    """Each kind of call, and how often the stage that makes it most does."""
+    counts: dict[tuple[str, str, str, int], int] = {}
+    for step in steps_of(task.workload):
+        own: dict[tuple[str, str, str, int], int] = {}
+        for transfer in transfers_in(step):
+            own[_kind(transfer)] = own.get(_kind(transfer), 0) + 1
+        counts |= {kind: max(count, counts.get(kind, 0)) for kind, count in own.items()}
+    rows = [
+        [*kind[:3], format_size(kind[3]), str(count), format_size(kind[3] * count)]
+        for kind, count in sorted(counts.items())
+    ]
+    title = f"A rank's calls in a step of {task.name} ({task.workload.model.parameters / 1e9:.4g} billion parameters)"
+    return Table(title, ["group", "operation", "dtype", "size", "calls", "total"], rows, 3)
+
+
+def _kind(transfer: Transfer) -> tuple[str, str, str, int]:
+    return (
+        transfer.group,
+        f"{transfer.operation} {transfer.reduction}".strip(),
+        transfer.dtype,
+        transfer.size_bytes,
+    )
+
+
+def plan_lines(run: Run) -> Iterator[str]:
+    first, phases = run.tasks[0], run.phases()
+    rows = [
+        _row(task, number if len(phases) > 1 else 0)
+        for number, tasks in enumerate(phases, 1)
+        for task in tasks
+    ]
+    shapes = [
+        (task.placement.nodes, len(task.placement.device_ids))
+        for task in run.tasks
+        if isinstance(task.placement, OnNodes)
+    ]
+    nodes, per_node = map(max, zip(*shapes, strict=True)) if shapes else (0, 0)
+    ranks = f"{nodes * per_node} ranks ({nodes} nodes x {per_node})" if shapes else f"{run.ranks} ranks"
+    title = f"{len(rows)} task{'s' * (len(rows) > 1)} for {ranks}: {first.framework}, {' and '.join(first.backends)}, {first.device}"
+    header = [
+        "task",
+        "operation",
+        "dtype",
+        "groups",
+        "variables",
+        "size",
+        "iterations",
+        "memory\nper rank",
+        "check",
+        "process",
+    ]
+    yield from table_lines(Table(title, header, rows, 5))
+    for task in run.tasks:
+        if isinstance(task, StepTask):
+            yield from table_lines(_calls_table(task))

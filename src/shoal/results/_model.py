@@ -1,0 +1,168 @@
+"""The stored form of results. A field may be added with a default; any other change needs a new version."""
+
+from typing import Annotated, Final, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from shoal.ops import bus_bandwidth
+
+FORMAT: Final = "shoal-results"
+VERSION: Final = 1
+
+# `unchecked` ran without verification. `failed` raised an error, and `skipped` never started.
+Status = Literal["correct", "unchecked", "wrong", "failed", "skipped"]
+GOOD = ("correct", "unchecked")
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Duration = Annotated[float, Field(ge=1e-12, le=1e9)]
+Ranks = Annotated[int, Field(ge=1, le=1 << 31)]
+Bytes = Annotated[int, Field(ge=0, le=1 << 70)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Timing(Record):
+    """Over the timed iterations, each of which counts with its slowest rank."""
+
+    iterations: int
+    min_seconds: Seconds
+    p99_seconds: Seconds
+    max_seconds: Seconds
+    mean_seconds: Seconds
+    spread: Seconds  # the interquartile range, as a share of the median
+    rounds: int  # of calls back to back, each begun by all ranks together
+    straggler_rank: int  # the rank that took longest in most rounds
+    straggler_host: str
+    straggler_rounds: int
+    samples_seconds: list[Seconds] = []  # the first thousand
+    ranks_per_bin: Ranks = 1
+    by_rank_seconds: list[Seconds | None] = []  # each rank's own median; in a bin, the highest
+
+
+class Measurement(Record):
+    task: str = ""
+    backend: str
+    framework: str = ""
+    device: str = ""
+    operation: str
+    reduction: str = ""
+    dtype: str
+    size_bytes: Bytes
+    ranks: Ranks  # of one group
+    nodes: int | None = None  # that one group spans
+    groups: int = 1  # that ran at the same time
+    layout: str = ""
+    variant: str = ""  # what else sets it apart, such as the algorithms asked for
+    algorithm: str = ""  # what the library says it took
+    status: Status
+    detail: str = ""
+    time_seconds: Duration | None = None  # Shoal's median, or another tool's mean
+    in_place_seconds: Seconds | None = None
+    host_copy_seconds: Seconds | None = None
+    timing: Timing | None = None
+    setup_seconds: dict[str, Seconds] = {}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def algorithm_bytes_per_second(self) -> float | None:
+        return self.size_bytes / self.time_seconds if self.time_seconds and self.size_bytes else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def bus_bytes_per_second(self) -> float | None:
+        if not (self.time_seconds and self.size_bytes):
+            return None
+        return bus_bandwidth(self.operation, self.size_bytes, self.ranks, self.time_seconds)
+
+
+class GroupCost(Record):
+    """One kind of group's part in a step, on the rank where it is largest."""
+
+    group: str
+    ranks: Ranks
+    calls: int
+    size_bytes: Bytes
+    alone_seconds: Seconds | None  # the sum of its calls, each measured by itself
+    exposed_seconds: Seconds  # for which it held the step up
+    hidden_share: float | None = None  # of `alone_seconds`, by compute
+
+
+class Step(Record):
+    """One training or decoding step of a workload."""
+
+    task: str
+    backend: str
+    device: str = ""
+    ranks: Ranks
+    status: Status
+    detail: str = ""
+    time_seconds: Duration | None = None
+    compute_alone_seconds: Seconds | None = None
+    compute_in_step_seconds: Seconds | None = None
+    timing: Timing | None = None
+    groups: list[GroupCost] = []
+
+
+class Link(Record):
+    ranks: tuple[int, int]
+    same_node: bool
+    time_seconds: Duration  # one way, the best of all tries
+    slowdown: float  # against the usual link of its kind
+
+
+class Suspect(Record):
+    rank: int
+    host: str
+    slowdown: float
+
+
+class Scan(Record):
+    """A ping-pong between pairs of ranks."""
+
+    backend: str
+    ranks: Ranks
+    size_bytes: Bytes
+    status: Status
+    detail: str = ""
+    pairs: int = 0
+    within_node_seconds: Seconds | None = None  # the usual link of each kind
+    across_nodes_seconds: Seconds | None = None
+    slow_ranks: list[Suspect] = []
+    slow_links: list[Link] = []  # those that no slow rank explains
+    links: list[Link] = []  # all, if the job is small enough to scan every pair
+
+
+class Environment(Record):
+    started: str = ""
+    command: list[str] = []
+    ranks: int | None = None
+    nodes: int | None = None
+    hosts: list[str] = []
+    devices: list[str] = []
+    versions: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    setup_seconds: dict[str, Seconds] = {}
+
+
+class Results(Record):
+    format: Literal["shoal-results"] = FORMAT
+    version: Literal[1] = VERSION
+    source: str = Field("", exclude=True)  # where it was read from
+    complete: bool = True
+    environment: Environment = Environment()
+    notes: list[str] = []
+    measurements: list[Measurement] = []
+    steps: list[Step] = []
+    scans: list[Scan] = []
+
+    def add(self, outcome: Measurement | Step | Scan) -> None:
+        if isinstance(outcome, Measurement):
+            self.measurements.append(outcome)
+        elif isinstance(outcome, Step):
+            self.steps.append(outcome)
+        else:
+            self.scans.append(outcome)
+
+    def outcomes(self) -> list[Measurement | Step | Scan]:
+        return [*self.measurements, *self.steps, *self.scans]

@@ -1,0 +1,152 @@
+"""Picks the runs and rows out of nccl-tests' output, as it has been laid out since 2017."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from shoal.ops import DTYPES
+
+_LONGEST_LINE = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Open MPI's --tag-output, with or without a time before it; srun -l; MPICH's -l; torchrun; a timestamp.
+_PREFIX = re.compile(
+    r"^(?:.{0,60}?<std(?:out|err)>:|\s*\d+:(?= |#|$)|\[\w+\]:?|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?:?)+"
+)
+_DEBUG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ )?[NR]CCL (?:INFO|WARN|TRACE)|[NR]CCL version ")
+_RANK = re.compile(
+    r"Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+\d+\s+)?(?:on\s+(\S+)|uses)\s+device\s+\d+\s+\[[^\]]*\](.*)"
+)
+_PROGRAM = re.compile(r"\b([a-z_]+)_perf\b")
+_VERSION = re.compile(r"([NR]CCL) version\s*:?\s*(\d+\.\d+\.\d+)|([nr]ccl)-library=(\d+)(\d\d)(\d\d)\b")
+_FIGURE = re.compile(r"N/A|[+-]?(?:nan|inf)|-?\d{1,20}(?:\.\d+)?(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_TIMES = ("time", "cputime")
+
+
+@dataclass
+class Row:
+    line: int
+    size: int
+    count: int
+    dtype: str
+    reduction: str
+    root: int
+    blocks: list[dict[str, str]]  # out of place, then in place; by column
+
+
+@dataclass
+class Run:
+    program: str = ""
+    library: tuple[str, str] | None = None
+    groups: dict[int, dict[int, str]] = field(default_factory=dict)  # each rank's host
+    devices: dict[str, None] = field(default_factory=dict)
+    header: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    unreadable: list[int] = field(default_factory=list)  # line numbers
+    out_of_bounds: int | None = None  # None if the run never ended
+
+    def block_columns(self) -> list[str]:
+        starts = [index for index, name in enumerate(self.header) if name in _TIMES]
+        if not starts:
+            return ["time", "algbw", "busbw", "#wrong"]
+        end = starts[1] if len(starts) > 1 else len(self.header)
+        return ["time", *(name for name in self.header[starts[0] + 1 : end] if name != "timestamp")]
+
+
+def _without_debug_output(line: str, run: Run) -> str:
+    """NCCL's own lines can start in the middle of a row, with the host's name glued to a figure."""
+    if not (found := _DEBUG.search(line)):
+        return line
+    before = line[: found.start()]
+    if found.group().endswith("version "):
+        return before
+    for host in run.groups.get(0, {}).values():
+        if host and before.endswith(host):
+            return before.removesuffix(host)
+    return re.sub(r"[A-Za-z][\w.-]*$", "", before[:300])
+
+
+def _starts_row(words: list[str]) -> bool:
+    numbers = all(word.isascii() and word.isdecimal() and len(word) < 20 for word in words[:2])
+    return len(words) > 2 and numbers and DTYPES.find(words[2]) is not None
+
+
+def _as_row(number: int, words: list[str], run: Run) -> Row | None:
+    rest, columns = words[3:], run.block_columns()
+    reduction = rest.pop(0).lower() if rest and not _FIGURE.fullmatch(rest[0]) else ""
+    figures = [word for word in rest if _FIGURE.fullmatch(word)]
+    has_root = "root" in run.header if run.header else len(figures) % len(columns) == 1
+    root = figures.pop(0) if has_root and figures else "-1"
+    if len(figures) < len(columns) or not root.lstrip("-").isdecimal() or any("," in word for word in rest):
+        return None
+    starts = range(0, min(len(figures) // len(columns), 2) * len(columns), len(columns))
+    blocks = [dict(zip(columns, figures[start:], strict=False)) for start in starts]
+    return Row(number, int(words[0]), int(words[1]), DTYPES.get(words[2]), reduction, int(root), blocks)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.runs = [Run()]
+        self._open_row: tuple[int, list[str]] | None = None
+
+    def close_row(self) -> None:
+        if self._open_row:
+            run, (number, words) = self.runs[-1], self._open_row
+            if row := _as_row(number, words, run):
+                run.rows.append(row)
+            else:
+                run.unreadable.append(number)
+        self._open_row = None
+
+    def _heading(self) -> Run:
+        """A heading after rows starts the next run."""
+        self.close_row()
+        if self.runs[-1].rows or self.runs[-1].unreadable:
+            self.runs.append(Run())
+        return self.runs[-1]
+
+    def _read_heading(self, line: str, words: list[str]) -> None:
+        if rank := _RANK.search(line):
+            run = self._heading()
+            run.groups.setdefault(int(rank[2] or 0), {})[int(rank[1][:9])] = rank[3] or ""
+            run.devices[rank[4].strip()] = None
+        elif "algbw" in words and words[0] in ("size", "bytes"):
+            earlier, run = self.runs[-1], self._heading()
+            if run is not earlier and earlier.out_of_bounds is None:  # The header is only repeated.
+                run.program, run.groups, run.devices = earlier.program, earlier.groups, earlier.devices
+            run.header = words
+        elif "nthread" in words or "nccl-tests version" in line:
+            self._heading()
+        elif ended := re.search(r"Out of bounds values\s*:\s*(\d{1,18})", line):
+            self.close_row()
+            self.runs[-1].out_of_bounds = int(ended[1])
+        elif (program := _PROGRAM.search(line)) and "concluded" not in line and not self._open_row:
+            self._heading().program = program[1]
+
+    def read(self, number: int, whole_line: str) -> None:
+        line = _without_debug_output(whole_line, self.runs[-1])
+        words = line.split()
+        if _starts_row(words):
+            self.close_row()
+            self._open_row = number, words
+        elif (
+            words
+            and self._open_row
+            and _FIGURE.fullmatch(words[0])
+            and all(map(_FIGURE.fullmatch, words[:4]))
+        ):
+            self._open_row[1].extend(words)
+        elif words and words[0].isdecimal() and len(words) > 8 and self.runs[-1].header:
+            self.runs[-1].unreadable.append(number)
+        elif words := line.lower().lstrip("# ").split():
+            self._read_heading(line, words)
+        if version := _VERSION.search(whole_line):
+            numbers = version[2] or ".".join(str(int(part[:9])) for part in version.groups()[3:])
+            self.runs[-1].library = (version[1] or version[3]).lower(), numbers
+
+
+def runs_in(text: str) -> Iterator[Run]:
+    reader = _Reader()
+    for number, line in enumerate(text.split("\n"), 1):
+        reader.read(number, _PREFIX.sub("", _COLOUR.sub("", line[:_LONGEST_LINE])))
+    reader.close_row()
+    return (run for run in reader.runs if run.rows or run.unreadable)

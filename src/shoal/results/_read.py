@@ -1,0 +1,32 @@
+"""Opens a file of results, whichever tool wrote it."""
+
+from pathlib import Path
+
+from shoal.errors import UsageError
+from shoal.files import decode, read_bytes
+from shoal.results._json import parse_results
+from shoal.results._model import Results
+from shoal.results._nccl_log import parse_log
+from shoal.results._perf_table import looks_like_a_table, parse_parquet, parse_table
+from shoal.units import MIB
+
+MOST_BYTES = 256 * MIB
+
+
+def read_results(path: Path, operation: str | None = None, ranks: int | None = None) -> list[Results]:
+    """One for each run or system in the file. `operation` and `ranks` serve logs that do not say."""
+    content = read_bytes(path, MOST_BYTES)
+    if content.startswith(b"PAR1"):
+        return parse_parquet(content, path)
+    if content.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        raise UsageError(f"{path}: a spreadsheet or an archive; save it as CSV, or unpack it")
+    text = decode(content, path)
+    if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
+        return [parse_results(text, path)]
+    if looks_like_a_table(text):
+        return parse_table(text, path)
+    if runs := parse_log(text, path, operation, ranks):
+        return runs
+    raise UsageError(
+        f"{path}: no measurements found; expected Shoal's JSON, an nccl-tests log or an nccl_perf table"
+    )

@@ -1,0 +1,121 @@
+"""What data parallelism moves for one stage, as PyTorch's DDP and FSDP2 do it.
+
+A `unit` is what FSDP shards as one: a layer, or the `root` with the embedding and the head.
+"""
+
+from collections.abc import Iterator
+
+from shoal.ops import ELEMENT_BYTES
+from shoal.units import MIB
+from shoal.workloads._actions import Action, Start, Wait
+from shoal.workloads._layers import Layers
+from shoal.workloads._model import Weight
+from shoal.workloads._plan import Plan
+
+Unit = list[Weight]
+_FIRST_BUCKET = MIB
+
+
+class Replicas:
+    """Nothing to move, as in decoding. Subclasses answer the moments of a step."""
+
+    def __init__(self, plan: Plan, layers: Layers) -> None:
+        self._plan, self._layers = plan, layers
+        self._gradients = plan.grad_dtype or plan.dtype
+        self._pending: list[Start] = []
+
+    def _group_of(self, weight: Weight) -> str:
+        return "expert_dp" if weight.experts and self._plan.ep > 1 else "dp"
+
+    def _drain(self) -> Iterator[Action]:
+        pending, self._pending = self._pending, []
+        return map(Wait, pending)
+
+    def before(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
+        return iter(())
+
+    def gradients_ready(self, weights: list[Weight], microbatch: int) -> Iterator[Action]:
+        return iter(())
+
+    def after_backward(self, unit: Unit) -> Iterator[Action]:
+        return iter(())
+
+    def finish(self) -> Iterator[Action]:
+        return self._drain()
+
+
+class Buckets(Replicas):
+    """DDP and ZeRO-1: in the last microbatch, a bucket leaves as soon as it is full."""
+
+    def __init__(self, plan: Plan, layers: Layers) -> None:
+        super().__init__(plan, layers)
+        self._filling: dict[str, int] = {}
+        self._sent: list[tuple[str, int]] = []
+
+    def _send(self, group: str) -> Iterator[Action]:
+        self._sent.append((group, elements := self._filling.pop(group)))
+        operation = "all_reduce" if self._plan.sharding == "ddp" else "reduce_scatter"
+        starts = list(map(Start, self._layers.transfer(group, operation, elements, self._gradients)))
+        self._pending += starts
+        return iter(starts)
+
+    def gradients_ready(self, weights: list[Weight], microbatch: int) -> Iterator[Action]:
+        if microbatch + 1 < self._plan.microbatches:
+            return
+        for weight in reversed(weights):
+            group = self._group_of(weight)
+            self._filling[group] = self._filling.get(group, 0) + self._layers.own_part(weight).elements
+            is_first = not any(sent == group for sent, _ in self._sent)
+            limit = min(_FIRST_BUCKET, self._plan.bucket) if is_first else self._plan.bucket
+            if self._filling[group] * ELEMENT_BYTES[self._gradients] >= limit:
+                yield from self._send(group)
+
+    def finish(self) -> Iterator[Action]:
+        for group in list(self._filling):
+            yield from self._send(group)
+        yield from self._drain()
+        if self._plan.sharding == "zero1":
+            for group, elements in reversed(self._sent):
+                yield from self._layers.transfer(group, "all_gather", elements)
+
+
+class Shards(Replicas):
+    """FSDP gathers a unit for every pass, one unit ahead. ZeRO-2 gathers it once a step."""
+
+    def __init__(self, plan: Plan, layers: Layers) -> None:
+        super().__init__(plan, layers)
+        self._prefetched: list[Start] | None = None
+
+    def _starts(self, unit: Unit, operation: str, dtype: str) -> list[Start]:
+        starts: list[Start] = []
+        for name, group in self._plan.groups().items():
+            parts = [self._layers.own_part(weight) for weight in unit if self._group_of(weight) == name]
+            # Each weight's rows are padded to a multiple of the ranks.
+            elements = sum(
+                part.elements + -part.rows * max(part.experts, 1) % group.size * part.columns
+                for part in parts
+            )
+            starts += map(Start, self._layers.transfer(name, operation, elements, dtype))
+        return starts
+
+    def before(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
+        if self._plan.sharding == "zero2" and (backward or microbatch):
+            return
+        if self._prefetched is None:
+            self._prefetched = self._starts(unit, "all_gather", self._plan.dtype)
+            yield from self._prefetched
+        yield from map(Wait, self._prefetched)
+        self._prefetched = self._starts(following, "all_gather", self._plan.dtype) if following else None
+        yield from self._prefetched or ()
+
+    def after_backward(self, unit: Unit) -> Iterator[Action]:
+        if unit:
+            yield from self._drain()
+            self._pending = self._starts(unit, "reduce_scatter", self._gradients)
+            yield from self._pending
+
+
+def replicas_for(plan: Plan, layers: Layers) -> Replicas:
+    if plan.step == "decode":
+        return Replicas(plan, layers)
+    return (Buckets if plan.sharding in ("ddp", "zero1") else Shards)(plan, layers)

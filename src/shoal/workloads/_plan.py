@@ -1,0 +1,175 @@
+"""How a model is spread over ranks. Ranks are numbered with tp fastest, then cp, dp and pp."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from shoal.errors import UsageError
+from shoal.names import Names, is_on, quoted
+from shoal.ops import DTYPES
+from shoal.units import MIB, format_size, parse_size
+from shoal.workloads._hugging_face import MOST_LAYERS
+from shoal.workloads._model import Model
+
+MOST_LAYER_PASSES = 50_000
+_CHOICES = {
+    "sharding": Names(("ddp", "zero1", "zero2", "fsdp"), zero3="fsdp", fsdp2="fsdp", none="ddp"),
+    "context": Names(("ring", "ulysses")),
+    "step": Names(("train", "decode")),
+    "dtype": DTYPES,
+    "grad_dtype": DTYPES,
+}
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Groups of `size` ranks that lie `stride` apart."""
+
+    stride: int
+    size: int
+
+    def members(self, rank: int) -> list[int]:
+        first = rank - rank // self.stride % self.size * self.stride
+        return list(range(first, first + self.size * self.stride, self.stride))
+
+
+@dataclass(frozen=True)
+class Plan:
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    sp: bool = False
+    sharding: str = "ddp"
+    context: str = "ring"
+    step: str = "train"
+    batch: int = 1  # sequences in a microbatch
+    microbatches: int = 1
+    seq: int = 2048
+    dtype: str = "bfloat16"
+    grad_dtype: str = ""
+    bucket: int = 25 * MIB
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+    @property
+    def tokens(self) -> int:
+        """Of one microbatch, on one rank."""
+        return self.batch * (1 if self.step == "decode" else self.seq // self.cp)
+
+    def groups(self) -> dict[str, Strided]:
+        """Gradients are summed over cp too. Experts are spread over a stage's ranks, and `expert_dp` copies them."""
+        stage = self.ranks // self.pp
+        groups = {
+            "tp": Strided(1, self.tp),
+            "cp": Strided(self.tp, self.cp),
+            "ep": Strided(1, self.ep),
+            "dp": Strided(self.tp, self.cp * self.dp),
+            "expert_dp": Strided(self.ep, stage // self.ep if self.ep > 1 else 1),
+            "pp": Strided(stage, self.pp),
+        }
+        return {name: group for name, group in groups.items() if group.size > 1}
+
+    def __str__(self) -> str:
+        words = []
+        for field in fields(self):
+            if (value := getattr(self, field.name)) != field.default:
+                text = format_size(value).replace(" ", "") if field.name == "bucket" else value
+                words.append(f"{field.name}={'on' if value is True else text}")
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    plan: Plan
+
+    def __str__(self) -> str:
+        return f"{self.model.name} layers={self.model.layers} {self.plan}".strip()
+
+    def layers_of(self, stage: int) -> range:
+        layers, stages = self.model.layers, self.plan.pp
+        return range(stage * layers // stages, (stage + 1) * layers // stages)
+
+    def check(self) -> None:
+        model, plan = self.model, self.plan
+        heads = model.heads // plan.tp
+        multiples = [
+            (f"the {model.heads} heads", model.heads, "tp", plan.tp),
+            (
+                f"the {max(model.kv_heads, plan.tp)} key heads",
+                max(model.kv_heads, plan.tp),
+                "tp",
+                min(model.kv_heads, plan.tp),
+            ),
+            (f"seq={plan.seq}", plan.seq, "cp", plan.cp),
+            (
+                f"a rank's {plan.seq // plan.cp} positions",
+                plan.seq // plan.cp,
+                "tp",
+                plan.tp if plan.sp else 1,
+            ),
+            (f"a rank's {heads} heads", heads, "cp", plan.cp if plan.context == "ulysses" else 1),
+            (f"the {model.experts} experts", model.experts, "ep", plan.ep),
+            (f"a stage's {plan.ranks // plan.pp} ranks (tp x cp x dp)", plan.ranks // plan.pp, "ep", plan.ep),
+        ]
+        for what, whole, key, parts in multiples:
+            if whole % parts:
+                raise UsageError(f"{key}={getattr(plan, key)} does not divide {what} of {model.name}")
+        problems = {
+            f"pp={plan.pp} is more than the {model.layers} layers": plan.pp > model.layers,
+            f"ep={plan.ep} needs a model with experts, and {model.name} has none": plan.ep > 1
+            and not model.experts,
+            "sp=on needs tp above 1": plan.sp and plan.tp == 1,
+            "ep with tp needs sp=on, so that no token is routed twice": plan.ep > 1
+            and plan.tp > 1
+            and not plan.sp
+            and plan.step == "train",
+            "step=decode has one token per sequence, so neither sp nor cp": plan.step == "decode"
+            and (plan.sp or plan.cp > 1),
+            f"layers x microbatches is over the limit of {MOST_LAYER_PASSES}": model.layers
+            * plan.microbatches
+            > MOST_LAYER_PASSES,
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise UsageError(problem)
+
+
+_KEYS = Names([*(field.name for field in fields(Plan)), "layers"], seq_len="seq", micro_batch="batch")
+
+
+def _value(key: str, text: str) -> Any:
+    if key in _CHOICES:
+        return _CHOICES[key].get(text, key)
+    if key == "sp":
+        return is_on(text, key)
+    if key == "bucket":
+        return parse_size(text, key)
+    most = MOST_LAYERS if key == "layers" else 1 << 24
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most):
+        raise UsageError(f"{key}: {quoted(text)} is not a whole number from 1 to {most}")
+    return int(text)
+
+
+def make_workload(model: Model, settings: Mapping[str, str], ranks: int | None) -> Workload:
+    """Unless it is given, dp takes up the job's remaining ranks."""
+    values = {
+        (key := _KEYS.get(name, "the plan")): _value(key, text.strip()) for name, text in settings.items()
+    }
+    model = replace(model, layers=values.pop("layers", model.layers))
+    plan = Plan(**values)
+    if "dp" not in values:
+        stage = plan.tp * plan.cp
+        fewest = max(-(-plan.ep // stage), 2 if plan.ranks == 1 else 1)
+        plan = replace(plan, dp=max(ranks // plan.ranks, 1) if ranks else fewest)
+    if "microbatches" not in values:
+        plan = replace(plan, microbatches=plan.pp)
+    if ranks and ranks != plan.ranks:
+        raise UsageError(f"dp x tp x pp x cp is {plan.ranks}, but there are {ranks} ranks")
+    workload = Workload(model, plan)
+    workload.check()
+    return workload

@@ -1,0 +1,103 @@
+"""One step of one pipeline stage, whose ranks all do the same. Microbatches follow the 1F1B schedule."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shoal.workloads._actions import Action, Compute, Transfer
+from shoal.workloads._data_parallel import replicas_for
+from shoal.workloads._layers import Layers
+from shoal.workloads._plan import Workload
+
+_NEXT, _PREVIOUS = 1, -1
+
+
+class _Stage:
+    def __init__(self, workload: Workload, stage: int) -> None:
+        model, plan = workload.model, workload.plan
+        self._model, self._plan, self._stage = model, plan, stage
+        self._is_first, self._is_last = stage == 0, stage == plan.pp - 1
+        self._layers = Layers(workload)
+        self._replicas = replicas_for(plan, self._layers)
+        self._numbers = workload.layers_of(stage)
+        self._units = [model.attention() + model.feed_forward(layer) for layer in self._numbers]
+        self._embedding = [model.embedding()] if self._is_first else []
+        # Across stages a tied head is a weight of its own, as in PyTorch's pipelining.
+        head = [] if model.tied and self._is_first else [model.embedding()]
+        self._head = [model.norm(), *head] if self._is_last else []
+        self._root = self._embedding + self._head
+
+    def _forward(self, microbatch: int) -> Iterator[Action]:
+        yield from self._replicas.before(self._root, self._units[0], False, microbatch)
+        if self._is_first:
+            yield from self._layers.embedding(False)
+        for layer, unit, following in zip(self._numbers, self._units, [*self._units[1:], []], strict=True):
+            yield from self._replicas.before(unit, following, False, microbatch)
+            yield from self._layers.attention(False)
+            yield from self._layers.feed_forward(layer, False)
+        if self._is_last:
+            yield from self._layers.head(False)
+
+    def _backward(self, microbatch: int) -> Iterator[Action]:
+        replicas = self._replicas
+        yield from replicas.before([], self._units[-1], True, microbatch)  # The root has stayed whole.
+        if self._is_last:
+            yield from self._layers.head(True)
+            yield from replicas.gradients_ready(self._head, microbatch)
+        steps = zip(self._numbers, self._units, [[], *self._units[:-1]], strict=True)
+        for layer, unit, following in reversed(list(steps)):
+            yield from replicas.before(unit, following, True, microbatch)
+            yield from self._layers.feed_forward(layer, True)
+            yield from replicas.gradients_ready(self._model.feed_forward(layer), microbatch)
+            yield from self._layers.attention(True)
+            yield from replicas.gradients_ready(self._model.attention(), microbatch)
+            yield from replicas.after_backward(unit)
+        if self._is_first:
+            yield from self._layers.embedding(True)
+            yield from replicas.gradients_ready(self._embedding, microbatch)
+        yield from replicas.after_backward(self._root)
+
+    def _hand_over(self, send: int = 0, receive: int = 0) -> Iterator[Transfer]:
+        send_to, receive_from = (
+            (distance,) if distance and 0 <= self._stage + distance < self._plan.pp else ()
+            for distance in (send, receive)
+        )
+        if send_to or receive_from:
+            for transfer in self._layers.transfer("pp", "send_recv", self._layers.boundary_elements()):
+                yield replace(transfer, send_to=send_to, receive_from=receive_from)
+
+    def actions(self) -> Iterator[Action]:
+        plan, count = self._plan, self._plan.microbatches
+        ahead = count if plan.step == "decode" else min(plan.pp - 1 - self._stage, count)
+        for microbatch in range(ahead):
+            yield from self._hand_over(receive=_PREVIOUS)
+            yield from self._forward(microbatch)
+            yield from self._hand_over(send=_NEXT)
+        if plan.step == "decode":
+            return
+        if ahead < count:
+            yield from self._hand_over(receive=_PREVIOUS)
+        for microbatch in range(ahead, count):
+            yield from self._forward(microbatch)
+            yield from self._hand_over(send=_NEXT, receive=_NEXT)
+            yield from self._backward(microbatch - ahead)
+            yield from self._hand_over(send=_PREVIOUS, receive=_PREVIOUS if microbatch + 1 < count else 0)
+        for microbatch in range(count - ahead, count):
+            yield from self._hand_over(receive=_NEXT)
+            yield from self._backward(microbatch)
+            yield from self._hand_over(send=_PREVIOUS)
+        yield from self._replicas.finish()
+        if plan.sp:  # Each rank has seen only its own positions go through the weights that are not cut.
+            whole = [weight for unit in (self._root, *self._units) for weight in unit if not weight.cut]
+            elements = sum(weight.elements for weight in whole)
+            shards = 1 if plan.sharding == "ddp" else plan.dp * plan.cp
+            yield from self._layers.transfer("tp", "all_reduce", -(-elements // shards), plan.grad_dtype)
+
+
+def derive_step(workload: Workload, stage: int) -> list[Action]:
+    actions: list[Action] = []
+    for action in _Stage(workload, stage).actions():
+        if isinstance(action, Compute) and actions and isinstance(last := actions[-1], Compute):
+            actions[-1] = Compute(last.flops + action.flops)
+        elif action != Compute(0):
+            actions.append(action)
+    return actions
