@@ -22,10 +22,10 @@ enum class Dtype : uint8_t {
   complex32,
   complex64,
   complex128,
-  // These can be moved but not reduced.
   float8_e4m3fn,
-  float8_e4m3fnuz,
   float8_e5m2,
+  // These can be moved but not reduced.
+  float8_e4m3fnuz,
   float8_e5m2fnuz,
   float8_e8m0fnu,
   float4_e2m1fn_x2,
@@ -37,17 +37,28 @@ struct DtypeInfo {
 };
 
 inline constexpr DtypeInfo kDtypes[] = {
-    {"bool", 1},           {"int8", 1},
-    {"uint8", 1},          {"int16", 2},
-    {"uint16", 2},         {"int32", 4},
-    {"uint32", 4},         {"int64", 8},
-    {"uint64", 8},         {"float16", 2},
-    {"bfloat16", 2},       {"float32", 4},
-    {"float64", 8},        {"complex32", 4},
-    {"complex64", 8},      {"complex128", 16},
-    {"float8_e4m3fn", 1},  {"float8_e4m3fnuz", 1},
-    {"float8_e5m2", 1},    {"float8_e5m2fnuz", 1},
-    {"float8_e8m0fnu", 1}, {"float4_e2m1fn_x2", 1},
+    {"bool", 1},
+    {"int8", 1},
+    {"uint8", 1},
+    {"int16", 2},
+    {"uint16", 2},
+    {"int32", 4},
+    {"uint32", 4},
+    {"int64", 8},
+    {"uint64", 8},
+    {"float16", 2},
+    {"bfloat16", 2},
+    {"float32", 4},
+    {"float64", 8},
+    {"complex32", 4},
+    {"complex64", 8},
+    {"complex128", 16},
+    {"float8_e4m3fn", 1},
+    {"float8_e5m2", 1},
+    {"float8_e4m3fnuz", 1},
+    {"float8_e5m2fnuz", 1},
+    {"float8_e8m0fnu", 1},
+    {"float4_e2m1fn_x2", 1},
 };
 
 constexpr const DtypeInfo& info(Dtype dtype) { return kDtypes[static_cast<size_t>(dtype)]; }

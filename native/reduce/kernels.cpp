@@ -128,8 +128,8 @@ template <class Format, Reduction kHow, class Source, class Witness>
 [[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor,
                                                     Source source, Witness& witness) {
   const Carry& carry = job.carry;
-  // Only sums are common enough to be worth three loops each.
-  constexpr bool kFuses = kHow == Reduction::sum;
+  // Only sums are common enough to be worth three loops each, and not those of float8.
+  constexpr bool kFuses = kHow == Reduction::sum && Format::kParts <= 2;
   size_t carried = 0;
   if (!kFuses || !carry.to) {
     reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source, witness);
@@ -227,6 +227,8 @@ Kernel find(Dtype dtype, Reduction how) {
     case Dtype::complex32:  return find_complex<Float16>(how);
     case Dtype::complex64:  return find_complex<Plain<float>>(how);
     case Dtype::complex128: return find_complex<Plain<double>>(how);
+    case Dtype::float8_e4m3fn: return find_real<Float8<3>>(how);
+    case Dtype::float8_e5m2:   return find_real<Float8<2>>(how);
     default:                return nullptr;
   }
   // clang-format on

@@ -143,5 +143,42 @@ struct Float16 {
 #endif
 };
 
+// Each byte of a word is widened apart. E4M3 has no infinity, so it stops at its largest number.
+template <uint32_t kFractionBits>
+struct Float8 {
+  using Element = float;
+  static constexpr int kParts = 4;
+  static constexpr bool kHasInfinity = kFractionBits == 2;
+  static constexpr uint32_t kShift = 23 - kFractionBits, kBias = kHasInfinity ? 15 : 7;
+  static constexpr uint32_t kTop = kHasInfinity ? 0x7c : 0x7e, kNan = 0x7f;
+
+  static Floats power_of_two(int exponent) { return (Floats)(Words{} + (uint32_t(127 + exponent) << 23)); }
+  static Floats widen(Words bits) {
+    const Words magnitude = bits & 0x7f;
+    // The product moves the exponent's bias to 127, and normalises denormals.
+    Words wide = (Words)((Floats)(magnitude << kShift) * power_of_two(127 - kBias));
+    if (kHasInfinity) wide = magnitude == kTop ? Words{} + 0x7f800000 : wide;
+    return (Floats)((bits & 0x80) << 24 | (magnitude > kTop ? Words{} + 0x7fc00000 : wide));
+  }
+  static Words narrow(Floats value) {
+    const Words magnitude = (Words)value & 0x7fffffff;
+    // Beside this number a float32's last bit is worth a denormal, so the sum does the rounding.
+    const Floats beside = power_of_two(kShift + 1 - kBias);
+    const Words tiny = (Words)((Floats)magnitude + beside) - (Words)beside;
+    const Words rounding = (1u << (kShift - 1)) - 1 + ((magnitude >> kShift) & 1);
+    const Words normal = (magnitude - ((127 - kBias) << 23) + rounding) >> kShift;
+    const Words bits = magnitude < (128 - kBias) << 23 ? tiny : normal > kTop ? Words{} + kTop : normal;
+    return magnitude > 0x7f800000 ? Words{} + kNan : bits | (((Words)value >> 24) & 0x80);
+  }
+  static void load(const std::byte* from, Floats* values) {
+    for (int part = 0; part < kParts; ++part) values[part] = widen(read<Words>(from) >> 8 * part);
+  }
+  static void store(std::byte* to, const Floats* values) {
+    Words bytes{};
+    for (int part = 0; part < kParts; ++part) bytes |= narrow(values[part]) << 8 * part;
+    write(to, bytes);
+  }
+};
+
 }  // namespace
 }  // namespace shoal

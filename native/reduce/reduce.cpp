@@ -64,7 +64,7 @@ void choose_simd_level(std::string_view name) {
 Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& level)
     : kernel_(level.find(dtype, reduction)), divisor_(reduction == Reduction::avg ? ranks : 1) {
   if (kernel_) return;
-  const bool only_moves = dtype >= Dtype::float8_e4m3fn;
+  const bool only_moves = dtype >= Dtype::float8_e4m3fnuz;
   throw Error(Fault::usage, std::string("cannot reduce ") + info(dtype).name + " with " + name_of(reduction) +
                                 (only_moves ? "; it can only be moved, so convert it first" : ""));
 }

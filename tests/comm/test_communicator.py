@@ -70,7 +70,7 @@ def test_bad_arguments_are_refused_and_leave_the_group_usable():
         for cause, call in {
             "unknown reduction": lambda: group.all_reduce(four, "mean"),
             "cannot reduce float64 with bxor": lambda: group.all_reduce(four, "bxor"),
-            "can only be moved": lambda: group.all_reduce(torch.zeros(4).to(torch.float8_e5m2)),
+            "can only be moved": lambda: group.all_reduce(torch.zeros(4).to(torch.float8_e5m2fnuz)),
             "negated or conjugated view; call resolve_neg": lambda: group.all_reduce(
                 torch.tensor([1j]).conj().imag
             ),

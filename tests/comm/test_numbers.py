@@ -36,6 +36,25 @@ def test_bits_are_the_same_on_every_rank_and_in_every_run(layout):
     assert len({*calm, *disturbed}) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_pair_of_float8_values_reduces_as_in_float32(dtype):
+    def body(place):
+        group = place.communicator()
+        pairs = torch.cartesian_prod(*[torch.arange(256, dtype=torch.uint8)] * 2).T.contiguous().view(dtype)
+        one, other = pairs.float()
+        wide = {"sum": one + other, "avg": (one + other) / 2, "product": one * other}
+        for op, expected in (wide | {"min": one.minimum(other), "max": one.maximum(other)}).items():
+            values = pairs[place.rank].clone()
+            group.all_reduce(values, op)
+            if dtype == torch.float8_e4m3fn:
+                expected = expected.clamp(-448, 448)
+            torch.testing.assert_close(
+                values.float(), expected.to(dtype).float(), rtol=0, atol=0, equal_nan=True
+            )
+
+    run_ranks(body, 2)
+
+
 def test_half_types_round_once_within_each_of_two_hosts():
     def body(place):
         group = place.communicator()

@@ -85,7 +85,7 @@ TEST(Reduce, AveragesNarrowIntegersOverManyRanks) {
 TEST(Reduce, RefusesWhatHasNoMeaning) {
   EXPECT_THROW(Reducer(Dtype::float32, Reduction::bxor, 2), Error);
   EXPECT_THROW(Reducer(Dtype::complex64, Reduction::max, 2), Error);
-  EXPECT_THROW(Reducer(Dtype::float8_e5m2, Reduction::sum, 2), Error);
+  EXPECT_THROW(Reducer(Dtype::float8_e5m2fnuz, Reduction::sum, 2), Error);
 }
 
 TEST(Reduce, CarriesACopyAlong) {

@@ -93,7 +93,11 @@ def algorithm_variables(backend: str, operation: str, wishes: Wishes, where: str
         return _for_shoal(operation, wishes, where)
     if backend in ("nccl", "rccl"):
         variables = _for_nccl(operation, wishes, where)
-        return variables | {"RCCL_ALGO": value for value in variables.values() if backend == "rccl"}
+        return (
+            variables | {"RCCL_ALGO": variables["NCCL_ALGO"]}
+            if variables and backend == "rccl"
+            else variables
+        )
     return _for_ccl(operation, wishes, where) if backend in ("ccl", "xccl") else {}
 
 

@@ -99,7 +99,8 @@ def free_host_bytes() -> int:
 def _refusal(task: Task, need: str, free: int, where: str) -> UsageError:
     remedy = "fewer layers=, " if isinstance(task, StepTask) else "a smaller size, "
     return UsageError(
-        f"{task} needs {need} of memory, and {format_size(free)} is free {where}; try {remedy}fewer ranks or --shrink"
+        f"{task} needs {need} of memory, and {format_size(free)} is free {where}; "
+        f"try {remedy}fewer ranks or --shrink"
     )
 
 

@@ -89,7 +89,8 @@ class OnNodes:
             return ""
         return (
             f"it needs {self.nodes} x {len(self.device_ids)} (nodes x ranks), and the job has "
-            f"{len(topology.nodes)} x {fewest}; start more ranks, simulate nodes with --ranks-per-node, or use --shrink"
+            f"{len(topology.nodes)} x {fewest}; "
+            "start more ranks, simulate nodes with --ranks-per-node, or use --shrink"
         )
 
 

@@ -40,7 +40,7 @@ class Sweep:
         step = None if self.step is None else parse_size(self.step, "-i")
         if not least <= most <= _LARGEST or step == 0:
             raise UsageError(f"no sizes lead from -b {format_size(least)} to -e {format_size(most)}")
-        sizes = []
+        sizes: list[int] = []
         while least <= most and len(sizes) <= MOST_TASKS:
             sizes.append(least)
             least = least + step if step else max(int(least * (self.factor or 2)), least + 1)
@@ -137,7 +137,7 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
                 "--pairs takes one size, with -b or -e, and no collective, reduction, root or step"
             )
         traffic = _traffics(replace(sweep, collectives="send_recv"), sizes, framework, run.ranks)[0]
-        run.tasks = [ScanTask(**vars(common) | {"name": "the scan of pairs"}, traffic=traffic)]
+        run.tasks = [ScanTask(**vars(replace(common, name="the scan of pairs")), traffic=traffic)]
     else:
         traffics = _traffics(sweep, sizes, framework, run.ranks)
         run.tasks = [

@@ -1,7 +1,7 @@
 """Turns a model and its plan into tasks: each kind of call by itself, and then the whole step."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import lru_cache
 
 from shoal.bench._libraries import check_target
@@ -70,14 +70,10 @@ def plan_workload(model: str, settings: Mapping[str, str], options: Options, com
         warmup=options.warmup,
         verify=options.verify is not False,
     )
-    tasks: list[Task] = [
-        CallTask(
-            **vars(common) | {"name": group, "placement": placements[group]},
-            traffic=traffic,
-            barrier=bool(options.barrier),
-        )
-        for group, traffic in dict.fromkeys((transfer.group, by_itself(transfer)) for transfer in transfers)
-    ]
-    tasks.sort(key=lambda task: task.name)
+    kinds = dict.fromkeys((transfer.group, by_itself(transfer)) for transfer in transfers)
+    tasks: list[Task] = []
+    for group, traffic in sorted(kinds, key=lambda kind: (kind[0], astuple(kind[1]))):
+        of_group = replace(common, name=group, placement=placements[group])
+        tasks.append(CallTask(**vars(of_group), traffic=traffic, barrier=bool(options.barrier)))
     tasks.append(StepTask(**vars(common), workload=workload, compute=compute))
     return Run(tasks, plan.ranks, options.ranks_per_node, notes=notes)

@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 @contextmanager
 def errors_from_rank_0_first(launch: Launch | None) -> Iterator[None]:
-    """All ranks find the same mistake, and a launcher ends the job at the first exit. So rank 0 gets to say it, once."""
+    """All ranks find the same mistake, and a launcher ends the job at the first exit. So let rank 0 say it."""
     try:
         yield
     except UsageError:

@@ -50,7 +50,8 @@ def _table(table: Table) -> Iterator[str]:
 def _charts(figures: Iterable[Figure | None]) -> Iterator[str]:
     yield "<div class=charts>"
     for figure in filter(None, figures):
-        yield f'<div class=chart style="height:{figure["layout"]["height"]}px" data-figure="{escape(json.dumps(figure))}"></div>'
+        height, content = figure["layout"]["height"], escape(json.dumps(figure))
+        yield f'<div class=chart style="height:{height}px" data-figure="{content}"></div>'
     yield "</div>"
 
 

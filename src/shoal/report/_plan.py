@@ -1,5 +1,6 @@
 """What a run would do, for --dry-run."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from shoal.bench._memory import bytes_per_rank
@@ -36,18 +37,17 @@ def _row(task: Task, phase: int) -> list[str]:
 
 def _calls_table(task: StepTask) -> Table:
     """Each kind of call, and how often the stage that makes it most does."""
-    counts: dict[tuple[str, str, str, int], int] = {}
+    groups = task.workload.plan.groups()
+    counts: Counter[tuple[str, str, str, int]] = Counter()
     for step in steps_of(task.workload):
-        own: dict[tuple[str, str, str, int], int] = {}
-        for transfer in transfers_in(step):
-            own[_kind(transfer)] = own.get(_kind(transfer), 0) + 1
-        counts |= {kind: max(count, counts.get(kind, 0)) for kind, count in own.items()}
+        counts |= Counter(map(_kind, transfers_in(step)))
     rows = [
-        [*kind[:3], format_size(kind[3]), str(count), format_size(kind[3] * count)]
+        [*kind[:3], str(groups[kind[0]].size), format_size(kind[3]), str(count), format_size(kind[3] * count)]
         for kind, count in sorted(counts.items())
     ]
-    title = f"A rank's calls in a step of {task.name} ({task.workload.model.parameters / 1e9:.4g} billion parameters)"
-    return Table(title, ["group", "operation", "dtype", "size", "calls", "total"], rows, 3)
+    parameters = f"{task.workload.model.parameters / 1e9:.4g} billion parameters"
+    title = f"A rank's calls in a step of {task.name} ({parameters})"
+    return Table(title, ["group", "operation", "dtype", "ranks", "size", "calls", "total"], rows, 3)
 
 
 def _kind(transfer: Transfer) -> tuple[str, str, str, int]:
@@ -65,6 +65,8 @@ def plan_lines(run: Run) -> Iterator[str]:
         _row(task, number if len(phases) > 1 else 0)
         for number, tasks in enumerate(phases, 1)
         for task in tasks
+        if isinstance(task, StepTask)
+        or not isinstance(run.tasks[-1], StepTask)  # A step lists its own calls.
     ]
     shapes = [
         (task.placement.nodes, len(task.placement.device_ids))
@@ -73,7 +75,8 @@ def plan_lines(run: Run) -> Iterator[str]:
     ]
     nodes, per_node = map(max, zip(*shapes, strict=True)) if shapes else (0, 0)
     ranks = f"{nodes * per_node} ranks ({nodes} nodes x {per_node})" if shapes else f"{run.ranks} ranks"
-    title = f"{len(rows)} task{'s' * (len(rows) > 1)} for {ranks}: {first.framework}, {' and '.join(first.backends)}, {first.device}"
+    target = f"{first.framework}, {' and '.join(first.backends)}, {first.device}"
+    title = f"{len(rows)} task{'s' * (len(rows) > 1)} for {ranks}: {target}"
     header = [
         "task",
         "operation",

@@ -97,6 +97,7 @@ def _measurement_table(rows: Sequence[Measurement], detailed: bool) -> Table:
     labels = {name: [label(turn[0]) for turn in turns] for name, label in _LABELS.items()}
     constant = {name: texts[0] for name, texts in labels.items() if len(set(texts)) == 1}
     varying = [name for name in labels if name not in constant]
+    shows_algorithms = detailed or any(row.variant for row in rows)
     cells = []
     for index, turn in enumerate(turns):
         first = turn[0]
@@ -113,7 +114,7 @@ def _measurement_table(rows: Sequence[Measurement], detailed: bool) -> Table:
                 [
                     *(lead if row is first else [""] * len(lead)),
                     row.backend,
-                    row.algorithm if detailed or row.variant else "",
+                    row.algorithm if shows_algorithms else "",
                     seconds(row.timing.min_seconds if row.timing else None),
                     seconds(row.time_seconds),
                     *_spread(row.timing),
@@ -170,12 +171,13 @@ def step_table(step: Step) -> Table:
     footer = []
     if timing := step.timing:
         footer.append(
-            f"step: median {seconds(step.time_seconds)}, min {seconds(timing.min_seconds)}, p99 {seconds(timing.p99_seconds)}, "
-            f"spread {timing.spread:.0%}, slowest rank {_straggler(timing)}"
+            f"step: median {seconds(step.time_seconds)}, min {seconds(timing.min_seconds)}, "
+            f"p99 {seconds(timing.p99_seconds)}, spread {timing.spread:.0%}, slowest rank {_straggler(timing)}"
         )
     if step.compute_alone_seconds is not None:
         footer.append(
-            f"compute: {seconds(step.compute_alone_seconds)} alone, {seconds(step.compute_in_step_seconds)} in the step"
+            f"compute: {seconds(step.compute_alone_seconds)} alone, "
+            f"{seconds(step.compute_in_step_seconds)} in the step"
         )
     header = ["group", "ranks", "calls", "size", "alone", "exposed", "hidden by\ncompute"]
     return Table(f"A step of {step.task} on {step.backend}: {_status(step)}", header, rows, 1, footer)
@@ -198,8 +200,8 @@ def scan_table(scan: Scan) -> Table:
     ]
     if scan.pairs and not rows:
         footer.append("no slow rank or link")
-    title = f"{scan.pairs} pairs of {scan.ranks} ranks, {format_size(scan.size_bytes)}, on {scan.backend}: {_status(scan)}"
-    return Table(title, ["slow", "one way", "slower by"], rows, 1, footer)
+    title = f"{scan.pairs} pairs of {scan.ranks} ranks, {format_size(scan.size_bytes)}, on {scan.backend}"
+    return Table(f"{title}: {_status(scan)}", ["slow", "one way", "slower by"], rows, 1, footer)
 
 
 def all_tables(results: Results, detailed: bool = False) -> Iterator[Table]:

@@ -75,7 +75,8 @@ def compare(runs: Sequence[Results], baselines: Sequence[Results], tolerance: fl
     by_key = defaultdict(list)
     for row in theirs:
         by_key[_key(row, with_backend)].append(row)
-    comparison, used = Comparison(), set()
+    comparison = Comparison()
+    used: set[int] = set()
     for row in _timed(runs):
         peers = _likest(row, by_key.get(_key(row, with_backend), []))
         if not peers:

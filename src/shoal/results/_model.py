@@ -148,7 +148,7 @@ class Environment(Record):
 class Results(Record):
     format: Literal["shoal-results"] = FORMAT
     version: Literal[1] = VERSION
-    source: str = Field("", exclude=True)  # where it was read from
+    source: str = Field(default="", exclude=True)  # where it was read from
     complete: bool = True
     environment: Environment = Environment()
     notes: list[str] = []

@@ -1,4 +1,4 @@
-"""aiconfigurator's nccl_perf tables: message_size counts elements of the whole buffer, latency is in milliseconds."""
+"""aiconfigurator's nccl_perf tables. message_size is elements of the whole buffer, and latency milliseconds."""
 
 import csv
 import io

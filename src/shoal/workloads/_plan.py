@@ -61,7 +61,7 @@ class Plan:
         return self.batch * (1 if self.step == "decode" else self.seq // self.cp)
 
     def groups(self) -> dict[str, Strided]:
-        """Gradients are summed over cp too. Experts are spread over a stage's ranks, and `expert_dp` copies them."""
+        """Gradients are summed over cp too. Experts spread over a stage's ranks, and `expert_dp` copies them."""
         stage = self.ranks // self.pp
         groups = {
             "tp": Strided(1, self.tp),

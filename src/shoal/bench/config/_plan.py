@@ -58,7 +58,7 @@ def _shrunk(entry: Entry, nodes: int, per_node: int, backends: Sequence[str]) ->
     }
     notes = [f"{what} {before} -> {after}" for what, (before, after) in changes.items() if before != after]
     lost = [
-        f"algorithm {wish} -> default, as shoal has none"
+        f"algorithm {wish} -> default, as shoal has no such {entry.operation}"
         for level, wish in entry.wishes.items()
         if level not in new.wishes
     ]
@@ -105,9 +105,8 @@ def _task(
     for backend in backends:
         own = algorithm_variables(backend, entry.operation, entry.wishes, entry.where)
         if entry.wishes and not own:
-            notes.append(
-                f"{backend} chooses for itself where the config asks for {' and '.join(dict.fromkeys(entry.wishes.values()))}"
-            )
+            asked = " and ".join(dict.fromkeys(entry.wishes.values()))
+            notes.append(f"{backend} chooses for itself where the config asks for the algorithm {asked}")
         variables |= own
     return CallTask(
         name=entry.name,

@@ -88,14 +88,15 @@ def _whole_number(value: Any, where: str, least: int, most: int) -> int:
     )
     if not match or not least <= (number := int(match[1]) * 10 ** int(match[2] or 0)) <= most:
         raise UsageError(f"{where}: {quoted(value)} is not a whole number from {least} to {most}")
-    return number
+    return int(number)
 
 
 class _Section:
     def __init__(self, content: Any, where: str, keys: Sequence[str], separator: str = ".") -> None:
         if not isinstance(content, dict):
             raise UsageError(f"{where}: {quoted(content)} is not valid; it takes the keys {', '.join(keys)}")
-        self.where, self._prefix, self._values = where, where + separator, {}
+        self.where, self._prefix = where, where + separator
+        self._values: dict[str, Any] = {}
         for key, value in content.items():
             if (name := Names(keys).get(key, f"{where}: the key")) in self._values:
                 raise UsageError(f"{where}: the key {name} appears twice")
@@ -104,18 +105,14 @@ class _Section:
     def has(self, key: str) -> bool:
         return self._values.get(key) not in (None, "", "None", "none")
 
-    def get(self, key: str) -> tuple[Any, str]:
+    def get(self, key: str, hint: str = "") -> tuple[Any, str]:
         """The value, and where it stands."""
         if self._values.get(key) is None:
-            raise UsageError(f"{self._prefix}{key} is {'empty' if key in self._values else 'missing'}")
+            raise UsageError(f"{self._prefix}{key} is {'empty' if key in self._values else 'missing'}{hint}")
         return self._values[key], self._prefix + key
 
     def choice(self, key: str, names: Names) -> str:
-        if self._values.get(key) is None:
-            raise UsageError(
-                f"{self._prefix}{key} is {'empty' if key in self._values else 'missing'}; choose from {', '.join(names)}"
-            )
-        return names.get(*self.get(key))
+        return names.get(*self.get(key, f"; choose from {', '.join(names)}"))
 
     def number(self, key: str, least: int, most: int) -> int:
         return _whole_number(*self.get(key), least, most)
@@ -146,7 +143,8 @@ def _count(payload: _Section, dtype: str) -> int:
     count, remainder = divmod(parse_size(text, where), ELEMENT_BYTES[dtype])
     if remainder or not 0 < count <= _LARGEST:
         raise UsageError(
-            f"{where}: {quoted(text)} is not from 1 to {_LARGEST} whole elements of {dtype}, {ELEMENT_BYTES[dtype]} B each"
+            f"{where}: {quoted(text)} is not from 1 to {_LARGEST} whole elements of {dtype}, "
+            f"{ELEMENT_BYTES[dtype]} B each"
         )
     return count
 

@@ -1,4 +1,4 @@
-"""Reads YAML within limits. Scalars stay text, as typed, so that `on`, `"off"` and `010` are for the reader to judge."""
+"""Reads YAML within limits. Scalars stay text, so that `on`, `"off"` and `010` are for the schema to judge."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ def _check_limits(text: str, source: str) -> None:
     unfinished: list[list[Any]] = []  # each one's anchor, the count at its start, and the depth inside it
     count = 0
     for event in yaml.parse(text, _LOADER):
-        line = f"{source}, line {event.start_mark.line + 1}"
+        line = f"{source}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         depth = 0
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:

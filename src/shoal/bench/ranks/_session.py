@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,13 @@ def _first_line(error: Exception) -> str:
     return printable(str(error).strip().partition("\n")[0][:400]) or type(error).__name__
 
 
+def _cause(one: list[Any], other: list[Any]) -> list[Any]:
+    """Of two (time, rank, message). A later error is that of a rank that waited for the first."""
+    if one and other and one[2] == other[2]:
+        return [min(one[0], other[0]), min(one[1], other[1]), one[2]]
+    return min(filter(None, (one, other)), default=[])
+
+
 @dataclass
 class Session:
     control: Control
@@ -43,21 +50,19 @@ class Session:
 
     def together(self, work: Callable[[], T]) -> T:
         """Runs `work`, and waits until every rank has."""
-        failure = None
+        failure: list[Any] = []
         try:
             result = work()
         except Exception as error:
-            failure = [time.time(), f"rank {self.rank}: {_first_line(error)}"]
+            failure = [time.time(), self.rank, _first_line(error)]
         if failure:
             self.driver.abandon()
-        if not self.control.any(failure is not None):
+        if not self.control.any(bool(failure)):
             return result
         self.driver.abandon()
         self.driver.begin_anew()
-        # Later errors are those of ranks that waited for the first.
-        first = self.control.agree(failure, lambda one, other: min(filter(None, (one, other)), default=None))
-        assert first
-        raise Trouble(first[1])
+        _, rank, message = self.control.agree(failure, _cause)
+        raise Trouble(f"rank {rank}: {message}")
 
     def seed(self, members: list[int]) -> int:
         """Differs between tasks, and between groups that run side by side."""

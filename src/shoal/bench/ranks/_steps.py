@@ -1,11 +1,11 @@
 """Measures a workload's step, and how much of each group's communication the compute hid."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
 
 from shoal.bench._tasks import Outcome, StepTask
@@ -27,8 +27,8 @@ Seconds = dict[str, float]  # by group
 
 def shares_of_a_step(actions: list[Action], times: Sequence[float]) -> tuple[Seconds, Seconds, float]:
     """How long each group held the step up, how much compute ran while it had a call under way, and all compute."""
-    exposed: Seconds = Counter()  # type: ignore[assignment]
-    covered: Seconds = Counter()  # type: ignore[assignment]
+    exposed: Seconds = defaultdict(float)
+    covered: Seconds = defaultdict(float)
     running: Counter[str] = Counter()
     compute = 0.0
     for action, seconds in zip(actions, times, strict=True):
@@ -128,20 +128,19 @@ class _Backend:
         return {group: sum(times) for group, times in by_group.items() if None not in times}
 
     def _costs(self) -> dict[str, Any]:
-        shares = [shares_of_a_step(self._actions, times) for times in self._times]
         transfers = transfers_in(self._actions)
         groups = list(dict.fromkeys(transfer.group for transfer in transfers))
+        exposures, covers, computes = zip(
+            *(shares_of_a_step(self._actions, times) for times in self._times), strict=True
+        )
         exposed, covered = (
-            {group: float(np.median([share[part][group] for share in shares])) for group in groups}
-            for part in (0, 1)
+            {group: median(step[group] for step in steps) for group in groups}
+            for steps in (exposures, covers)
         )
-        in_step, by_itself = (
-            float(np.median([share[2] for share in shares])),
-            float(np.median(self._compute_alone)),
-        )
-        self._tally.apart = {"in_step": in_step, "alone": by_itself}
+        in_step, unhindered = median(computes), median(self._compute_alone)
+        self._tally.apart = {"in_step": in_step, "alone": unhindered}
         alone = self._alone()
-        hidden = hidden_seconds(alone, exposed, covered, in_step - by_itself)
+        hidden = hidden_seconds(alone, exposed, covered, in_step - unhindered)
         return {
             group: GroupCost(
                 group=group,

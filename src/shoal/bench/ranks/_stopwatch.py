@@ -23,10 +23,9 @@ def _no_garbage_collection() -> Iterator[None]:
 def _by_the_clock(calls: Sequence[Call], ready: Call) -> list[float]:
     clock, marks = time.perf_counter_ns, [0] * (len(calls) + 1)
     ready()
-    index, marks[0] = 0, clock()
-    for call in calls:
+    marks[0] = clock()
+    for index, call in enumerate(calls, 1):
         call()
-        index += 1
         marks[index] = clock()
     return [(end - start) / 1e9 for start, end in pairwise(marks)]
 

@@ -39,7 +39,8 @@ def torch_name(backend: str) -> str:
             if name not in ("undefined", "fake") and dist.is_backend_available(name)
         ]
         raise UsageError(
-            f"torch {torch.__version__} was built without {backend}; choose from {', '.join(usable)}, or use --shrink"
+            f"torch {torch.__version__} was built without {backend}; "
+            f"choose from {', '.join(usable)}, or use --shrink"
         )
     return name
 

@@ -111,6 +111,7 @@ def work(assignment: Assignment, report: Report) -> None:
     """Rank 0 reports the environment once, and then each task. The others wait meanwhile."""
     run, rank, first = assignment.run, assignment.rank, assignment.tasks[0]
     start = time.perf_counter()
+    os.dup2(2, 1)  # What libraries print stays out of the tables.
     _set_variables(assignment)
     new_library_output = _follow_library_log(assignment)
     store = assignment.open_store()
