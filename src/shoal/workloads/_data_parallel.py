@@ -13,7 +13,7 @@ from shoal.workloads._model import Weight
 from shoal.workloads._plan import Plan
 
 Unit = list[Weight]
-_FIRST_BUCKET = MIB
+_FIRST_BUCKET = MIB  # unless a size is given
 
 
 class Replicas:
@@ -66,7 +66,7 @@ class Buckets(Replicas):
             group = self._group_of(weight)
             self._filling[group] = self._filling.get(group, 0) + self._layers.own_part(weight).elements
             is_first = not any(sent == group for sent, _ in self._sent)
-            limit = min(_FIRST_BUCKET, self._plan.bucket) if is_first else self._plan.bucket
+            limit = _FIRST_BUCKET if is_first and self._plan.bucket == Plan.bucket else self._plan.bucket
             if self._filling[group] * ELEMENT_BYTES[self._gradients] >= limit:
                 yield from self._send(group)
 

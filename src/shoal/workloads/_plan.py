@@ -139,7 +139,7 @@ class Workload:
                 raise UsageError(problem)
 
 
-_KEYS = Names([*(field.name for field in fields(Plan)), "layers"], seq_len="seq", micro_batch="batch")
+_KEYS = Names([*(field.name for field in fields(Plan)), "layers"], seq_len="seq")
 
 
 def _value(key: str, text: str) -> Any:

@@ -1,9 +1,8 @@
-"""The parts of Hydra that a config may lean on: its name, a defaults list, overrides and interpolation."""
+"""The parts of Hydra that a config may lean on: its name, a defaults list and overrides."""
 
-import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from shoal.bench.config._yaml import MOST_DEPTH, parse_yaml, read_yaml
 from shoal.errors import UsageError
@@ -11,7 +10,6 @@ from shoal.names import advice, folded, printable, quoted
 
 Tree = dict[str, Any]
 _MOST_FILES = 32
-_INTERPOLATION_SECONDS = 2
 
 
 def find_config(folder: Path, name: str) -> Path:
@@ -90,41 +88,6 @@ def _override(tree: Tree, argument: str, optional: Sequence[str]) -> None:
             node[key] = _merged(node.get(key), parse_yaml(text, where))
 
 
-class _TooSlow(BaseException):
-    """Not an Exception, which OmegaConf would wrap."""
-
-
-def _give_up(*_: object) -> NoReturn:
-    raise _TooSlow
-
-
-def _interpolated(tree: Tree, path: Path) -> Tree:
-    from omegaconf import OmegaConf
-
-    # References can double a text at every step, and OmegaConf has no limit of its own.
-    earlier = signal.signal(signal.SIGVTALRM, _give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _INTERPOLATION_SECONDS, 0.1)
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-        return dict(resolved)
-    except (_TooSlow, MemoryError):
-        raise UsageError(
-            f"{path}: its ${{...}} take over the limit of {_INTERPOLATION_SECONDS} s to resolve"
-        ) from None
-    except Exception as error:
-        key = getattr(error, "full_key", None) or "${...}"
-        raise UsageError(printable(f"{path}: {key}: {str(error).partition(chr(10))[0]}")[:500]) from None
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, earlier)
-
-
-def _refers(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_refers, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and "${" in value
-
-
 def compose(path: Path, overrides: Sequence[str], optional: Sequence[str]) -> Tree:
     """An override may set the `optional` keys though the file lacks them."""
     tree = _with_defaults(path, [])
@@ -132,4 +95,4 @@ def compose(path: Path, overrides: Sequence[str], optional: Sequence[str]) -> Tr
     for argument in overrides:
         if not argument.lstrip("+~").startswith(("hydra.", "hydra/")):
             _override(tree, argument, optional)
-    return _interpolated(tree, path) if _refers(tree) else tree
+    return tree

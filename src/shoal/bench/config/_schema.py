@@ -10,6 +10,7 @@ from shoal.bench._libraries import Wishes, backend_named
 from shoal.bench._placement import OnNodes
 from shoal.bench._tasks import DEVICES, FRAMEWORKS, MOST_ITERATIONS, MOST_RANKS
 from shoal.bench.config._hydra import compose
+from shoal.bench.config._interpolation import Interpolation
 from shoal.errors import UsageError
 from shoal.names import Names, closest, folded, is_on, printable, quoted
 from shoal.ops import DTYPES, ELEMENT_BYTES, OPERATIONS, REDUCING, REDUCTIONS
@@ -211,7 +212,11 @@ def read_config(path: Path, overrides: Sequence[str]) -> Config:
     settings = {
         key: value for key, value in tree.items() if Names(_TOP).find(key) and not isinstance(value, dict)
     }
-    tasks = {key: value for key, value in tree.items() if key not in settings and isinstance(value, dict)}
+    tasks = {
+        key: value
+        for key, value in tree.items()
+        if key not in settings and (isinstance(value, dict) or str(value).startswith("${"))
+    }
     # Other plain values serve interpolation, unless one looks like a missing key.
     missing = [key for key in _TOP if folded(key) not in map(folded, settings)]
     settings |= {
@@ -219,7 +224,8 @@ def read_config(path: Path, overrides: Sequence[str]) -> Config:
         for key, value in tree.items()
         if key not in tasks and missing and closest(key, missing, 0.75)
     }
-    top = _Section(settings, str(path), _TOP, ": ")
+    resolve = Interpolation(tree, path).of
+    top = _Section({key: resolve(key) for key in settings}, str(path), _TOP, ": ")
     return Config(
         framework=top.choice("framework", FRAMEWORKS),
         backend=backend_named(*top.get("ccl_backend")),
@@ -227,5 +233,5 @@ def read_config(path: Path, overrides: Sequence[str]) -> Config:
         barrier=is_on(*top.get("barrier")),
         device=top.choice("device_type", DEVICES),
         from_host=top.choice("memory_source", _SOURCES) == "host",
-        entries=[_entry(name, tasks[name], path) for name in _order(top, tasks, path)],
+        entries=[_entry(name, resolve(name), path) for name in _order(top, tasks, path)],
     )

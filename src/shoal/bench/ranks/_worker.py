@@ -116,7 +116,7 @@ def work(assignment: Assignment, report: Report) -> None:
     new_library_output = _follow_library_log(assignment)
     store = assignment.open_store()
     control = Control(store, rank, run.ranks, run.timeout)
-    control.be_patient(2 * run.timeout + 10)  # A backend's own timeout should come first.
+    control.be_patient(2 * run.timeout + 2)  # A backend's own timeout should come first.
     topology, neighbours = _survey.find_nodes(control)
     driver: Driver
     if first.framework == "jax":

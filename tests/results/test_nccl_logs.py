@@ -1,0 +1,122 @@
+import re
+
+import pytest
+
+from shoal.errors import UsageError
+from shoal.results._read import read_results
+from support.bench import SHARED, needs_shared
+from support.logs import SIZES, TIMES, log
+
+
+@pytest.fixture
+def read(tmp_path_factory):
+    def read(text, name="out.txt", **hints):
+        (path := tmp_path_factory.mktemp("logs") / name).write_text(text, newline="")
+        return read_results(path, **hints)
+
+    return read
+
+
+def check(results, operation="all_reduce", ranks=16, rows=3):
+    found = [
+        (row.operation, row.ranks, row.dtype, row.size_bytes, row.status) for row in results.measurements
+    ]
+    assert found == [(operation, ranks, "float32", size, "correct") for size in SIZES[:rows]]
+    assert [row.time_seconds for row in results.measurements] == pytest.approx(TIMES[:rows])
+
+
+@pytest.mark.parametrize("layout", ["2017", "2019", "2022", "2025", "2026"])
+@pytest.mark.parametrize("operation", ["all_reduce", "reduce", "broadcast", "reduce_scatter", "send_recv"])
+def test_every_layout_reads_and_these_collectives_need_no_name(read, operation, layout):
+    (results,) = read(log(operation, layout))
+    check(results, operation)
+    assert (results.measurements[0].nodes, results.environment.devices, results.complete) == (
+        2,
+        ["Made-up X1"],
+        True,
+    )
+    assert results.measurements[2].in_place_seconds == pytest.approx(TIMES[2])
+    assert bool(results.notes) == (layout == "2026")
+
+
+@pytest.mark.parametrize(
+    ("operation", "ranks"), [("all_gather", 16), ("all_to_all", 16), ("gather", 16), ("all_reduce", 2)]
+)
+def test_an_ambiguous_collective_is_not_guessed(read, operation, ranks):
+    text = log(operation, ranks=ranks)
+    with pytest.raises(UsageError, match=f"could be .*{operation}.*--collective"):
+        read(text)
+    check(read(text, operation=operation)[0], operation, ranks)
+    check(read(text, f"h100-{operation.replace('_', '').upper()}.log")[0], operation, ranks)
+    check(read(f"+ mpirun ./build/{operation}_perf -b 1K\n{text}")[0], operation, ranks)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: re.sub("(?m)^", "[1,0]<stdout>:", text),
+        lambda text: re.sub("(?m)^", "  0: ", text),
+        lambda text: re.sub("(?m)^", "[0] ", text),
+        lambda text: re.sub("(?m)^", "2026-03-04T05:06:07.123Z ", text),
+        lambda text: "\ufeffMy run\r\n\r\n" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(
+            "  -1   ", "  -1gpu00:7:9 [0] NCCL INFO Launch mode 2\ngpu01:7:9 [1] NCCL INFO comm 1 2 3\n   "
+        ),
+        lambda text: text.replace("9876.00", "9.876e+03"),
+        lambda text: re.sub("#  size.*\n", "", text),
+        lambda text: re.sub(r"#  Rank +([2-9]|1[0-4]) .*\n", "", text),
+    ],
+)
+def test_a_log_reads_alike_however_it_was_captured(read, change):
+    (results,) = read(change(log()))
+    check(results)
+    assert not results.notes
+
+
+def test_a_shortened_list_of_ranks_is_made_up_for_from_the_bandwidths(read):
+    (results,) = read(log(listed=range(3)))
+    check(results)
+    assert (results.measurements[0].nodes, results.notes) == (
+        None,
+        ["the log lists 3 ranks, but its bandwidths are those of 16"],
+    )
+    for text, ranks in ((log(ranks=2048, listed=range(3)), 2048), (log("broadcast", listed=[]), 16)):
+        with pytest.raises(UsageError, match="pass --ranks"):
+            read(text)
+        assert read(text, ranks=ranks)[0].measurements[0].ranks == ranks
+
+
+def test_several_runs_a_cut_one_and_wrong_results(read):
+    whole = log()
+    cut = whole[: whole.index("9876.00") + 3] + "\n"
+    first, second, third = read(log("reduce", "2025") + cut + log("all_gather", "2025", ranks=8, wrong=30))
+    check(first, "reduce")
+    check(second, rows=2)
+    assert (first.environment.versions, second.complete, len(second.notes)) == ({"nccl": "2.29.2"}, False, 1)
+    assert {(row.operation, row.ranks, row.status, row.detail) for row in third.measurements} == {
+        ("all_gather", 8, "wrong", "30 wrong elements")
+    }
+
+
+def test_a_bandwidth_that_does_not_follow_is_pointed_out(read):
+    (results,) = read(log().replace("75.50", "95.50", 1))
+    assert "on 1 rows the bus bandwidth does not follow" in results.notes[0]
+
+
+@needs_shared
+def test_real_logs_give_back_their_printed_bus_bandwidth():
+    rows = 0
+    for path in (SHARED / "nccl-tests").iterdir():
+        runs = read_results(path)
+        assert all(results.complete and not results.notes for results in runs)
+        lines = [line.rpartition(">:")[2].split() for line in path.read_text().splitlines()]
+        printed = [words for words in lines if len(words) > 10 and words[0].isdecimal()]
+        for words, row in zip(
+            printed, [row for results in runs for row in results.measurements], strict=True
+        ):
+            assert row.size_bytes == int(words[0])
+            assert (row.bus_bytes_per_second or 0) / 1e9 == pytest.approx(
+                float(words[-6]), rel=0.001, abs=0.006
+            )
+            rows += 1
+    assert rows == 196
