@@ -25,6 +25,8 @@ def main(names: list[str]) -> None:
             "collectives": torchrun(2, "beside_gloo.py", "collectives"),
             "crowded": torchrun(4, "beside_gloo.py", "crowded"),
             "tcp": ["env", "SHOAL_TRANSPORT=tcp", *torchrun(2, "beside_gloo.py", "tcp")],
+            "harness": torchrun(2, "bench_overhead.py"),
+            "dry_run": [sys.executable, str(HERE / "dry_run.py")],
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
         }

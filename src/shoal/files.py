@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from shoal.errors import UsageError
@@ -13,8 +14,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# What word processors, web pages and DOS leave in a text.
-_PLAIN = {0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
+# What word processors, web pages, DOS and shared disks leave in a text.
+_PLAIN = {0: " ", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -44,11 +45,9 @@ def decode(content: bytes, path: Path) -> str:
         text = content.decode(_encoding_of(content))
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
-    if "\0" in text.rstrip("\0"):
+    if re.search("[\x01-\x06]", text[:4096]):
         raise UsageError(f"{path}: not a text file")
-    text = (
-        text.rstrip("\0").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").translate(_PLAIN)
-    )
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").translate(_PLAIN)
     if not text.strip():
         raise UsageError(f"{path}: the file is empty")
     return text

@@ -364,7 +364,7 @@ def test_a_misspelt_top_key_or_override_is_not_ignored(tmp_path):
         ("a: [1\nb: 2", "line 2: not valid YAML"),
         ("a: 1\nb: 2\na: 3", 'line 3: the key "a" appears twice'),
         ("a: 1\n---\nb: 2", "2 YAML documents"),
-        ("a: b\0c", "not a text file"),
+        ("\x7fELF\2\1\0", "not a text file"),
         ("a: &a [*a]", "names no finished anchor"),
         ("defaults: [bad]", "name each other"),
         pytest.param("#" * (2 << 20), "limit of 1 MiB", id="long"),

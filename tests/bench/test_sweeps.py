@@ -117,7 +117,7 @@ def with_delays(is_slow):
         real = dist.send
 
         def send(tensor, partner, group):
-            time.sleep(0.06 if is_slow({dist.get_rank(), partner}) else 0.015)
+            time.sleep(0.015 if is_slow({dist.get_rank(), partner}) else 0.004)
             real(tensor, partner, group)
 
         dist.send = send

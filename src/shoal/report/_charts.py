@@ -1,10 +1,11 @@
 """Plotly figures, as plain data."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.report._tables import group_label, operation_label, seconds
 from shoal.results._model import GOOD, Measurement, Results, Scan, Step
@@ -39,14 +40,35 @@ def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
     return _axis("size", type="log", tickvals=ticks, ticktext=list(map(format_size, ticks)))
 
 
-def _series(runs: Sequence[Results]) -> dict[str, dict[str, list[Measurement]]]:
-    """By operation and name. A name has only what tells series apart."""
-    found: dict[str, dict[tuple[str, ...], list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+def _time_axis(times: Sequence[float]) -> dict[str, Any]:
+    low, high = math.floor(math.log10(min(times))), math.ceil(math.log10(max(times)) + 1e-9)
+    ticks = [
+        step * 10.0**power
+        for power in range(low, high + 1)
+        for step in ((1, 2, 5) if high - low < 4 else (1,))
+    ]
+    narrow = {"range": [low, high]} if high - low < 3 else {}
+    return _axis("", type="log", tickvals=ticks, ticktext=list(map(seconds, ticks)), **narrow)
+
+
+class _Series(NamedTuple):
+    backend: str
+    source: str
+    task: str
+    framework: str
+    device: str
+    dtype: str
+    group: str
+    variant: str
+
+
+def _by_operation(runs: Sequence[Results]) -> dict[str, dict[_Series, list[Measurement]]]:
+    found: dict[str, dict[_Series, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for results in runs:
         for row in results.measurements:
             if row.status in GOOD and row.time_seconds and row.size_bytes:
                 task = row.task if row.layout == row.task or row.variant else ""
-                key = (
+                series = _Series(
                     row.backend,
                     results.source,
                     task,
@@ -56,23 +78,26 @@ def _series(runs: Sequence[Results]) -> dict[str, dict[str, list[Measurement]]]:
                     group_label(row),
                     row.variant,
                 )
-                found[operation_label(row)][key].append(row)
-    named: dict[str, dict[str, list[Measurement]]] = {}
-    for operation, series in found.items():
-        telling = [
-            index for index, parts in enumerate(zip(*series, strict=True)) if len(set(parts)) > 1 or not index
+                found[operation_label(row)][series].append(row)
+    return found
+
+
+def _names(all_series: list[_Series]) -> tuple[list[str], str]:
+    """What tells each apart, and what they have in common."""
+    values = {field: {getattr(series, field) for series in all_series} for field in _Series._fields}
+    telling = [field for field in _Series._fields if len(values[field]) > 1 or field == "backend"]
+
+    def names(fields: list[str]) -> list[str]:
+        return [
+            ", ".join(filter(None, (getattr(series, field) for field in fields))) for series in all_series
         ]
-        if 1 in telling:  # A file implies its framework and device.
-            fewer = [index for index in telling if index not in (3, 4)]
-            telling = (
-                fewer
-                if len({tuple(key[index] for index in fewer) for key in series}) == len(series)
-                else telling
-            )
-        named[operation] = {
-            ", ".join(filter(None, (key[index] for index in telling))): rows for key, rows in series.items()
-        }
-    return named
+
+    # A file mostly implies its framework and device.
+    short = names([field for field in telling if field not in ("framework", "device")])
+    common = ", ".join(
+        filter(None, (getattr(all_series[0], field) for field in _Series._fields if field not in telling))
+    )
+    return short if len(set(short)) == len(short) else names(telling), common
 
 
 def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dict[str, Any]:
@@ -86,7 +111,7 @@ def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dic
         "mode": "lines+markers",
         "name": _text(name),
         "x": list(by_size),
-        "y": [time * 1e6 for time in times] if of_time else rates,
+        "y": times if of_time else rates,
         "text": [
             f"{format_size(size)}: {seconds(time)}, {rate:.4g} GB/s"
             for size, time, rate in zip(by_size, times, rates, strict=True)
@@ -100,34 +125,30 @@ def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dic
     }
 
 
-def curves(runs: Sequence[Results]) -> Iterator[tuple[str, list[Figure]]]:
-    """Each operation's latency and bandwidth. A series keeps its colour from chart to chart."""
-    styles: dict[str, int] = {}
-    for operation, series in _series(runs).items():
-        sizes = _size_axis([row.size_bytes for rows in series.values() for row in rows])
-        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.4}
+def curves(runs: Sequence[Results]) -> Iterator[tuple[str, str, list[Figure]]]:
+    """Each operation, what its series share, and its latency and bandwidth. A series keeps its colour."""
+    styles: dict[_Series, int] = {}
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "maxheight": 0.45}
+    for operation, by_series in _by_operation(runs).items():
+        names, common = _names(list(by_series))
+        everything = [row for rows in by_series.values() for row in rows]
         axes = {
-            "Latency": _axis("microseconds", type="log", dtick=1, exponentformat="none"),
+            "Latency": _time_axis([row.time_seconds or 0 for row in everything]),
             "Bus bandwidth": _axis("GB/s", rangemode="tozero"),
         }
-        yield (
-            operation,
-            [
-                _figure(
-                    title,
-                    [
-                        _curve(name, rows, styles.setdefault(name, len(styles)), title == "Latency")
-                        for name, rows in series.items()
-                    ],
-                    400 + 18 * min(len(series), 12),
-                    xaxis=sizes,
-                    yaxis=axis,
-                    legend=legend,
-                    showlegend=True,
-                )
-                for title, axis in axes.items()
-            ],
-        )
+        layout = {
+            "xaxis": _size_axis([row.size_bytes for row in everything]),
+            "legend": legend,
+            "showlegend": True,
+        }
+        figures = []
+        for title, axis in axes.items():
+            traces = [
+                _curve(name, rows, styles.setdefault(series, len(styles)), title == "Latency")
+                for name, (series, rows) in zip(names, by_series.items(), strict=True)
+            ]
+            figures.append(_figure(title, traces, 400 + 19 * min(len(traces), 16), yaxis=axis, **layout))
+        yield operation, common, figures
 
 
 def _heat(z: list[list[float | None]], text: list[list[str]], title: str, **more: Any) -> dict[str, Any]:

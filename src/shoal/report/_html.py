@@ -77,8 +77,8 @@ def _body(runs: Sequence[Results], comparison: Comparison | None) -> Iterator[st
         yield from (_tag("p", f"{results.source}: {line}".removeprefix(": "), "problem") for line in lines)
     if comparison:
         yield from _table(comparison_table(comparison))
-    for operation, figures in curves(runs):
-        yield _tag("h2", operation)
+    for operation, common, figures in curves(runs):
+        yield _tag("h2", operation) + _tag("p", common, "note")
         yield from _charts(figures)
     for results in runs:
         yield from _of_one_file(results)

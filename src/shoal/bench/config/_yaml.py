@@ -96,8 +96,10 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     # Editors indent with tabs and word processors curl quotes. YAML would refuse the one and keep the other.
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), read_text(path, MOST_BYTES))
-    content = parse_yaml(text.replace("\t", " ").translate(_CURLY_QUOTES), str(path))
+    saved = read_text(path, MOST_BYTES)
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), saved)
+    source = f"{path} (with each tab read as 4 spaces)" if text != saved else str(path)
+    content = parse_yaml(text.replace("\t", " ").translate(_CURLY_QUOTES), source)
     if not isinstance(content, dict):
         raise UsageError(f"{path}: not a config, which has keys such as framework and order_of_run")
     return content

@@ -18,9 +18,10 @@ from shoal.bench.ranks._session import Session
 from shoal.bench.ranks._stopwatch import time_each
 from shoal.bench.ranks._suspects import MOST_FOR_ALL_PAIRS, judge
 from shoal.bench.ranks._tally import Tally, merge, verdict
+from shoal.results._model import Scan
 
 _MOST_ONE_AT_A_TIME = 16
-_PASSES = 3
+_PASSES, _PASSES_BEFORE_ACCUSING = 3, 10
 _SAMPLED_ROUNDS = 16
 
 
@@ -93,11 +94,20 @@ class _Backend:
             self._session.together(partial(self._play, partner, buffers))
             self._session.together(partial(self._check, partner, buffers))
 
-    def finish(self) -> Outcome:
+    def _judge(self) -> Scan:
         session = self._session
         summary = session.control.gather(self._tally.summary(session.rank, session.control.size), merge)
         scan = self._task.outcome(self._name, *verdict(summary, self._task.verify))
         return judge(scan, self._best, session.control, session.topology)
+
+    def finish(self) -> Outcome:
+        scan = self._judge()
+        for _ in range(_PASSES_BEFORE_ACCUSING - _PASSES):
+            if not self._session.control.broadcast(bool(scan.slow_ranks or scan.slow_links)):
+                break
+            self.run_round(1, timed=True)
+            scan = self._judge()
+        return scan
 
 
 def scan_pairs(session: Session, task: ScanTask) -> list[Outcome]:

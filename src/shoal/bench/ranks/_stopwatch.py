@@ -21,13 +21,13 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def _by_the_clock(calls: Sequence[Call], ready: Call) -> list[float]:
-    clock, marks = time.perf_counter_ns, [0] * (len(calls) + 1)
+    clock = time.perf_counter
     ready()
-    marks[0] = clock()
-    for index, call in enumerate(calls, 1):
+    marks = [clock()]
+    for call in calls:
         call()
-        marks[index] = clock()
-    return [(end - start) / 1e9 for start, end in pairwise(marks)]
+        marks.append(clock())
+    return [round(end - start, 9) for start, end in pairwise(marks)]
 
 
 def _by_events(calls: Sequence[Call], ready: Call, device: torch.device) -> list[float]:
