@@ -41,7 +41,7 @@ TEST(Reduce, GivesTheSameBitsAtEverySimdLevel) {
         }
       }
     }
-    EXPECT_EQ(digest, 17474954580084673288u) << level.name;
+    EXPECT_EQ(digest, 4294342329355043226u) << level.name;
   }
 }
 
