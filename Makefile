@@ -6,7 +6,7 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CXX_FILES := $(shell find native tests/native -name '*.h' -o -name '*.cpp')
 JOBS ?= $(shell nproc)
 
-.PHONY: bench test lint format sanitize test-aarch64 benchmarks wheel clean
+.PHONY: bench test lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
 
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
@@ -27,12 +27,16 @@ format: $(VENV)/tools
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # Needs CMake and GoogleTest.
-sanitize:
+sanitize: sanitize-build
+	for folder in build/address build/thread; do \
+	  timeout 600 setarch -R $$folder/native_tests --gtest_brief=1 || exit 1; \
+	done
+
+sanitize-build:
 	for sanitizers in address,undefined thread; do \
 	  folder=build/$${sanitizers%,*}; \
 	  cmake -S . -B $$folder -DCMAKE_CXX_FLAGS="-O1 -g1 -foptimize-sibling-calls" -DSHOAL_SANITIZE=$$sanitizers >/dev/null && \
-	  cmake --build $$folder --parallel $(JOBS) >/dev/null && \
-	  timeout 600 setarch -R $$folder/native_tests --gtest_brief=1 || exit 1; \
+	  cmake --build $$folder --parallel $(JOBS) >/dev/null || exit 1; \
 	done
 
 # Needs g++-aarch64-linux-gnu, qemu-user and GoogleTest's sources.

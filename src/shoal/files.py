@@ -84,6 +84,8 @@ def write_text(path: Path, text: str) -> None:
             return
         try:
             draft.write_bytes(content)
+            if target.exists():
+                draft.chmod(target.stat().st_mode & 0o777)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

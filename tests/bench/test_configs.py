@@ -1,4 +1,5 @@
 import codecs
+import ctypes
 import os
 import re
 from pathlib import Path
@@ -61,13 +62,18 @@ def test_ranks_beyond_a_task_sit_it_out_and_one_that_needs_more_is_skipped(tmp_p
     assert some["timing"]["rounds"] == 1
     assert some["setup_seconds"]["matmul"] > 0
     assert "needs 3 x 2 (nodes x ranks), and the job has 2 x 2" in too_many["detail"]
-    assert alone["bus_bytes_per_second"] == 0
+    assert alone["bus_bytes_per_second"] is alone["algorithm_bytes_per_second"] is None
 
 
 def test_a_config_for_more_nodes_says_how_to_run_it_here():
     result = shoal("bench", EXAMPLE)
     assert result.code == 1
     assert "--ranks-per-node" in result.err
+    assert [shoal("bench", EXAMPLE, "--dry-run", *more).code for more in ([], ["-n", 2], TWO_BY_TWO)] == [
+        0,
+        1,
+        0,
+    ]
 
 
 def test_sizes_mean_what_they_do_in_dlcomm(tmp_path):
@@ -173,9 +179,10 @@ def test_extended_logging_follows_a_library_that_logs(tmp_path):
 
         def broadcast(*arguments):
             if os.environ.get("CCL_LOG_LEVEL") == "debug":
-                os.write(
-                    1, f"selected algo: coll bcast, count 9, algo {os.environ['CCL_BROADCAST']}\n".encode()
-                )
+                line = f"selected algo: coll bcast, count 9, algo {os.environ['CCL_BROADCAST']}\n"
+                libc = ctypes.CDLL(None)
+                libc.fdopen.restype = ctypes.c_void_p
+                libc.fputs(line.encode(), ctypes.c_void_p(libc.fdopen(1, b"w")))  # It stays in C's buffer.
             real(*arguments)
 
         torch.distributed.broadcast = broadcast
@@ -331,6 +338,8 @@ def test_a_config_reads_alike_however_it_was_saved(tmp_path, save):
         ("~a.comm_group", "a.comm_group is missing; choose from flatview, within_node, across_node"),
         ("a.collective.collective_op=", "a.collective.collective_op is empty; choose from sum,"),
         ("a.collective.iterations=0", 'iterations: "0" is not a whole number from 1 to'),
+        ("a.collective.iterations=1.000", '"1.000" is not a whole number'),
+        ("+warmup_iterations=5", "has it lost its indent?"),
         ("a.num_compute_nodes=2.5", '"2.5" is not a whole number'),
         ("a.num_devices_per_node=3", "is not 3 different ids"),
         ("a.collective.payload.count=5", "set one of count and buffer_size"),

@@ -268,3 +268,11 @@ def test_what_reaches_rank_0_stays_small_at_50_000_ranks():
     topology = _survey.topology_of(up_the_tree(0, lambda rank: {f"n{rank // 8}\n\n": [rank]}, _survey.joined))
     assert sum(received) < 1 << 20
     assert OnNodes("across_node", 6250, tuple(range(8))).members(3, topology) == list(range(3, ranks, 8))
+
+
+def test_calls_without_a_timeout_of_their_own_are_given_up_too():
+    def before():
+        dist.all_reduce = lambda *_: time.sleep(600)
+
+    result = shoal("bench", "--backend", "shoal", *ONE_SIZE, "--timeout", 1, before=before)
+    assert (result.code, "stuck for" in result.err) == (1, True), result

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 
 from shoal.bench._options import Options
+from shoal.bench._placement import OnNodes, Topology
 from shoal.bench._sweep import Sweep, plan_sweep
 from shoal.bench.ranks import _buffers, _scan
 from shoal.bench.ranks._calls import time_copy_from_host
+from shoal.bench.ranks._session import device_choice
 from shoal.ops import OPERATIONS
 from support.bench import bench, refusal, shoal, task, write_config
 
@@ -141,9 +143,14 @@ def test_the_scan_tells_a_slow_rank_from_a_slow_link(is_slow, ranks, links):
     assert [link["ranks"] for link in scan["slow_links"]] == links
 
 
-@pytest.mark.parametrize("ranks", [5, 17, 64, 65, 1000])
-def test_partners_agree_and_cover_every_rank(ranks):
-    rounds = list(zip(*(_scan.partners(rank, ranks) for rank in range(ranks)), strict=True))
+@pytest.mark.parametrize(
+    ("ranks", "per_node"), [(5, 2), (17, 17), (24, 12), (62, 8), (65, 65), (96, 48), (1000, 8)]
+)
+def test_partners_agree_cover_every_rank_and_load_a_node_alike(ranks, per_node):
+    topology = Topology(
+        [list(range(first, min(first + per_node, ranks))) for first in range(0, ranks, per_node)], []
+    )
+    rounds = list(zip(*(_scan.partners(rank, topology) for rank in range(ranks)), strict=True))
     assert all(
         partners[other] == rank
         for partners in rounds
@@ -153,6 +160,17 @@ def test_partners_agree_and_cover_every_rank(ranks):
     met = [{partners[rank] for partners in rounds} - {None} for rank in range(ranks)]
     assert min(map(len, met)) >= (ranks - 1 if ranks <= 64 else 12)
     assert len(rounds) <= 120
+    if ranks > 16 and ranks % per_node == 0:
+        assert {sum((other or 0) >= per_node for other in partners[:per_node]) for partners in rounds} <= {
+            0,
+            per_node,
+        }
+
+
+def test_simulated_nodes_do_not_share_a_gpu():
+    placement, topology = OnNodes("flatview", 2, (1, 3)), Topology([[0, 1], [2, 3]], [])
+    assert device_choice(placement, 3, topology, None) == (3, 1)
+    assert device_choice(placement, 3, topology, 3) == (None, 3)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +188,7 @@ def test_partners_agree_and_cover_every_rank(ranks):
         (["-d", "flaot16"], 'did you mean "float16"?'),
         (["-o", "avg", "-d", "int32"], "avg needs a float"),
         (["-r", 2], "a root below"),
+        (["--pairs", "-b", 8, "-e", 16], "one size"),
         (["-g", 8], "-g must be 1"),
         (["--framework", "jax", "--collective", "gather"], "jax has no gather"),
         (["--model", "tiny", "-b", 8], "do not go together"),

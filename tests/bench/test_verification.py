@@ -195,7 +195,7 @@ def test_an_average_allows_rounding_but_not_a_missing_rank(ranks):
     assert "should be" in everyone[0].first_error()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", list(DTYPES))
 def test_a_piece_in_the_wrong_place_or_of_another_group_is_caught(dtype):
     traffic = Traffic("broadcast", dtype, 5 * PERIOD * ELEMENT_BYTES[dtype] + 8)
     root, other, stranger = (
@@ -210,3 +210,15 @@ def test_a_piece_in_the_wrong_place_or_of_another_group_is_caught(dtype):
     assert other.first_error().startswith("element 204")
     other.outputs[0].copy_(stranger.outputs[0])
     assert other.first_error()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "ranks", "iterations"),
+    [("bfloat16", "sum", 98_304, 1), ("float32", "max", 12_288, 13)],
+)
+def test_every_rank_decides_some_element_of_a_large_job(dtype, reduction, ranks, iterations):
+    for rank in range(5, ranks, ranks // 12):
+        buffers = Buffers(Traffic("all_reduce", dtype, 8192, reduction), rank, ranks, 1, iterations, CPU)
+        buffers.fill(0)
+        inputs = torch.stack(buffers.outputs)
+        assert inputs.count_nonzero() if reduction == "sum" else inputs.max() > 1 << 23

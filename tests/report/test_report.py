@@ -1,3 +1,4 @@
+import csv
 import html
 import json
 import os
@@ -79,6 +80,41 @@ def test_a_result_that_has_gone_wrong_is_a_regression(tmp_path):
     assert (result.code, "no good result" in result.out) == (3, True)
 
 
+def test_what_a_run_that_died_never_reached_is_a_regression(tmp_path):
+    for complete, code in ((True, 0), (False, 3)):
+        part = changed(
+            tmp_path, lambda content, complete=complete: content.update(complete=complete, steps=[])
+        )
+        assert shoal("report", part, "--baseline", VERSION_1).code == code
+
+
+def test_unlike_measurements_are_not_compared_silently(tmp_path):
+    def change(**fields):
+        return changed(
+            tmp_path,
+            lambda content: content.update(
+                steps=[], measurements=[row | fields for row in content["measurements"]]
+            ),
+        )
+
+    assert "the device is H100 here" in shoal("report", change(device="H100"), "--baseline", VERSION_1).out
+    assert "nothing to compare" in refusal("report", change(barrier=True), "--baseline", VERSION_1)
+    assert "nothing to compare" in refusal(
+        "bench", "-b", "3K", "-e", "3K", "--baseline", VERSION_1, "--dry-run"
+    )
+
+
+def test_the_csv_has_steps_and_scans_too(tmp_path):
+    assert shoal("report", VERSION_1, "--csv", tmp_path / "all.csv").code == 0
+    rows = list(csv.DictReader((tmp_path / "all.csv").read_text().splitlines()))
+    assert [row["layout"] for row in rows if row["exposed_seconds"] or row["slowdown"]] == [
+        "dp",
+        "ranks 0 and 1",
+        "ranks 0 and 2",
+        "ranks 1 and 2",
+    ]
+
+
 def test_repeats_in_a_baseline_widen_its_noise(tmp_path):
     for name, text in {
         "now": log(slowdown=1.4),
@@ -121,6 +157,8 @@ def test_unreadable_files_are_refused_and_no_input_is_written_over(tmp_path):
     with (tmp_path / "huge.log").open("w") as file:
         file.truncate(1 << 30)
     assert "limit of 256 MiB" in refusal("report", tmp_path / "huge.log")
+    (tmp_path / "first.log").write_text(log())
+    assert "would be written over" in refusal("report", "--html", tmp_path / "first.log", VERSION_1)
     assert "Is a directory" in refusal("report", tmp_path)
     assert "would be written over" in refusal(
         "report", tmp_path / "cut.json", "--html", tmp_path / "cut.json"

@@ -57,6 +57,9 @@ def test_an_ambiguous_collective_is_not_guessed(read, operation, ranks):
         lambda text: re.sub("(?m)^", "[1,0]<stdout>:", text),
         lambda text: re.sub("(?m)^", "  0: ", text),
         lambda text: re.sub("(?m)^", "[0] ", text),
+        lambda text: re.sub("(?m)^", "x3005c0s1b0n0.hsn 0: ", text),
+        lambda text: re.sub("(?m)^", "[pod/nccl-0/main] ", text),
+        lambda text: "Linking ./build/scatter_perf\n" + text,
         lambda text: re.sub("(?m)^", "2026-03-04T05:06:07.123Z ", text),
         lambda text: "\ufeffMy run\r\n\r\n" + text.replace("\n", "\r\n"),
         lambda text: text.replace(
@@ -120,3 +123,14 @@ def test_real_logs_give_back_their_printed_bus_bandwidth():
             )
             rows += 1
     assert rows == 196
+
+
+def test_a_run_that_failed_or_repeats_is_not_lost(read):
+    start = log("reduce", "2025").partition("        1024 ")[0]
+    failed, first, second = read(
+        start + "gpu00: Test NCCL failure common.cu:1 'unhandled'\n" + log() + log(slowdown=2)
+    )
+    assert (failed.complete, "Test NCCL failure" in failed.notes[0]) == (False, True)
+    assert (first.source, second.source) == ("out.txt (run 2)", "out.txt (run 3)")
+    (results,) = read(log().replace(": 0 OK", ": 8 FAILED"))
+    assert {row.status for row in results.measurements} == {"wrong"}

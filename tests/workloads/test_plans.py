@@ -36,7 +36,7 @@ def calls(step, group):
     ],
 )
 def test_presets_have_the_published_number_of_parameters(name, parameters):
-    assert find_model(name).parameters == parameters
+    assert find_model(name, []).parameters == parameters
 
 
 LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -68,7 +68,7 @@ DEEPSEEK |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 )
 def test_a_hugging_face_config_gives_the_same_model_as_its_preset(tmp_path, config, preset):
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    assert replace(find_model(str(tmp_path)), name=preset) == PRESETS[preset]
+    assert replace(find_model(str(tmp_path), []), name=preset) == PRESETS[preset]
 
 
 def test_gpt2s_config_has_other_names_no_gate_and_a_tied_head(tmp_path):
@@ -76,7 +76,7 @@ def test_gpt2s_config_has_other_names_no_gate_and_a_tied_head(tmp_path):
         '{"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257}'
     )
     biases_and_positions = 12 * (9 * 768 + 2 * 768) + 768 + 1024 * 768
-    assert find_model(str(path)).parameters == 124_439_808 - biases_and_positions
+    assert find_model(str(path), []).parameters == 124_439_808 - biases_and_positions
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,9 @@ def test_gpt2s_config_has_other_names_no_gate_and_a_tied_head(tmp_path):
         ("{", "not valid JSON"),
         pytest.param("[" * 100_000, "recursion limit", id="deep"),
         ("[]", "not a model's config.json"),
+        (json.dumps(LLAMA | {"moe_num_experts": 64}), '"moe_num_experts" describes layers'),
+        (json.dumps(DEEPSEEK | {"interleave_moe_layer_step": 2}), "interleave_moe_layer_step"),
+        (json.dumps(LLAMA | {"mamba_d_state": 16}), "mamba_d_state"),
         ("{}", "it has no hidden_size"),
         (json.dumps(LLAMA | {"num_hidden_layers": -1}), 'num_hidden_layers: "-1" is not a whole number'),
     ],
@@ -92,7 +95,7 @@ def test_gpt2s_config_has_other_names_no_gate_and_a_tied_head(tmp_path):
 def test_a_bad_config_names_its_fault(tmp_path, text, words):
     (path := tmp_path / "config.json").write_text(text)
     with pytest.raises(UsageError, match=words):
-        find_model(str(path))
+        find_model(str(path), [])
 
 
 @pytest.mark.parametrize(

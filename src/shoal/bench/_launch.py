@@ -12,13 +12,11 @@ from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
 from shoal.bench._memory import PROCESS_BYTES, check_host_memory
-from shoal.bench._placement import Topology
-from shoal.bench._processes import forked, run_ranks
+from shoal.bench._processes import Watchdog, forked, run_ranks
 from shoal.bench._tasks import Run
 from shoal.bench.ranks._torch_driver import torch_name
 from shoal.bench.ranks._worker import Assignment, Report, work
@@ -45,10 +43,7 @@ def check_runnable(run: Run, launch: Launch | None) -> None:
         torch_name(backend)
     if launch:
         return
-    per_node = run.ranks_per_node or run.ranks
-    ranks = range(run.ranks)
-    nodes: Any = [ranks[start : start + per_node] for start in ranks[::per_node]]
-    shortfalls = [task.placement.shortfall(Topology(nodes, [])) for task in run.tasks]
+    shortfalls = run.shortfalls_on_one_host()
     if all(shortfalls):
         raise ShoalError(f"no task can run; for {first.name}, {shortfalls[0]}")
     fitting = [task for task, shortfall in zip(run.tasks, shortfalls, strict=True) if not shortfall]
@@ -119,8 +114,15 @@ def execute(run: Run, launch: Launch | None, on_news: Report, log_folder: Path |
                 else partial(dist.FileStore, str(folder / str(number)))
             )
             log = (log_folder or folder) / "terminal_output.rank0.log"
-            ranks = [launch.rank] if launch else range(run.ranks)
-            run_ranks(
-                {rank: partial(_work, Assignment(run, tasks, rank, open_store, host, log)) for rank in ranks},
-                on_news,
+            watchdog = Watchdog(2 * run.timeout + 6)  # The ranks' own timeouts tell more, and come first.
+            assign = partial(
+                Assignment,
+                run,
+                tasks,
+                open_store=open_store,
+                first_host=host,
+                library_log=log,
+                show_life=watchdog.show_life,
             )
+            ranks = [launch.rank] if launch else range(run.ranks)
+            run_ranks({rank: partial(_work, assign(rank)) for rank in ranks}, on_news, watchdog)

@@ -8,7 +8,8 @@ import ctypes
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -73,11 +74,32 @@ def _ending(rank: int, process: BaseProcess) -> ShoalError | None:
     return ShoalError(f"rank {rank} (pid {process.pid}) {how}")
 
 
-def run_ranks(bodies: Mapping[int, Body], on_news: Callable[[Any], None]) -> None:
+class Watchdog:
+    """For calls that have no timeout of their own, such as JAX's and MPI's."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._latest = _FORK.RawValue("d", time.monotonic())
+
+    def show_life(self) -> None:
+        self._latest.value = time.monotonic()
+
+    def wait(self, pipes: Iterable[Any]) -> list[Any]:
+        while not (ready := wait(pipes, self._latest.value + self._patience - time.monotonic())):
+            if time.monotonic() > self._latest.value + self._patience:
+                raise ShoalError(
+                    f"the ranks have been stuck for {self._patience:g} s; if they are only slow, raise --timeout"
+                )
+        return ready
+
+
+def run_ranks(bodies: Mapping[int, Body], on_news: Callable[[Any], None], watchdog: Watchdog) -> None:
     with forked(bodies) as children:
         running: dict[Any, int] = {pipe: rank for rank, (_, pipe) in children.items()}
         complaint = None
-        while running and (ready := wait(running, _SECONDS_FOR_THE_CAUSE if complaint else None)):
+        while running and (
+            ready := wait(running, _SECONDS_FOR_THE_CAUSE) if complaint else watchdog.wait(running)
+        ):
             for pipe in ready:
                 rank = running[pipe]
                 process, connection = children[rank]
@@ -87,6 +109,7 @@ def run_ranks(bodies: Mapping[int, Body], on_news: Callable[[Any], None]) -> Non
                     news = _ending(rank, process)
                 if news is not None and not isinstance(news, ShoalError):
                     on_news(news)
+                    watchdog.show_life()
                     try:
                         connection.send(None)
                     except OSError:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from shoal.bench._libraries import check_target
+from shoal.bench._memory import MOST_CALLS_IN_A_ROUND
 from shoal.bench._options import Options, listed
 from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import MOST_BYTES, shrink_target
@@ -132,9 +133,18 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
     )
     sweep = _with_collectives_moved(sweep)
     if pairs:
-        if replace(sweep, least=None, most=None, dtypes=None) != Sweep():
+        has_two_sizes = sweep.least and parse_size(sweep.least) != parse_size(sweep.most or sweep.least)
+        if (
+            replace(sweep, least=None, most=None, dtypes=None) != Sweep()
+            or has_two_sizes
+            or len(_chosen(sweep.dtypes, DTYPES, "-d", "int8")[0]) > 1
+        ):
             raise UsageError(
-                "--pairs takes one size, with -b or -e, and no collective, reduction, root or step"
+                "--pairs takes one size (-b) and one dtype, and no collective, reduction, root or step"
+            )
+        if options.warmup or (options.iterations or 0) > MOST_CALLS_IN_A_ROUND:
+            run.notes.append(
+                f"a pair plays at most {MOST_CALLS_IN_A_ROUND} times in a pass, after one exchange to warm up"
             )
         traffic = _traffics(replace(sweep, collectives="send_recv"), sizes, framework, run.ranks)[0]
         run.tasks = [ScanTask(**vars(replace(common, name="the scan of pairs")), traffic=traffic)]

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
-from shoal.bench._placement import OnNodes, Placement
+from shoal.bench._placement import OnNodes, Placement, Topology
 from shoal.errors import UsageError
 from shoal.names import Names
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS
@@ -104,6 +105,7 @@ class CallTask(Task):
             groups=self.placement.groups,
             layout=self.placement.name,
             variant=self.variant,
+            barrier=self.barrier,
             status=status,
             detail=detail,
         )
@@ -116,6 +118,7 @@ class StepTask(Task):
 
     def outcome(self, backend: str, status: Status, detail: str = "") -> Step:
         return Step(
+            compute=self.compute,
             task=self.name,
             backend=backend,
             device=self.device,
@@ -147,6 +150,12 @@ class Run:
     timeout: float = 300.0
     extended_logging: bool = False
     notes: list[str] = field(default_factory=list)
+
+    def shortfalls_on_one_host(self) -> list[str]:
+        """For each task, why it could not run."""
+        ranks, per_node = range(self.ranks), self.ranks_per_node or self.ranks
+        nodes: Any = [ranks[start : start + per_node] for start in ranks[::per_node]]
+        return [task.placement.shortfall(Topology(nodes, [])) for task in self.tasks]
 
     def phases(self) -> list[list[Task]]:
         """Libraries read their variables once, and JAX takes its device once, so a change needs new processes."""

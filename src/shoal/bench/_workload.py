@@ -45,7 +45,7 @@ def plan_workload(model: str, settings: Mapping[str, str], options: Options, com
     if framework != "pytorch":
         raise UsageError("a workload runs on pytorch only")
     notes: list[str] = []
-    workload = make_workload(find_model(model), settings, None if options.shrink else options.ranks)
+    workload = make_workload(find_model(model, notes), settings, None if options.shrink else options.ranks)
     if options.shrink:
         framework, backends, device = shrink_target(framework, backends, device, notes)
         workload = shrink_workload(workload, options.ranks, notes)

@@ -21,6 +21,7 @@ from shoal.launch import Launch
 from shoal.names import printable
 from shoal.report._plan import plan_lines
 from shoal.report._terminal import as_text, results_lines
+from shoal.results._compare import compare
 from shoal.results._model import GOOD, Results
 
 _SECONDS_FOR_RANK_0 = 20
@@ -38,9 +39,28 @@ def errors_from_rank_0_first(launch: Launch | None) -> Iterator[None]:
         raise
 
 
-def show_plan(run: Run, launch: Launch | None) -> None:
-    if not (launch and launch.rank):
-        print(as_text(iter([*run.notes, *plan_lines(run)])), end="")
+def _checked_baselines(run: Run, json: Path | None, outputs: Outputs, inputs: list[Path]) -> list[Results]:
+    """All that can be wrong with the files shows before the run."""
+    outputs.check(inputs, json)
+    if baselines := outputs.read_baselines():
+        planned = Results()
+        for task in run.tasks:
+            for backend in task.backends:
+                planned.add(task.outcome(backend, "skipped"))
+        compare([planned], baselines, 0)
+    return baselines
+
+
+def show_plan(
+    run: Run, launch: Launch | None, json: Path | None, outputs: Outputs, inputs: list[Path], is_local: bool
+) -> None:
+    if launch and launch.rank:
+        return
+    _checked_baselines(run, json, outputs, inputs)
+    print(as_text(iter([*run.notes, *plan_lines(run)])), end="")
+    for task, shortfall in zip(run.tasks, run.shortfalls_on_one_host(), strict=True) if is_local else ():
+        if shortfall:
+            raise ShoalError(f"{task.name} would be skipped: {shortfall}")
 
 
 @contextmanager
@@ -112,9 +132,7 @@ def run_and_report(
     leads = not (launch and launch.rank)
     folder = _log_folder() if leads else None
     json = json or (folder and folder / time.strftime(f"shoal-%Y%m%d-%H%M%S-{os.getpid()}.json"))
-    if leads:
-        outputs.check(inputs, json)
-    baselines = outputs.read_baselines() if leads else []
+    baselines = _checked_baselines(run, json, outputs, inputs) if leads else []
     start = time.perf_counter()
     from shoal.bench._launch import check_runnable, execute
     from shoal.bench._record import Record

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,6 +44,19 @@ Tolerance = Annotated[
 ]
 
 
+def _marks_in(path: Path) -> set[bytes]:
+    """`--html *.log` would make the first log the page."""
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(1 << 16)
+        if not head.startswith((b"<!doctype", b"source,")):
+            return {
+                mark
+                for mark in (b"nThread", b"busbw", b"message_size", b"PAR1", b"shoal-results")
+                if mark in head
+            }
+    return set()
+
+
 @dataclass
 class Outputs:
     html: Path | None
@@ -51,15 +65,26 @@ class Outputs:
     baselines: list[Path]
     tolerance: float
 
-    def check(self, inputs: Sequence[Path], *more: Path | None) -> None:
+    def check(self, inputs: Sequence[Path], json: Path | None = None) -> None:
         """Before any work, and so that no file is written over one that is needed."""
         if not self.tolerance < float("inf"):
             raise UsageError("--tolerance must be a number")
         taken = {path.resolve() for path in (*inputs, *self.baselines)}
-        for path in filter(None, (self.html, self.csv, self.nccl_perf, *more)):
+        for path, own_mark in (
+            (self.html, b""),
+            (self.csv, b""),
+            (self.nccl_perf, b"message_size"),
+            (json, b"shoal-results"),
+        ):
+            if path is None:
+                continue
             check_writable(path)
-            if path.resolve() in taken and not is_stream(path):
+            if is_stream(path):
+                continue
+            if path.resolve() in taken:
                 raise UsageError(f"{path} is named twice, and would be written over")
+            if _marks_in(path) - {own_mark}:
+                raise UsageError(f"{path} holds measurements of another kind, and would be written over")
             taken.add(path.resolve())
 
     def read_baselines(self, operation: str | None = None, ranks: int | None = None) -> list["Results"]:

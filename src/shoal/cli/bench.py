@@ -64,9 +64,10 @@ def _plan(
     if config:
         return plan_config(config, settings, options)
     if model is not None:
-        return plan_workload(
-            model, dict(setting.partition("=")[::2] for setting in settings), options, compute
-        )
+        plan = dict(setting.partition("=")[::2] for setting in settings)
+        if len(plan) < len(settings):
+            raise UsageError("the plan has a key twice")
+        return plan_workload(model, plan, options, compute)
     if settings:
         raise UsageError(f"{quoted(settings[0])} needs a config or --model")
     return plan_sweep(sweep, options, pairs)
@@ -180,15 +181,18 @@ def bench(
     from shoal.cli._bench_run import errors_from_rank_0_first, run_and_report, show_plan
 
     launch = Launch.from_environment()
-    if launch and launch.size == 1 and backend != "mpi":
-        launch = None  # as in a batch script or an interactive allocation
+    # As in a batch script or an interactive allocation.
+    is_alone = launch is not None and launch.size == 1 and backend != "mpi"
+    launch = None if is_alone else launch
     with errors_from_rank_0_first(launch):
         if launch and ranks not in (None, launch.size):
             raise UsageError(
                 f"-n {ranks} contradicts the launcher, which started {launch.size} ranks; iterations are --iters"
             )
-        if gpus != 1 or not timeout > 0:
-            raise UsageError("-g must be 1, as each GPU has a rank of its own (-n), and --timeout a number")
+        if gpus != 1:
+            raise UsageError("-g must be 1, as each GPU has a rank of its own; use -n, or a launcher")
+        if not timeout > 0:
+            raise UsageError("--timeout must be a number")
         verify = (
             None if check is None else int(check[:9]) > 0 if check.isdecimal() else is_on(check, "--check")
         )
@@ -218,13 +222,10 @@ def bench(
             options,
         )
         run.timeout = timeout
+        run.notes += ["the launcher started only one rank, so local ranks are used"] * is_alone
+        outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
+        inputs = [config] if config else [Path(model), Path(model, "config.json")] if model else []
         if dry_run:
-            show_plan(run, launch)
+            show_plan(run, launch, json, outputs, inputs, is_local=ranks is not None and not launch)
         else:
-            run_and_report(
-                run,
-                launch,
-                json,
-                Outputs(html, csv, nccl_perf, baseline or [], tolerance),
-                [config] if config else [],
-            )
+            run_and_report(run, launch, json, outputs, inputs)

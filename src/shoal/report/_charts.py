@@ -7,6 +7,7 @@ from html import escape
 from statistics import median
 from typing import Any, NamedTuple
 
+from shoal.ops import bus_bandwidth
 from shoal.report._tables import group_label, operation_label, seconds
 from shoal.results._model import GOOD, Measurement, Results, Scan, Step
 from shoal.units import format_size
@@ -66,7 +67,7 @@ def _by_operation(runs: Sequence[Results]) -> dict[str, dict[_Series, list[Measu
     found: dict[str, dict[_Series, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for results in runs:
         for row in results.measurements:
-            if row.status in GOOD and row.time_seconds and row.size_bytes:
+            if row.status in GOOD and row.bus_bytes_per_second:
                 task = row.task if row.layout == row.task or row.variant else ""
                 series = _Series(
                     row.backend,
@@ -105,7 +106,10 @@ def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dic
     for row in sorted(rows, key=lambda row: row.size_bytes):
         by_size[row.size_bytes].append(row)
     times = [median(row.time_seconds or 0 for row in same) for same in by_size.values()]
-    rates = [median(row.bus_bytes_per_second or 0 for row in same) / 1e9 for same in by_size.values()]
+    rates = [
+        bus_bandwidth(rows[0].operation, size, rows[0].ranks, time) / 1e9
+        for size, time in zip(by_size, times, strict=True)
+    ]
     return {
         "type": "scatter",
         "mode": "lines+markers",

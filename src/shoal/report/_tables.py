@@ -41,7 +41,14 @@ def _status(row: Measurement | Step | Scan) -> str:
 
 
 def _straggler(timing: Timing | None) -> str:
-    return f"{timing.straggler_rank} ({timing.straggler_rounds}/{timing.rounds})" if timing else ""
+    """Only a rank that was the slowest in most rounds is named."""
+    if not timing:
+        return ""
+    return (
+        f"{timing.straggler_rank} ({timing.straggler_rounds}/{timing.rounds})"
+        if 2 * timing.straggler_rounds > timing.rounds
+        else "varies"
+    )
 
 
 def _spread(timing: Timing | None) -> list[str]:
@@ -163,7 +170,7 @@ def step_table(step: Step) -> Table:
     rows = [
         [
             *(cost.group, str(cost.ranks), str(cost.calls), format_size(cost.size_bytes)),
-            *(seconds(cost.alone_seconds), seconds(cost.exposed_seconds)),
+            *(seconds(cost.alone_seconds), seconds(cost.serial_seconds), seconds(cost.exposed_seconds)),
             "" if cost.hidden_share is None else f"{cost.hidden_share:.0%}",
         ]
         for cost in step.groups
@@ -179,7 +186,7 @@ def step_table(step: Step) -> Table:
             f"compute: {seconds(step.compute_alone_seconds)} alone, "
             f"{seconds(step.compute_in_step_seconds)} in the step"
         )
-    header = ["group", "ranks", "calls", "size", "alone", "exposed", "hidden by\ncompute"]
+    header = ["group", "ranks", "calls", "size", "alone", "in series", "exposed", "hidden by\ncompute"]
     return Table(f"A step of {step.task} on {step.backend}: {_status(step)}", header, rows, 1, footer)
 
 
@@ -224,6 +231,7 @@ def comparison_table(comparison: Comparison) -> Table:
         "of the baseline's were not measured": comparison.only_in_baseline,
     }
     footer = [f"{count} {what}" for what, count in unmatched.items() if count]
+    footer += [f"compared although {difference}" for difference in comparison.differences]
     title = (
         f"Against the baseline: {len(rows) or 'none'} of {comparison.compared} slower than its noise allows"
     )

@@ -10,6 +10,7 @@ from shoal.results._model import GOOD, Measurement, Results, Step
 from shoal.units import format_size
 
 Timed = Measurement | Step
+_PREFERRED = ("dtype", "layout", "task", "device", "framework")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Comparison:
     compared: int = 0
     only_here: int = 0
     only_in_baseline: int = 0
+    differences: dict[str, None] = field(default_factory=dict)
     regressions: list[Regression] = field(default_factory=list)
 
 
@@ -38,10 +40,19 @@ def describe(row: Timed) -> str:
 def _key(row: Timed, with_backend: bool) -> Hashable:
     backend = row.backend if with_backend else ""
     if isinstance(row, Step):
-        return backend, row.task, row.ranks, row.compute_alone_seconds is None
-    # Tables call both kinds of 16-bit float "half".
+        return backend, row.task, row.ranks, row.compute
     dtype = "float16" if row.dtype == "bfloat16" else row.dtype
-    return backend, row.operation, row.reduction, dtype, row.size_bytes, row.ranks, row.groups, row.variant
+    return (
+        backend,
+        row.operation,
+        row.reduction,
+        dtype,
+        row.size_bytes,
+        row.ranks,
+        row.groups,
+        row.variant,
+        row.barrier,
+    )
 
 
 def _timed(runs: Sequence[Results]) -> Iterator[Timed]:
@@ -50,15 +61,23 @@ def _timed(runs: Sequence[Results]) -> Iterator[Timed]:
         yield from results.steps
 
 
+def _traits(row: Timed) -> tuple[object, ...]:
+    return tuple(getattr(row, name, None) or None for name in ("nodes", *_PREFERRED))
+
+
+def _may_pair(row: Timed, peer: Timed) -> bool:
+    """Tables do not record nodes, and call both kinds of 16-bit float "half"."""
+    if isinstance(row, Step) or isinstance(peer, Step):
+        return True
+    return (None in (row.nodes, peer.nodes) or row.nodes == peer.nodes) and (
+        row.dtype == peer.dtype or not (row.framework and peer.framework)
+    )
+
+
 def _likest(row: Timed, peers: list[Timed]) -> list[Timed]:
     """Other tools do not record all fields, so these only choose among several."""
-    if isinstance(row, Measurement):
-        peers = [
-            peer
-            for peer in peers
-            if None in (row.nodes, nodes := getattr(peer, "nodes", None)) or nodes == row.nodes
-        ]
-    for name in ("dtype", "layout", "task", "device", "framework"):
+    peers = [peer for peer in peers if _may_pair(row, peer)]
+    for name in _PREFERRED:
         peers = [peer for peer in peers if getattr(peer, name, "") == getattr(row, name, "")] or peers
     return peers
 
@@ -67,34 +86,60 @@ def _spread(row: Timed) -> float:
     return row.timing.spread if row.timing else 0.0
 
 
+def _usual(peers: list[Timed]) -> tuple[float, float]:
+    """The time, and its noise. Repeats show the noise between runs, which no single run does."""
+    times = [peer.time_seconds or 0 for peer in peers]
+    usual = statistics.median(times)
+    return usual, max(max(times) / usual - 1, *map(_spread, peers))
+
+
+def _differences(row: Timed, peer: Timed) -> Iterator[str]:
+    for name in ("backend", "framework", "device"):
+        own, theirs = getattr(row, name, ""), getattr(peer, name, "")
+        if own and theirs and own != theirs:
+            yield f"the {name} is {own} here, and {theirs} in the baseline"
+
+
 def compare(runs: Sequence[Results], baselines: Sequence[Results], tolerance: float) -> Comparison:
     """Backends are compared with themselves, unless the baseline has just one and the results lack it."""
     theirs = [row for row in _timed(baselines) if row.status in GOOD and row.time_seconds]
     backends = {row.backend for row in theirs}
     with_backend = len(backends) > 1 or any(row.backend in backends for row in _timed(runs))
-    by_key = defaultdict(list)
+    by_key, alike = defaultdict(list), defaultdict(list)
     for row in theirs:
         by_key[_key(row, with_backend)].append(row)
+    for row in _timed(runs):
+        alike[_key(row, with_backend), _traits(row)].append(row)
     comparison = Comparison()
     used: set[int] = set()
-    for row in _timed(runs):
-        peers = _likest(row, by_key.get(_key(row, with_backend), []))
-        if not peers:
-            comparison.only_here += 1
+    for (key, _), rows in alike.items():
+        if not (peers := _likest(rows[0], by_key.get(key, []))):
+            comparison.only_here += len(rows)
             continue
-        comparison.compared += 1
+        comparison.compared += len(rows)
+        comparison.differences |= dict.fromkeys(_differences(rows[0], peers[0]))
         used.update(map(id, peers))
-        times = [peer.time_seconds or 0 for peer in peers]
-        usual = statistics.median(times)
-        # Repeats in the baseline show the noise between runs, which no single run does.
-        allowed = tolerance + _spread(row) + max(max(times) / usual - 1, *map(_spread, peers))
-        seconds = row.time_seconds if row.status in GOOD else None
-        if row.status not in GOOD or (seconds or 0) > usual * (1 + allowed):
-            comparison.regressions.append(Regression(describe(row), usual, seconds, allowed))
-    comparison.only_in_baseline = len(theirs) - len(used)
+        usual, noise = _usual(peers)
+        for row in rows:
+            allowed, seconds = (
+                tolerance + _spread(row) + noise,
+                row.time_seconds if row.status in GOOD else None,
+            )
+            if row.status not in GOOD or (seconds or 0) > usual * (1 + allowed):
+                comparison.regressions.append(Regression(describe(row), usual, seconds, allowed))
+    missing = [row for row in theirs if id(row) not in used]
+    if all(results.complete for results in runs):
+        comparison.only_in_baseline = len(missing)
+    elif comparison.compared or not any(
+        _timed(runs)
+    ):  # What a run that died never reached has no good result.
+        comparison.compared += len(missing)
+        comparison.regressions += [
+            Regression(describe(row), row.time_seconds or 0, None, tolerance) for row in missing
+        ]
     if not comparison.compared:
         raise UsageError(
             "the baseline has nothing to compare with: no good row has the same operation, dtype, size, ranks, "
-            "nodes and backend"
+            "nodes, barrier setting and backend. Scans of pairs are not compared"
         )
     return comparison

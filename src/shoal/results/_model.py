@@ -54,6 +54,7 @@ class Measurement(Record):
     groups: int = 1  # that ran at the same time
     layout: str = ""
     variant: str = ""  # what else sets it apart, such as the algorithms asked for
+    barrier: bool = False  # before every call
     algorithm: str = ""  # what the library says it took
     status: Status
     detail: str = ""
@@ -66,12 +67,16 @@ class Measurement(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def algorithm_bytes_per_second(self) -> float | None:
-        return self.size_bytes / self.time_seconds if self.time_seconds and self.size_bytes else None
+        return (
+            self.size_bytes / self.time_seconds
+            if self.time_seconds and self.size_bytes and self.ranks > 1
+            else None
+        )
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def bus_bytes_per_second(self) -> float | None:
-        if not (self.time_seconds and self.size_bytes):
+        if not (self.time_seconds and self.size_bytes and self.ranks > 1):
             return None
         return bus_bandwidth(self.operation, self.size_bytes, self.ranks, self.time_seconds)
 
@@ -85,7 +90,8 @@ class GroupCost(Record):
     size_bytes: Bytes
     alone_seconds: Seconds | None  # the sum of its calls, each measured by itself
     exposed_seconds: Seconds  # for which it held the step up
-    hidden_share: float | None = None  # of `alone_seconds`, by compute
+    serial_seconds: Seconds | None = None  # the same, in a step where nothing overlaps
+    hidden_share: float | None = None  # of `serial_seconds`, by compute
 
 
 class Step(Record):
@@ -97,6 +103,7 @@ class Step(Record):
     ranks: Ranks
     status: Status
     detail: str = ""
+    compute: bool = False
     time_seconds: Duration | None = None
     compute_alone_seconds: Seconds | None = None
     compute_in_step_seconds: Seconds | None = None

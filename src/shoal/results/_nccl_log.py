@@ -5,6 +5,7 @@ rows: the printed bus bandwidth, times the time, over the size, is the collectiv
 """
 
 import math
+from collections import Counter
 from pathlib import Path
 
 from shoal.errors import UsageError
@@ -77,11 +78,16 @@ def _candidates(run: Run) -> list[str]:
 
 
 def _operation(run: Run, path: Path, given: str | None) -> str:
-    if named := ("all_gather" if run.program == "hypercube" else OPERATIONS.find(run.program)):
+    named = "all_gather" if run.program == "hypercube" else OPERATIONS.find(run.program)
+    if named and run.is_named:
         return named
     candidates = _candidates(run)
-    if len(candidates) == 1 or (given and (given in candidates or not candidates)):
-        return candidates[0] if len(candidates) == 1 else given or ""
+    # nccl-tests' uneven all-to-all has the columns of the even one.
+    for hint in filter(None, (given, named)):
+        if not candidates or hint.removesuffix("_v") in candidates:
+            return hint
+    if len(candidates) == 1:
+        return candidates[0]
     for place in (path.name, path.resolve().parent.name):
         found = [name for name in candidates or OPERATIONS if folded(name) in folded(place)]
         # "allgather" holds "gather" too.
@@ -125,19 +131,31 @@ def _status(run: Run, row: Row) -> tuple[Status, str]:
     if any(counts):
         return "wrong", f"{max(counts):.0f} wrong elements"
     has_error = any(_figure(row.blocks[0], column) is not None for column in ("error", "res", "delta"))
-    if has_error and run.out_of_bounds:
+    is_told_apart = (
+        any(_figure(block, "#wrong") for other in run.rows for block in other.blocks)
+        if run.out_of_bounds
+        else True
+    )
+    if not is_told_apart:
         return "wrong", "the run had values out of bounds, at this size or another"
     return "correct" if counts or has_error else "unchecked", ""
 
 
 def _results(run: Run, path: Path, operation: str | None, ranks: int | None) -> Results:
     if not run.rows:
-        raise UsageError(
-            f"{path}, line {run.unreadable[0]}: not a whole row of nccl-tests, and the run has no other"
+        cause = f"line {run.unreadable[0]} is not a whole row" if run.unreadable else "it has no rows"
+        return Results(
+            source=path.name, complete=False, notes=[f"{run.program or 'a run'}: {run.failure or cause}"]
         )
-    notes: list[str] = []
+    notes = [run.failure] if run.failure else []
+    asked = operation, ranks
     operation = _operation(run, path, operation)
     ranks = _ranks(run, operation, path, ranks, notes)
+    notes += [
+        f"the log shows {found}, not {hint}"
+        for hint, found in zip(asked, (operation, ranks), strict=True)
+        if hint not in (None, found)
+    ]
     members = run.groups.get(0, {})
     hosts = list(dict.fromkeys(filter(None, members.values())))
     nodes = len(hosts) if hosts and len(members) == ranks else None
@@ -189,4 +207,9 @@ def _results(run: Run, path: Path, operation: str | None, ranks: int | None) -> 
 
 
 def parse_log(text: str, path: Path, operation: str | None, ranks: int | None) -> list[Results]:
-    return [_results(run, path, operation, ranks) for run in runs_in(text)]
+    runs = [_results(run, path, operation, ranks) for run in runs_in(text)]
+    kinds = Counter((row.operation, row.ranks) for results in runs for row in results.measurements[:1])
+    # Runs of one kind may differ in settings that the log does not show.
+    for number, results in enumerate(runs, 1) if max(kinds.values(), default=0) > 1 else ():
+        results.source += f" (run {number})"
+    return runs

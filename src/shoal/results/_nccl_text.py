@@ -8,10 +8,13 @@ from shoal.ops import DTYPES
 
 _LONGEST_LINE = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# Open MPI's --tag-output, with or without a time before it; srun -l; MPICH's -l; torchrun; a timestamp.
 _PREFIX = re.compile(
-    r"^(?:.{0,60}?<std(?:out|err)>:|\s*\d+:(?= |#|$)|\[\w+\]:?|\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?:?)+"
+    r"^(?:.{0,60}?<std(?:out|err)>:"  # Open MPI's --tag-output
+    r"|\s*[\w.-]{1,80}(?: \d+)?:(?= |#|$)"  # srun -l, PALS, pdsh
+    r"|\[[\w./-]+\]:?"  # MPICH, torchrun, kubectl
+    r"| ?\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?:?){1,3}"  # a time
 )
+_ANY_SIGN = re.compile(r"busbw|nThread|Out of bounds|N/A")
 _DEBUG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ )?[NR]CCL (?:INFO|WARN|TRACE)|[NR]CCL version ")
 _RANK = re.compile(
     r"Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+\d+\s+)?(?:on\s+(\S+)|uses)\s+device\s+\d+\s+\[[^\]]*\](.*)"
@@ -36,6 +39,8 @@ class Row:
 @dataclass
 class Run:
     program: str = ""
+    is_named: bool = False  # by nccl-tests itself, and not by some command in the log
+    failure: str = ""
     library: tuple[str, str] | None = None
     groups: dict[int, dict[int, str]] = field(default_factory=dict)  # each rank's host
     devices: dict[str, None] = field(default_factory=dict)
@@ -98,9 +103,9 @@ class _Reader:
         self._open_row = None
 
     def _heading(self) -> Run:
-        """A heading after rows starts the next run."""
+        """A heading after a table starts the next run."""
         self.close_row()
-        if self.runs[-1].rows or self.runs[-1].unreadable:
+        if self.runs[-1].header or self.runs[-1].rows or self.runs[-1].unreadable or self.runs[-1].failure:
             self.runs.append(Run())
         return self.runs[-1]
 
@@ -112,7 +117,12 @@ class _Reader:
         elif "algbw" in words and words[0] in ("size", "bytes"):
             earlier, run = self.runs[-1], self._heading()
             if run is not earlier and earlier.out_of_bounds is None:  # The header is only repeated.
-                run.program, run.groups, run.devices = earlier.program, earlier.groups, earlier.devices
+                run.program, run.is_named, run.groups, run.devices = (
+                    earlier.program,
+                    earlier.is_named,
+                    earlier.groups,
+                    earlier.devices,
+                )
             run.header = words
         elif "nthread" in words or "nccl-tests version" in line:
             self._heading()
@@ -120,7 +130,9 @@ class _Reader:
             self.close_row()
             self.runs[-1].out_of_bounds = int(ended[1])
         elif (program := _PROGRAM.search(line)) and "concluded" not in line and not self._open_row:
-            self._heading().program = program[1]
+            run = self._heading()
+            if not run.is_named:
+                run.program, run.is_named = program[1], "test starting" in line
 
     def read(self, number: int, whole_line: str) -> None:
         line = _without_debug_output(whole_line, self.runs[-1])
@@ -139,6 +151,8 @@ class _Reader:
             self.runs[-1].unreadable.append(number)
         elif words := line.lower().lstrip("# ").split():
             self._read_heading(line, words)
+        if re.search("Test (NCCL|CUDA) failure|Test timeout", whole_line):
+            self.runs[-1].failure = self.runs[-1].failure or whole_line.strip()[:300]
         if version := _VERSION.search(whole_line):
             numbers = version[2] or ".".join(str(int(part[:9])) for part in version.groups()[3:])
             self.runs[-1].library = (version[1] or version[3]).lower(), numbers
@@ -146,7 +160,8 @@ class _Reader:
 
 def runs_in(text: str) -> Iterator[Run]:
     reader = _Reader()
+    text = text if _ANY_SIGN.search(text) else ""
     for number, line in enumerate(text.split("\n"), 1):
         reader.read(number, _PREFIX.sub("", _COLOUR.sub("", line[:_LONGEST_LINE])))
     reader.close_row()
-    return (run for run in reader.runs if run.rows or run.unreadable)
+    return (run for run in reader.runs if run.rows or run.unreadable or run.failure or run.header)

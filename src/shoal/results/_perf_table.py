@@ -22,6 +22,8 @@ _NAMES = {
     "all_to_all": "alltoall",
 }
 
+_OWN_DTYPES = ("int8", "float16", "bfloat16")
+
 Cells = dict[str, str]
 
 
@@ -67,8 +69,6 @@ def _results(rows: Iterable[tuple[str, Cells]], path: Path) -> list[Results]:
             raise UsageError(
                 f"{path}: the header lacks the column {missing[0]}; it needs {', '.join(_NEEDED)}"
             )
-        if len(kept) == MOST_ROWS:
-            raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
         kept.append((where, cells))
     if not kept:
         raise UsageError(f"{path}: the table has no rows")
@@ -94,6 +94,8 @@ def _results(rows: Iterable[tuple[str, Cells]], path: Path) -> list[Results]:
 
 
 def parse_table(text: str, path: Path) -> list[Results]:
+    if text.count("\n") > MOST_ROWS + 1:
+        raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
     return _results(((f"{path}, line {line}", cells) for line, cells in rows_of(text, path, _NEEDED)), path)
 
 
@@ -125,14 +127,17 @@ def format_table(runs: Sequence[Results]) -> tuple[str, list[str]]:
     notes: dict[str, None] = {}
     systems = set()
     for results in runs:
-        for row in results.measurements:
+        # Of rows that repeat, aiconfigurator takes the first.
+        for row in sorted(results.measurements, key=lambda row: row.dtype not in _OWN_DTYPES):
             if row.status not in GOOD or not row.time_seconds:
                 notes["rows without a good result are left out"] = None
             elif row.operation not in _NAMES:
                 notes[f"{row.operation} is left out, since aiconfigurator does not know it"] = None
+            elif row.reduction not in ("", "sum"):
+                notes["reductions other than sum are left out"] = None
             else:
                 dtype, width = ("int8", 1) if ELEMENT_BYTES.get(row.dtype) == 1 else ("half", 2)
-                if row.dtype not in ("int8", "float16", "bfloat16"):
+                if row.dtype not in _OWN_DTYPES:
                     notes[
                         f"{row.dtype} is written as the same bytes of {dtype}, which aiconfigurator knows"
                     ] = None

@@ -1,5 +1,6 @@
 """Finds a model by its preset's name, or reads its shape from a Hugging Face config.json."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,35 @@ _UNGATED = frozenset(
         "phi",
         "starcoder2",
     }
-    | {"bert", "roberta"}
+    | {"bert", "roberta", "nemotron"}
 )
 # Their configs leave the key out.
 _TIED = frozenset(
     {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "starcoder2", "bert", "roberta"}
 )
+
+
+_GATED = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "deepseek",
+    "gemma",
+    "phi3",
+    "olmo",
+    "granite",
+    "kimi_k2",
+)
+# Where one of these is not 1, only some layers have experts.
+_EXPERT_PERIODS = (
+    "interleave_moe_layer_step",
+    "expert_layer_period",
+    "decoder_sparse_step",
+    "moe_layer_freq",
+)
+_OTHER_LAYERS = re.compile("mamba|hybrid|^linear_|^(ffn|attn)_config$|^mlp_only_layers$")
 
 
 class _Config:
@@ -68,7 +92,15 @@ class _Config:
         return default
 
 
-def _read_model(path: Path) -> Model:
+def _check_layout(config: _Config, path: Path, experts: int) -> None:
+    """A key that is passed over would silently make it another model."""
+    for key, value in config.values.items():
+        is_unread = not experts and re.search("moe|expert", key)
+        if value and (is_unread or _OTHER_LAYERS.search(key) or (key in _EXPERT_PERIODS and value != 1)):
+            raise UsageError(f"{path}: {quoted(key)} describes layers that Shoal cannot derive")
+
+
+def _read_model(path: Path, notes: list[str]) -> Model:
     config = _Config(path)
     number, family = config.number, str(config.values.get("model_type", "")).strip().lower()
     if config.values.get("is_encoder_decoder") is True:
@@ -81,6 +113,14 @@ def _read_model(path: Path) -> Model:
     )
     ffn = number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
     experts = number("n_routed_experts", "num_local_experts", "num_experts", default=0)
+    _check_layout(config, path, experts)
+    if family not in _UNGATED and not family.startswith(_GATED):
+        notes.append(
+            f"the model_type {quoted(family)} is not known, so its layers are taken to be like Llama's"
+        )
+    has_one_key_head = config.values.get("multi_query") is True and not config.values.get(
+        "new_decoder_architecture"
+    )
     expert_ffn = number("moe_intermediate_size", default=ffn) if experts else 0
     kv_rank, rope_dim = number("kv_lora_rank", default=0), number("qk_rope_head_dim", default=0)
     head_dim = (
@@ -94,9 +134,7 @@ def _read_model(path: Path) -> Model:
         layers=number("num_hidden_layers", "n_layer", "num_layers", "n_layers", most=MOST_LAYERS),
         hidden=hidden,
         heads=heads,
-        kv_heads=1
-        if config.values.get("multi_query") is True
-        else number("num_key_value_heads", "num_kv_heads", default=heads),
+        kv_heads=1 if has_one_key_head else number("num_key_value_heads", "num_kv_heads", default=heads),
         head_dim=head_dim,
         ffn=ffn,
         vocab=number("vocab_size"),
@@ -116,7 +154,7 @@ def _read_model(path: Path) -> Model:
     )
 
 
-def find_model(text: str) -> Model:
+def find_model(text: str, notes: list[str]) -> Model:
     if preset := _PRESET_NAMES.find(text):
         return PRESETS[preset]
     path = Path(text[:4000])
@@ -128,4 +166,4 @@ def find_model(text: str) -> Model:
         raise UsageError(
             f"--model: {quoted(text)} is neither a config.json nor a preset; {advice(text, PRESETS)}"
         )
-    return _read_model(path / "config.json" if is_folder else path)
+    return _read_model(path / "config.json" if is_folder else path, notes)

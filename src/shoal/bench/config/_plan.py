@@ -101,6 +101,8 @@ def _task(
         raise UsageError(f"{entry.where}: {problem}")
     if entry.operation == "send_recv" and entry.placement.size < 2:
         raise UsageError(f"{entry.where}: sendrecv needs groups of 2 ranks or more")
+    if entry.placement.size == 1:
+        notes.append("groups of one rank move no data, and so have no bandwidth")
     variables: dict[str, str] = {}
     for backend in backends:
         own = algorithm_variables(backend, entry.operation, entry.wishes, entry.where)
@@ -136,6 +138,9 @@ def plan_config(path: Path, overrides: Sequence[str], options: Options) -> Run:
     per_node = options.ranks_per_node or max(len(entry.placement.device_ids) for entry in entries)
     ranks = options.ranks or per_node * max(entry.placement.nodes for entry in entries)
     run = Run([], ranks, options.ranks_per_node, extended_logging=config.extended_logging)
+    run.notes += [
+        f"{name} is overridden, but order_of_run does not list it" for name in config.idle_overrides
+    ]
     if options.shrink:
         framework, backends, device = _shrink.shrink_target(framework, backends, device, run.notes)
         entries = _shrink_entries(entries, options, backends, run)

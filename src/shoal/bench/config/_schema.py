@@ -81,11 +81,12 @@ class Config:
     device: str
     from_host: bool
     entries: list[Entry]
+    idle_overrides: list[str]  # tasks that are overridden, but not run
 
 
 def _whole_number(value: Any, where: str, least: int, most: int) -> int:
     match = re.fullmatch(
-        r"\+?(\d{1,18})(?:\.0*)?(?:e\+?(\d{1,2}))?", str(value).replace("_", "").lower(), re.ASCII
+        r"\+?(\d{1,18})(?:\.0{0,2})?(?:e\+?(\d{1,2}))?", str(value).replace("_", "").lower(), re.ASCII
     )
     if not match or not least <= (number := int(match[1]) * 10 ** int(match[2] or 0)) <= most:
         raise UsageError(f"{where}: {quoted(value)} is not a whole number from {least} to {most}")
@@ -120,7 +121,11 @@ class _Section:
 
     def items(self, key: str) -> list[Any]:
         value, _ = self.get(key)
-        return value if isinstance(value, list) else [part.strip() for part in re.split("[,;]", str(value))]
+        if isinstance(value, list) and len(value) != 1:
+            return value
+        return [
+            part.strip() for part in re.split("[,;]", str(value[0] if isinstance(value, list) else value))
+        ]
 
 
 def _placement(task: _Section) -> OnNodes:
@@ -142,11 +147,12 @@ def _count(payload: _Section, dtype: str) -> int:
         return payload.number("count", 1, _LARGEST)
     text, where = payload.get("buffer_size")
     count, remainder = divmod(parse_size(text, where), ELEMENT_BYTES[dtype])
-    if remainder or not 0 < count <= _LARGEST:
+    if remainder:
         raise UsageError(
-            f"{where}: {quoted(text)} is not from 1 to {_LARGEST} whole elements of {dtype}, "
-            f"{ELEMENT_BYTES[dtype]} B each"
+            f"{where}: {quoted(text)} is not whole elements of {dtype}, {ELEMENT_BYTES[dtype]} B each"
         )
+    if not 0 < count <= _LARGEST:
+        raise UsageError(f"{where}: {quoted(text)} is not from 1 to {_LARGEST} elements")
     return count
 
 
@@ -197,7 +203,8 @@ def _order(top: _Section, tasks: dict[str, Any], path: Path) -> list[str]:
     if not tasks:
         raise UsageError(f"{where}: the file defines no task")
     value, _ = top.get("order_of_run")
-    wanted = [value] if isinstance(value, str) and value in tasks else top.items("order_of_run")
+    only = value[0] if isinstance(value, list) and len(value) == 1 else value
+    wanted = [only] if isinstance(only, str) and only in tasks else top.items("order_of_run")
     order = [name if isinstance(name, str) and name in tasks else known.get(name, where) for name in wanted]
     if len(set(order)) < len(order) or not order:
         twice = [name for index, name in enumerate(order) if name in order[:index]]
@@ -224,14 +231,30 @@ def read_config(path: Path, overrides: Sequence[str]) -> Config:
         for key, value in tree.items()
         if key not in tasks and missing and closest(key, missing, 0.75)
     }
+    for key in tree:
+        if (
+            key not in tasks
+            and Names([*_TASK, *_COLLECTIVE, *_PAYLOAD]).find(key)
+            and f"${{{key}}}" not in str(tree)
+        ):
+            raise UsageError(f"{path}: {key} belongs inside a task; has it lost its indent?")
     resolve = Interpolation(tree, path).of
     top = _Section({key: resolve(key) for key in settings}, str(path), _TOP, ": ")
+    order = _order(top, tasks, path)
+    overridden = dict.fromkeys(
+        argument.lstrip("+~").partition("=")[0].partition(".")[0] for argument in overrides
+    )
     return Config(
+        idle_overrides=[
+            name
+            for name in overridden
+            if name in tasks and name not in order and f"${{{name}." not in str(tree)
+        ],
         framework=top.choice("framework", FRAMEWORKS),
         backend=backend_named(*top.get("ccl_backend")),
         extended_logging=is_on(*top.get("extended_logging")),
         barrier=is_on(*top.get("barrier")),
         device=top.choice("device_type", DEVICES),
         from_host=top.choice("memory_source", _SOURCES) == "host",
-        entries=[_entry(name, resolve(name), path) for name in _order(top, tasks, path)],
+        entries=[_entry(name, resolve(name), path) for name in order],
     )

@@ -83,6 +83,10 @@ def parse_yaml(text: str, source: str) -> Any:
         documents = [_plain(node, source) for node in yaml.compose_all(text, _LOADER)]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "document start" in str(error.problem):
+            raise UsageError(
+                f"{source}: it starts with text that is no key; put a # before a title"
+            ) from None
         if "nesting depth" in str(error.problem):  # Some versions of libyaml look ahead, and get there first.
             raise UsageError(f"{source}{line}: nested deeper than the limit of {MOST_DEPTH} levels") from None
         raise UsageError(f"{source}{line}: not valid YAML: {printable(str(error.problem))}") from None

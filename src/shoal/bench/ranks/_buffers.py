@@ -136,7 +136,10 @@ class Buffers:
             for ranks in (blocks.sources, blocks.destinations)
         )
         of_blocks = mixed(mixed(destinations, self._seed), sources)
-        return mixed(mixed(of_blocks, iterations), positions), (of_blocks >> 8) + iterations + positions
+        turns = (of_blocks >> 8) + (iterations * len(positions) + positions) * (
+            self._reduced.stride if self._reduced else 0
+        )
+        return mixed(mixed(of_blocks, iterations), positions), turns
 
     def fill(self, iteration: int, expected_iteration: int | None = None) -> None:
         """The copies are iterations from `iteration` on. What is received may belong to other ones."""

@@ -45,6 +45,8 @@ class Reduced:
         # At each position a window of `adders` ranks gives about `step` each, and the others give zero.
         self._adders = min(ranks, self._most // 2 - 1, ranks if self.is_exact else _MOST_AVERAGED)
         self._step = self._most // (self._adders + 1)
+        # From one position to the next, the roles move on to ranks that have not had one.
+        self.stride = self._adders if reduction in ("sum", "avg") else 1
 
     def _sign(self, keys: Tensor, salt: int) -> Tensor | int:
         return 1 - 2 * (mixed(keys, -1 - salt) & 1) if self._dtype.is_signed else 1

@@ -70,6 +70,12 @@ class Program:
                     partial(self._start, slot, issue[slot]) if isinstance(action, Start) else issue[slot]
                 )
 
+        # The same step, in which every call has ended before anything else starts.
+        self.serial_calls = [
+            issue[slot] if slot and isinstance(action, Start) else str if isinstance(action, Wait) else call
+            for action, slot, call in zip(actions, slots, self.calls, strict=True)
+        ]
+
     def _start(self, slot: Slot, issue: Any) -> None:
         self._works[slot] = issue(async_op=True)
 

@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shoal.bench._memory import scan_calls
+from shoal.bench._placement import Topology
 from shoal.bench._tasks import Outcome, ScanTask
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._rounds import race
@@ -25,17 +26,36 @@ _PASSES, _PASSES_BEFORE_ACCUSING = 3, 10
 _SAMPLED_ROUNDS = 16
 
 
-def partners(rank: int, ranks: int) -> Iterator[int | None]:
-    """For each round. With few ranks only one pair plays at a time; with many, each rank meets a sample."""
-    if ranks <= _MOST_ONE_AT_A_TIME:
-        yield from (sum(pair) - rank if rank in pair else None for pair in combinations(range(ranks), 2))
+def _sample(count: int, everything: bool) -> Sequence[int]:
+    return (
+        range(count)
+        if everything or count <= _SAMPLED_ROUNDS
+        else [index * count // _SAMPLED_ROUNDS + index for index in range(_SAMPLED_ROUNDS)]
+    )
+
+
+def partners(rank: int, topology: Topology) -> Iterator[int | None]:
+    """For each round. With few ranks only one pair plays at a time; with many, each rank meets a sample.
+
+    Otherwise whole nodes meet, so that a network card that ranks share has the same load in every round.
+    """
+    if topology.size <= _MOST_ONE_AT_A_TIME:
+        yield from (
+            sum(pair) - rank if rank in pair else None for pair in combinations(range(topology.size), 2)
+        )
         return
-    if ranks <= MOST_FOR_ALL_PAIRS:
-        others = [(total - rank) % ranks for total in range(ranks)]
-    else:
-        totals = (index * ranks // _SAMPLED_ROUNDS + index for index in range(_SAMPLED_ROUNDS))
-        others = [rank ^ mask for mask in (1, 2, 3, 4)] + [(total - rank) % ranks for total in totals]
-    yield from (other if other != rank and other < ranks else None for other in others)
+    nodes, node, index = topology.nodes, topology.node_of[rank], topology.local_index(rank)
+    widest, everything = max(map(len, nodes)), topology.size <= MOST_FOR_ALL_PAIRS
+    meetings = [(node, (total - index) % widest) for total in _sample(widest, everything)]
+    totals = _sample(len(nodes), everything) if len(nodes) > 1 else []
+    shifts = range(widest if everything else min(widest, _SAMPLED_ROUNDS // max(len(totals) - 1, 1) or 1))
+    for number, (total, shift) in enumerate(product(totals, shifts)):
+        other, shift = (total - node) % len(nodes), shift + number // len(shifts)
+        meetings.append(
+            (other, (index + (shift if node < other else -shift)) % widest if other != node else index)
+        )
+    for other, place in meetings:
+        yield nodes[other][place] if place < len(nodes[other]) and nodes[other][place] != rank else None
 
 
 def _ping_pong(sent: torch.Tensor, received: torch.Tensor, partner: int, serves: bool, group: Any) -> None:
@@ -89,7 +109,7 @@ class _Backend:
             self._tally.note_error(error)
 
     def run_round(self, iterations: int, timed: bool) -> None:
-        for partner in partners(self._session.rank, self._session.control.size):
+        for partner in partners(self._session.rank, self._session.topology):
             buffers = self._session.together(partial(self._fill, partner))
             self._session.together(partial(self._play, partner, buffers))
             self._session.together(partial(self._check, partner, buffers))

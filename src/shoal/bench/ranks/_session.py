@@ -34,12 +34,23 @@ def _cause(one: list[Any], other: list[Any]) -> list[Any]:
     return min(filter(None, (one, other)), default=[])
 
 
+def device_choice(
+    placement: Placement, rank: int, topology: Topology, index_on_host: int | None
+) -> tuple[int | None, int]:
+    """The id that was asked for, and the rank's place. Simulated nodes share GPUs, so ids would collide."""
+    if index_on_host is not None:
+        return None, index_on_host
+    return placement.device_id(rank, topology), topology.local_index(rank)
+
+
 @dataclass
 class Session:
     control: Control
     topology: Topology
     driver: Driver
     new_library_output: Callable[[], str] = str
+    show_life: Callable[[], None] = lambda: None
+    index_on_host: int | None = None  # if nodes are simulated
     serial: int = 0  # of the task
     # The median of each call measured so far, on rank 0, by backend, group and traffic.
     medians: dict[object, float] = field(default_factory=dict)
@@ -50,6 +61,7 @@ class Session:
 
     def together(self, work: Callable[[], T]) -> T:
         """Runs `work`, and waits until every rank has."""
+        self.show_life()
         failure: list[Any] = []
         try:
             result = work()
@@ -70,7 +82,7 @@ class Session:
 
     def device(self, task: Task, placement: Placement) -> torch.device:
         return self.driver.device(
-            task, placement.device_id(self.rank, self.topology), self.topology.local_index(self.rank)
+            task, *device_choice(placement, self.rank, self.topology, self.index_on_host)
         )
 
     def host_of(self, rank: int) -> str:

@@ -44,9 +44,11 @@ def shares_of_a_step(actions: list[Action], times: Sequence[float]) -> tuple[Sec
     return exposed, covered, compute
 
 
-def hidden_seconds(alone: Seconds, exposed: Seconds, covered: Seconds, slowdown: float) -> Seconds:
+def hidden_seconds(serial: Seconds, exposed: Seconds, covered: Seconds, slowdown: float) -> Seconds:
     """Time that was only moved into the compute, by slowing it down, does not count as hidden."""
-    overlapped = {group: min(max(alone[group] - exposed[group], 0), covered.get(group, 0)) for group in alone}
+    overlapped = {
+        group: min(max(serial[group] - exposed[group], 0), covered.get(group, 0)) for group in serial
+    }
     total = sum(overlapped.values())
     kept = min(max(1 - slowdown / total, 0), 1) if total else 0
     return {group: seconds * kept for group, seconds in overlapped.items()}
@@ -74,7 +76,7 @@ class _Backend:
         self._actions, self._slots, self._matmuls = actions, slots, matmuls
         self._tally = Tally()
         self._times: list[list[float]] = []
-        self._compute_alone: list[float] = []
+        self._serial_times: list[list[float]] = []
 
     def _bind(self) -> None:
         session, driver = self._session, self._session.driver
@@ -90,6 +92,8 @@ class _Backend:
         self._program = Program(self._actions, self._slots, groups, self._matmuls)
         self._calls = driver.watch(Calls(self._program.calls, barrier_of(everyone, self._device)))
 
+        self._serial = driver.watch(Calls(self._program.serial_calls, self._calls.barrier))
+
     def _check(self) -> None:
         if self._task.verify:
             self._tally.note_error(self._program.run_checked(self._task.backends.index(self._name) << 32))
@@ -98,17 +102,26 @@ class _Backend:
         self._session.together(self._bind)
         self._session.together(self._check)
 
-    def _time_compute(self) -> float:
-        steps = zip(self._actions, self._calls.each, strict=True)
-        return sum(time_each([call for action, call in steps if isinstance(action, Compute)], self._device))
+    def _time(self, calls: Calls) -> list[float]:
+        return self._session.together(lambda: time_each(calls.each, self._device, calls.barrier))
 
     def run_round(self, iterations: int, timed: bool) -> None:
-        times = self._session.together(lambda: time_each(self._calls.each, self._device, self._calls.barrier))
-        alone = self._session.together(self._time_compute)
+        times = self._time(self._calls)
+        serial_times = self._time(self._serial) if self._task.compute else times
         if timed:
             self._times.append(times)
+            self._serial_times.append(serial_times)
             self._tally.rounds.append([sum(times)])
-            self._compute_alone.append(alone)
+
+    def _medians(self, steps: list[list[float]]) -> tuple[Seconds, Seconds, float]:
+        exposures, covers, computes = zip(
+            *(shares_of_a_step(self._actions, times) for times in steps), strict=True
+        )
+        exposed, covered = (
+            {group: median(step[group] for step in side) for group in exposures[0]}
+            for side in (exposures, covers)
+        )
+        return exposed, covered, median(computes)
 
     def _alone(self) -> Seconds:
         """From the calls' own measurements. A group is left out if one of its calls has none."""
@@ -129,18 +142,11 @@ class _Backend:
 
     def _costs(self) -> dict[str, Any]:
         transfers = transfers_in(self._actions)
-        groups = list(dict.fromkeys(transfer.group for transfer in transfers))
-        exposures, covers, computes = zip(
-            *(shares_of_a_step(self._actions, times) for times in self._times), strict=True
-        )
-        exposed, covered = (
-            {group: median(step[group] for step in steps) for group in groups}
-            for steps in (exposures, covers)
-        )
-        in_step, unhindered = median(computes), median(self._compute_alone)
+        exposed, covered, in_step = self._medians(self._times)
+        serial, _, unhindered = self._medians(self._serial_times)
         self._tally.apart = {"in_step": in_step, "alone": unhindered}
         alone = self._alone()
-        hidden = hidden_seconds(alone, exposed, covered, in_step - unhindered)
+        hidden = hidden_seconds(serial, exposed, covered, in_step - unhindered)
         return {
             group: GroupCost(
                 group=group,
@@ -149,9 +155,10 @@ class _Backend:
                 size_bytes=sum(transfer.size_bytes for transfer in transfers if transfer.group == group),
                 alone_seconds=alone.get(group),
                 exposed_seconds=exposed[group],
-                hidden_share=hidden[group] / alone[group] if self._task.compute and group in alone else None,
+                serial_seconds=serial[group] if self._task.compute else None,
+                hidden_share=hidden[group] / serial[group] if self._task.compute and serial[group] else None,
             ).model_dump()
-            for group in groups
+            for group in exposed
         }
 
     def finish(self) -> Outcome:

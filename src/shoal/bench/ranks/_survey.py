@@ -41,14 +41,12 @@ def topology_of(hosts: dict[str, list[int]]) -> Topology:
     return Topology([sorted(hosts[label]) for label in labels], names)
 
 
-def find_nodes(control: Control) -> tuple[Topology, int]:
-    """The nodes, and how many ranks share this one's real host."""
+def find_nodes(control: Control) -> tuple[Topology, list[int]]:
+    """The nodes, and the ranks of this one's real host."""
     own = _host_label()
     hosts = control.agree({own: [control.rank]}, joined)
-    neighbours = sum(
-        len(ranks) for label, ranks in hosts.items() if label.split("\n")[:2] == own.split("\n")[:2]
-    )
-    return topology_of(hosts), neighbours
+    here = (ranks for label, ranks in hosts.items() if label.split("\n")[:2] == own.split("\n")[:2])
+    return topology_of(hosts), sorted(rank for ranks in here for rank in ranks)
 
 
 def processor_name() -> str:

@@ -1,5 +1,6 @@
 """The life of one rank's process, for tasks that can share one."""
 
+import ctypes
 import os
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from shoal.bench.ranks._calls import measure_calls
 from shoal.bench.ranks._control import Control
 from shoal.bench.ranks._driver import Driver
 from shoal.bench.ranks._scan import scan_pairs
-from shoal.bench.ranks._session import Session
+from shoal.bench.ranks._session import Session, device_choice
 from shoal.bench.ranks._steps import measure_step
 from shoal.bench.ranks._tally import highest
 from shoal.bench.ranks._torch_driver import TorchDriver
@@ -36,6 +37,7 @@ class Assignment:
     open_store: Callable[[], dist.Store]
     first_host: str
     library_log: Path
+    show_life: Callable[[], None]
 
 
 def _follow_library_log(assignment: Assignment) -> Callable[[], str]:
@@ -49,7 +51,12 @@ def _follow_library_log(assignment: Assignment) -> Callable[[], str]:
         os.dup2(log.fileno(), 1)
     reader = assignment.library_log.open(errors="replace")
     reader.seek(0, os.SEEK_END)
-    return reader.read
+
+    def read() -> str:
+        ctypes.CDLL(None).fflush(None)  # NCCL leaves its lines in C's buffer.
+        return reader.read()
+
+    return read
 
 
 def _set_variables(assignment: Assignment) -> None:
@@ -118,21 +125,24 @@ def work(assignment: Assignment, report: Report) -> None:
     control = Control(store, rank, run.ranks, run.timeout)
     control.be_patient(2 * run.timeout + 2)  # A backend's own timeout should come first.
     topology, neighbours = _survey.find_nodes(control)
+    index_on_host = neighbours.index(rank) if run.ranks_per_node else None
     driver: Driver
     if first.framework == "jax":
         from shoal.bench.ranks._jax_driver import JaxDriver
 
-        device_id = first.placement.device_id(rank, topology)
-        device_id = topology.local_index(rank) if device_id is None else device_id
+        device_id, place = device_choice(first.placement, rank, topology, index_on_host)
+        device_id = place if device_id is None else device_id
         driver = JaxDriver(control, first, device_id, assignment.first_host, run.timeout)
     else:
         driver = TorchDriver(store, rank, run.ranks, run.timeout)
-    session = Session(control, topology, driver, new_library_output)
+    session = Session(control, topology, driver, new_library_output, assignment.show_life, index_on_host)
     if first is run.tasks[0]:
-        report(_survey_job(session, run, neighbours, {"meeting": time.perf_counter() - start}))
+        report(_survey_job(session, run, len(neighbours), {"meeting": time.perf_counter() - start}))
     for session.serial, task in enumerate(assignment.tasks):
         report(_execute(session, task))
+        assignment.show_life()
         control.any(False)
     driver.close()
+    new_library_output()
     control.any(False)
     control.close()
