@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/alarm.h"
 #include "bindings/handles.h"
 #include "bindings/interrupt.h"
 #include "bindings/tensor.h"
@@ -256,6 +257,8 @@ NB_MODULE(_core, module) {
   module.def("watch_interrupts", watch_interrupts);
   module.def("forget_interrupt", forget_interrupt);
   module.def("interrupt_is_pending", interrupt_is_pending);
+  module.def("start_alarm", Alarm::start);
+  module.def("put_off_alarm", Alarm::put_off);
   module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });
   module.def("shm_address", [] { return to_python(Runtime::current().shm.address()); });
   module.def("tcp_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {

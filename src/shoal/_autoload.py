@@ -1,13 +1,29 @@
 """The hook that `import torch` runs. It must be quick, and must never make that import fail."""
 
+import os
 import warnings
+from collections.abc import Callable
+from typing import Any
+
+
+def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if not (folder := os.environ.get("SHOAL_TRACE", "").strip()):
+        return original(*arguments, **named)
+    from shoal.trace.record._start import create_group
+
+    return create_group(folder, original, *arguments, **named)
 
 
 def register() -> None:
     try:
-        from shoal.torch._patches import install
+        from shoal.torch._patches import install, watch_group_creation
 
         install()
+        watch_group_creation(_trace_groups)
+        if folder := os.environ.get("SHOAL_TRACE", "").strip():
+            from shoal.trace.record._children import follow_children
+
+            follow_children(os.path.abspath(folder))
     except Exception as error:
         warnings.warn(
             f"Shoal could not register with torch.distributed, so it is not used: {error}", stacklevel=1

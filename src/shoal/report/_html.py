@@ -1,12 +1,11 @@
-"""One page that needs no network and no other file."""
+"""Results as a page with charts."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from importlib.resources import files
-from string import Template
 
 from shoal.report._charts import Figure, curves, pair_map, rank_maps, step_bars
+from shoal.report._page import page, tag
 from shoal.report._tables import (
     Table,
     comparison_table,
@@ -23,28 +22,24 @@ from shoal.results._model import Results
 _BAD = ("WRONG", "FAILED", "SKIPPED")
 
 
-def _tag(name: str, text: str, style: str = "") -> str:
-    return f"<{name}{f' class={style}' if style else ''}>{escape(text)}</{name}>"
-
-
 def _table(table: Table) -> Iterator[str]:
-    def row(tag: str, cells: list[str]) -> str:
+    def row(name: str, cells: list[str]) -> str:
         styles = (
             "bad" if cell in _BAD else "text" if index < table.text_columns else ""
             for index, cell in enumerate(cells)
         )
         return (
             "<tr>"
-            + "".join(_tag(tag, cell, style) for cell, style in zip(cells, styles, strict=True))
+            + "".join(tag(name, cell, style) for cell, style in zip(cells, styles, strict=True))
             + "</tr>"
         )
 
-    yield _tag("h3", table.title)
+    yield tag("h3", table.title)
     if table.rows:
         yield "<div class=scroll><table>" + row("th", table.header)
         yield from (row("td", cells) for cells in table.rows)
         yield "</table></div>"
-    yield from (_tag("p", line) for line in table.footer)
+    yield from (tag("p", line) for line in table.footer)
 
 
 def _charts(figures: Iterable[Figure | None]) -> Iterator[str]:
@@ -56,16 +51,16 @@ def _charts(figures: Iterable[Figure | None]) -> Iterator[str]:
 
 
 def _of_one_file(results: Results) -> Iterator[str]:
-    yield _tag("h2", results.source or "This run")
+    yield tag("h2", results.source or "This run")
     facts = environment_facts(results)
-    yield "<dl>" + "".join(_tag("dt", name) + _tag("dd", text) for name, text in facts.items()) + "</dl>"
-    yield from (_tag("p", note, "note") for note in filter(None, [*results.notes, setup_line(results)]))
+    yield "<dl>" + "".join(tag("dt", name) + tag("dd", text) for name, text in facts.items()) + "</dl>"
+    yield from (tag("p", note, "note") for note in filter(None, [*results.notes, setup_line(results)]))
     for table in (*map(step_table, results.steps), *map(scan_table, results.scans)):
         yield from _table(table)
     yield from _charts([step_bars(results.steps), *map(pair_map, results.scans)])
     yield from _charts(rank_maps(results))
     if results.measurements:
-        yield "<details>" + _tag("summary", f"All {len(results.measurements)} measurements")
+        yield "<details>" + tag("summary", f"All {len(results.measurements)} measurements")
         for table in measurement_tables(results, detailed=True):
             yield from _table(table)
         yield "</details>"
@@ -74,11 +69,11 @@ def _of_one_file(results: Results) -> Iterator[str]:
 def _body(runs: Sequence[Results], comparison: Comparison | None) -> Iterator[str]:
     for results in runs:
         lines = problems(results) + ["The run did not reach its end."] * (not results.complete)
-        yield from (_tag("p", f"{results.source}: {line}".removeprefix(": "), "problem") for line in lines)
+        yield from (tag("p", f"{results.source}: {line}".removeprefix(": "), "problem") for line in lines)
     if comparison:
         yield from _table(comparison_table(comparison))
     for operation, common, figures in curves(runs):
-        yield _tag("h2", operation) + _tag("p", common, "note")
+        yield tag("h2", operation) + tag("p", common, "note")
         yield from _charts(figures)
     for results in runs:
         yield from _of_one_file(results)
@@ -87,5 +82,4 @@ def _body(runs: Sequence[Results], comparison: Comparison | None) -> Iterator[st
 def format_page(runs: Sequence[Results], comparison: Comparison | None) -> str:
     from plotly.offline import get_plotlyjs
 
-    page = Template(files("shoal.report").joinpath("page.html").read_text(encoding="utf-8"))
-    return page.substitute(body="\n".join(_body(runs, comparison)), plotly=get_plotlyjs())
+    return page("Shoal report", _body(runs, comparison), get_plotlyjs())

@@ -44,10 +44,17 @@ def install() -> None:
     # Up to 2.13, any registered plugin changes the default backend of groups like "cpu:gloo".
     del dist.Backend._plugins[_PLUGIN]
     for name, patch in patches.items():
-        _wrap(name, patch)
+        patch_function(name, patch)
 
 
-def _wrap(name: str, patch: Callable[..., Any]) -> None:
+@functools.cache
+def watch_group_creation(patch: Callable[..., Any]) -> None:
+    if dist.is_available() and hasattr(_c10d, "_new_process_group_helper"):
+        patch_function("_new_process_group_helper", patch)
+
+
+def patch_function(name: str, patch: Callable[..., Any]) -> None:
+    """`patch` gets the original, and then the arguments."""
     original = getattr(_c10d, name)
 
     @functools.wraps(original)

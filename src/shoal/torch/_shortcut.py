@@ -20,6 +20,13 @@ from shoal.torch._staging import DTYPES, as_raw
 _OPS = {name: getattr(dist.ReduceOp, name.upper()) for name in REDUCTION_NAMES}
 _NAME_BY_ID = {id(op): name for name, op in _OPS.items()}
 _COMPLEX = {index for dtype, index in DTYPES.items() if dtype.is_complex}
+_observer: Callable[..., None] | None = None
+
+
+def observe(observer: Callable[..., None]) -> None:
+    """The tracer, which makes the call itself."""
+    global _observer
+    _observer = observer
 
 
 def with_shortcut(long_way: Callable[..., Any], group_type: type[Collectives]) -> Callable[..., Any]:
@@ -37,7 +44,7 @@ def with_shortcut(long_way: Callable[..., Any], group_type: type[Collectives]) -
             and (raw := as_raw(tensor))
             and raw[2] not in _COMPLEX
         ):
-            return own._native.all_reduce(raw, name)
+            return _observer(own, tensor, raw, name) if _observer else own._native.all_reduce(raw, name)
         return long_way(tensor, op, group, async_op)
 
     return all_reduce

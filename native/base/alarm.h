@@ -1,0 +1,41 @@
+// An alarm that goes off unless it is put off in time. It counts ticks and reads no clock, so that a process which
+// was stopped and continued is not taken for one that is stuck.
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace shoal {
+
+class Alarm {
+ public:
+  // The signal goes to the calling thread, which must not end while the alarm is set.
+  static void start(int signal) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread([signal, target = pthread_self()] {
+      while (true) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1000 / kTicksPerSecond));
+        int left = ticks_left_;
+        if (left > 0 && ticks_left_.compare_exchange_strong(left, left - 1) && left == 1) {
+          pthread_kill(target, signal);
+        }
+      }
+    }).detach();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  // 0 turns it off.
+  static void put_off(int seconds) { ticks_left_ = seconds * kTicksPerSecond; }
+
+ private:
+  static constexpr int kTicksPerSecond = 4;
+  static inline std::atomic<int> ticks_left_ = 0;
+};
+
+}  // namespace shoal

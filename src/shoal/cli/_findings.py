@@ -1,0 +1,72 @@
+"""What `watch`, `diagnose` and `replay` share."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from shoal.errors import UsageError
+from shoal.files import check_writable, is_stream, write_text
+from shoal.names import printable
+
+if TYPE_CHECKING:
+    from shoal.diagnose._finding import Finding
+    from shoal.trace._model import Trace
+
+Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with the wait-for graph.")]
+Perfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")]
+StallAfter = Annotated[
+    float, typer.Option(min=0.1, metavar="SECONDS", help="How long a rank may keep the others waiting.")
+]
+As = Annotated[
+    str | None,
+    typer.Option(
+        "--as", metavar="BACKEND", help="Judge a finished run by this backend's rules too, such as nccl."
+    ),
+]
+
+
+def check_seconds(stall_after: float) -> None:
+    if not stall_after > 0:
+        raise UsageError("--stall-after must be a number")
+
+
+def backend_named(text: str | None) -> str | None:
+    from shoal.diagnose._rules import BACKENDS
+
+    return None if text is None else BACKENDS.get(text, "--as")
+
+
+def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    print("\n".join(map(printable, lines)), file=stream or sys.stdout, flush=True)
+
+
+@dataclass
+class Files:
+    json: Path | None
+    html: Path | None
+    perfetto: Path | None
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Before any work, and so that no file is written over one that is needed."""
+        taken = {path.resolve() for path in inputs}
+        for path in filter(None, (self.json, self.html, self.perfetto)):
+            check_writable(path)
+            if path.resolve() in taken and not is_stream(path):
+                raise UsageError(f"{path} is an input or is named twice, and would be written over")
+            taken.add(path.resolve())
+
+    def write(self, found: "Finding", trace: "Trace | None") -> None:
+        from shoal.report._finding_page import format_finding_page
+        from shoal.report._perfetto import format_timeline
+
+        if self.json:
+            write_text(self.json, found.as_json())
+        if self.html:
+            write_text(self.html, format_finding_page(found))
+        if self.perfetto and trace:
+            write_text(self.perfetto, format_timeline(trace))

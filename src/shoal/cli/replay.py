@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shoal.cli._findings import check_seconds, say
+from shoal.cli._outputs import FINDING
+from shoal.errors import UsageError
+from shoal.names import Names
+
+
+def replay(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A SHOAL_TRACE folder, or one of flight-recorder dumps.")
+    ],
+    hang: Annotated[
+        bool, typer.Option("--hang", help="Force the order of a potential deadlock, not the recorded one.")
+    ] = False,
+    backend: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="gloo or shoal. By default the recorded one, or else gloo."),
+    ] = None,
+    stall_after: Annotated[
+        float,
+        typer.Option(min=0.1, metavar="SECONDS", help="It is stuck once no rank has moved for this long."),
+    ] = 5.0,
+) -> None:
+    """Issue a trace's communication again on local ranks, with dummy tensors. Exit 3 if it gets stuck."""
+    from shoal.diagnose import _schedule
+    from shoal.diagnose._finding import Fact
+    from shoal.report._finding import fact_lines
+    from shoal.trace._open import open_trace
+
+    check_seconds(stall_after)
+    backend = backend and Names(("gloo", "shoal")).get(backend, "--backend")
+    trace = open_trace([folder])
+    backend = backend or (
+        "shoal" if {group.backend for group in trace.groups.values()} == {"shoal"} else "gloo"
+    )
+    strands = _schedule.to_a_hang(trace) if hang else _schedule.as_recorded(trace)
+    if strands is None:
+        raise UsageError(
+            "--hang: this trace has no potential deadlock; a hang that happened is replayed without it"
+        )
+    from shoal.diagnose._replay import replay
+
+    outcome = replay(trace, strands, backend, stall_after)
+    facts = [Fact(ranks=[rank], text=text) for rank, text in sorted(outcome.errors.items())]
+    facts += _schedule.facts_of(trace, outcome.waits, "stopped in" if facts else "waits in")
+    result = "failed" if outcome.errors else "is stuck" if facts else "finished"
+    summary = f"shoal: the replay on {backend} {result} after {outcome.issued} calls of {trace.size} ranks"
+    say([summary, *fact_lines(facts), *(f"  Note: {note}" for note in trace.all_notes)])
+    if facts:
+        raise typer.Exit(FINDING)

@@ -1,0 +1,58 @@
+"""Runs a user's command with tracing on, and can end it with all that it has started."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from shoal.errors import UsageError
+from shoal.trace.record._children import note_exit
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_CLEAN_UP = 3
+
+
+class Job:
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self._folder = folder
+        # Ranks whose launcher has gone become this process's children, and so can still be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        try:
+            self._process = subprocess.Popen(
+                command, env=os.environ | {"SHOAL_TRACE": str(folder.absolute())}, close_fds=False
+            )
+        except OSError as error:
+            raise UsageError(f"{command[0]}: cannot be run: {error.strerror}") from None
+        self.was_interrupted = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, self._pass_on)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self.was_interrupted |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        with suppress(OSError), open("/dev/tty") as terminal:
+            if number == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                return  # The terminal has sent it to the job too.
+        self._process.send_signal(number)
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit code as a shell gives it, or None if it still runs."""
+        try:
+            code = self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        note_exit(str(self._folder), self._process.pid, code)
+        return 128 - code if code < 0 else code
+
+    def kill(self) -> None:
+        for number in (signal.SIGTERM, *[signal.SIGKILL] * 10):
+            if not (processes := psutil.Process().children(recursive=True)):
+                return
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            psutil.wait_procs(processes, _SECONDS_TO_CLEAN_UP)

@@ -1,0 +1,163 @@
+"""Follows the waits to their cause, and says who is to blame."""
+
+from dataclasses import dataclass
+
+from shoal.diagnose._explain import MOST_RANKS_LISTED, Explainer
+from shoal.diagnose._finding import Fact, Finding, folded
+from shoal.diagnose._graph import WaitGraph
+from shoal.diagnose._matching import Matching
+from shoal.diagnose._mismatch import find_mismatch
+from shoal.diagnose._potential import report, search_for_a_hang
+from shoal.diagnose._streams import waits_in_stream_order
+from shoal.diagnose._waits import Thread, find_waits
+from shoal.diagnose._wording import ending
+from shoal.trace._format import DONE, FAILED
+from shoal.trace._model import RankTrace, Trace
+
+_SILENT_SECONDS = 12
+_MOST_UNMATCHED = 100
+
+
+@dataclass(frozen=True)
+class Live:
+    """The job is still running, so a wait may yet end by itself."""
+
+    now_ns: int
+    stall_after: float
+
+
+class _Judge:
+    def __init__(self, trace: Trace, live: Live | None) -> None:
+        self._trace, self._live, self._matching = trace, live, Matching(trace)
+        self._threads = self._find_threads()
+        self._waiting = [thread for thread in self._threads if thread.event]
+        self._explain = Explainer(trace, self._waiting)
+        # A rank that ended while it waited, or was ended because another had, is not a cause.
+        victims = {thread.rank for thread in self._waiting if self._is_victim(thread)}
+        self._ended = {
+            rank.rank
+            for rank in trace.ranks.values()
+            if rank.has_ended
+            and rank.rank not in victims
+            and not rank.was_stopped_from_outside
+            and not rank.status.stopped
+        }
+
+    def _find_threads(self) -> list[Thread]:
+        ranks, threads = self._trace.ranks.values(), find_waits(self._trace, self._matching)
+        latest = max((int(rank.events["start"][-1]) for rank in ranks if len(rank.events)), default=0)
+        if (
+            any(thread.need for thread in threads)
+            or all(rank.has_finished for rank in ranks)
+            or not self._is_long(latest)
+        ):
+            return threads
+        stuck = {
+            (thread.rank, thread.number): thread for thread in waits_in_stream_order(self._trace, threads)
+        }
+        return [stuck.get((thread.rank, thread.number), thread) for thread in threads]
+
+    def _is_victim(self, thread: Thread) -> bool:
+        """A rank that is killed while it waits for one that is merely late is the cause of what follows."""
+        assert thread.event
+        rank = self._trace.ranks[thread.rank]
+        if thread.event.state & FAILED or thread.number:
+            return bool(thread.event.state & FAILED)
+        if not thread.need or not rank.has_ended:
+            return False
+        others = (self._trace.ranks.get(number) for number in thread.need.ranks[:MOST_RANKS_LISTED])
+        return not any(other and other.has_failed_call_after(rank) for other in others)
+
+    def _is_long(self, since_ns: int) -> bool:
+        return not self._live or self._live.now_ns - since_ns > self._live.stall_after * 1e9
+
+    def _first_to_fail(self, numbers: set[int]) -> set[int]:
+        """A crash is followed by those of its victims, whose errors come from the backend."""
+
+        def is_own_fault(rank: RankTrace) -> bool:
+            frames = rank.status.ending.frames if rank.status.ending else []
+            return not (
+                frames and "/torch/" in frames[0][0] and (rank.events["state"][-5:] & DONE == 0).any()
+            )
+
+        ranks = [self._trace.ranks[number] for number in numbers]
+        own = list(filter(is_own_fault, ranks)) or ranks
+        first = ending(min(own, key=lambda rank: rank.last_seen_ns))
+        return {rank.rank for rank in own if ending(rank) == first}
+
+    def _is_stall(self, thread: Thread, joined: set[tuple[int, int | None]]) -> bool:
+        assert thread.event
+        rank = self._trace.ranks[thread.rank]
+        # A thread that listens may wait for as long as the job runs.
+        listens = thread.event.call.operation in ("recv", "store_get")
+        if thread.number and listens and (thread.rank, thread.number) not in joined:
+            return False
+        # A job that was ended from outside in mid-step has ranks that wait, but have not stood still.
+        gave_up = rank.has_failed and not rank.was_stopped_from_outside
+        return bool(self._live or self._trace.from_dumps or rank.threads or (thread.need and gave_up))
+
+    def _stalled(self, graph: WaitGraph, waiting: list[Thread]) -> Finding:
+        ranks = self._trace.ranks
+        now = self._live.now_ns if self._live else max(rank.last_seen_ns for rank in ranks.values())
+        silent = {rank.rank for rank in ranks.values() if now - rank.last_seen_ns > _SILENT_SECONDS * 1e9}
+        silent = (
+            set()
+            if self._trace.from_dumps
+            else {number for number in silent if not ranks[number].status.ending}
+        )
+        ends = graph.ends_of_waits(thread for thread in waiting if thread.need)
+        # A rank without a trace may have done its part.
+        ends = ends.intersection(ranks) or ends
+        if ends <= {thread.rank for thread in self._waiting}:
+            ends = silent or ends
+        since = min(thread.event.start_ns for thread in waiting if thread.event)
+        return self._explain.stalled(ends, silent, (now - since) / 1e9 if self._live else None)
+
+    def verdict(self) -> Finding | None:
+        joined = {(thread.rank, thread.joins) for thread in self._threads}
+        joined |= {
+            (thread.rank, thread.number) for thread in self._waiting if self._main_is_parked(thread.rank)
+        }
+        long = [thread for thread in self._waiting if thread.event and self._is_long(thread.event.start_ns)]
+        stalls = [thread for thread in long if self._is_stall(thread, joined)]
+        graph = WaitGraph(self._threads, self._ended, only_certain=bool(self._live) and not stalls)
+        needed = graph.gone_but_needed()
+        failed = {number for number in self._ended if self._trace.ranks[number].has_failed}
+        if failed & needed:
+            return self._explain.exited(self._first_to_fail(failed & needed))
+        if cycle := graph.cycle():
+            return self._explain.deadlock(cycle)
+        if needed and not failed:
+            return self._explain.exited(needed)
+        if failed and (needed or not self._live):
+            return self._explain.exited(self._first_to_fail(failed))
+        return self._stalled(graph, stalls) if stalls else None
+
+    def _main_is_parked(self, number: int) -> bool:
+        return any(thread.parked for thread in self._trace.ranks[number].threads if not thread.number)
+
+    def unmatched(self) -> list[Fact]:
+        facts = []
+        for rank in self._trace.ranks.values():
+            for event in self._matching.unmatched(rank)[:_MOST_UNMATCHED]:
+                if event.call.role != "wait" and (need := self._matching.need(rank.rank, event)):
+                    text, waits_for = self._explain.describe(event.call), list(need.ranks[:MOST_RANKS_LISTED])
+                    facts.append(
+                        Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=waits_for)
+                    )
+        return folded(facts)[:_MOST_UNMATCHED]
+
+
+def diagnose(trace: Trace, live: Live | None = None, backend: str | None = None) -> Finding:
+    """`backend` is one by whose rules a finished run is judged too."""
+    judge, notes = _Judge(trace, live), trace.all_notes
+    found = find_mismatch(trace) or judge.verdict()
+    if not found and not live and (hang := search_for_a_hang(trace, backend, notes)):
+        found = report(trace, hang, backend)
+    events = sum(rank.first_serial for rank in trace.ranks.values()) + trace.events
+    found = found or Finding(
+        verdict="ok", summary=f"no hang or mismatch in {events} events of {len(trace.ranks)} ranks"
+    )
+    found.notes = notes
+    found.unmatched = judge.unmatched() if not live or found.verdict != "ok" else []
+    return found

@@ -1,0 +1,52 @@
+"""Calls and endings in words."""
+
+import signal
+
+from shoal.trace._model import Call, RankTrace, Trace
+from shoal.units import format_ranks
+
+
+def group_name(trace: Trace, key: str) -> str:
+    group = trace.groups[key]
+    if group.label == "default_pg":
+        return "the default group"
+    return f'group "{group.label or group.name[:8]}" ({format_ranks(group.members)})'
+
+
+def _data(call: Call) -> str:
+    shapes = call.inputs or call.outputs
+    if not (shapes and call.dtype):
+        return ""
+    return f" of {call.dtype}{list(shapes[0])}" + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
+
+
+def describe(trace: Trace, call: Call) -> str:
+    thread = f' in thread "{call.thread_name}"' if call.thread else ""
+    if call.operation == "store_get":
+        return f"a read of the store's key {', '.join(map(repr, call.keys))}{thread}"
+    if call.operation == "store_set":
+        return f"a write of the store's key {', '.join(map(repr, call.keys))}{thread}"
+    where = group_name(trace, call.group)
+    if call.operation in ("new_group", "skip_group", "destroy"):
+        return f"the {'destruction' if call.operation == 'destroy' else 'creation'} of {where}{thread}"
+    if call.operation in ("send", "recv"):
+        peer = "any rank" if call.is_any_source else f"rank {call.peer}"
+        tag = f" with tag {call.tag}" if call.tag else ""
+        direction = "to" if call.operation == "send" else "from"
+        return f"{call.operation}{_data(call)} {direction} {peer}{tag} on {where}{thread}"
+    how = f" ({call.reduction})" if call.reduction not in ("", "sum") else ""
+    root = "" if call.peer is None else f" with root {call.peer}"
+    return f"{call.operation}{how}{_data(call)}{root} on {where}{thread}"
+
+
+def ending(rank: RankTrace) -> str:
+    if not rank.has_ended or rank.was_stopped_from_outside:
+        return "destroyed its group"
+    if rank.status.ending and rank.status.ending.exception:
+        return f"raised {rank.status.ending.exception}"
+    if (code := rank.exit_code) is not None and -signal.SIGRTMIN < code < 0:
+        hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
+        return f"was ended by {signal.Signals(-code).name}{hint}"
+    if code:
+        return f"exited with code {code}"
+    return "finished" if rank.has_finished else "ended without a word, as by a signal"

@@ -1,0 +1,61 @@
+"""The files of a trace. Those of one process start with its `stem`.
+
+STEM.N.calls   JSON lines: a header, then groups and kinds of call, each before the first event that needs it
+STEM.N.events  fixed records. A segment N stands by itself, so old ones can be deleted
+STEM.status    JSON: the heartbeat, the threads' stacks while nothing happens, and how Python ended
+STEM.stacks    faulthandler's text, written when a thread has kept the GIL from the heartbeat
+STEM.exit      the exit code, written by the parent process
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+
+FORMAT, VERSION = "shoal-trace", 1
+SEGMENT_BYTES = 4 << 20
+SEGMENTS_KEPT = 4
+EVENTS_PER_GROWTH = 2048
+
+# `call` counts from 1 and comes last, so a record that was cut short reads as the end.
+EVENT_FIELDS = [
+    ("start", "<i8"),
+    ("end", "<i8"),
+    ("position", "<i8"),
+    ("ref", "<i8"),
+    ("state", "<u4"),
+    ("call", "<u4"),
+]
+EVENT = struct.Struct("<qqqqII")
+# `position` is the call's number on its channel. `ref` is:
+#   for a wait or an `after`, the serial number of the event it refers to;
+#   for a receive from any source, the sender once known; for another send or receive, its batch or -1.
+BLOCKS, DONE, FAILED, HAS_TIMEOUT = 1, 2, 4, 8
+AWAITED = 16  # by polling or through a future, which leaves no event
+# DONE with FAILED marks a call that the backend refused, and that so took no position.
+
+ANY_SOURCE = -1
+POINT_TO_POINT = ("send", "recv")
+NOT_COLLECTIVE = (*POINT_TO_POINT, "store_get", "store_set", "after", "destroy", "skip_group")
+
+
+def channel_of(operation: str, group: str, peer: int = 0, tag: int = 0) -> str:
+    """Calls on one channel pair up in order."""
+    if operation in POINT_TO_POINT:
+        return f"{group}{'>' if operation == 'send' else '<'}{peer}#{tag}"
+    return "" if operation in NOT_COLLECTIVE else group
+
+
+def as_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """As [first, count, step], since a group may have thousands of members."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == 1:
+            runs[-1][1:] = 2, rank - runs[-1][0]
+        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, 1, 1])
+    return runs
+
+
+def from_runs(runs: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    return tuple(first + index * step for first, count, step in runs for index in range(count))

@@ -1,0 +1,217 @@
+"""A job's trace in memory, whether Shoal recorded it or PyTorch's flight recorder."""
+
+import math
+import signal
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from pydantic import BaseModel, ConfigDict
+
+from shoal.trace._format import ANY_SOURCE, EVENT_FIELDS, FAILED, POINT_TO_POINT, channel_of
+from shoal.trace._frames import Frame
+from shoal.units import format_ranks
+
+EVENT_TYPE = np.dtype(EVENT_FIELDS)
+Shape = tuple[int, ...]
+
+
+class Call(BaseModel):
+    """What many events have in common. Ranks are those of the whole job."""
+
+    model_config = ConfigDict(frozen=True)
+
+    operation: str
+    group: str = ""
+    thread: int = 0
+    thread_name: str = "MainThread"
+    role: str = ""  # "wait" for the wait for an earlier call; "native" if it came from C++
+    dtype: str = ""
+    inputs: tuple[Shape, ...] = ()
+    outputs: tuple[Shape, ...] = ()
+    reduction: str = ""
+    peer: int | None = None  # or the root
+    tag: int = 0
+    splits: tuple[Shape, Shape] | None = None
+    keys: tuple[str, ...] = ()
+    site: Frame | None = None
+    uses_sender: bool = False  # The program keeps what a receive from any source returns.
+
+    def with_peer(self, peer: int) -> "Call":
+        return Call.model_validate(self.model_dump() | {"peer": peer})
+
+    @cached_property
+    def is_any_source(self) -> bool:
+        return self.operation == "recv" and self.peer == ANY_SOURCE
+
+    @cached_property
+    def channel(self) -> str:
+        return "" if self.is_any_source else channel_of(self.operation, self.group, self.peer or 0, self.tag)
+
+    @cached_property
+    def is_collective(self) -> bool:
+        return bool(self.channel) and self.operation not in POINT_TO_POINT
+
+    @cached_property
+    def elements(self) -> tuple[int, ...]:
+        """What the ranks must agree on: one count, or several where they are unequal."""
+        if self.operation == "all_to_all":
+            return ()
+        shapes = self.outputs if self.operation in ("all_gather", "scatter") else self.inputs
+        counts = tuple(map(math.prod, shapes))
+        return counts if len(set(counts)) > 1 else (sum(counts),) if counts else ()
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        if self.operation in POINT_TO_POINT:
+            return self.dtype, self.elements
+        return self.operation, self.dtype, self.elements, self.reduction, self.peer
+
+
+class Event(NamedTuple):
+    call: Call
+    position: int
+    ref: int
+    start_ns: int
+    state: int
+
+
+class Group(BaseModel):
+    key: str
+    name: str
+    label: str = ""
+    members: tuple[int, ...]
+    backend: str
+
+
+class ThreadStatus(BaseModel):
+    number: int
+    name: str
+    frames: list[Frame]  # innermost first
+    asleep: bool = False
+    joins: int | None = None
+    parked: bool = False  # on a condition, with no timeout
+
+
+class Ending(BaseModel):
+    exception: str = ""
+    frames: list[Frame] = []
+
+
+class Status(BaseModel):
+    time_ns: int = 0
+    events: int | None = None  # how many there were when the threads were seen
+    threads: list[ThreadStatus] = []
+    ending: Ending | None = None
+    stopped: bool = False  # the recorder, and not the job
+
+
+@dataclass
+class RankTrace:
+    rank: int
+    calls: list[Call]
+    events: npt.NDArray[Any]  # with `call` as an index into `calls`
+    host: str = ""
+    pid: int = 0
+    first_serial: int = 0
+    earlier_counters: dict[str, int] = field(default_factory=dict)
+    status: Status = field(default_factory=Status)
+    holds_gil: bool = False
+    exit_code: int | None = None
+    is_local: bool = False
+    is_gone: bool = False  # known to have ended, in whichever way
+
+    @cached_property
+    def counters(self) -> dict[str, int]:
+        """How many calls it has made on each channel."""
+        counters, events = dict(self.earlier_counters), self.events
+        highest = np.full(len(self.calls), -1)
+        np.maximum.at(highest, events["call"], events["position"])
+        for index, (call, position) in enumerate(zip(self.calls, highest.tolist(), strict=True)):
+            if position < 0:
+                continue
+            found = [(call.channel, position)]
+            if call.is_any_source:
+                own = (
+                    events[(events["call"] == index) & (events["position"] >= 0)]
+                    if call.role != "wait"
+                    else events[:0]
+                )
+                found = [
+                    (channel_of("recv", call.group, ref, call.tag), at)
+                    for at, ref in own[["position", "ref"]].tolist()
+                ]
+            for channel, at in found:
+                counters[channel] = max(counters.get(channel, 0), at + 1)
+        return counters
+
+    def events_at(self, indices: Any) -> list[Event]:
+        rows = self.events[indices].tolist()
+        return [
+            Event(self.calls[call], position, ref, start, state)
+            for start, _, position, ref, state, call in rows
+        ]
+
+    @property
+    def is_still(self) -> bool:
+        """No thread has made a call since they were all seen."""
+        return not self.holds_gil and self.status.events == self.first_serial + len(self.events)
+
+    @cached_property
+    def threads(self) -> list[ThreadStatus]:
+        """Empty if the main one has made a call since they were seen."""
+        since = self.events["call"][max((self.status.events or 0) - self.first_serial, 0) :]
+        is_current = self.holds_gil or (
+            self.status.threads and all(self.calls[call].thread for call in set(since.tolist()))
+        )
+        return self.status.threads if is_current else []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_gone or self.status.ending is not None
+
+    @property
+    def has_failed(self) -> bool:
+        if ending := self.status.ending:
+            return bool(ending.exception or self.exit_code)
+        return self.is_gone and self.exit_code != 0
+
+    @property
+    def has_finished(self) -> bool:
+        return self.has_ended and not self.has_failed and not self.status.stopped
+
+    @property
+    def was_stopped_from_outside(self) -> bool:
+        """As a launcher ends the other ranks once one has failed."""
+        if self.status.ending and self.status.ending.exception:
+            return self.status.ending.exception.startswith("KeyboardInterrupt")
+        return self.exit_code in (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+    def has_failed_call_after(self, other: "RankTrace") -> bool:
+        latest = self.events[-8:]
+        return bool(((latest["state"] & FAILED != 0) & (latest["start"] > other.last_seen_ns)).any())
+
+    @property
+    def last_seen_ns(self) -> int:
+        latest = max(int(self.events["start"][-1]), int(self.events["end"][-1])) if len(self.events) else 0
+        return max(latest, self.status.time_ns)
+
+
+@dataclass
+class Trace:
+    size: int
+    ranks: dict[int, RankTrace]
+    groups: dict[str, Group]
+    notes: list[str] = field(default_factory=list)
+    from_dumps: bool = False  # They have no waits, and say nothing of a process's fate.
+
+    @property
+    def events(self) -> int:
+        return sum(len(rank.events) for rank in self.ranks.values())
+
+    @property
+    def all_notes(self) -> list[str]:
+        absent = set(range(self.size)).difference(self.ranks)
+        return self.notes + [f"there is no trace of {format_ranks(absent)}"] * bool(absent)

@@ -1,0 +1,140 @@
+"""Catches what surrounds the collectives: making and destroying groups, batches, and the store."""
+
+import functools
+import inspect
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
+from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder
+from shoal.trace.record._threads import current
+
+_WITHOUT_TAGS = ("nccl", "xccl")
+
+
+class Groups:
+    def __init__(self, recorder: Recorder, rank: int) -> None:
+        self._recorder, self.rank = recorder, rank
+        self._made: Counter[str] = Counter()
+
+    def _add(self, key: str, name: str, members: Sequence[int], backend: str, label: str) -> GroupInfo:
+        with self._recorder.lock:
+            self._recorder.journal.add_group(
+                {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
+            )
+        return GroupInfo(key, tuple(members), backend not in _WITHOUT_TAGS, {})
+
+    def _register(self, name: str, members: Sequence[int], asked: Any, label: str) -> GroupInfo:
+        """torch names a group by counting, so ranks can mean different ones by a name, or use it again."""
+        identity = f"{name}/{zlib.crc32(str(as_runs(members)).encode()):08x}"
+        self._made[identity] += 1
+        key, backends = (
+            f"{identity}/{self._made[identity]}",
+            dist.BackendConfig(asked).get_device_backend_map(),
+        )
+        first = backends.get("cpu") or next(iter(backends.values()))
+        info = self._add(key, name, members, first, label)
+        for device, backend in backends.items():
+            if backend != first:
+                info.by_device[device] = self._add(f"{key}/{backend}", name, members, backend, label)
+        return info
+
+    def create(self, given: dict[str, Any], original: Callable[[], Any]) -> Any:
+        recorder, name = self._recorder, str(given["group_name"])
+        members = given["global_ranks_in_group"] or range(given["group_size"])
+        if not recorder.is_on:
+            return original()
+        try:
+            label = given.get("group_desc") or "undefined"
+            info = self._register(name, members, given["backend"], "" if label == "undefined" else label)
+        except Exception as error:
+            recorder.stop(error)
+            return original()
+        if self.rank in members:
+            recorder.groups[name] = info
+            return recorder.around(info, Description("new_group"), BLOCKS, original)
+        return recorder.around(info, Description("skip_group"), 0, original)
+
+    def split(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        group = original(*arguments, **named)
+        if isinstance(group, dist.ProcessGroup) and self._recorder.is_on:
+            try:
+                members, backend = dist.get_process_group_ranks(group), dist.get_backend_config(group)
+                self._recorder.groups[group.group_name] = self._register(
+                    group.group_name, members, backend, ""
+                )
+            except Exception as error:
+                self._recorder.stop(error)
+        return group
+
+    def _info(self, group: Any) -> GroupInfo | None:
+        return self._recorder.groups.get(
+            getattr(dist.group.WORLD if group is None else group, "group_name", "")
+        )
+
+    def destroy(self, original: Callable[..., Any], group: Any = None) -> Any:
+        if (info := self._info(group)) is None:
+            return original(group)
+        recorder, everything = self._recorder, group is None or group is dist.group.WORLD
+        going = {name: known for name, known in recorder.groups.items() if everything or known is info}
+        keys = tuple(part.key for known in going.values() for part in (known, *known.by_device.values()))
+        result = recorder.around(info, Description("destroy", keys=keys), BLOCKS, lambda: original(group))
+        with recorder.lock:
+            for name in going:
+                recorder.groups.pop(name, None)
+            for key in list(recorder.journal.groups) if everything else keys:
+                recorder.journal.groups.pop(key, None)
+        return result
+
+    def monitored_barrier(
+        self, original: Callable[..., Any], group: Any = None, *arguments: Any, **named: Any
+    ) -> Any:
+        call = functools.partial(original, group, *arguments, **named)
+        info = self._info(group)
+        return self._recorder.around(info, Description("monitored_barrier"), BLOCKS, call) if info else call()
+
+    def batch(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        thread = current.state
+        thread.batch = self._recorder.journal.serial
+        try:
+            return original(*arguments, **named)
+        finally:
+            thread.batch = -1
+
+
+def arguments_of(
+    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+) -> dict[str, Any]:
+    return dict(inspect.signature(function).bind(*arguments, **named).arguments)
+
+
+def trace_store(recorder: Recorder) -> None:
+    """A key is known without its prefix, which a store does not tell."""
+
+    def traced(original: Any, operation: str) -> Any:
+        @functools.wraps(original)
+        def method(store: Any, *arguments: Any, **named: Any) -> Any:
+            keys = arguments[0] if arguments else ()
+            keys = tuple(str(key)[:200] for key in (keys if isinstance(keys, list | tuple) else [keys]))
+            state = (
+                BLOCKS | HAS_TIMEOUT * (len(arguments) + len(named) > 1) if operation == "store_get" else 0
+            )
+            return recorder.around(
+                NO_GROUP,
+                Description(operation, keys=keys),
+                state,
+                lambda: original(store, *arguments, **named),
+            )
+
+        return method
+
+    for operation, names in {
+        "store_get": "get wait multi_get",
+        "store_set": "set add append compare_set multi_set",
+    }.items():
+        for name in names.split():
+            setattr(dist.Store, name, traced(getattr(dist.Store, name), operation))

@@ -1,0 +1,98 @@
+"""Where this process's threads stand."""
+
+import faulthandler
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from shoal import _core
+from shoal.trace._frames import Frame
+from shoal.trace.record._threads import state_of
+
+MOST_FRAMES = 100
+_SECONDS_WITHOUT_THE_GIL = 3
+_NAME = "shoal-trace"
+
+
+def start_thread(target: Any) -> None:
+    threading.Thread(target=target, name=_NAME, daemon=True).start()
+
+
+class GilAlarm:
+    """A thread that needs only the GIL keeps putting it off. If it cannot, faulthandler writes the stacks."""
+
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._is_on = True
+        start_thread(self._keep_putting_off)
+
+    def _keep_putting_off(self) -> None:
+        with suppress(OSError, RuntimeError):
+            faulthandler.register(number := signal.SIGRTMAX - 3, self._file, all_threads=True)
+            # It goes to this thread alone, so that it interrupts none of the job's system calls.
+            _core.start_alarm(number)
+            while self._is_on:
+                if self._file.tell():
+                    self._file.truncate(0)
+                    self._file.seek(0)
+                _core.put_off_alarm(_SECONDS_WITHOUT_THE_GIL * self._is_on)
+                time.sleep(0.5)
+        _core.put_off_alarm(0)
+
+    def turn_off(self) -> None:
+        self._is_on = False
+        _core.put_off_alarm(0)
+
+
+def _frames(frame: FrameType | None) -> list[Frame]:
+    frames: list[Frame] = []
+    while frame is not None and len(frames) < MOST_FRAMES:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames
+
+
+def _wait_for_a_thread(innermost: FrameType) -> dict[str, Any]:
+    for frame in (innermost, innermost.f_back):
+        if frame is None or frame.f_code.co_filename != threading.__file__:
+            break
+        name = frame.f_code.co_name
+        if name == "_shutdown":
+            others = (other for other in threading.enumerate() if not other.daemon and state_of(other).number)
+            return {"joins": next((state_of(other).number for other in others), None)}
+        if name in ("join", "wait") and frame.f_locals.get("timeout") is None:
+            return {"joins": state_of(frame.f_locals["self"]).number} if name == "join" else {"parked": True}
+    return {}
+
+
+def _cpu_ticks(thread: threading.Thread) -> str:
+    with suppress(OSError), open(f"/proc/self/task/{thread.native_id}/stat") as file:
+        fields = file.read().rpartition(")")[2].split()
+        return " ".join(fields[11:13]) if fields[0] == "S" else ""
+    return ""
+
+
+class Stacks:
+    def __init__(self) -> None:
+        self._before: dict[int, object] = {}
+
+    def look(self) -> list[dict[str, Any]]:
+        """A thread is asleep if it has not run since the last look."""
+        frames, before, self._before = sys._current_frames(), self._before, {}
+        described = []
+        for thread in threading.enumerate():
+            state, frame = state_of(thread), frames.get(thread.ident or 0)
+            if frame is None or thread.name == _NAME or state.is_stand_in:
+                continue
+            stack, ticks = _frames(frame), _cpu_ticks(thread)
+            self._before[state.number] = ticks, stack, state.last
+            asleep = bool(ticks) and before.get(state.number) == self._before[state.number]
+            described.append(
+                {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
+                | _wait_for_a_thread(frame)
+            )
+        return described

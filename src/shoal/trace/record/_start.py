@@ -1,0 +1,85 @@
+"""Starts recording when the process makes its first group, if SHOAL_TRACE names a folder by then."""
+
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.torch._patches import patch_function
+from shoal.trace._format import FORMAT, VERSION
+from shoal.trace.record._calls import shortcut_observer, trace_classes, trace_futures
+from shoal.trace.record._dispatcher import trace_dispatcher
+from shoal.trace.record._groups import Groups, arguments_of, trace_store
+from shoal.trace.record._heartbeat import Heartbeat
+from shoal.trace.record._journal import Journal, warn_of_failure
+from shoal.trace.record._recorder import Recorder
+from shoal.trace.record._threads import follow_threads
+
+_RUN_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PBS_JOBID", "MASTER_PORT")
+
+
+def _header(rank: int, size: int) -> dict[str, Any]:
+    where = {
+        "rank": rank,
+        "size": size,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started_ns": time.time_ns(),
+    }
+    run = {
+        "run": "/".join(os.environ.get(name, "") for name in _RUN_IDS),
+        "restart": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+    }
+    return {"format": FORMAT, "version": VERSION} | where | run
+
+
+def _start(folder: str, rank: int, size: int) -> Groups:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    recorder = Recorder(
+        Journal(
+            Path(folder, f"rank{rank}-{socket.gethostname()}-{os.getpid()}").absolute(), _header(rank, size)
+        )
+    )
+    # A forked child shares the mapped file.
+    os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
+    groups = Groups(recorder, rank)
+    Heartbeat(recorder)
+    follow_threads()
+    trace_store(recorder)
+    trace_classes(recorder, dist.ProcessGroup, dist.Work)
+    trace_dispatcher(recorder)
+    from shoal.torch import _collectives, _shortcut, _work
+
+    trace_classes(recorder, _collectives.Collectives, _work.Work)
+    _shortcut.observe(shortcut_observer(recorder))
+    trace_futures(recorder)
+    patch_function("destroy_process_group", groups.destroy)
+    patch_function("monitored_barrier", groups.monitored_barrier)
+    patch_function("batch_isend_irecv", groups.batch)
+    patch_function("split_group", groups.split)
+    return groups
+
+
+_groups: list[Groups | None] = []
+
+
+def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    given, create = arguments_of(original, arguments, named), functools.partial(original, *arguments, **named)
+    if "fake" in str(given["backend"]):
+        return create()
+    if not _groups:
+        try:
+            _groups.append(_start(folder, given["group_rank"], given["group_size"]))
+        except Exception as error:
+            _groups.append(None)
+            warn_of_failure(error)
+    if not (groups := _groups[0]):
+        return create()
+    if not given["global_ranks_in_group"]:
+        groups.rank = given["group_rank"]
+    return groups.create(given, create)

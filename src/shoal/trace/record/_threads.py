@@ -1,0 +1,116 @@
+"""Which thread is which, and what it has learnt of the others through `threading` and `queue`.
+
+Two threads' calls can only race if nothing orders them. So a thread that signals leaves a `mark` of how far it and
+all it knows of had come, and one that gets the signal takes that mark over.
+"""
+
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+Mark = dict[int, int]  # the serial of the latest event, by thread
+_numbers = itertools.count(1)
+
+
+class ThreadState:
+    __slots__ = ("batch", "inside", "is_stand_in", "knows", "last", "name", "news", "number")
+
+    def __init__(self, number: int, name: str, is_stand_in: bool = False) -> None:
+        self.number, self.name, self.is_stand_in = number, name, is_stand_in
+        self.last = -1  # the serial of its latest event
+        self.inside = False  # a call that is being recorded
+        self.batch = -1
+        self.knows: Mark = {}
+        self.news: Mark = {}  # what is not in the trace yet
+
+    def mark(self) -> Mark:
+        return self.knows | {self.number: self.last} if self.last >= 0 else dict(self.knows)
+
+    def learn(self, mark: Mark) -> None:
+        for number, serial in list(mark.items()):
+            if number != self.number and serial > self.knows.get(number, -1):
+                self.knows[number] = self.news[number] = serial
+
+
+def state_of(thread: Any) -> ThreadState:
+    try:
+        state: ThreadState = thread._shoal_state
+    except AttributeError:
+        # A thread that Python did not start, such as autograd's for a GPU, works for the main one, which waits.
+        foreign = isinstance(thread, threading._DummyThread)
+        is_main = foreign or thread is threading.main_thread()
+        state = ThreadState(0, "MainThread", foreign) if is_main else ThreadState(next(_numbers), thread.name)
+        thread._shoal_state = state
+    return state
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.state = state_of(threading.current_thread())
+
+
+current = _Current()
+
+
+def _leave_mark(carrier: Any) -> None:
+    if mark := current.state.mark():
+        marks = vars(carrier).setdefault("_shoal_mark", {})
+        marks.update({number: serial for number, serial in mark.items() if serial > marks.get(number, -1)})
+
+
+def _take_mark(carrier: Any) -> None:
+    current.state.learn(getattr(carrier, "_shoal_mark", {}))
+
+
+def _wrap(
+    owner: type, name: str, before: Callable[[Any], None] | None, after: Callable[[Any], None] | None
+) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(self: Any, *arguments: Any, **named: Any) -> Any:
+        if before:
+            before(self)
+        result = original(self, *arguments, **named)
+        if after:
+            after(self)
+        return result
+
+    setattr(owner, name, wrapped)
+
+
+def _follow_pools() -> None:
+    original: Any = futures.ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        mark = current.state.mark()
+
+        def run() -> Any:
+            current.state.learn(mark)
+            return function(*arguments, **named)
+
+        return original(self, run)
+
+    futures.ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
+
+
+def follow_threads() -> None:
+    _wrap(threading.Thread, "start", lambda thread: state_of(thread).learn(current.state.mark()), None)
+    _wrap(threading.Thread, "join", None, lambda thread: current.state.learn(state_of(thread).mark()))
+    _wrap(threading.Barrier, "wait", _leave_mark, _take_mark)
+    for owner, signal, wait in (
+        (threading.Event, "set", "wait"),
+        (threading.Condition, "notify", "wait"),
+        (threading.Semaphore, "release", "acquire"),
+        (queue.Queue, "put", "get"),
+        (queue.Queue, "task_done", "join"),
+        (futures.Future, "set_result", "result"),
+    ):
+        _wrap(owner, signal, _leave_mark, None)
+        _wrap(owner, wait, None, _take_mark)
+    _follow_pools()

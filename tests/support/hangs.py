@@ -1,0 +1,73 @@
+"""Runs a program's ranks as forks of this process, as torchrun would but without importing torch each time."""
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import shoal.torch._group
+import shoal.trace.record._start  # noqa: F401
+from shoal.diagnose._follow import Follower
+from shoal.diagnose._verdict import diagnose
+from shoal.trace.record._children import note_exit
+from support.commands import free_port
+from support.ranks import FORK
+
+PROGRAMS = Path(__file__).parents[1] / "diagnose/programs"
+
+
+def _rank(program, environment, log):
+    os.environ.update(environment)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1)
+    atexit._clear()
+    code = 0
+    try:
+        program() if callable(program) else runpy.run_path(str(program), run_name="__main__")
+    except BaseException as error:
+        traceback.print_exc()
+        sys.last_value, code = error, 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    os._exit(code)
+
+
+def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, **environment):
+    """The first finding, or else the one after the job has ended. A rank that fails ends the others."""
+    trace = folder / "trace"
+    shared = {
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "SHOAL_TRACE": str(trace),
+    }
+    processes = [
+        FORK.Process(target=_rank, args=(program, shared | environment | {"RANK": str(rank)}, folder / "log"))
+        for rank in range(ranks)
+    ]
+    follower, deadline = Follower(trace, stall_after), time.monotonic() + timeout
+    try:
+        for process in processes:
+            process.start()
+        running = list(processes)
+        while running:
+            assert time.monotonic() < deadline, "no finding, and no end"
+            if found := follower.look():
+                return found
+            time.sleep(0.05)
+            for process in [process for process in running if process.exitcode is not None]:
+                running.remove(process)
+                note_exit(str(trace), process.pid, process.exitcode)
+                for other in running if process.exitcode else ():
+                    other.terminate()
+        return diagnose(follower.read(), None, backend)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
