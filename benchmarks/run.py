@@ -27,6 +27,9 @@ def main(names: list[str]) -> None:
             "tcp": ["env", "SHOAL_TRANSPORT=tcp", *torchrun(2, "beside_gloo.py", "tcp")],
             "harness": torchrun(2, "bench_overhead.py"),
             "dry_run": [sys.executable, str(HERE / "dry_run.py")],
+            "recording": torchrun(1, "recording.py", f"{folder}/calls"),
+            "recording_ddp": torchrun(2, "recording.py", f"{folder}/steps"),
+            "diagnosis": [sys.executable, str(HERE / "diagnosis.py")],
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
         }

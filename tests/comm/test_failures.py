@@ -366,6 +366,8 @@ def test_a_timeout_names_the_late_and_the_frozen_ranks(layout):
         place.post(f"pid{place.rank}", os.getpid())
         place.meet()
         frozen = int(place.read("pid4"))
+        # It must not be stopped while it holds the store's lock.
+        place.meet()
         if place.rank == 0:
             os.kill(frozen, signal.SIGSTOP)
         if place.rank in (0, 2):
@@ -378,8 +380,7 @@ def test_a_timeout_names_the_late_and_the_frozen_ranks(layout):
                 str(caught.value),
             )
             os.kill(frozen, signal.SIGCONT)
-            place.post("over")
-        place.read("over")
+        place.meet()
 
     run_ranks(body, 5, layout, timeout=30)
 

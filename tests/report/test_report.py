@@ -1,16 +1,14 @@
 import csv
 import html
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 from shoal.results._read import read_results
 from support.bench import refusal, shoal, task, write_config
-from support.commands import run
+from support.browser import in_a_browser
 from support.logs import log
 
 VERSION_1 = Path(__file__).with_name("results_v1.json")
@@ -163,25 +161,6 @@ def test_unreadable_files_are_refused_and_no_input_is_written_over(tmp_path):
     assert "would be written over" in refusal(
         "report", tmp_path / "cut.json", "--html", tmp_path / "cut.json"
     )
-
-
-def in_a_browser(page, folder):
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --virtual-time-budget=20000 --enable-logging=stderr --dump-dom"
-    result = run(
-        [
-            browser,
-            *flags.split(),
-            *["--no-sandbox"] * (os.geteuid() == 0),
-            f"--user-data-dir={folder}",
-            page.as_uri(),
-        ]
-    )
-    assert result.returncode == 0, result.stderr
-    assert not re.findall(r"CONSOLE.*(?:Error|Uncaught|Content Security).*", result.stderr)
-    return re.sub(r"(?s)<script>.*?</script>|data-[\w-]+=\"[^\"]*\"", "", result.stdout)
 
 
 def test_the_page_draws_offline_and_names_stay_text(tmp_path):

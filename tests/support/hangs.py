@@ -1,13 +1,15 @@
 """Runs a program's ranks as forks of this process, as torchrun would but without importing torch each time."""
 
 import atexit
+import linecache
 import os
 import runpy
 import sys
 import threading
 import time
 import traceback
-from pathlib import Path
+
+import torch.distributed as dist
 
 import shoal.torch._group
 import shoal.trace.record._start  # noqa: F401
@@ -17,7 +19,7 @@ from shoal.trace.record._children import note_exit
 from support.commands import free_port
 from support.ranks import FORK
 
-PROGRAMS = Path(__file__).parents[1] / "diagnose/programs"
+_kept = []
 
 
 def _rank(program, environment, log):
@@ -29,7 +31,10 @@ def _rank(program, environment, log):
     atexit._clear()
     code = 0
     try:
-        program() if callable(program) else runpy.run_path(str(program), run_name="__main__")
+        # A script's variables last until Python ends. Freeing a DDP model right after its last call can hang gloo.
+        _kept.append(program() if callable(program) else runpy.run_path(str(program), run_name="__main__"))
+    except SystemExit as error:
+        code = error.code or 0
     except BaseException as error:
         traceback.print_exc()
         sys.last_value, code = error, 1
@@ -38,7 +43,7 @@ def _rank(program, environment, log):
     os._exit(code)
 
 
-def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, **environment):
+def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, live=True, **environment):
     """The first finding, or else the one after the job has ended. A rank that fails ends the others."""
     trace = folder / "trace"
     shared = {
@@ -58,7 +63,7 @@ def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, **
         running = list(processes)
         while running:
             assert time.monotonic() < deadline, "no finding, and no end"
-            if found := follower.look():
+            if live and (found := follower.look()) and found.verdict != "ok":
                 return found
             time.sleep(0.05)
             for process in [process for process in running if process.exitcode is not None]:
@@ -71,3 +76,18 @@ def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, **
         for process in processes:
             process.kill()
             process.join()
+
+
+def job(body, backend="gloo", **options):
+    """A program that joins the job and calls `body(rank)`."""
+
+    def program():
+        dist.init_process_group(backend, **options)
+        return body(dist.get_rank())
+
+    return program
+
+
+def lines_of(found):
+    """The source lines of a finding's sites, by rank."""
+    return {site.rank: linecache.getline(site.file, site.line).strip() for site in reversed(found.sites)}

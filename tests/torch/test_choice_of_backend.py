@@ -34,6 +34,8 @@ def test_replace_serves_a_job_that_asks_for_gloo(asked):
         pytest.skip("this build's default backend is NCCL")
 
     def body(place, moved):
+        # Other tests' imports register it, and any plugin changes what torch calls a group like "cpu:gloo".
+        dist.Backend._plugins.pop("FAKE", None)
         groups = [place.init(asked), dist.new_group([0, 1]), dist.new_group(backend="gloo")]
         assert [bytes_that_shoal_moves(group) for group in groups] == [moved] * 3
         return [(dist.get_backend(group), dist.get_backend_config(group), group.name()) for group in groups]

@@ -30,11 +30,6 @@ As = Annotated[
 ]
 
 
-def check_seconds(stall_after: float) -> None:
-    if not stall_after > 0:
-        raise UsageError("--stall-after must be a number")
-
-
 def backend_named(text: str | None) -> str | None:
     from shoal.diagnose._rules import BACKENDS
 

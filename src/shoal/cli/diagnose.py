@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli._findings import As, Files, Html, Json, Perfetto, StallAfter, backend_named, check_seconds, say
+from shoal.cli._findings import As, Files, Html, Json, Perfetto, StallAfter, backend_named, say
 from shoal.cli._outputs import FINDING
 from shoal.errors import UsageError
 
@@ -48,7 +48,6 @@ def diagnose(
     from shoal.report._finding import finding_lines
     from shoal.trace._open import files_among, open_trace
 
-    check_seconds(stall_after)
     backend, files = backend_named(backend), Files(json, html, perfetto)
     files.check(files_among(paths))
     if follow and (paths[1:] or not paths[0].is_dir()):

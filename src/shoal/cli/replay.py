@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli._findings import check_seconds, say
+from shoal.cli._findings import say
 from shoal.cli._outputs import FINDING
 from shoal.errors import UsageError
 from shoal.names import Names
@@ -31,7 +31,6 @@ def replay(
     from shoal.report._finding import fact_lines
     from shoal.trace._open import open_trace
 
-    check_seconds(stall_after)
     backend = backend and Names(("gloo", "shoal")).get(backend, "--backend")
     trace = open_trace([folder])
     backend = backend or (

@@ -1,12 +1,12 @@
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli._findings import As, Files, Html, Json, Perfetto, StallAfter, backend_named, check_seconds, say
+from shoal.cli._findings import As, Files, Html, Json, Perfetto, StallAfter, backend_named, say
 from shoal.cli._outputs import FINDING
 from shoal.errors import ShoalError, UsageError
 
@@ -18,14 +18,20 @@ if TYPE_CHECKING:
 _NO_TRACE = "no rank left a trace; does the job use torch.distributed, with Shoal installed in its Python?"
 
 
-def _empty_folder(path: Path) -> Path:
+def _prepare(folder: Path) -> None:
+    """The watchers of a job's hosts may share a folder."""
+    from shoal.diagnose._follow import is_running
+    from shoal.trace._open import open_trace
+    from shoal.trace._read import NothingToRead
+
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        if any(path.glob("rank*.calls")):
-            raise UsageError(f"{path} already holds a trace; name a new folder")
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"{path}: cannot be made a folder: {error.strerror}") from None
-    return path
+        raise UsageError(f"{folder}: cannot be made a folder: {error.strerror}") from None
+    with suppress(NothingToRead):
+        trace = open_trace([folder]) if any(folder.glob("rank*.calls")) else None
+        if trace and (not is_running(trace) or any(rank.is_local for rank in trace.ranks.values())):
+            raise UsageError(f"{folder} already holds a trace; name a new folder")
 
 
 class _Watcher:
@@ -57,8 +63,12 @@ class _Watcher:
         self._files.write(found, self._follower.trace)
 
     def look(self) -> None:
+        from shoal.report._finding import finding_lines
+
         try:
-            if found := self._follower.look():
+            if (found := self._follower.look()) and found.verdict == "ok":
+                say(finding_lines(found), sys.stderr)
+            elif found:
                 self.found = None
                 self._tell(found)
         except Exception as error:
@@ -106,7 +116,6 @@ def watch(
     from shoal.diagnose._follow import POLL_SECONDS, Follower
     from shoal.diagnose._job import Job
 
-    check_seconds(stall_after)
     backend, files = backend_named(backend), Files(json, html, perfetto)
     with ExitStack() as stack:
         folder = trace or Path(
@@ -114,7 +123,7 @@ def watch(
                 tempfile.TemporaryDirectory(prefix="shoal-trace-", ignore_cleanup_errors=True)
             )
         )
-        _empty_folder(folder)
+        _prepare(folder)
         files.check(map(Path, (word for word in command if len(word) < 255)))
         job = Job(command, folder)
         watcher = _Watcher(job, Follower(folder, stall_after), files)

@@ -90,7 +90,10 @@ class Explainer:
             facts.append(Fact(ranks=[rank.rank], text=ending(rank), site=users_frame(frames), stack=frames))
             facts += [self._last_call(rank)] * (not frames)
         facts += [self._wait(thread) for thread in self._waiting if thread.rank not in numbers]
-        first, has_crashed = ranks[0], ranks[0].has_failed and not ranks[0].was_stopped_from_outside
+        first, has_crashed = (
+            ranks[0],
+            ranks[0].has_failed and not (ranks[0].has_left and ranks[0].was_stopped_from_outside),
+        )
         if has_crashed:
             fix = "Fix the cause on that rank. The other ranks' errors only follow from it."
         else:
@@ -136,6 +139,13 @@ class Explainer:
             for thread in rank.threads
             if (site := users_frame(thread.frames)) or not thread.number
         ]
+
+    def quiet(self, numbers: list[int], silent: set[int]) -> Finding:
+        """It may be a long computation, or a server with nothing to do."""
+        facts = [fact for number in numbers for fact in self._outside(number, number in silent)]
+        return finding(
+            "ok", "the job has stopped communicating, but no rank waits for another", [], facts, ""
+        )
 
     def stalled(self, numbers: set[int], silent: set[int], seconds: float | None) -> Finding:
         facts = [fact for number in sorted(numbers) for fact in self._outside(number, number in silent)]

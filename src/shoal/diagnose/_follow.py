@@ -54,7 +54,7 @@ class Follower:
         return False
 
     def look(self) -> Finding | None:
-        """A finding, once."""
+        """News, once: a finding, or with the verdict `ok` that the job has gone quiet."""
         start = time.monotonic()
         if start < self._not_before or not (
             start > self._not_after or self._suspected or self._someone_has_stopped()
@@ -74,7 +74,7 @@ class Follower:
         # The stack of a rank that is at work, or a thread that still communicates, is no news.
         culprits = found.culprit_ranks if found.verdict != "mismatch" else []
         gist = found.verdict, culprits, [(fact.ranks, fact.text) for fact in found.facts if fact.waits_for]
-        if found.verdict == "ok" or gist == self._reported:
+        if not found.facts or gist == self._reported:
             self._suspected = None
             return None
         waiting = {rank for fact in found.facts if fact.waits_for for rank in fact.ranks}
@@ -89,6 +89,8 @@ class Follower:
 
     def follow(self) -> Finding | None:
         """The first finding, or None once the job has ended."""
-        while not (found := self.look()) and (not self.trace or is_running(self.trace)):
+        while not self.trace or is_running(self.trace):
+            if (found := self.look()) and found.verdict != "ok":
+                return found
             time.sleep(POLL_SECONDS)
-        return found
+        return None

@@ -10,6 +10,7 @@ import networkx
 
 from shoal.diagnose._matching import Need
 from shoal.diagnose._waits import Thread
+from shoal.trace._format import FAILED
 
 
 class Gone(NamedTuple):
@@ -33,12 +34,15 @@ class WaitGraph:
             thread for own in by_rank.values() for thread in own.values() if thread.need and thread.event
         ]
         awaited = {thread.event.call.group for thread in waiting if thread.event}
+        # Such a rank has destroyed its groups only in tidying up.
+        gave_up = {thread.rank for thread in waiting if thread.event and thread.event.state & FAILED}
         for thread in waiting:
             if (need := thread.need) and (thread.is_certain or not only_certain):
                 self._targets[thread] = [need]
                 if need not in self._targets:
                     self._targets[need] = [
-                        Gone(rank) if rank in ended or rank in need.left else rank for rank in need.ranks
+                        Gone(rank) if rank in ended or (rank in need.left and rank not in gave_up) else rank
+                        for rank in need.ranks
                     ]
         for rank, own in by_rank.items():
             in_calls: list[Node] = [thread for thread in own.values() if thread in self._targets]

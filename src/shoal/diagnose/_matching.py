@@ -1,14 +1,17 @@
 """Says whom a call still needs."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import operator
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from shoal.diagnose._rules import rules_of
-from shoal.trace._format import DONE, channel_of
+from shoal.diagnose._rules import has_streams, rules_of
+from shoal.trace._format import DONE, FAILED, channel_of
 from shoal.trace._model import Call, Event, RankTrace, Trace
+
+_ANY_NUMBER = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,18 +19,23 @@ class Need:
     ranks: tuple[int, ...]
     any_will_do: bool = False
     left: frozenset[int] = frozenset()  # those of them that have destroyed the group
+    is_guess: bool = False  # A receive from any source may have settled it.
 
 
 class Matching:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._has_streams = not trace.from_dumps and has_streams(trace.groups.values())
         self._needs: dict[object, Need | None] = {}
         self._completed: dict[str, int] = {}
-        self._listening: dict[int, set[tuple[str, int]]] = {}
+        self._receives: dict[int, dict[tuple[str, int], list[Call]]] = {}
 
     def _count(self, rank: int, channel: str) -> int:
-        known = self._trace.ranks.get(rank)
-        return known.counters.get(channel, 0) if known else 0
+        """A rank whose trace ends early may have made any number. So may one without a trace, where only the trace
+        could tell whether a call has ended."""
+        if known := self._trace.ranks.get(rank):
+            return _ANY_NUMBER if known.status.stopped else known.counters.get(channel, 0)
+        return _ANY_NUMBER if self._has_streams else 0
 
     @cached_property
     def _stored(self) -> set[str]:
@@ -44,16 +52,22 @@ class Matching:
                     found[key].add(rank.rank)
         return dict(found)
 
-    def _need(self, group: str, ranks: tuple[int, ...], any_will_do: bool = False) -> Need:
-        return Need(ranks, any_will_do, frozenset(self._destroyers.get(group, set()).intersection(ranks)))
+    def _need(self, group: str, ranks: tuple[int, ...]) -> Need:
+        return Need(ranks, left=frozenset(self._destroyers.get(group, set()).intersection(ranks)))
 
-    def _listens_to_anyone(self, number: int, call: Call) -> bool:
-        if number not in self._listening and (rank := self._trace.ranks.get(number)):
-            events = rank.events
-            open_calls = events["call"][(events["state"] & DONE == 0) & (events["position"] < 0)]
-            calls = (rank.calls[index] for index in set(open_calls.tolist()))
-            self._listening[number] = {(own.group, own.tag) for own in calls if own.is_any_source}
-        return (call.group, call.tag) in self._listening.get(number, ())
+    def _open_receives(self, number: int, call: Call) -> list[Call]:
+        """On the call's group and tag, from the first that takes any source on. Whose message that has is not known
+        until it has been waited for."""
+        if number not in self._receives:
+            boxes: dict[tuple[str, int], list[Call]] = defaultdict(list)
+            self._receives[number] = boxes
+            rank = self._trace.ranks.get(number)
+            if rank and any(own.is_any_source for own in rank.calls):
+                for event in rank.events_at(rank.events["state"] & (DONE | FAILED) == 0):
+                    own, box = event.call, boxes[event.call.group, event.call.tag]
+                    if own.operation == "recv" and own.role != "wait" and (box or own.is_any_source):
+                        box.append(own)
+        return self._receives[number][call.group, call.tag]
 
     def _matched(self, rank: int, call: Call) -> int:
         """How many calls on its channel every other side has made."""
@@ -67,33 +81,38 @@ class Matching:
 
     def unmatched(self, rank: RankTrace) -> list[Event]:
         """In order, the first of each kind of call: those that follow it on its channel are unmatched too."""
-        never = np.iinfo(np.int64).max
         matched = np.array(
-            [self._matched(rank.rank, call) if call.channel else never for call in rank.calls], np.int64
+            [self._matched(rank.rank, call) if call.channel else _ANY_NUMBER for call in rank.calls], np.int64
         )
-        found = np.flatnonzero(rank.events["position"] >= matched[rank.events["call"]])
+        is_open = rank.events["state"] & DONE == 0 if self._trace.from_dumps else True
+        found = np.flatnonzero((rank.events["position"] >= matched[rank.events["call"]]) & is_open)
         firsts = np.unique(rank.events["call"][found], return_index=True)[1]
         return rank.events_at(np.sort(found[firsts]))
 
     def _of_message(self, rank: int, call: Call, position: int) -> Need | None:
         group, tag, peer = call.group, call.tag, call.peer or 0
+        receives = self._open_receives(peer if call.operation == "send" else rank, call)
         if call.is_any_source:
             others = tuple(member for member in self._trace.groups[group].members if member != rank)
-            sent = channel_of("send", group, rank, tag)
-            read = (self._count(rank, channel_of("recv", group, other, tag)) for other in others)
-            has_mail = any(
-                self._count(other, sent) > count for other, count in zip(others, read, strict=True)
+            later = Counter(receive.peer for receive in receives)
+            sent = (self._count(other, channel_of("send", group, rank, tag)) for other in others)
+            read = (
+                self._count(rank, channel_of("recv", group, other, tag)) - later[other] for other in others
             )
-            return None if has_mail else self._need(group, others, any_will_do=True)
-        if self._matched(rank, call) > position or (
-            call.operation == "send" and self._listens_to_anyone(peer, call)
-        ):
+            return replace(
+                self._need(group, others), any_will_do=True, is_guess=any(map(operator.gt, sent, read))
+            )
+        is_matched = self._matched(rank, call) > position
+        if is_matched and not (receives and call.operation == "recv"):
             return None
-        return self._need(group, (peer,))
+        return replace(
+            self._need(group, (peer,)), is_guess=is_matched or (bool(receives) and call.operation == "send")
+        )
 
     def _of_many(self, call: Call, position: int) -> Need | None:
         if call.operation == "store_get":
-            return None if self._stored.issuperset(call.keys) else Need(tuple(range(self._trace.size)), True)
+            is_set = self._stored.issuperset(call.keys)
+            return None if is_set else Need(tuple(range(self._trace.size)), any_will_do=True)
         group = self._trace.groups[call.group]
         if call.operation == "destroy":
             absent = tuple(member for member in group.members if member not in self._destroyers[call.group])
@@ -112,8 +131,8 @@ class Matching:
 
     def is_certain(self, rank: int, call: Call, need: Need) -> bool:
         """Whether the call cannot end without all that it needs, on any backend of its kind."""
-        if not call.group:
-            return True
+        if not call.group or need.is_guess:
+            return not need.is_guess
         rules = rules_of(self._trace.groups[call.group].backend)
         if call.operation in rules.root_suffices and call.peer != rank:
             return call.peer in need.ranks

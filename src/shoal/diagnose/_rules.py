@@ -1,8 +1,10 @@
 """How each backend behaves, as far as hangs go."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.names import Names
+from shoal.trace._model import Group
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,7 @@ BACKENDS = Names(RULES, rccl="nccl")
 def rules_of(backend: str) -> Rules:
     """An unknown backend is taken to block as gloo does."""
     return RULES.get(backend) or RULES["nccl" if "nccl" in backend else "gloo"]
+
+
+def has_streams(groups: Iterable[Group]) -> bool:
+    return any(rules_of(group.backend).queues_on_a_stream for group in groups)

@@ -5,9 +5,8 @@ from collections import defaultdict, deque
 import numpy as np
 
 from shoal.diagnose._matching import Need
-from shoal.diagnose._rules import rules_of
+from shoal.diagnose._rules import has_streams
 from shoal.diagnose._waits import Thread, is_on_a_stream
-from shoal.trace._format import DONE
 from shoal.trace._model import Event, Trace
 
 # A host cannot run far ahead of its device.
@@ -29,15 +28,9 @@ def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
         rank = trace.ranks[thread.rank]
         queue: dict[Meeting, Event] = {}
         for event in rank.events_at(np.arange(len(rank.events))[-count:]):
-            is_over = trace.from_dumps and event.state & DONE
             # The members of a batch go on together, so only a message that stands alone holds the stream up.
             is_alone = event.call.is_collective or (event.ref < 0 and not trace.from_dumps)
-            if (
-                event.call.thread == thread.number
-                and is_alone
-                and not is_over
-                and is_on_a_stream(trace, event)
-            ):
+            if event.call.thread == thread.number and is_alone and is_on_a_stream(trace, event):
                 queue.setdefault(_meeting(thread.rank, event), event)
         queues[thread] = deque(queue.values())
     return queues
@@ -45,9 +38,7 @@ def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
 
 def waits_in_stream_order(trace: Trace, threads: list[Thread]) -> list[Thread]:
     """Empty if every stream gets to its end."""
-    if not (
-        trace.from_dumps or any(rules_of(group.backend).queues_on_a_stream for group in trace.groups.values())
-    ):
+    if not (trace.from_dumps or has_streams(trace.groups.values())):
         return []
     queues = _queues(trace, threads)
     coming: dict[Meeting, set[Thread]] = defaultdict(set)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shoal.diagnose._exits import Exits
 from shoal.diagnose._explain import MOST_RANKS_LISTED, Explainer
 from shoal.diagnose._finding import Fact, Finding, folded
 from shoal.diagnose._graph import WaitGraph
@@ -10,9 +11,7 @@ from shoal.diagnose._mismatch import find_mismatch
 from shoal.diagnose._potential import report, search_for_a_hang
 from shoal.diagnose._streams import waits_in_stream_order
 from shoal.diagnose._waits import Thread, find_waits
-from shoal.diagnose._wording import ending
-from shoal.trace._format import DONE, FAILED
-from shoal.trace._model import RankTrace, Trace
+from shoal.trace._model import Trace
 
 _SILENT_SECONDS = 12
 _MOST_UNMATCHED = 100
@@ -32,58 +31,33 @@ class _Judge:
         self._threads = self._find_threads()
         self._waiting = [thread for thread in self._threads if thread.event]
         self._explain = Explainer(trace, self._waiting)
-        # A rank that ended while it waited, or was ended because another had, is not a cause.
-        victims = {thread.rank for thread in self._waiting if self._is_victim(thread)}
-        self._ended = {
-            rank.rank
-            for rank in trace.ranks.values()
-            if rank.has_ended
-            and rank.rank not in victims
-            and not rank.was_stopped_from_outside
-            and not rank.status.stopped
-        }
+        self._exits = Exits(trace, self._waiting, bool(live))
 
     def _find_threads(self) -> list[Thread]:
-        ranks, threads = self._trace.ranks.values(), find_waits(self._trace, self._matching)
-        latest = max((int(rank.events["start"][-1]) for rank in ranks if len(rank.events)), default=0)
-        if (
-            any(thread.need for thread in threads)
-            or all(rank.has_finished for rank in ranks)
-            or not self._is_long(latest)
-        ):
+        threads = find_waits(self._trace, self._matching)
+        has_finished = all(rank.has_finished for rank in self._trace.ranks.values())
+        if has_finished or any(thread.need for thread in threads) or not self._is_quiet():
             return threads
         stuck = {
             (thread.rank, thread.number): thread for thread in waits_in_stream_order(self._trace, threads)
         }
         return [stuck.get((thread.rank, thread.number), thread) for thread in threads]
 
-    def _is_victim(self, thread: Thread) -> bool:
-        """A rank that is killed while it waits for one that is merely late is the cause of what follows."""
-        assert thread.event
-        rank = self._trace.ranks[thread.rank]
-        if thread.event.state & FAILED or thread.number:
-            return bool(thread.event.state & FAILED)
-        if not thread.need or not rank.has_ended:
-            return False
-        others = (self._trace.ranks.get(number) for number in thread.need.ranks[:MOST_RANKS_LISTED])
-        return not any(other and other.has_failed_call_after(rank) for other in others)
+    def _is_quiet(self) -> bool:
+        return all(self._is_long(rank.last_call_ns) for rank in self._trace.ranks.values())
+
+    def _silent(self) -> set[int]:
+        ranks = [] if self._trace.from_dumps else list(self._trace.ranks.values())
+        now = self._live.now_ns if self._live else max((rank.last_seen_ns for rank in ranks), default=0)
+        since = now - _SILENT_SECONDS * 1e9
+        return {
+            rank.rank
+            for rank in ranks
+            if rank.last_seen_ns < since and not (rank.status.ending or rank.status.stopped)
+        }
 
     def _is_long(self, since_ns: int) -> bool:
         return not self._live or self._live.now_ns - since_ns > self._live.stall_after * 1e9
-
-    def _first_to_fail(self, numbers: set[int]) -> set[int]:
-        """A crash is followed by those of its victims, whose errors come from the backend."""
-
-        def is_own_fault(rank: RankTrace) -> bool:
-            frames = rank.status.ending.frames if rank.status.ending else []
-            return not (
-                frames and "/torch/" in frames[0][0] and (rank.events["state"][-5:] & DONE == 0).any()
-            )
-
-        ranks = [self._trace.ranks[number] for number in numbers]
-        own = list(filter(is_own_fault, ranks)) or ranks
-        first = ending(min(own, key=lambda rank: rank.last_seen_ns))
-        return {rank.rank for rank in own if ending(rank) == first}
 
     def _is_stall(self, thread: Thread, joined: set[tuple[int, int | None]]) -> bool:
         assert thread.event
@@ -96,22 +70,21 @@ class _Judge:
         gave_up = rank.has_failed and not rank.was_stopped_from_outside
         return bool(self._live or self._trace.from_dumps or rank.threads or (thread.need and gave_up))
 
-    def _stalled(self, graph: WaitGraph, waiting: list[Thread]) -> Finding:
-        ranks = self._trace.ranks
-        now = self._live.now_ns if self._live else max(rank.last_seen_ns for rank in ranks.values())
-        silent = {rank.rank for rank in ranks.values() if now - rank.last_seen_ns > _SILENT_SECONDS * 1e9}
-        silent = (
-            set()
-            if self._trace.from_dumps
-            else {number for number in silent if not ranks[number].status.ending}
-        )
+    def _stalled(self, graph: WaitGraph, waiting: list[Thread]) -> Finding | None:
+        ranks, silent = self._trace.ranks, self._silent()
         ends = graph.ends_of_waits(thread for thread in waiting if thread.need)
         # A rank without a trace may have done its part.
         ends = ends.intersection(ranks) or ends
         if ends <= {thread.rank for thread in self._waiting}:
             ends = silent or ends
         since = min(thread.event.start_ns for thread in waiting if thread.event)
-        return self._explain.stalled(ends, silent, (now - since) / 1e9 if self._live else None)
+        seconds = (self._live.now_ns - since) / 1e9 if self._live else None
+        is_explained = ends and all(number in ranks and ranks[number].threads for number in ends)
+        if seconds is not None and seconds < _SILENT_SECONDS and not is_explained:
+            return None  # A stack, or the lack of a heartbeat, is about to show.
+        if self._exits.broke_connections(ends):
+            return self._explain.exited(ends)
+        return self._explain.stalled(ends, silent, seconds)
 
     def verdict(self) -> Finding | None:
         joined = {(thread.rank, thread.joins) for thread in self._threads}
@@ -120,18 +93,31 @@ class _Judge:
         }
         long = [thread for thread in self._waiting if thread.event and self._is_long(thread.event.start_ns)]
         stalls = [thread for thread in long if self._is_stall(thread, joined)]
-        graph = WaitGraph(self._threads, self._ended, only_certain=bool(self._live) and not stalls)
+        graph = WaitGraph(self._threads, self._exits.ended, only_certain=bool(self._live) and not stalls)
         needed = graph.gone_but_needed()
-        failed = {number for number in self._ended if self._trace.ranks[number].has_failed}
+        failed = self._exits.failed
         if failed & needed:
-            return self._explain.exited(self._first_to_fail(failed & needed))
+            # One that the launcher has ended is needed too, but came later.
+            own = {
+                number for number in failed & needed if not self._trace.ranks[number].was_stopped_from_outside
+            }
+            return self._explain.exited(self._exits.first_to_fail(own or failed))
         if cycle := graph.cycle():
             return self._explain.deadlock(cycle)
         if needed and not failed:
             return self._explain.exited(needed)
         if failed and (needed or not self._live):
-            return self._explain.exited(self._first_to_fail(failed))
-        return self._stalled(graph, stalls) if stalls else None
+            return self._explain.exited(self._exits.first_to_fail(failed))
+        if stalls:
+            return self._stalled(graph, stalls)
+        running = [
+            rank.rank for rank in self._trace.ranks.values() if not rank.has_ended and not rank.status.stopped
+        ]
+        return (
+            self._explain.quiet(running, self._silent())
+            if self._live and running and self._is_quiet()
+            else None
+        )
 
     def _main_is_parked(self, number: int) -> bool:
         return any(thread.parked for thread in self._trace.ranks[number].threads if not thread.number)
@@ -140,7 +126,11 @@ class _Judge:
         facts = []
         for rank in self._trace.ranks.values():
             for event in self._matching.unmatched(rank)[:_MOST_UNMATCHED]:
-                if event.call.role != "wait" and (need := self._matching.need(rank.rank, event)):
+                if (
+                    event.call.role != "wait"
+                    and (need := self._matching.need(rank.rank, event))
+                    and not need.is_guess
+                ):
                     text, waits_for = self._explain.describe(event.call), list(need.ranks[:MOST_RANKS_LISTED])
                     facts.append(
                         Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=waits_for)

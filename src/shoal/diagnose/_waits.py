@@ -36,7 +36,9 @@ def is_on_a_stream(trace: Trace, event: Event) -> bool:
     """Such a call has returned, whether or not it has run."""
     if not event.state & BLOCKS or not event.call.channel or event.call.operation == "new_group":
         return False
-    return trace.from_dumps or rules_of(trace.groups[event.call.group].backend).queues_on_a_stream
+    if trace.from_dumps:  # These know.
+        return not event.state & DONE
+    return rules_of(trace.groups[event.call.group].backend).queues_on_a_stream
 
 
 def _last_events(rank: RankTrace) -> dict[int, Event]:
@@ -61,7 +63,9 @@ def _settle(
     matching: Matching,
 ) -> None:
     is_inside_torch = bool(thread.frames and _WAITS_INSIDE.search(thread.frames[0][0]))
-    is_in_last = last.state & (BLOCKS | DONE) == BLOCKS and (not last.state & FAILED or rank.has_failed)
+    is_in_last = last.state & (BLOCKS | DONE) == BLOCKS and (
+        not last.state & FAILED or rank.has_failed or rank.has_left
+    )
     for event in [*(event for event in unmatched if event.call.thread == thread.number), last]:
         is_open = not event.state & DONE and not is_in_last and bool(event.call.channel)
         if is_on_a_stream(trace, event) or (event is last and is_in_last):

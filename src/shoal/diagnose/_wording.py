@@ -40,10 +40,10 @@ def describe(trace: Trace, call: Call) -> str:
 
 
 def ending(rank: RankTrace) -> str:
-    if not rank.has_ended or rank.was_stopped_from_outside:
+    if not rank.has_ended or (rank.has_left and rank.was_stopped_from_outside):
         return "destroyed its group"
-    if rank.status.ending and rank.status.ending.exception:
-        return f"raised {rank.status.ending.exception}"
+    if rank.exception:
+        return f"raised {rank.exception}"
     if (code := rank.exit_code) is not None and -signal.SIGRTMIN < code < 0:
         hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
         return f"was ended by {signal.Signals(-code).name}{hint}"

@@ -34,7 +34,8 @@ AWAITED = 16  # by polling or through a future, which leaves no event
 
 ANY_SOURCE = -1
 POINT_TO_POINT = ("send", "recv")
-NOT_COLLECTIVE = (*POINT_TO_POINT, "store_get", "store_set", "after", "destroy", "skip_group")
+WITHOUT_A_GROUP = ("store_get", "store_set", "after")
+NOT_COLLECTIVE = (*POINT_TO_POINT, *WITHOUT_A_GROUP, "destroy", "skip_group")
 
 
 def channel_of(operation: str, group: str, peer: int = 0, tag: int = 0) -> str:

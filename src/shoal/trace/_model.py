@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import BaseModel, ConfigDict
 
-from shoal.trace._format import ANY_SOURCE, EVENT_FIELDS, FAILED, POINT_TO_POINT, channel_of
+from shoal.trace._format import ANY_SOURCE, EVENT_FIELDS, POINT_TO_POINT, channel_of
 from shoal.trace._frames import Frame
 from shoal.units import format_ranks
 
@@ -120,6 +120,7 @@ class RankTrace:
     status: Status = field(default_factory=Status)
     holds_gil: bool = False
     exit_code: int | None = None
+    exit_ns: int = 0  # when its parent learnt of it
     is_local: bool = False
     is_gone: bool = False  # known to have ended, in whichever way
 
@@ -169,6 +170,15 @@ class RankTrace:
         return self.status.threads if is_current else []
 
     @property
+    def exception(self) -> str:
+        return self.status.ending.exception if self.status.ending else ""
+
+    @property
+    def has_left(self) -> bool:
+        """Its last call has destroyed a group."""
+        return any(event.call.operation == "destroy" for event in self.events_at(slice(-1, None)))
+
+    @property
     def has_ended(self) -> bool:
         return self.is_gone or self.status.ending is not None
 
@@ -185,18 +195,17 @@ class RankTrace:
     @property
     def was_stopped_from_outside(self) -> bool:
         """As a launcher ends the other ranks once one has failed."""
-        if self.status.ending and self.status.ending.exception:
-            return self.status.ending.exception.startswith("KeyboardInterrupt")
+        if self.exception:
+            return self.exception.startswith("KeyboardInterrupt")
         return self.exit_code in (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
-    def has_failed_call_after(self, other: "RankTrace") -> bool:
-        latest = self.events[-8:]
-        return bool(((latest["state"] & FAILED != 0) & (latest["start"] > other.last_seen_ns)).any())
+    @property
+    def last_call_ns(self) -> int:
+        return max(int(self.events["start"][-1]), int(self.events["end"][-1])) if len(self.events) else 0
 
     @property
     def last_seen_ns(self) -> int:
-        latest = max(int(self.events["start"][-1]), int(self.events["end"][-1])) if len(self.events) else 0
-        return max(latest, self.status.time_ns)
+        return max(self.last_call_ns, self.status.time_ns)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from shoal.errors import UsageError
 from shoal.files import read_bytes
 from shoal.names import quoted
-from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, from_runs
+from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
 from shoal.units import MIB, format_ranks
 
@@ -95,7 +95,7 @@ def _add_ranks_that_never_began(trace: Trace, paths: Sequence[Path], restart: in
             and _note(str(path), "restart") == restart
         ):
             rank = RankTrace(number, [], np.empty(0, EVENT_TYPE), named[2], int(named[3]), is_gone=True)
-            rank.exit_code = _note(str(path), "code")
+            rank.exit_code, rank.exit_ns = _note(str(path), "code"), _note(str(path), "time_ns") or 0
             trace.ranks[number] = rank
 
 
@@ -105,6 +105,27 @@ def _has_ended(header: _Header) -> bool:
         return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > header.started_ns / 1e9 + 5
     except psutil.Error:
         return True
+
+
+def _number_receives_by_issue(rank: RankTrace) -> None:
+    """One from any source got its position when it was waited for, which may be after later ones got theirs."""
+    events, calls = rank.events, rank.calls
+    boxes = {
+        (call.group, call.tag): len(calls) - index for index, call in enumerate(calls) if call.is_any_source
+    }
+    is_wait = np.array([call.role == "wait" for call in calls])[events["call"]]
+    box = np.array([boxes.get((call.group, call.tag), 0) * (call.operation == "recv") for call in calls])[
+        events["call"]
+    ]
+    peers = np.array([call.peer or 0 for call in calls])[events["call"]]
+    own = np.flatnonzero((box > 0) & ~is_wait & (events["position"] >= 0))
+    channels = box[own] * MOST_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
+    events["position"][own[np.argsort(channels, kind="stable")]] = events["position"][
+        own[np.lexsort((events["position"][own], channels))]
+    ]
+    earlier = events["ref"] - rank.first_serial
+    waits = np.flatnonzero((box > 0) & is_wait & (peers >= 0) & (earlier >= 0) & (earlier < len(events)))
+    events["position"][waits] = events["position"][earlier[waits]]
 
 
 class Reader:
@@ -137,7 +158,7 @@ class Reader:
             for entry in map(self._parse, lines):
                 if isinstance(entry, Group):
                     groups[entry.key] = entry
-                elif entry.group and entry.group not in groups:
+                elif entry.group not in groups and (entry.group or entry.operation not in WITHOUT_A_GROUP):
                     break
                 else:
                     calls.append(entry)
@@ -174,13 +195,15 @@ class Reader:
         events = np.concatenate(parts) if len(parts) > 1 else parts[0]
         events["position"][events["state"] & (DONE | FAILED) == DONE | FAILED] = -1
         rank = RankTrace(first.rank, calls, events, first.host, first.pid, first.first_serial, first.counters)
+        if any(call.is_any_source for call in calls):
+            _number_receives_by_issue(rank)
         self._add_fate(rank, first, str(paths[0]).rsplit(".", 2)[0])
         return first, rank, is_whole
 
     def _add_fate(self, rank: RankTrace, header: _Header, stem: str) -> None:
         with suppress(ValueError, RecursionError):
             rank.status = Status.model_validate(json.loads(_optional(f"{stem}.status")))
-        rank.exit_code = _note(f"{stem}.exit", "code")
+        rank.exit_code, rank.exit_ns = _note(f"{stem}.exit", "code"), _note(f"{stem}.exit", "time_ns") or 0
         if not rank.status.ending and (
             threads := _stacks_without_the_gil(_optional(f"{stem}.stacks").decode(errors="replace"))
         ):

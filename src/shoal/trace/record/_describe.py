@@ -101,7 +101,7 @@ _all_reduce, _all_gather = _in_place("all_reduce", True, False), _two_sided("all
 _reduce_scatter, _recv = _two_sided("reduce_scatter", reduces=True), _message("recv")
 
 # A name that this version of torch lacks is passed over.
-METHODS: dict[str, Describe] = {
+METHODS: dict[str, Any] = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), _all_reduce),
     "reduce": _in_place("reduce", True, True),
     "broadcast": _in_place("broadcast", False, True),
@@ -145,10 +145,11 @@ OPERATORS = {
 
 def describe_operator(name: str, arguments: Sequence[Any]) -> Description:
     method, leading = OPERATORS[name]
+    describe: Describe = METHODS[method]
     tensors, rest = arguments[:leading], arguments[leading + 1 :]
     if "reduce" in method:
         options = SimpleNamespace(
             reduceOp=_REDUCTIONS[rest[0].op()], rootRank=rest[1] if method == "reduce" else 0
         )
-        return METHODS[method](*tensors, options)
-    return METHODS[method](*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])
+        return describe(*tensors, options)
+    return describe(*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])

@@ -57,8 +57,7 @@ class Journal:
         for kind in ("calls", "events"):
             with suppress(FileNotFoundError):
                 os.unlink(self._path(self._segment - _format.SEGMENTS_KEPT, kind))
-        while self._files:
-            os.close(self._files.pop())
+        self.close()
         for kind in ("calls", "events"):
             self._files.append(
                 os.open(self._path(self._segment, kind), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
@@ -124,6 +123,10 @@ class Journal:
     def set_match(self, serial: int, position: int, sender: int) -> None:
         records, offset = self._place(serial)
         _MATCH.pack_into(records, offset + 16, position, sender)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.pop())
 
     def publish(self) -> None:
         """Other hosts see a shared disk's mapped pages only once they are written back."""

@@ -37,33 +37,37 @@ class ThreadState:
 
 
 def state_of(thread: Any) -> ThreadState:
-    try:
-        state: ThreadState = thread._shoal_state
-    except AttributeError:
+    if thread is None or isinstance(thread, threading._DummyThread):
         # A thread that Python did not start, such as autograd's for a GPU, works for the main one, which waits.
-        foreign = isinstance(thread, threading._DummyThread)
-        is_main = foreign or thread is threading.main_thread()
-        state = ThreadState(0, "MainThread", foreign) if is_main else ThreadState(next(_numbers), thread.name)
-        thread._shoal_state = state
+        return ThreadState(0, "MainThread", is_stand_in=True)
+    if "_shoal_state" not in vars(thread):
+        number = 0 if thread is threading.main_thread() else next(_numbers)
+        vars(thread).setdefault("_shoal_state", ThreadState(number, thread.name))
+    state: ThreadState = thread._shoal_state
     return state
+
+
+def _own() -> ThreadState:
+    """Not by `current_thread`, which would register a thread that is just starting a second time."""
+    return state_of(vars(threading)["_active"].get(threading.get_ident()))
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.state = state_of(threading.current_thread())
+        self.state = _own()
 
 
 current = _Current()
 
 
 def _leave_mark(carrier: Any) -> None:
-    if mark := current.state.mark():
+    if mark := _own().mark():
         marks = vars(carrier).setdefault("_shoal_mark", {})
         marks.update({number: serial for number, serial in mark.items() if serial > marks.get(number, -1)})
 
 
 def _take_mark(carrier: Any) -> None:
-    current.state.learn(getattr(carrier, "_shoal_mark", {}))
+    _own().learn(getattr(carrier, "_shoal_mark", {}))
 
 
 def _wrap(
@@ -88,10 +92,10 @@ def _follow_pools() -> None:
 
     @functools.wraps(original)
     def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        mark = current.state.mark()
+        mark = _own().mark()
 
         def run() -> Any:
-            current.state.learn(mark)
+            _own().learn(mark)
             return function(*arguments, **named)
 
         return original(self, run)
@@ -100,8 +104,8 @@ def _follow_pools() -> None:
 
 
 def follow_threads() -> None:
-    _wrap(threading.Thread, "start", lambda thread: state_of(thread).learn(current.state.mark()), None)
-    _wrap(threading.Thread, "join", None, lambda thread: current.state.learn(state_of(thread).mark()))
+    _wrap(threading.Thread, "start", lambda thread: state_of(thread).learn(_own().mark()), None)
+    _wrap(threading.Thread, "join", None, lambda thread: _own().learn(state_of(thread).mark()))
     _wrap(threading.Barrier, "wait", _leave_mark, _take_mark)
     for owner, signal, wait in (
         (threading.Event, "set", "wait"),

@@ -1,0 +1,56 @@
+"""Writes traces of jobs that never ran."""
+
+import json
+import time
+
+from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_runs, channel_of
+from shoal.trace.record._journal import Journal
+
+
+class Written:
+    """One rank's files. `groups` are lists of members, by name."""
+
+    def __init__(self, folder, rank, size, groups=None, backend="gloo", **header):
+        self.stem, self.clock = (
+            folder / f"rank{rank}-elsewhere-{header.get('pid', 1000 + rank)}",
+            time.time_ns(),
+        )
+        place = {
+            "rank": rank,
+            "size": size,
+            "host": "elsewhere",
+            "pid": 1000 + rank,
+            "started_ns": self.clock,
+        }
+        self.journal = Journal(
+            self.stem, {"format": FORMAT, "version": VERSION, "run": "", "restart": 0} | place | header
+        )
+        for name, members in (groups or {"world": range(size)}).items():
+            self.journal.add_group(
+                {"group": name, "name": name, "members": as_runs(members), "backend": backend}
+            )
+
+    def next_position(self, channel):
+        self.journal.counters[channel] = self.journal.counters.get(channel, 0) + 1
+        return self.journal.counters[channel] - 1
+
+    def call(self, operation, group="world", state=BLOCKS | DONE, position=-1, ref=-1, line=1, **fields):
+        """Gives the serial and the position."""
+        channel = channel_of(operation, group, fields.get("peer", 0), fields.get("tag", 0))
+        if channel and fields.get("role") != "wait" and fields.get("peer") != -1:
+            position = self.next_position(channel)
+        call = self.journal.define(
+            {"operation": operation, "group": group, "site": ["job.py", line, "main"]} | fields
+        )
+        return self.journal.append(call, time.time_ns(), position, ref, state), position
+
+    def status(self, **fields):
+        self.stem.with_suffix(".status").write_text(json.dumps({"time_ns": time.time_ns()} | fields))
+        self.journal.close()
+
+    def finish(self):
+        self.status(ending={})
+
+    def stand_still(self, threads=({"number": 0},)):
+        threads = [{"name": "a thread", "frames": [["job.py", 99, "main"]]} | thread for thread in threads]
+        self.status(events=self.journal.serial, threads=threads)
