@@ -70,7 +70,7 @@ def write_job(folder: Path, size: int, culprit: int) -> None:
         count = OPERATIONS - (rank == culprit) - (culprit in members[0])
         for index in range(count):
             is_last = index == count - 1 and rank != culprit
-            journal.append(kinds[index % KINDS], index, index // 2, -1, BLOCKS | DONE * (not is_last))
+            journal.append(kinds[index % KINDS], index // 2, -1, BLOCKS | DONE * (not is_last))
         journal.close()
         threads = [{"number": 0, "name": "MainThread", "frames": [["job.py", 99, "step"]]}]
         Path(f"{journal.stem}.status").write_text(json.dumps({"events": count, "threads": threads}))
@@ -89,9 +89,8 @@ def analyse(folder: Path, culprit: int) -> tuple[float, int]:
 
 
 def main() -> None:
-    print(
-        "\nFrom a deadlock to its report\n\n| backend | ranks | calls before | median | slowest |\n|---|---|---|---|---|"
-    )
+    print("\nFrom a deadlock to its report\n")
+    print("| backend | ranks | calls before | median | slowest |\n|---|---|---|---|---|")
     for backend, ranks, calls in (("gloo", 2, 10), ("gloo", 4, 10), ("shoal", 2, 10), ("shoal", 2, 500_000)):
         with tempfile.TemporaryDirectory() as folder:
             times = [seconds_to_report(Path(folder), backend, ranks, calls) for _ in range(5)]

@@ -81,6 +81,7 @@ def main(store: str) -> None:
         for index, trace in enumerate(("", folder)):
             near, far = fork.Pipe()
             fork.Process(target=serve, args=(far, trace, f"{store}{index}"), daemon=True).start()
+            far.close()
             pipes.append(near)
         cases, _ = (pipe.recv() for pipe in pipes)
         lines = [
@@ -106,6 +107,8 @@ def main(store: str) -> None:
             sys.exit("the calls were not recorded")
         for pipe in pipes:
             pipe.send(None)
+        for process in fork.active_children():
+            process.join()
     if RANK == 0:
         print("\n".join(lines))
 

@@ -1,5 +1,5 @@
-// An alarm that goes off unless it is put off in time. It counts ticks and reads no clock, so that a process which
-// was stopped and continued is not taken for one that is stuck.
+// An alarm that goes off unless it is put off in time. It counts ticks and reads no clock, so that a process
+// which was stopped and continued is not taken for one that is stuck.
 #pragma once
 
 #include <pthread.h>

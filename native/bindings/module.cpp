@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/alarm.h"
+#include "bindings/event_log.h"
 #include "bindings/handles.h"
 #include "bindings/interrupt.h"
 #include "bindings/tensor.h"
@@ -257,6 +258,7 @@ NB_MODULE(_core, module) {
   module.def("watch_interrupts", watch_interrupts);
   module.def("forget_interrupt", forget_interrupt);
   module.def("interrupt_is_pending", interrupt_is_pending);
+  bind_event_log(module);
   module.def("start_alarm", Alarm::start);
   module.def("put_off_alarm", Alarm::put_off);
   module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });

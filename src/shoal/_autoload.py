@@ -9,8 +9,11 @@ from typing import Any
 def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     if not (folder := os.environ.get("SHOAL_TRACE", "").strip()):
         return original(*arguments, **named)
-    from shoal.trace.record._start import create_group
-
+    try:
+        from shoal.trace.record._start import create_group
+    except Exception as error:
+        warnings.warn(f"Shoal cannot trace this job, which goes on: {error}", stacklevel=1)
+        return original(*arguments, **named)
     return create_group(folder, original, *arguments, **named)
 
 

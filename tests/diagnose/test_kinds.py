@@ -212,6 +212,8 @@ def test_the_rank_that_left_is_named_and_not_those_that_failed_after_it(how, bac
         if rank == 1:
             time.sleep(0.3)
             EXITS[how]()
+        elif how == "SIGTERM":  # Were they ended so too before they noticed, nothing would set rank 1 apart.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         dist.all_reduce(one())
 
     found = watched(job(body, backend), 3, tmp_path)

@@ -55,8 +55,8 @@ def trace_of(program, run, folder):
                 name, state=BLOCKS * (how == "call" and op.kind != "set"), **fields
             )
         elif how != "start":
-            rank.journal.update(issued[op][0], time.time_ns(), DONE)
-            rank.journal.update(inside[thread][0], time.time_ns(), DONE | BLOCKS * (op.kind != "set"))
+            rank.journal.update(issued[op][0], DONE, True)
+            rank.journal.update(inside[thread][0], DONE | BLOCKS * (op.kind != "set"), True)
             if op.kind == "recv" and op.peer is None:
                 position = rank.next_position(channel_of("recv", op.group, senders[op], op.tag))
                 rank.journal.set_match(issued[op][0], position, senders[op])

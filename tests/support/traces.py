@@ -42,7 +42,7 @@ class Written:
         call = self.journal.define(
             {"operation": operation, "group": group, "site": ["job.py", line, "main"]} | fields
         )
-        return self.journal.append(call, time.time_ns(), position, ref, state), position
+        return self.journal.append(call, position, ref, state), position
 
     def status(self, **fields):
         self.stem.with_suffix(".status").write_text(json.dumps({"time_ns": time.time_ns()} | fields))

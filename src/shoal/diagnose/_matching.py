@@ -35,7 +35,16 @@ class Matching:
         could tell whether a call has ended."""
         if known := self._trace.ranks.get(rank):
             return _ANY_NUMBER if known.status.stopped else known.counters.get(channel, 0)
-        return _ANY_NUMBER if self._has_streams else 0
+        return _ANY_NUMBER if self._has_streams else self._ended_somewhere.get(channel, 0)
+
+    @cached_property
+    def _ended_somewhere(self) -> dict[str, int]:
+        """By group: how many calls a rank whose dump is missing has evidently made."""
+        counts: dict[str, int] = {}
+        for rank in self._trace.ranks.values() if self._trace.from_dumps else ():
+            for event in rank.events_at(rank.events["state"] & DONE != 0):
+                counts[event.call.channel] = max(counts.get(event.call.channel, 0), event.position + 1)
+        return counts
 
     @cached_property
     def _stored(self) -> set[str]:
@@ -84,8 +93,7 @@ class Matching:
         matched = np.array(
             [self._matched(rank.rank, call) if call.channel else _ANY_NUMBER for call in rank.calls], np.int64
         )
-        is_open = rank.events["state"] & DONE == 0 if self._trace.from_dumps else True
-        found = np.flatnonzero((rank.events["position"] >= matched[rank.events["call"]]) & is_open)
+        found = np.flatnonzero(rank.events["position"] >= matched[rank.events["call"]])
         firsts = np.unique(rank.events["call"][found], return_index=True)[1]
         return rank.events_at(np.sort(found[firsts]))
 

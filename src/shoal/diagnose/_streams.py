@@ -7,6 +7,7 @@ import numpy as np
 from shoal.diagnose._matching import Need
 from shoal.diagnose._rules import has_streams
 from shoal.diagnose._waits import Thread, is_on_a_stream
+from shoal.trace._format import DONE
 from shoal.trace._model import Event, Trace
 
 # A host cannot run far ahead of its device.
@@ -30,7 +31,13 @@ def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
         for event in rank.events_at(np.arange(len(rank.events))[-count:]):
             # The members of a batch go on together, so only a message that stands alone holds the stream up.
             is_alone = event.call.is_collective or (event.ref < 0 and not trace.from_dumps)
-            if event.call.thread == thread.number and is_alone and is_on_a_stream(trace, event):
+            is_over = trace.from_dumps and event.state & DONE
+            if (
+                event.call.thread == thread.number
+                and is_alone
+                and not is_over
+                and is_on_a_stream(trace, event)
+            ):
                 queue.setdefault(_meeting(thread.rank, event), event)
         queues[thread] = deque(queue.values())
     return queues

@@ -12,6 +12,7 @@ from shoal.diagnose._potential import report, search_for_a_hang
 from shoal.diagnose._streams import waits_in_stream_order
 from shoal.diagnose._waits import Thread, find_waits
 from shoal.trace._model import Trace
+from shoal.units import format_ranks
 
 _SILENT_SECONDS = 12
 _MOST_UNMATCHED = 100
@@ -148,6 +149,10 @@ def diagnose(trace: Trace, live: Live | None = None, backend: str | None = None)
     found = found or Finding(
         verdict="ok", summary=f"no hang or mismatch in {events} events of {len(trace.ranks)} ranks"
     )
+    if found.verdict == "ok" and (
+        cut := [rank.rank for rank in trace.ranks.values() if rank.was_stopped_from_outside]
+    ):
+        notes.append(f"the job was ended from outside: {format_ranks(cut)}")
     found.notes = notes
     found.unmatched = judge.unmatched() if not live or found.verdict != "ok" else []
     return found

@@ -36,9 +36,7 @@ def is_on_a_stream(trace: Trace, event: Event) -> bool:
     """Such a call has returned, whether or not it has run."""
     if not event.state & BLOCKS or not event.call.channel or event.call.operation == "new_group":
         return False
-    if trace.from_dumps:  # These know.
-        return not event.state & DONE
-    return rules_of(trace.groups[event.call.group].backend).queues_on_a_stream
+    return trace.from_dumps or rules_of(trace.groups[event.call.group].backend).queues_on_a_stream
 
 
 def _last_events(rank: RankTrace) -> dict[int, Event]:

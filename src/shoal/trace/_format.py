@@ -7,7 +7,6 @@ STEM.stacks    faulthandler's text, written when a thread has kept the GIL from 
 STEM.exit      the exit code, written by the parent process
 """
 
-import struct
 from collections.abc import Iterable, Sequence
 
 FORMAT, VERSION = "shoal-trace", 1
@@ -24,7 +23,7 @@ EVENT_FIELDS = [
     ("state", "<u4"),
     ("call", "<u4"),
 ]
-EVENT = struct.Struct("<qqqqII")
+EVENT_BYTES = 40
 # `position` is the call's number on its channel. `ref` is:
 #   for a wait or an `after`, the serial number of the event it refers to;
 #   for a receive from any source, the sender once known; for another send or receive, its batch or -1.

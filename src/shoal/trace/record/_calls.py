@@ -7,6 +7,7 @@ calls a Shoal group through those.
 import functools
 import sys
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from torch.distributed import distributed_c10d
 
 from shoal.trace._format import ANY_SOURCE, AWAITED, BLOCKS, DONE, FAILED
 from shoal.trace.record._describe import METHODS, Describe, first_tensor, has_values
-from shoal.trace.record._dispatcher import past_the_dispatcher
-from shoal.trace.record._recorder import Description, Issued, Recorder
-from shoal.trace.record._threads import current
+from shoal.trace.record._dispatcher import backend_method, direct_device, is_watched
+from shoal.trace.record._recorder import Description, Meaning, Recorder
+from shoal.trace.record._threads import current, main_frame
 
 _C10D = vars(distributed_c10d)
 # What a backend raises for arguments that it will not take.
@@ -25,45 +26,73 @@ _REFUSALS = (ValueError, TypeError, NotImplementedError)
 
 
 def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_shoal: bool) -> Any:
-    call = original if is_shoal else past_the_dispatcher(original)
+    direct, record, update = (
+        None if is_shoal else backend_method(original.__name__),
+        recorder.record,
+        recorder.update,
+    )
+    wait = dist.Work.wait
+
+    def meaning(
+        caller: FrameType | None, name: str, kind: type, arguments: tuple[Any, ...], pairs: Any
+    ) -> Meaning | None:
+        named, tensor = dict(pairs), first_tensor(arguments)
+        if not (info := recorder.by_name.get(name)) or not has_values(tensor):
+            return None
+        options: Any = arguments[-1] if arguments else named.get("opts")
+        if info.by_device and (device := getattr(options if tensor is None else tensor, "device", None)):
+            info = info.by_device.get(device.type, info)
+        return Meaning(
+            info,
+            describe(*arguments, **named),
+            0 if getattr(options, "asyncOp", True) else BLOCKS,
+            "" if caller and caller.f_globals is _C10D else "native",
+            direct_device(kind, arguments, named) if direct else None,
+        )
 
     @functools.wraps(original)
     def method(group: Any, *arguments: Any, **named: Any) -> Any:
         thread, issued = current.state, None
-        if thread.inside or not recorder.is_on:
-            return original(group, *arguments, **named)
-        try:
-            tensor = first_tensor(arguments)
-            if (info := recorder.groups.get(group._name if is_shoal else group.group_name)) and has_values(
-                tensor
-            ):
-                options: Any = arguments[-1] if arguments else named.get("opts")
-                if info.by_device:
-                    info = info.by_device.get((options if tensor is None else tensor).device.type, info)
-                caller = sys._getframe(1)
-                role = "" if caller.f_globals is _C10D else "native"
-                state = 0 if type(options) is int or getattr(options, "asyncOp", True) else BLOCKS
-                issued = recorder.issue(thread, info, describe(*arguments, **named), state, caller, role)
-        except (TypeError, AttributeError, IndexError):
-            pass  # Bad arguments are the backend's to refuse.
-        except Exception as error:
-            recorder.stop(error)
+        if not thread.inside and recorder.is_on:
+            try:
+                values = (
+                    meaning,
+                    group._name if is_shoal else group.group_name,
+                    type(group),
+                    arguments,
+                    [*named.items()],
+                )
+                issued = record(thread, values, main_frame() if thread.is_stand_in else sys._getframe(1))
+            except (TypeError, AttributeError, IndexError):
+                pass  # Bad arguments are the backend's to refuse.
+            except Exception as error:
+                recorder.stop(error)
         if issued is None:
             return original(group, *arguments, **named)
-        thread.inside = True
+        meant, work, thread.inside = issued.kind.meaning, None, True
+        is_over = is_shoal and meant.state and group._carried is None
         try:
-            work = original(group, *arguments, **named) if named else call(group, *arguments)
+            if meant.device is None or is_watched():
+                work = original(group, *arguments, **named)
+            else:
+                work = direct(group._get_backend(meant.device), *arguments, **named)  # type: ignore[misc]
+            # torch would wait at once, and takes None for a call that is over.
+            if meant.state and not meant.role and type(work) is dist.Work:
+                wait(work)
+                work = None
         except BaseException as error:
-            # A Shoal group also waits in here. The others only check and queue.
-            if isinstance(error, _REFUSALS) or (not is_shoal and not isinstance(error, dist.DistError)):
+            # A Shoal group also waits in its methods. The others only check and queue.
+            if work is None and (
+                isinstance(error, _REFUSALS) or not (is_shoal or isinstance(error, dist.DistError))
+            ):
                 recorder.withdraw(issued)
             else:
                 recorder.end(issued, FAILED)
             raise
         finally:
             thread.inside = False
-        if work is None or (is_shoal and issued.state & BLOCKS and group._carried is None):
-            recorder.end(issued, DONE)
+        if work is None or is_over:
+            update(issued.serial, meant.state | DONE, True)
         else:
             recorder.remember(work, issued)
         return work
@@ -74,14 +103,15 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
 def shortcut_observer(recorder: Recorder) -> Any:
     """For the all_reduce that goes straight to Shoal's core."""
 
+    def meaning(_: object, name: str, tensor: torch.Tensor, reduction: str) -> Meaning | None:
+        description = Description("all_reduce", tensor.dtype, (tensor.shape,), (), reduction)
+        return Meaning(info, description, BLOCKS) if (info := recorder.by_name.get(name)) else None
+
     def all_reduce(group: Any, tensor: torch.Tensor, raw: Any, reduction: str) -> None:
         thread, issued = current.state, None
-        if recorder.is_on and not thread.inside and (info := recorder.groups.get(group._name)):
+        if recorder.is_on and not thread.inside:
             try:
-                description = Description("all_reduce", tensor.dtype, (tensor.shape,), (), reduction)
-                issued = recorder.issue(
-                    thread, info.by_device.get("cpu", info), description, BLOCKS, sys._getframe(3)
-                )
+                issued = recorder.record(thread, (meaning, group._name, tensor, reduction), sys._getframe(1))
             except Exception as error:
                 recorder.stop(error)
         try:
@@ -91,44 +121,49 @@ def shortcut_observer(recorder: Recorder) -> Any:
                 recorder.withdraw(issued) if isinstance(error, _REFUSALS) else recorder.end(issued, FAILED)
             raise
         if issued:
-            recorder.end(issued, DONE)
+            recorder.update(issued.serial, BLOCKS | DONE, True)
 
     return all_reduce
 
 
-def _source_of(work: Any, issued: Issued) -> int | None:
-    return (
-        int(work._source_rank())
-        if issued.description.peer == ANY_SOURCE and isinstance(work, dist.Work)
-        else None
-    )
-
-
 def _traced_wait(recorder: Recorder, original: Any) -> Any:
+    works = recorder.works
+
     @functools.wraps(original)
     def wait(work: Any, *arguments: Any, **named: Any) -> Any:
-        issued, thread = recorder.works.get(id(work)), current.state
-        if issued is None or issued.state & DONE or thread.inside or not recorder.is_on:
+        if id(work) not in works or (thread := current.state).inside:
             return original(work, *arguments, **named)
+        issued, waiting = works[id(work)].issued, None
         try:
             caller, timeout = sys._getframe(1), arguments[0] if arguments else named.get("timeout")
-            has_timeout = timeout is not None and isinstance(timeout, timedelta) and timeout > timedelta(0)
-            waiting = recorder.begin_wait(thread, issued, caller, caller.f_globals is _C10D, has_timeout)
+            if issued.state & DONE or not recorder.is_on:
+                pass
+            elif timeout is None and thread.last == issued.serial and caller.f_globals is _C10D:
+                recorder.mark(waiting := issued, BLOCKS)  # as in dist.send
+            else:
+                has_timeout = (
+                    timeout is not None and isinstance(timeout, timedelta) and timeout > timedelta(0)
+                )
+                waiting = recorder.record_wait(
+                    thread, issued, main_frame() if thread.is_stand_in else caller, has_timeout
+                )
         except Exception as error:
             recorder.stop(error)
+        if waiting is None:
             return original(work, *arguments, **named)
         thread.inside = True
         try:
             result = original(work, *arguments, **named)
-            source = _source_of(work, issued)
+            if issued.kind.meaning.description.peer == ANY_SOURCE and isinstance(work, dist.Work):
+                recorder.set_source(issued, work._source_rank())
         except BaseException:
             recorder.end(waiting, FAILED)
             raise
         finally:
             thread.inside = False
-        recorder.end(issued, DONE, source)
+        recorder.end(issued, DONE)
         if waiting is not issued:
-            recorder.end(waiting, DONE)
+            recorder.update(waiting.serial, waiting.state | DONE, True)
         return result
 
     return wait
@@ -140,11 +175,11 @@ def _traced_look(recorder: Recorder, original: Any) -> Any:
     @functools.wraps(original)
     def look(work: Any, *arguments: Any, **named: Any) -> Any:
         result = original(work, *arguments, **named)
-        if recorder.is_on and (issued := recorder.works.get(id(work))) and not issued.state & DONE:
+        if recorder.is_on and (watcher := recorder.works.get(id(work))) and not watcher.issued.state & DONE:
             if isinstance(result, torch._C.Future):
-                recorder.remember(result, issued)
-            if result is not True and not issued.state & AWAITED:
-                recorder.mark(issued, AWAITED)
+                recorder.remember(result, watcher.issued)
+            if result is not True:
+                recorder.mark(watcher.issued, AWAITED)
         return result
 
     return look

@@ -143,13 +143,13 @@ OPERATORS = {
 }
 
 
-def describe_operator(name: str, arguments: Sequence[Any]) -> Description:
-    method, leading = OPERATORS[name]
+def describe_operator(
+    method: str, tensors: Sequence[Any], op: int | None, rest: Sequence[Any]
+) -> Description:
+    """`rest` are the arguments after the group and the reduction."""
     describe: Describe = METHODS[method]
-    tensors, rest = arguments[:leading], arguments[leading + 1 :]
-    if "reduce" in method:
-        options = SimpleNamespace(
-            reduceOp=_REDUCTIONS[rest[0].op()], rootRank=rest[1] if method == "reduce" else 0
+    if op is not None:
+        return describe(
+            *tensors, SimpleNamespace(reduceOp=_REDUCTIONS[op], rootRank=rest[0] if method == "reduce" else 0)
         )
-        return describe(*tensors, options)
     return describe(*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])

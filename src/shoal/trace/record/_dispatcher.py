@@ -10,19 +10,20 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal.trace.record._describe import OPERATORS, describe_operator, first_tensor, has_values
-from shoal.trace.record._recorder import Recorder
-from shoal.trace.record._threads import current
+from shoal.trace.record._recorder import Meaning, Recorder
+from shoal.trace.record._threads import current, main_frame
 
 # A group's methods that hand their arguments to its backend as they are, with the backend's names for them.
-_SAME = "allreduce broadcast reduce allgather gather scatter reduce_scatter alltoall send recv recv_anysource"
-_BACKEND_METHODS = {
-    name: name for name in f"{_SAME} _allgather_base _reduce_scatter_base alltoall_base".split()
-} | {
+_SAME = "allreduce broadcast reduce allgather gather scatter reduce_scatter alltoall barrier"
+_SAME += " send recv recv_anysource _allgather_base _reduce_scatter_base alltoall_base"
+_BACKEND_METHODS = {name: name for name in _SAME.split()} | {
     "all_gather_single": "_allgather_base",
     "reduce_scatter_single": "_reduce_scatter_base",
     "all_to_all_single": "alltoall_base",
 }
 _NEWEST_WITHOUT_HOOKS = (2, 13)
+_modes, _transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
+_graphs_may_wait = c10d._allow_inflight_collective_as_graph_input
 _libraries: list[object] = []  # Kernels last as long as their library.
 
 
@@ -37,49 +38,64 @@ def _are_plain(values: Any) -> bool:
     return True
 
 
-def past_the_dispatcher(original: Any) -> Any:
+def backend_method(name: str) -> Any:
     """A call from Python is on record already, and the kernel would cost it more than the recording did. So it goes
     straight to the backend, unless something else at the dispatcher could have an interest in it."""
-    name = _BACKEND_METHODS.get(original.__name__, "")
-    if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_WITHOUT_HOOKS or not name:
-        return original
-    direct, is_message = getattr(c10d.Backend, name), name.startswith(("send", "recv"))
-    modes, transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
-    graphs_may_wait = c10d._allow_inflight_collective_as_graph_input
+    has_hooks = tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_WITHOUT_HOOKS
+    return (
+        None if has_hooks or name not in _BACKEND_METHODS else getattr(c10d.Backend, _BACKEND_METHODS[name])
+    )
 
-    def call(group: Any, *arguments: Any) -> Any:
-        if (
-            type(group) is dist.ProcessGroup
-            and (is_message or type(arguments[-1]).__name__.endswith("Options"))
-            and not (profiler._is_profiler_enabled or modes() or transforms() or graphs_may_wait())
-            and _are_plain(arguments)
-            and (tensor := first_tensor(arguments)) is not None
-        ):
-            return direct(group._get_backend(tensor.device), *arguments)
-        return original(group, *arguments)
 
-    return call
+def direct_device(kind: type, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """None unless the group, the tensors and the form of the call are the ordinary ones."""
+    options = named.get("opts") if not arguments else None if named else arguments[-1]
+    if kind is not dist.ProcessGroup or not _are_plain(arguments):
+        return None
+    if isinstance(options, c10d.BarrierOptions):
+        return options.device if options.device.type == "cpu" else None
+    is_message = type(options) is int and type(arguments[0]) is list
+    tensor = first_tensor(arguments)
+    return (
+        tensor.device
+        if tensor is not None and (is_message or type(options).__name__.endswith("Options"))
+        else None
+    )
+
+
+def is_watched() -> bool:
+    return profiler._is_profiler_enabled or bool(_modes()) or _transforms() or _graphs_may_wait()
 
 
 def _kernel(recorder: Recorder, name: str) -> Any:
-    operator, leading = getattr(torch.ops.c10d, name).default, OPERATORS[name][1]
-    key, unbox = torch._C.DispatchKey.BackendSelect, dist.ProcessGroup.unbox
-    redispatch = operator._handle.redispatch_boxed
+    (method, leading), unbox = OPERATORS[name], dist.ProcessGroup.unbox
+    redispatch, reduces = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed, "reduce" in method
+    key = torch._C.DispatchKey.BackendSelect
+
+    def meaning(_: object, group: str, tensors: Any, op: int | None, rest: Any) -> Meaning | None:
+        info, tensor = recorder.by_name.get(group), first_tensor(tensors)
+        if not info or not has_values(tensor):
+            return None
+        info = info.by_device.get(tensor.device.type, info) if tensor is not None else info
+        return Meaning(info, describe_operator(method, tensors, op, rest), 0, "native")
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         thread = current.state
         if not thread.inside and recorder.is_on:
             try:
-                info, tensor = (
-                    recorder.groups.get(unbox(arguments[leading]).group_name),
-                    first_tensor(arguments),
+                op = arguments[leading + 1].op() if reduces else None
+                values = (
+                    meaning,
+                    unbox(arguments[leading]).group_name,
+                    arguments[:leading],
+                    op,
+                    arguments[leading + 1 + reduces :],
                 )
-                if info and has_values(tensor):
-                    if info.by_device and tensor is not None:
-                        info = info.by_device.get(tensor.device.type, info)
-                    recorder.issue(
-                        thread, info, describe_operator(name, arguments), 0, sys._getframe().f_back, "native"
-                    )
+                recorder.record(
+                    thread, values, main_frame() if thread.is_stand_in else sys._getframe().f_back
+                )
+            except TypeError:
+                pass  # Shapes are symbols while a program is compiled.
             except Exception as error:
                 recorder.stop(error)
         return redispatch(keys.remove(key), *arguments)

@@ -23,7 +23,7 @@ class Groups:
 
     def _add(self, key: str, name: str, members: Sequence[int], backend: str, label: str) -> GroupInfo:
         with self._recorder.lock:
-            self._recorder.journal.add_group(
+            self._recorder.add_group(
                 {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
             )
         return GroupInfo(key, tuple(members), backend not in _WITHOUT_TAGS, {})
@@ -55,7 +55,7 @@ class Groups:
             recorder.stop(error)
             return original()
         if self.rank in members:
-            recorder.groups[name] = info
+            recorder.name_group(name, info)
             return recorder.around(info, Description("new_group"), BLOCKS, original)
         return recorder.around(info, Description("skip_group"), 0, original)
 
@@ -64,7 +64,7 @@ class Groups:
         if isinstance(group, dist.ProcessGroup) and self._recorder.is_on:
             try:
                 members, backend = dist.get_process_group_ranks(group), dist.get_backend_config(group)
-                self._recorder.groups[group.group_name] = self._register(
+                self._recorder.by_name[group.group_name] = self._register(
                     group.group_name, members, backend, ""
                 )
             except Exception as error:
@@ -72,7 +72,7 @@ class Groups:
         return group
 
     def _info(self, group: Any) -> GroupInfo | None:
-        return self._recorder.groups.get(
+        return self._recorder.by_name.get(
             getattr(dist.group.WORLD if group is None else group, "group_name", "")
         )
 
@@ -80,14 +80,14 @@ class Groups:
         if (info := self._info(group)) is None:
             return original(group)
         recorder, everything = self._recorder, group is None or group is dist.group.WORLD
-        going = {name: known for name, known in recorder.groups.items() if everything or known is info}
+        going = {name: known for name, known in recorder.by_name.items() if everything or known is info}
         keys = tuple(part.key for known in going.values() for part in (known, *known.by_device.values()))
         result = recorder.around(info, Description("destroy", keys=keys), BLOCKS, lambda: original(group))
         with recorder.lock:
             for name in going:
-                recorder.groups.pop(name, None)
-            for key in list(recorder.journal.groups) if everything else keys:
-                recorder.journal.groups.pop(key, None)
+                recorder.name_group(name, None)
+            for key in list(recorder.groups) if everything else keys:
+                recorder.groups.pop(key, None)
         return result
 
     def monitored_barrier(
@@ -99,7 +99,7 @@ class Groups:
 
     def batch(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         thread = current.state
-        thread.batch = self._recorder.journal.serial
+        thread.batch = self._recorder.serial
         try:
             return original(*arguments, **named)
         finally:

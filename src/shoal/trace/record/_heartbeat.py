@@ -47,7 +47,7 @@ class Heartbeat:
         self._written_at = 0.0
         self._lock = threading.Lock()
         self._has_ended = False
-        self._alarm = GilAlarm(f"{recorder.journal.stem}.stacks")
+        self._alarm = GilAlarm(f"{recorder.stem}.stacks")
         # Made now, since a full disk would have no room for the news that tracing has stopped.
         self._write({})
         start_thread(self._beat)
@@ -56,7 +56,7 @@ class Heartbeat:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def _write(self, status: dict[str, Any]) -> None:
-        journal = self._recorder.journal
+        journal = self._recorder
         journal.publish()
         with open(draft := f"{journal.stem}.status.tmp", "w") as file:
             json.dump(status | {"time_ns": time.time_ns()}, file)
@@ -66,7 +66,7 @@ class Heartbeat:
     def _say_stopped(self) -> None:
         """In place, which takes no room."""
         self._alarm.turn_off()
-        with suppress(OSError), open(f"{self._recorder.journal.stem}.status", "r+") as file:
+        with suppress(OSError), open(f"{self._recorder.stem}.status", "r+") as file:
             file.write('{"stopped": true}')
             file.truncate()
 
@@ -77,7 +77,7 @@ class Heartbeat:
                 if self._has_ended:
                     return
                 try:
-                    before, seen = seen, (self._recorder.journal.serial, main.last)
+                    before, seen = seen, (self._recorder.serial, main.last)
                     status = (
                         {"events": seen[0], "threads": self._stacks.look()} if before[1] == seen[1] else {}
                     )

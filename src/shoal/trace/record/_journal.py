@@ -1,9 +1,7 @@
-"""Writes one process's events. They go into a mapped file, so the kernel keeps them through a SIGKILL."""
+"""One process's files. The events go into a mapped one, so the kernel keeps them through a SIGKILL."""
 
 import json
-import mmap
 import os
-import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,41 +9,31 @@ from typing import Any
 
 import psutil
 
+from shoal import _core
 from shoal.trace import _format
-from shoal.trace._format import EVENT
+from shoal.trace._format import EVENT_BYTES, EVENTS_PER_GROWTH
 
-_SIZE = EVENT.size
-_GROWTH = _format.EVENTS_PER_GROWTH * _SIZE
-_MOST_CHANNELS = 20_000
-_END = struct.Struct("<q")
-_STATE = struct.Struct("<I")
-_MATCH = struct.Struct("<qq")
+_MOST_IDLE_CHANNELS = 20_000
 _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
 def _is_shared(path: Path) -> bool:
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
-    ]
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     return (
         not mounts
         or max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype not in _LOCAL_DISKS
     )
 
 
-class Journal:
-    """Used under the recorder's lock. An event's `serial` counts from the process's first."""
+class Journal(_core.EventLog):
+    """Used by one thread at a time. An event's `serial` counts from the process's first."""
 
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:
+        super().__init__()
         self.stem, self._header = stem, header
-        self.serial = 0  # of the next event
-        self.counters: dict[str, int] = {}  # the next position, by channel
-        self.known: dict[object, Any] = {}  # what this segment has defined
         self.groups: dict[str, dict[str, Any]] = {}
-        self._is_shared = _is_shared(stem)
+        self._is_shared: bool | None = None
         self._segment, self._text_bytes = -1, 0
-        self._current: tuple[int, mmap.mmap] | None = None  # its first serial, and its records
-        self._previous: tuple[int, mmap.mmap] | None = None
         self._files: list[int] = []
         self._begin_segment()
 
@@ -63,19 +51,32 @@ class Journal:
                 os.open(self._path(self._segment, kind), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
             )
         # Tags that count up would otherwise grow this for ever.
-        for channel in [channel for channel in self.counters if "#" in channel][:-_MOST_CHANNELS]:
+        in_use = {kind[1] for kind in self.known.values()}
+        idle = [channel for channel in self.counters if "#" in channel and channel not in in_use]
+        for channel in idle[:-_MOST_IDLE_CHANNELS]:
             del self.counters[channel]
         self.known.clear()
-        self._calls = 0
+        self._calls, self._first_serial = 0, self.serial
         self._write_line(self._header | {"first_serial": self.serial, "counters": self.counters})
         for group in self.groups.values():
             self._write_line(group)
         self._text_bytes = 0
-        # Reserved beforehand: writing to a mapped hole on a full disk would kill the process.
-        os.posix_fallocate(self._files[1], 0, _GROWTH)
-        self._records = mmap.mmap(self._files[1], _GROWTH)
-        self._room, self._offset = _GROWTH, 0
-        self._previous, self._current = self._current, (self.serial, self._records)
+        self.map(self._files[1], max(_format.SEGMENT_BYTES // EVENT_BYTES, EVENTS_PER_GROWTH))
+        self._grow()
+
+    def _grow(self) -> None:
+        """Reserved beforehand: writing to a mapped hole on a full disk would kill the process."""
+        used = (self.serial - self._first_serial) * EVENT_BYTES
+        os.posix_fallocate(self._files[1], used, EVENTS_PER_GROWTH * EVENT_BYTES)
+        self.room = self.serial + EVENTS_PER_GROWTH
+
+    def make_room(self) -> None:
+        if self._text_bytes > _format.SEGMENT_BYTES:
+            self.room = self.serial
+        if self.serial < self.room:
+            return
+        needed = (self.serial - self._first_serial + EVENTS_PER_GROWTH) * EVENT_BYTES
+        self._begin_segment() if max(needed, self._text_bytes) > _format.SEGMENT_BYTES else self._grow()
 
     def _write_line(self, content: dict[str, Any]) -> None:
         line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
@@ -92,44 +93,14 @@ class Journal:
         self._calls += 1
         return self._calls
 
-    def append(self, call: int, start: int, position: int, ref: int, state: int) -> int:
-        EVENT.pack_into(self._records, self._offset, start, 0, position, ref, state, call)
-        self._offset += _SIZE
-        self.serial += 1
-        if self._offset == self._room or self._text_bytes > _format.SEGMENT_BYTES:
-            self._make_room()
-        return self.serial - 1
-
-    def _make_room(self) -> None:
-        if max(self._room + _GROWTH, self._text_bytes) > _format.SEGMENT_BYTES:
-            return self._begin_segment()
-        os.posix_fallocate(self._files[1], self._room, _GROWTH)
-        self._room += _GROWTH
-        return self._records.resize(self._room)
-
-    def _place(self, serial: int) -> tuple[mmap.mmap | bytearray, int]:
-        """An event that is too old to change gets a scratch record."""
-        for segment in (self._current, self._previous):
-            if segment and serial >= segment[0]:
-                return segment[1], (serial - segment[0]) * _SIZE
-        return bytearray(_SIZE), 0
-
-    def update(self, serial: int, end: int, state: int) -> None:
-        offset = self._offset - (self.serial - serial) * _SIZE
-        records, offset = (self._records, offset) if offset >= 0 else self._place(serial)
-        _END.pack_into(records, offset + 8, end)
-        _STATE.pack_into(records, offset + 32, state)
-
-    def set_match(self, serial: int, position: int, sender: int) -> None:
-        records, offset = self._place(serial)
-        _MATCH.pack_into(records, offset + 16, position, sender)
-
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())
 
     def publish(self) -> None:
         """Other hosts see a shared disk's mapped pages only once they are written back."""
+        if self._is_shared is None:
+            self._is_shared = _is_shared(self.stem.resolve())
         for file in list(self._files) if self._is_shared else ():
             with suppress(OSError):
                 os.fdatasync(file)

@@ -1,21 +1,30 @@
-"""Turns calls into events. Whatever goes wrong in here stops the tracing, and never reaches the job."""
+"""Turns calls into events. Whatever goes wrong in here stops the tracing, and never reaches the job.
+
+`record(thread, values, caller)` is the native part. `values` start with a function, which gets the calling frame
+and the other values when such a call is first seen, and says what it means.
+"""
 
 import dis
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from time import time_ns
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
+
+from shoal._core import Issued
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, HAS_TIMEOUT, channel_of
 from shoal.trace._frames import is_library
 from shoal.trace.record._journal import Journal, warn_of_failure
 from shoal.trace.record._threads import ThreadState, current
 
 
-class GroupInfo(NamedTuple):
+@dataclass(eq=False)
+class GroupInfo:
     key: str
     members: tuple[int, ...]
     has_tags: bool
@@ -24,7 +33,7 @@ class GroupInfo(NamedTuple):
 
 
 class Description(NamedTuple):
-    """Hashable, so that calls of one kind are written out once. Ranks count within the group."""
+    """Ranks count within the group."""
 
     operation: str
     dtype: Any = None
@@ -37,25 +46,34 @@ class Description(NamedTuple):
     keys: tuple[str, ...] = ()
 
 
-class Issued:
-    """A call that has been recorded, and may be waited for."""
-
-    __slots__ = ("channel", "description", "group", "position", "serial", "state")
-    channel: str
-    description: Description
+@dataclass(slots=True, eq=False)
+class Meaning:
     group: GroupInfo
-    position: int
-    serial: int
+    description: Description
+    state: int = 0
+    role: str = ""  # "native" for a call from C++, whose wait cannot be seen
+    device: Any = None  # whose backend can be called directly
+
+
+class Kind(NamedTuple):
+    call: int
+    channel: str | None
     state: int
+    meaning: Meaning
+    kept: object = None  # what the fingerprint knows by its address, which must not be used again
 
 
 class _Watcher(weakref.ref[object]):
-    __slots__ = ("key",)
+    __slots__ = ("issued", "key")
+    issued: Issued
     key: int
 
 
 NO_GROUP = GroupInfo("", (), False, {})
-_AFTER = Description("after")
+_AFTER = Meaning(NO_GROUP, Description("after"), DONE)
+_NOT_RECORDED = Kind(0, None, 0, _AFTER)
+_TENSOR_FIELDS = ("dtype", "shape", "device", "requires_grad")
+_OPTION_FIELDS = ("asyncOp", "reduceOp", "rootRank", "device")
 
 
 def _keeps_the_result(frame: FrameType) -> bool:
@@ -63,18 +81,16 @@ def _keeps_the_result(frame: FrameType) -> bool:
     return next((step.opname for step in following), "POP_TOP") != "POP_TOP"
 
 
-def _definition(
-    group: GroupInfo, description: Description, thread: ThreadState, frame: FrameType | None, role: str
-) -> dict[str, Any]:
-    peer = description.peer
+def _definition(meaning: Meaning, thread: ThreadState, frame: FrameType | None) -> dict[str, Any]:
+    group, description, peer = meaning.group, meaning.description, meaning.description.peer
     fields = description._asdict() | {
         "group": group.key,
         "dtype": str(description.dtype or "").removeprefix("torch."),
-        "tag": description.tag if group.has_tags else 0,
+        "tag": int(description.tag) if group.has_tags else 0,
         "site": frame and (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name),
         "thread": thread.number,
         "thread_name": thread.number and thread.name,
-        "role": role,
+        "role": meaning.role,
         "uses_sender": peer == ANY_SOURCE and frame and _keeps_the_result(frame),
     }
     fields = {name: value for name, value in fields.items() if value and name != "peer"}
@@ -83,129 +99,117 @@ def _definition(
     return fields
 
 
-class Recorder:
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+def _as_given(_: object, meaning: Meaning) -> Meaning:
+    return meaning
+
+
+def _plain(_: object, group: GroupInfo, description: Description, state: int) -> Meaning:
+    return Meaning(group, description, state)
+
+
+def _wait(_: object, meaning: Meaning, has_timeout: bool) -> Meaning:
+    return replace(meaning, state=BLOCKS | HAS_TIMEOUT * has_timeout, role="wait")
+
+
+class Recorder(Journal):
+    is_library = staticmethod(is_library)
+
+    def __init__(self, stem: Path, header: dict[str, Any]) -> None:
+        super().__init__(stem, header)
         self.is_on = True
         self.lock = threading.RLock()
-        self.groups: dict[str, GroupInfo] = {}  # by torch's name
-        self.works: dict[int, Issued] = {}  # by the id of their Work
-        self._watchers: dict[int, _Watcher] = {}
-        self._libraries: dict[str, bool] = {}  # by file
+        self.by_name: dict[str, GroupInfo] = {}  # torch's
+        self.works: dict[int, _Watcher] = {}  # by the id of their Work
 
     def stop(self, error: BaseException) -> None:
         if self.is_on:
             self.is_on = False
             warn_of_failure(error)
 
-    def _define(
-        self,
-        group: GroupInfo,
-        description: Description,
-        thread: ThreadState,
-        frame: FrameType | None,
-        role: str,
-    ) -> tuple[int, str, object]:
-        fields = _definition(group, description, thread, frame, role)
-        channel = channel_of(description.operation, group.key, fields.get("peer", 0), fields.get("tag", 0))
-        if role == "wait" or (fields.get("peer") == ANY_SOURCE and description.operation == "recv"):
-            channel = ""
-        # The code is kept so that its id stays its own.
-        return self.journal.define(fields), channel, frame and frame.f_code
+    @staticmethod
+    def fields_of(kind: type) -> tuple[str, ...] | None:
+        if issubclass(kind, torch.Tensor):
+            return _TENSOR_FIELDS
+        return (
+            tuple(name for name in _OPTION_FIELDS if hasattr(kind, name))
+            if kind.__name__.endswith("Options")
+            else None
+        )
 
-    def issue(
+    def tell_news(self, thread: ThreadState) -> None:
+        news, thread.news = thread.news, {}
+        for serial in news.values():
+            self.record(thread, (_as_given, _AFTER), None, -1, serial)
+
+    def prepare(
         self,
+        key: int,
         thread: ThreadState,
-        group: GroupInfo,
-        description: Description,
-        state: int,
-        frame: Any,
-        role: str = "",
-        earlier: tuple[int, int] = (-1, -1),
-    ) -> Issued:
-        """`role` is "native" for a call from C++, whose wait cannot be seen. `earlier` is the position and
-        serial of the event that this one refers to. The user's frame is looked for from `frame` outwards."""
-        if thread.news:
-            news, thread.news = thread.news, {}
-            for serial in news.values():
-                self.issue(thread, NO_GROUP, _AFTER, DONE, None, "", (-1, serial))
-        if thread.is_stand_in and frame:
-            frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        libraries, journal, (position, ref) = self._libraries, self.journal, earlier
-        while frame is not None:
-            if (skipped := libraries.get(file := (code := frame.f_code).co_filename)) is None:
-                skipped = libraries[file] = is_library(file)
-            if not skipped:
-                break
-            frame = frame.f_back
-        key = group.key, description, thread.number, role, frame and id(code), frame and frame.f_lasti
+        values: tuple[Any, ...],
+        caller: FrameType | None,
+        frame: FrameType | None,
+    ) -> None:
         with self.lock:
-            if (kind := journal.known.get(key)) is None:
-                kind = journal.known[key] = self._define(group, description, thread, frame, role)
-            call, channel, _ = kind
-            if channel:
-                position, ref = (
-                    journal.counters.pop(channel, 0),
-                    thread.batch,
-                )  # Popping keeps them in order of use.
-                journal.counters[channel] = position + 1
-            issued = Issued()
-            thread.last = issued.serial = journal.append(call, time_ns(), position, ref, state)
-        issued.group, issued.description, issued.channel = group, description, channel
-        issued.position, issued.state = position, state
-        return issued
+            self.make_room()
+            if key in self.known:
+                return
+            if (meaning := values[0](caller, *values[1:])) is None:
+                self.known[key] = _NOT_RECORDED
+                return
+            fields, operation = _definition(meaning, thread, frame), meaning.description.operation
+            peer = fields.get("peer", 0)
+            has_position = meaning.role != "wait" and not (peer == ANY_SOURCE and operation == "recv")
+            channel = channel_of(operation, meaning.group.key, peer, fields.get("tag", 0)) * has_position
+            kept = (
+                caller and caller.f_code,
+                frame and frame.f_code,
+                [one for one in values if type(one) in (Meaning, GroupInfo)],
+            )
+            self.known[key] = Kind(self.define(fields), channel or None, meaning.state, meaning, kept)
+
+    def name_group(self, name: str, info: GroupInfo | None) -> None:
+        with self.lock:
+            self.by_name.pop(name, None)
+            self.by_name |= {name: info} if info else {}
+            self.known.clear()
 
     def mark(self, issued: Issued, state: int) -> None:
         issued.state |= state
-        with self.lock:
-            self.journal.update(issued.serial, 0, issued.state)
+        self.update(issued.serial, issued.state, False)
 
-    def end(self, issued: Issued, state: int, source: int | None = None) -> None:
+    def end(self, issued: Issued, state: int) -> None:
+        issued.state = state = (
+            issued.state & ~FAILED | state
+        )  # A wait that timed out may be followed by one that works.
+        self.update(issued.serial, state, True)
+
+    def set_source(self, issued: Issued, source: int) -> None:
+        group, description = issued.kind.meaning.group, issued.kind.meaning.description
+        channel = channel_of("recv", group.key, sender := group.members[source], description.tag)
         with self.lock:
-            if source is not None and not issued.state & DONE:
-                sender, counters = issued.group.members[source], self.journal.counters
-                channel = channel_of("recv", issued.group.key, sender, issued.description.tag)
-                counters[channel] = counters.get(channel, 0) + 1
-                self.journal.set_match(issued.serial, counters[channel] - 1, sender)
-            issued.state = (
-                issued.state & ~FAILED | state
-            )  # A wait that timed out may be followed by one that works.
-            self.journal.update(issued.serial, time_ns(), issued.state)
+            self.counters[channel] = self.counters.get(channel, 0) + 1
+            self.set_match(issued.serial, self.counters[channel] - 1, sender)
 
     def withdraw(self, issued: Issued) -> None:
         """The backend refused the call, so it took no position."""
         with self.lock:
-            if self.journal.counters.get(issued.channel) == issued.position + 1:
-                self.journal.counters[issued.channel] = issued.position
-            self.journal.update(issued.serial, time_ns(), DONE | FAILED)
+            if self.counters.get(issued.kind.channel) == issued.position + 1:
+                self.counters[issued.kind.channel] = issued.position
+        self.update(issued.serial, DONE | FAILED, True)
 
     def _forget(self, watcher: _Watcher) -> None:
         self.works.pop(watcher.key, None)
-        self._watchers.pop(watcher.key, None)
 
     def remember(self, work: object, issued: Issued) -> None:
-        watcher = _Watcher(work, self._forget)
-        watcher.key = key = id(work)
-        self.works[key], self._watchers[key] = issued, watcher
+        self.works[id(work)] = watcher = _Watcher(work, self._forget)
+        watcher.key, watcher.issued = id(work), issued
 
-    def begin_wait(
-        self, thread: ThreadState, issued: Issued, frame: FrameType, at_once: bool, has_timeout: bool
-    ) -> Issued:
-        """A wait that follows its call `at_once` needs no event of its own."""
-        state = BLOCKS | HAS_TIMEOUT * has_timeout
-        if not at_once or thread.last != issued.serial:
-            return self.issue(
-                thread,
-                issued.group,
-                issued.description,
-                state,
-                frame,
-                "wait",
-                (issued.position, issued.serial),
-            )
-        if issued.state != state:
-            self.mark(issued, state)
-        return issued
+    def record_wait(
+        self, thread: ThreadState, issued: Issued, caller: FrameType | None, has_timeout: bool
+    ) -> Issued | None:
+        return self.record(
+            thread, (_wait, issued.kind.meaning, has_timeout), caller, issued.position, issued.serial
+        )
 
     def around(self, group: GroupInfo, description: Description, state: int, call: Callable[[], Any]) -> Any:
         """Records a call, and nothing that happens inside it."""
@@ -213,7 +217,7 @@ class Recorder:
         if thread.inside or not self.is_on:
             return call()
         try:
-            issued = self.issue(thread, group, description, state, sys._getframe(1))
+            issued = self.record(thread, (_plain, group, description, state), sys._getframe(1))
         except Exception as error:
             self.stop(error)
         thread.inside, outcome = True, FAILED

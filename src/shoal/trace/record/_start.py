@@ -16,7 +16,7 @@ from shoal.trace.record._calls import shortcut_observer, trace_classes, trace_fu
 from shoal.trace.record._dispatcher import trace_dispatcher
 from shoal.trace.record._groups import Groups, arguments_of, trace_store
 from shoal.trace.record._heartbeat import Heartbeat
-from shoal.trace.record._journal import Journal, warn_of_failure
+from shoal.trace.record._journal import warn_of_failure
 from shoal.trace.record._recorder import Recorder
 from shoal.trace.record._threads import follow_threads
 
@@ -40,11 +40,8 @@ def _header(rank: int, size: int) -> dict[str, Any]:
 
 def _start(folder: str, rank: int, size: int) -> Groups:
     Path(folder).mkdir(parents=True, exist_ok=True)
-    recorder = Recorder(
-        Journal(
-            Path(folder, f"rank{rank}-{socket.gethostname()}-{os.getpid()}").absolute(), _header(rank, size)
-        )
-    )
+    stem = Path(folder, f"rank{rank}-{socket.gethostname()}-{os.getpid()}").absolute()
+    recorder = Recorder(stem, _header(rank, size))
     # A forked child shares the mapped file.
     os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
     groups = Groups(recorder, rank)

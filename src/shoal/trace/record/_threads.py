@@ -7,9 +7,11 @@ all it knows of had come, and one that gets the signal takes that mark over.
 import functools
 import itertools
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from types import FrameType
 from typing import Any
 
 Mark = dict[int, int]  # the serial of the latest event, by thread
@@ -58,6 +60,10 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def _leave_mark(carrier: Any) -> None:
