@@ -78,9 +78,8 @@ def write_job(folder: Path, size: int, culprit: int) -> None:
 
 def analyse(folder: Path, culprit: int) -> tuple[float, int]:
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [*SHOAL, "diagnose", folder, "--json", folder / "found.json"], stdout=subprocess.DEVNULL
-    )
+    command = [*SHOAL, "diagnose", folder, "--stall-after", "0.1", "--json", folder / "found.json"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     usage = os.wait4(process.pid, 0)[2]
     seconds = time.perf_counter() - start
     if json.loads((folder / "found.json").read_text())["culprit_ranks"] != [culprit]:

@@ -133,5 +133,9 @@ def watch(
             watcher.look_back(code, backend)
         if code is None or (kill and _is_a_hang(watcher.found) and not job.was_interrupted):
             job.kill()
+            if code is None and (found := watcher.found):  # A launcher's last words bury the report.
+                say(
+                    [f"shoal: ended the job, as reported above: {found.verdict}: {found.summary}"], sys.stderr
+                )
             code = FINDING
     raise typer.Exit(code)
