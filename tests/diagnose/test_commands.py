@@ -82,6 +82,20 @@ def test_ranks_that_torch_spawns_are_watched_with_their_exceptions(tmp_path):
     assert "raised ZeroDivisionError" in found["summary"]
 
 
+def test_watch_follows_a_command_from_run_to_run(tmp_path):
+    code = f"""
+        import torch, torch.distributed as dist
+        def main(rank, run):
+            dist.init_process_group("gloo", f"file://{tmp_path}/store{{run}}", rank=rank, world_size=2)
+            dist.recv(torch.ones(1), 1 - rank) if run else dist.barrier()
+        for run in range(2):
+            torch.multiprocessing.start_processes(main, (run,), nprocs=2, start_method="fork")
+    """
+    result, found = watch(tmp_path, code, "--kill", launcher=[sys.executable])
+    assert (result.returncode, found["verdict"]) == (3, "deadlock")
+    assert found["notes"] == ["the command made several runs, and this is the last"]
+
+
 @pytest.mark.parametrize(("ending", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
 def test_any_commands_output_and_code_pass_through(ending, code):
     result = shoal("watch", "--kill", "--", *python(f"import os, sys; print('--kill', flush=True); {ending}"))

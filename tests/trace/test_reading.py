@@ -50,6 +50,15 @@ def test_mixed_runs_are_refused(other, tmp_path):
     assert "several runs" in refusal("diagnose", tmp_path)
 
 
+def test_the_processes_that_ranks_start_are_left_out_unless_they_are_ranks(tmp_path):
+    for number in range(2):
+        Written(tmp_path, number, 2, parent=1000 * number).finish()
+        Written(tmp_path, number, 2, pid=2000 + number, parent=1000 + number).finish()
+    trace = open_trace([tmp_path])
+    assert [rank.pid for rank in trace.ranks.values()] == [1000, 1001]
+    assert "started by ranks" in trace.notes[0]
+
+
 def test_of_a_restarted_job_the_last_try_counts(tmp_path):
     trace = open_trace([stalled_job(stalled_job(tmp_path), pid=7, restart=1)])
     assert {rank.pid for rank in trace.ranks.values()} == {7}

@@ -126,7 +126,7 @@ def watch(
         _prepare(folder)
         files.check(map(Path, (word for word in command if len(word) < 255)))
         job = Job(command, folder)
-        watcher = _Watcher(job, Follower(folder, stall_after), files)
+        watcher = _Watcher(job, Follower(folder, stall_after, allows_a_series=True), files)
         while (code := job.wait(POLL_SECONDS)) is None and not (kill and watcher.found):
             watcher.look()
         if code is not None:

@@ -28,8 +28,10 @@ def is_running(trace: Trace) -> bool:
 
 
 class Follower:
-    def __init__(self, folder: Path, stall_after: float) -> None:
-        self._folder, self._stall_after, self._reader = folder, stall_after, Reader(only_latest=True)
+    def __init__(self, folder: Path, stall_after: float, allows_a_series: bool = False) -> None:
+        """A series is what one command leaves that makes run after run."""
+        self._folder, self._stall_after, self._allows_a_series = folder, stall_after, allows_a_series
+        self._reader = Reader(only_latest=True, allows_a_series=allows_a_series)
         self._not_before = self._not_after = 0.0
         self._suspected: object = None
         self._reported: object = None
@@ -39,7 +41,7 @@ class Follower:
         return self._folder.is_dir() and any(map(SEGMENT.fullmatch, os.listdir(self._folder)))
 
     def read(self) -> Trace:
-        self.trace = open_trace([self._folder])
+        self.trace = open_trace([self._folder], Reader(allows_a_series=self._allows_a_series))
         return self.trace
 
     def _someone_has_stopped(self) -> bool:

@@ -19,7 +19,7 @@ from shoal.ops import DTYPES, OPERATIONS
 from shoal.trace._format import BLOCKS, DONE
 from shoal.trace._frames import users_frame
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Trace
-from shoal.trace._read import MOST_RANKS
+from shoal.trace._runs import MOST_RANKS
 from shoal.units import MIB
 
 MOST_BYTES = 256 * MIB

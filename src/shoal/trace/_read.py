@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 import psutil
-from pydantic import BaseModel, Field
 
 from shoal.errors import UsageError
 from shoal.files import read_bytes
 from shoal.names import quoted
 from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
+from shoal.trace._runs import MOST_RANKS, Header, Process, is_one_run, last_of_a_series, without_helpers
 from shoal.units import MIB, format_ranks
 
 MOST_BYTES = 64 * MIB
-MOST_RANKS = 1 << 20
 SEGMENT = re.compile(r"(rank\d+-.+-\d+)\.(\d{1,9})\.calls")
 TRACE_FILE = re.compile(r"rank(\d{1,7})-(.+)-(\d{1,9})\.(\d+\.calls|\d+\.events|status|stacks|exit)")
 
@@ -30,19 +29,7 @@ class NothingToRead(UsageError):
     pass
 
 
-class _Header(BaseModel):
-    rank: int = Field(ge=0, lt=MOST_RANKS)
-    size: int = Field(gt=0, le=MOST_RANKS)
-    host: str
-    pid: int = Field(gt=0, lt=1 << 31)
-    started_ns: int
-    run: str
-    restart: int
-    first_serial: int
-    counters: dict[str, int]
-
-
-def _header(line: bytes, path: Path) -> _Header:
+def _header(line: bytes, path: Path) -> Header:
     content = json.loads(line)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError("no header")
@@ -51,7 +38,7 @@ def _header(line: bytes, path: Path) -> _Header:
         raise UsageError(
             f"{path}: its format version is {version}, and this Shoal reads {VERSION}; upgrade Shoal"
         )
-    return _Header(**content)
+    return Header(**content)
 
 
 def _optional(path: str) -> bytes:
@@ -99,7 +86,7 @@ def _add_ranks_that_never_began(trace: Trace, paths: Sequence[Path], restart: in
             trace.ranks[number] = rank
 
 
-def _has_ended(header: _Header) -> bool:
+def _has_ended(header: Header) -> bool:
     try:
         process = psutil.Process(header.pid)
         return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > header.started_ns / 1e9 + 5
@@ -131,7 +118,8 @@ def _number_receives_by_issue(rank: RankTrace) -> None:
 class Reader:
     """Keeps what it has parsed, since ranks write the same lines, and a live job is read again and again."""
 
-    def __init__(self, only_latest: bool = False) -> None:
+    def __init__(self, only_latest: bool = False, allows_a_series: bool = False) -> None:
+        self._allows_a_series = allows_a_series
         self._segments = 2 if only_latest else 0
         self._parsed: dict[bytes, Call | Group] = {}
 
@@ -149,7 +137,7 @@ class Reader:
             self._parsed[line] = entry
         return entry
 
-    def _segment(self, path: Path, groups: dict[str, Group]) -> tuple[_Header, list[Call], Any, bool]:
+    def _segment(self, path: Path, groups: dict[str, Group]) -> tuple[Header, list[Call], Any, bool]:
         # The events first: a call is written before its first event.
         content = _optional(str(path.with_suffix(".events")))
         first, *lines, _ = read_bytes(path, MOST_BYTES).split(b"\n")
@@ -173,7 +161,7 @@ class Reader:
         events = events[: unusable[0] if len(unusable) else len(events)].copy()
         return header, calls, events, bool(is_whole)
 
-    def _process(self, paths: Sequence[Path], groups: dict[str, Group]) -> tuple[_Header, RankTrace, bool]:
+    def _process(self, paths: Sequence[Path], groups: dict[str, Group]) -> Process:
         calls: list[Call] = []
         parts: list[Any] = []
         first, is_whole = None, True
@@ -198,9 +186,9 @@ class Reader:
         if any(call.is_any_source for call in calls):
             _number_receives_by_issue(rank)
         self._add_fate(rank, first, str(paths[0]).rsplit(".", 2)[0])
-        return first, rank, is_whole
+        return Process(first, rank, is_whole)
 
-    def _add_fate(self, rank: RankTrace, header: _Header, stem: str) -> None:
+    def _add_fate(self, rank: RankTrace, header: Header, stem: str) -> None:
         with suppress(ValueError, RecursionError):
             rank.status = Status.model_validate(json.loads(_optional(f"{stem}.status")))
         rank.exit_code, rank.exit_ns = _note(f"{stem}.exit", "code"), _note(f"{stem}.exit", "time_ns") or 0
@@ -228,16 +216,22 @@ class Reader:
                 unreadable.append(stem)
         if not processes:
             raise NothingToRead(f"{where}: no file there is a readable trace")
+        everyone = len(processes)
+        processes = without_helpers(processes)
+        if helpers := everyone - len(processes):
+            trace.notes.append(
+                f"{helpers} of the processes were started by ranks, and their groups are not judged"
+            )
+        if self._allows_a_series and len(last := last_of_a_series(processes)) < len(processes):
+            processes = last
+            trace.notes.append("the command made several runs, and this is the last")
         latest = max(header.restart for header, _, _ in processes)
         processes = [process for process in processes if process[0].restart == latest]
         trace.ranks = {
             rank.rank: rank for _, rank, _ in sorted(processes, key=lambda process: process[0].rank)
         }
         trace.size = max(max(header.size, header.rank + 1) for header, _, _ in processes)
-        if (
-            len(trace.ranks) < len(processes)
-            or len({(header.run, header.size) for header, _, _ in processes}) > 1
-        ):
+        if not is_one_run(processes):
             raise UsageError(
                 f"{where}: it holds the traces of several runs; give each run a folder of its own"
             )
