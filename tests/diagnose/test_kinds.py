@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import suppress
 from datetime import timedelta
 
@@ -17,11 +17,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from shoal.diagnose import _verdict
 from shoal.trace._open import open_trace
 from shoal.trace.record import _heartbeat
 from support.hangs import job, lines_of, watched
+from support.ranks import FORK
 
 both = pytest.mark.parametrize("backend", ["gloo", "shoal"])
 
@@ -151,6 +154,41 @@ def test_a_deadlock_is_found_after_its_timeout_has_ended_the_job(backend, tmp_pa
             dist.destroy_process_group()
 
     assert watched(job(body, backend), 2, tmp_path, live=False).verdict == "deadlock"
+
+
+def skips_a_step_with_a_hook(rank):
+    model, group = DistributedDataParallel(torch.nn.Linear(4, 4)), dist.new_group()
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    for step in range(4):
+        loss = model(one(4)).sum()
+        if (rank, step) == (1, 3):
+            dist.barrier(group)
+        loss.backward()
+
+
+def waits_while_a_callback_runs(rank):
+    group = dist.new_group()
+    time.sleep(0.3 * (rank == 1))
+    future = dist.all_reduce(one(), async_op=True).get_future().then(lambda done: done.wait())
+    if rank == 1:
+        dist.barrier(group)
+    dist.recv(one(), 1)
+    return future
+
+
+def leaves_a_pipeline_early(rank):
+    if rank == 1:
+        dist.barrier()
+    (dist.recv if rank else dist.send)(one(), 1)
+
+
+@both
+@pytest.mark.parametrize(
+    "body", [skips_a_step_with_a_hook, waits_while_a_callback_runs, leaves_a_pipeline_early]
+)
+def test_a_deadlock_is_blamed_on_the_rank_at_another_line(body, backend, tmp_path):
+    found = watched(job(body, backend), 3, tmp_path, stall_after=1000, timeout=30)
+    assert (found.verdict, found.culprit_ranks) == ("deadlock", [1])
 
 
 # ---- Mismatches
@@ -428,6 +466,115 @@ def starts_again(rank):
 def test_a_correct_program_has_no_finding(body, tmp_path):
     found = watched(job(lambda rank: (body(rank), dist.barrier())), 3, tmp_path)
     assert found.verdict == "ok", (tmp_path / "log").read_text()
+
+
+def compresses_in_callbacks(rank):
+    model = DistributedDataParallel(torch.nn.Linear(32, 32))
+    model.register_comm_hook(
+        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook
+    )
+    for step in range(6):
+        time.sleep(0.05 * ((step + rank) % 3))
+        model(one(32)).sum().backward()
+    return model
+
+
+def a_callback_makes_the_missing_call_late(rank):
+    time.sleep(0.3 * rank)
+    future = dist.all_reduce(one(), async_op=True).get_future()
+    if rank == 0:
+        future = future.then(lambda _: (time.sleep(2.5), dist.send(one(), 1)))
+    dist.recv(one(), 1 - rank)
+    if rank == 1:
+        dist.send(one(), 0)
+    future.wait()
+
+
+@both
+@pytest.mark.parametrize("body", [compresses_in_callbacks, a_callback_makes_the_missing_call_late])
+def test_callbacks_may_communicate(body, backend, tmp_path):
+    found = watched(job(lambda rank: (body(rank), dist.barrier()), backend), 2, tmp_path)
+    assert found.verdict == "ok", (tmp_path / "log").read_text()
+
+
+def test_threads_are_ordered_also_where_nothing_had_to_wait(tmp_path):
+    def poll(is_over):
+        while not is_over():
+            time.sleep(0.01)
+
+    def late(value):
+        time.sleep(0.3)
+        return value
+
+    def after_a_barrier(signal):
+        in_a_thread(lambda: (dist.barrier(), signal()))
+
+    def body(rank):
+        pool, event, news = ThreadPoolExecutor(2), threading.Event(), []
+        semaphore, condition = threading.BoundedSemaphore(), threading.Condition()
+
+        def notify():
+            with condition:
+                news.append(True)
+                condition.notify_all()
+
+        def wait_for_news():
+            with late(condition):
+                condition.wait_for(lambda: news)
+
+        semaphore.acquire()
+        for hand_over in (
+            lambda: poll(pool.submit(dist.barrier).done),
+            lambda: pool.submit(lambda: (dist.barrier(), 1 / 0)).exception(),
+            lambda: wait([late(pool.submit(dist.barrier))]),
+            lambda: wait([pool.submit(lambda: late(dist.barrier)()), pool.submit(time.sleep, 0.6)]),
+            lambda: list(as_completed([late(pool.submit(dist.barrier))])),
+            lambda: (thread := in_a_thread(dist.barrier), poll(lambda: not thread.is_alive())),
+            lambda: (after_a_barrier(event.set), poll(event.is_set)),
+            lambda: (after_a_barrier(semaphore.release), late(semaphore).__enter__()),
+            lambda: (after_a_barrier(notify), wait_for_news()),
+        ):
+            hand_over()
+            dist.all_reduce(one())
+
+    assert watched(job(body), 2, tmp_path).verdict == "ok", (tmp_path / "log").read_text()
+
+
+def test_a_store_of_the_programs_own_may_get_its_key_from_outside(tmp_path):
+    def body(rank):
+        if rank == 0:
+            setter = FORK.Process(target=lambda: (time.sleep(2.5), dist.FileStore(path).set("key", "")))
+            setter.start()
+            dist.FileStore(path).get("key")
+        dist.barrier()
+
+    path = str(tmp_path / "store")
+    assert watched(job(body), 2, tmp_path).verdict == "ok", (tmp_path / "log").read_text()
+
+
+def test_a_monitored_barrier_may_time_out_and_the_job_go_on(tmp_path):
+    def body(rank):
+        group = dist.new_group()
+        if rank == 0:
+            with suppress(RuntimeError):
+                dist.monitored_barrier(group, timedelta(seconds=2.5))
+        dist.barrier()
+
+    assert watched(job(body), 2, tmp_path).verdict == "ok", (tmp_path / "log").read_text()
+
+
+def test_ranks_that_start_again_with_other_numbers_are_not_taken_for_the_old_ones(tmp_path):
+    def body(rank):
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank:
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank - 1, world_size=2)
+            time.sleep(2 * (rank == 1))
+            dist.barrier()
+
+    found = watched(job(body), 3, tmp_path)
+    assert (found.verdict, "ranks 1, 2 ends early" in found.notes[0]) == ("ok", True)
+    assert "it was rank 2 of 3, and is now rank 1 of 2" in (tmp_path / "log").read_text()
 
 
 def test_a_thread_may_listen_for_longer_than_a_stall_takes(tmp_path):

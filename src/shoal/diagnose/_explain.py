@@ -1,6 +1,7 @@
 """Puts a cause, and those who suffer from it, into a finding."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from shoal.diagnose._finding import Fact, Finding, finding
 from shoal.diagnose._matching import Need
@@ -51,17 +52,23 @@ class Explainer:
             return Fact(ranks=[rank.rank], text="has no call on record")
         return Fact(ranks=[rank.rank], text=f"made {self.describe(call)} as its last call", site=call.site)
 
-    def deadlock(self, cycle: list[Thread]) -> Finding:
-        """If most ranks are at one place, the others are to blame."""
-        members, alike = set(cycle), defaultdict(list)
+    def _majority(self, cycle: set[Thread], place_of: Callable[[Call], object]) -> set[Thread]:
+        """The threads at the most common of the cycle's places. None if there is only one, or a tie."""
+        alike = defaultdict(list)
         for thread in self._waiting:
             assert thread.event
-            call = thread.event.call
-            alike[call.operation, call.group, call.site].append(thread)
+            alike[place_of(thread.event.call)].append(thread)
         *others, most = sorted(
-            (threads for threads in alike.values() if members.intersection(threads)), key=len
+            (threads for threads in alike.values() if cycle.intersection(threads)), key=len
         )
-        innocent = set(most) if others and len(most) > len(others[-1]) else set()
+        return set(most) if others and len(most) > len(others[-1]) else set()
+
+    def deadlock(self, cycle: list[Thread]) -> Finding:
+        """If most ranks are at one place, the others are to blame."""
+        members = set(cycle)
+        # One line can make different calls, as a pipeline's step does.
+        innocent = self._majority(members, lambda call: (call.operation, call.group, call.site))
+        innocent = innocent or self._majority(members, lambda call: call.site)
         operations = {thread.event.call.operation for thread in cycle if thread.event}
         if operations <= {"send", "recv"}:
             fix = "Give each send a receive with the same tag. Where both sides send, use batch_isend_irecv."

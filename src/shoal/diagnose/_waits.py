@@ -39,14 +39,18 @@ def is_on_a_stream(trace: Trace, event: Event) -> bool:
     return trace.from_dumps or rules_of(trace.groups[event.call.group].backend).queues_on_a_stream
 
 
-def _last_events(rank: RankTrace) -> dict[int, Event]:
-    """By thread. Tidying up after an error does not count."""
+def _last_events(rank: RankTrace, from_dumps: bool) -> dict[int, Event]:
+    """By thread. Tidying up after an error does not count, nor what callbacks do while the main one waits."""
     threads = np.array(
         [-1 if call.operation in _BOOKKEEPING else call.thread for call in rank.calls], np.int64
     )
     destroys = np.array([call.operation == "destroy" for call in rank.calls], bool)
     calls = rank.events["call"]
     of_events = np.where(destroys[calls] & (rank.events["state"] & DONE != 0), -1, threads[calls])
+    is_open = rank.events["state"] & (BLOCKS | DONE | FAILED) == BLOCKS
+    if not from_dumps and len(open_calls := np.flatnonzero(is_open & (of_events == 0))):
+        later = of_events[open_calls[-1] + 1 :]
+        later[later == 0] = -1
     lasts = {thread: np.flatnonzero(of_events == thread)[-1:] for thread in set(threads.tolist()) - {-1}}
     return {thread: rank.events_at(last)[0] for thread, last in lasts.items() if len(last)}
 
@@ -94,7 +98,7 @@ def _may_act(frames: list[Frame], has_communicated: bool) -> bool:
 
 
 def _threads_of(rank: RankTrace, trace: Trace, matching: Matching) -> Iterator[Thread]:
-    lasts, unmatched = _last_events(rank), matching.unmatched(rank)
+    lasts, unmatched = _last_events(rank, trace.from_dumps), matching.unmatched(rank)
     seen, ending = {status.number: status for status in rank.threads}, rank.status.ending
     for number in {0} | (set(seen) if rank.is_still else set(lasts)):
         status = seen.get(number) or ThreadStatus(

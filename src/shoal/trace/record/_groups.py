@@ -17,8 +17,8 @@ _WITHOUT_TAGS = ("nccl", "xccl")
 
 
 class Groups:
-    def __init__(self, recorder: Recorder, rank: int) -> None:
-        self._recorder, self.rank = recorder, rank
+    def __init__(self, recorder: Recorder, rank: int, size: int) -> None:
+        self._recorder, self._rank, self._size = recorder, rank, size
         self._made: Counter[str] = Counter()
 
     def _add(self, key: str, name: str, members: Sequence[int], backend: str, label: str) -> GroupInfo:
@@ -46,6 +46,14 @@ class Groups:
     def create(self, given: dict[str, Any], original: Callable[[], Any]) -> Any:
         recorder, name = self._recorder, str(given["group_name"])
         members = given["global_ranks_in_group"] or range(given["group_size"])
+        place = given["group_rank"], given["group_size"]
+        if not given["global_ranks_in_group"] and place != (self._rank, self._size):
+            # The trace knows a process by one rank, so its calls would be taken for another's.
+            recorder.stop(
+                ValueError(
+                    f"it was rank {self._rank} of {self._size}, and is now rank {place[0]} of {place[1]}"
+                )
+            )
         if not recorder.is_on:
             return original()
         try:
@@ -54,7 +62,7 @@ class Groups:
         except Exception as error:
             recorder.stop(error)
             return original()
-        if self.rank in members:
+        if self._rank in members:
             recorder.name_group(name, info)
             return recorder.around(info, Description("new_group"), BLOCKS, original)
         return recorder.around(info, Description("skip_group"), 0, original)
@@ -95,7 +103,8 @@ class Groups:
     ) -> Any:
         call = functools.partial(original, group, *arguments, **named)
         info = self._info(group)
-        return self._recorder.around(info, Description("monitored_barrier"), BLOCKS, call) if info else call()
+        state = BLOCKS | HAS_TIMEOUT * ((arguments[0] if arguments else named.get("timeout")) is not None)
+        return self._recorder.around(info, Description("monitored_barrier"), state, call) if info else call()
 
     def batch(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         thread = current.state
@@ -112,6 +121,24 @@ def arguments_of(
     return dict(inspect.signature(function).bind(*arguments, **named).arguments)
 
 
+def _address(store: Any) -> object:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return getattr(store, "port", None) or getattr(store, "path", None) or store
+
+
+def _is_the_jobs(store: Any) -> bool:
+    """Another store may well get its keys from a process that is no rank."""
+    try:
+        return _address(store) == _address(dist.distributed_c10d._get_default_store())
+    except Exception:
+        return False
+
+
+def _key(key: object) -> str:
+    return (key.decode(errors="replace") if isinstance(key, bytes) else str(key))[:200]
+
+
 def trace_store(recorder: Recorder) -> None:
     """A key is known without its prefix, which a store does not tell."""
 
@@ -119,10 +146,10 @@ def trace_store(recorder: Recorder) -> None:
         @functools.wraps(original)
         def method(store: Any, *arguments: Any, **named: Any) -> Any:
             keys = arguments[0] if arguments else ()
-            keys = tuple(str(key)[:200] for key in (keys if isinstance(keys, list | tuple) else [keys]))
-            state = (
-                BLOCKS | HAS_TIMEOUT * (len(arguments) + len(named) > 1) if operation == "store_get" else 0
-            )
+            keys = tuple(map(_key, keys if isinstance(keys, list | tuple) else [keys]))
+            state = 0
+            if operation == "store_get":
+                state = BLOCKS | HAS_TIMEOUT * (len(arguments) + len(named) > 1 or not _is_the_jobs(store))
             return recorder.around(
                 NO_GROUP,
                 Description(operation, keys=keys),

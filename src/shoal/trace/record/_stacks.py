@@ -1,6 +1,7 @@
 """Where this process's threads stand."""
 
 import faulthandler
+import os
 import signal
 import sys
 import threading
@@ -10,12 +11,13 @@ from types import FrameType
 from typing import Any
 
 from shoal import _core
-from shoal.trace._frames import Frame
+from shoal.trace._frames import Frame, users_frame
 from shoal.trace.record._threads import state_of
 
 MOST_FRAMES = 100
 _SECONDS_WITHOUT_THE_GIL = 3
 _NAME = "shoal-trace"
+_RECORDER = os.path.dirname(__file__) + os.sep
 
 
 def start_thread(target: Any) -> None:
@@ -76,6 +78,16 @@ def _cpu_ticks(thread: threading.Thread) -> str:
     return ""
 
 
+def _stand_ins_at_work(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
+    """A callback may yet make the call that is missing. One that is in a call counts as the main thread."""
+    stacks = {ident: _frames(frame) for ident, frame in frames.items()}
+    return [
+        {"number": -ident, "name": "a callback", "frames": stack}
+        for ident, stack in stacks.items()
+        if users_frame(stack) and not any(file.startswith(_RECORDER) for file, _, _ in stack)
+    ]
+
+
 class Stacks:
     def __init__(self) -> None:
         self._before: dict[int, object] = {}
@@ -85,8 +97,9 @@ class Stacks:
         frames, before, self._before = sys._current_frames(), self._before, {}
         described = []
         for thread in threading.enumerate():
-            state, frame = state_of(thread), frames.get(thread.ident or 0)
-            if frame is None or thread.name == _NAME or state.is_stand_in:
+            if (state := state_of(thread)).is_stand_in:
+                continue
+            if (frame := frames.pop(thread.ident or 0, None)) is None or thread.name == _NAME:
                 continue
             stack, ticks = _frames(frame), _cpu_ticks(thread)
             self._before[state.number] = ticks, stack, state.last
@@ -95,4 +108,4 @@ class Stacks:
                 {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
                 | _wait_for_a_thread(frame)
             )
-        return described
+        return described + _stand_ins_at_work(frames)

@@ -29,6 +29,7 @@ def _header(rank: int, size: int) -> dict[str, Any]:
         "size": size,
         "host": socket.gethostname(),
         "pid": os.getpid(),
+        "parent": os.getppid(),
         "started_ns": time.time_ns(),
     }
     run = {
@@ -44,7 +45,7 @@ def _start(folder: str, rank: int, size: int) -> Groups:
     recorder = Recorder(stem, _header(rank, size))
     # A forked child shares the mapped file.
     os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
-    groups = Groups(recorder, rank)
+    groups = Groups(recorder, rank, size)
     Heartbeat(recorder)
     follow_threads()
     trace_store(recorder)
@@ -77,6 +78,4 @@ def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **n
             warn_of_failure(error)
     if not (groups := _groups[0]):
         return create()
-    if not given["global_ranks_in_group"]:
-        groups.rank = given["group_rank"]
     return groups.create(given, create)

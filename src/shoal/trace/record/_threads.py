@@ -16,6 +16,8 @@ from typing import Any
 
 Mark = dict[int, int]  # the serial of the latest event, by thread
 _numbers = itertools.count(1)
+# Shoal runs the callbacks of futures on these, as gloo does on threads of C++.
+_CALLBACK_THREAD = "shoal-completion"
 
 
 class ThreadState:
@@ -39,7 +41,7 @@ class ThreadState:
 
 
 def state_of(thread: Any) -> ThreadState:
-    if thread is None or isinstance(thread, threading._DummyThread):
+    if thread is None or isinstance(thread, threading._DummyThread) or thread.name == _CALLBACK_THREAD:
         # A thread that Python did not start, such as autograd's for a GPU, works for the main one, which waits.
         return ThreadState(0, "MainThread", is_stand_in=True)
     if "_shoal_state" not in vars(thread):
@@ -109,18 +111,46 @@ def _follow_pools() -> None:
     futures.ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
 
 
+def _follow_ends() -> None:
+    """A join may time out, and a program may poll instead."""
+    is_alive = threading.Thread.is_alive
+
+    def learn_if_over(thread: threading.Thread) -> None:
+        if (state := state_of(thread)).number and not is_alive(thread):
+            _own().learn(state.mark())
+
+    for name in ("join", "is_alive"):
+        _wrap(threading.Thread, name, None, learn_if_over)
+
+
+def _follow_waits_for_many() -> None:
+    """`wait` and `as_completed` may be imported by name, so they are caught where they read their futures."""
+
+    def take_marks(reader: Any) -> None:
+        for future in reader.futures:
+            _take_mark(future)
+
+    _wrap(futures._base._AcquireFutures, "__exit__", None, take_marks)
+    # Only the last future to end sets the event that wakes the waiter.
+    for name in ("add_result", "add_exception"):
+        _wrap(futures._base._AllCompletedWaiter, name, lambda waiter: _leave_mark(waiter.event), None)
+
+
 def follow_threads() -> None:
     _wrap(threading.Thread, "start", lambda thread: state_of(thread).learn(_own().mark()), None)
-    _wrap(threading.Thread, "join", None, lambda thread: _own().learn(state_of(thread).mark()))
     _wrap(threading.Barrier, "wait", _leave_mark, _take_mark)
-    for owner, signal, wait in (
-        (threading.Event, "set", "wait"),
-        (threading.Condition, "notify", "wait"),
-        (threading.Semaphore, "release", "acquire"),
-        (queue.Queue, "put", "get"),
-        (queue.Queue, "task_done", "join"),
-        (futures.Future, "set_result", "result"),
+    for owner, signals, waits in (
+        (threading.Event, "set", "wait is_set"),
+        (threading.Condition, "notify", "wait wait_for"),
+        (threading.Semaphore, "release", "acquire __enter__"),
+        (threading.BoundedSemaphore, "release", ""),
+        (queue.Queue, "put task_done", "get join"),
+        (futures.Future, "set_result set_exception", "result exception done"),
     ):
-        _wrap(owner, signal, _leave_mark, None)
-        _wrap(owner, wait, None, _take_mark)
+        for name in signals.split():
+            _wrap(owner, name, _leave_mark, None)
+        for name in waits.split():
+            _wrap(owner, name, None, _take_mark)
+    _follow_ends()
+    _follow_waits_for_many()
     _follow_pools()
