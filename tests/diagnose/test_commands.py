@@ -82,6 +82,12 @@ def test_ranks_that_torch_spawns_are_watched_with_their_exceptions(tmp_path):
     assert "raised ZeroDivisionError" in found["summary"]
 
 
+def test_a_deadlock_in_an_exit_handler_is_found(tmp_path):
+    code = START + "import atexit\natexit.register(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()))\n"
+    result, found = watch(tmp_path, code + "dist.init_process_group('gloo')", "--kill")
+    assert (result.returncode, found["verdict"], found["sites"][0]["line"]) == (3, "deadlock", 3)
+
+
 def test_watch_follows_a_command_from_run_to_run(tmp_path):
     code = f"""
         import torch, torch.distributed as dist

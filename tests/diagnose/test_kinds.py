@@ -427,6 +427,27 @@ def a_thread_makes_the_missing_call_late(rank):
         dist.send(one(), 0)
 
 
+def hands_the_missing_call_to(helper):
+    def body(rank):
+        if rank == 0:
+            helper()
+            dist.recv(one(), 1)
+        elif rank == 1:
+            dist.recv(one(), 0)
+            dist.send(one(), 0)
+
+    return body
+
+
+def a_timer():
+    threading.Timer(2.5, dist.send, (one(), 1)).start()
+
+
+def a_busy_pool():
+    (pool := ThreadPoolExecutor(1)).submit(time.sleep, 2.5)
+    pool.submit(dist.send, one(), 1)
+
+
 def gives_up_a_wait_and_goes_on(rank):
     time.sleep(1.5 * (rank == 0))
     work = dist.all_reduce(one(), async_op=True)
@@ -458,6 +479,8 @@ def starts_again(rank):
         replies_to_the_rank_that_the_message_names,
         replies_to_some_requests,
         a_thread_makes_the_missing_call_late,
+        pytest.param(hands_the_missing_call_to(a_timer), id="timer"),
+        pytest.param(hands_the_missing_call_to(a_busy_pool), id="busy_pool"),
         gives_up_a_wait_and_goes_on,
         has_a_call_refused,
         starts_again,

@@ -86,12 +86,12 @@ def _settle(
         thread.event = last
 
 
-def _may_act(frames: list[Frame], has_communicated: bool) -> bool:
+def _may_act(frames: list[Frame], is_known_to: bool) -> bool:
     """Libraries keep threads of their own, which will never make the call that is missing."""
     if frames and frames[0][2] == "_worker" and frames[0][0].endswith("concurrent/futures/thread.py"):
         return False  # It has no task, and can only get one from another thread.
     return (
-        has_communicated
+        is_known_to
         or users_frame(frames) is not None
         or any("/torch/distributed/" in frame[0] for frame in frames)
     )
@@ -104,7 +104,7 @@ def _threads_of(rank: RankTrace, trace: Trace, matching: Matching) -> Iterator[T
         status = seen.get(number) or ThreadStatus(
             number=number, name="", frames=ending.frames if ending and not number else []
         )
-        if number and not _may_act(status.frames, number in lasts):
+        if number and not _may_act(status.frames, number in lasts or status.is_users):
             continue
         groups = (
             frozenset(call.group for call in rank.calls if call.thread == number) if number else frozenset()

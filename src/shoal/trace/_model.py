@@ -91,6 +91,7 @@ class ThreadStatus(BaseModel):
     name: str
     frames: list[Frame]  # innermost first
     asleep: bool = False
+    is_users: bool = False  # It may get to user code, as a timer does.
     joins: int | None = None
     parked: bool = False  # on a condition, with no timeout
 

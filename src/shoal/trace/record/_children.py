@@ -11,6 +11,8 @@ from contextlib import suppress
 from multiprocessing import popen_fork
 from typing import Any
 
+from shoal.trace.record._last_words import reserve_the_last_word
+
 
 def note_exit(folder: str, pid: int, code: int, place: tuple[int, int] | None = None) -> None:
     """`place` is the rank and the restart count, for a rank that may have ended before it began its trace."""
@@ -53,6 +55,7 @@ def follow_children(folder: str) -> None:
 
         return method
 
+    reserve_the_last_word()  # Nothing else of the recorder runs as early as torch's import.
     _remember_ranks()
     for owner, name in ((subprocess.Popen, "_handle_exitstatus"), (popen_fork.Popen, "poll")):
         if hasattr(owner, name):

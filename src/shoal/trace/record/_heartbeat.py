@@ -11,6 +11,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from shoal.trace.record._last_words import at_the_very_end
 from shoal.trace.record._recorder import Recorder
 from shoal.trace.record._stacks import MOST_FRAMES, GilAlarm, Stacks, start_thread
 from shoal.trace.record._threads import state_of
@@ -51,7 +52,8 @@ class Heartbeat:
         # Made now, since a full disk would have no room for the news that tracing has stopped.
         self._write({})
         start_thread(self._beat)
-        atexit.register(self._at_exit)
+        at_the_very_end(self._at_exit)
+        atexit.register(self._at_exit, only_if_failed=True)  # An exit handler may hang because of that.
         if multiprocessing.parent_process():  # Such a process may not run `atexit`.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
@@ -91,12 +93,14 @@ class Heartbeat:
             time.sleep(_BEAT_SECONDS)
         self._say_stopped()
 
-    def _at_exit(self) -> None:
+    def _at_exit(self, only_if_failed: bool = False) -> None:
         if os.getpid() != self._pid:
             return
         ending: dict[str, Any] = {}
         with suppress(Exception):
             ending = _ending()
+        if only_if_failed and not ending:
+            return
         # The disk may be what hangs.
         if not self._has_ended and self._lock.acquire(timeout=2):
             self._has_ended = True

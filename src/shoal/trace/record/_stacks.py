@@ -106,6 +106,7 @@ class Stacks:
             asleep = bool(ticks) and before.get(state.number) == self._before[state.number]
             described.append(
                 {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
+                | {"is_users": state.is_users}
                 | _wait_for_a_thread(frame)
             )
         return described + _stand_ins_at_work(frames)

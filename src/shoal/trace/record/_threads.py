@@ -14,6 +14,8 @@ from concurrent import futures
 from types import FrameType
 from typing import Any
 
+from shoal.trace._frames import is_library
+
 Mark = dict[int, int]  # the serial of the latest event, by thread
 _numbers = itertools.count(1)
 # Shoal runs the callbacks of futures on these, as gloo does on threads of C++.
@@ -21,10 +23,11 @@ _CALLBACK_THREAD = "shoal-completion"
 
 
 class ThreadState:
-    __slots__ = ("batch", "inside", "is_stand_in", "knows", "last", "name", "news", "number")
+    __slots__ = ("batch", "inside", "is_stand_in", "is_users", "knows", "last", "name", "news", "number")
 
     def __init__(self, number: int, name: str, is_stand_in: bool = False) -> None:
         self.number, self.name, self.is_stand_in = number, name, is_stand_in
+        self.is_users = False  # User code has started it, or given it a task.
         self.last = -1  # the serial of its latest event
         self.inside = False  # a call that is being recorded
         self.batch = -1
@@ -95,15 +98,25 @@ def _wrap(
     setattr(owner, name, wrapped)
 
 
+def _is_users(caller: FrameType | None) -> bool:
+    return caller is not None and not is_library(caller.f_code.co_filename)
+
+
+def _before_start(thread: threading.Thread) -> None:
+    (state := state_of(thread)).learn(_own().mark())
+    state.is_users = _is_users(sys._getframe(1).f_back)
+
+
 def _follow_pools() -> None:
     original: Any = futures.ThreadPoolExecutor.submit
 
     @functools.wraps(original)
     def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        mark = _own().mark()
+        mark, is_users = _own().mark(), _is_users(sys._getframe().f_back)
 
         def run() -> Any:
-            _own().learn(mark)
+            (state := _own()).learn(mark)
+            state.is_users |= is_users
             return function(*arguments, **named)
 
         return original(self, run)
@@ -137,7 +150,7 @@ def _follow_waits_for_many() -> None:
 
 
 def follow_threads() -> None:
-    _wrap(threading.Thread, "start", lambda thread: state_of(thread).learn(_own().mark()), None)
+    _wrap(threading.Thread, "start", _before_start, None)
     _wrap(threading.Barrier, "wait", _leave_mark, _take_mark)
     for owner, signals, waits in (
         (threading.Event, "set", "wait is_set"),
