@@ -59,6 +59,13 @@ def test_the_processes_that_ranks_start_are_left_out_unless_they_are_ranks(tmp_p
     assert "started by ranks" in trace.notes[0]
 
 
+def test_a_group_without_members_ends_what_can_be_read(tmp_path):
+    rank = Written(tmp_path, 0, 1, {"world": []})
+    rank.call("barrier")
+    rank.finish()
+    assert "ends early" in diagnose(open_trace([tmp_path])).notes[0]
+
+
 def test_of_a_restarted_job_the_last_try_counts(tmp_path):
     trace = open_trace([stalled_job(stalled_job(tmp_path), pid=7, restart=1)])
     assert {rank.pid for rank in trace.ranks.values()} == {7}

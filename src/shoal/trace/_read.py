@@ -127,8 +127,8 @@ class Reader:
         if (entry := self._parsed.get(line)) is None:
             content = json.loads(line)
             if "members" in content:
-                if sum(count for _, count, _ in content["members"]) > MOST_RANKS:
-                    raise ValueError("too many members")
+                if not 0 < sum(count for _, count, _ in content["members"]) <= MOST_RANKS:
+                    raise ValueError("no members, or too many")
                 entry = Group(**content | {"key": content["group"], "members": from_runs(content["members"])})
             else:
                 entry = Call(**content)
