@@ -30,6 +30,7 @@ def main(names: list[str]) -> None:
             "recording": torchrun(1, "recording.py", f"{folder}/calls"),
             "recording_ddp": torchrun(2, "recording.py", f"{folder}/steps"),
             "diagnosis": [sys.executable, str(HERE / "diagnosis.py")],
+            "multipath": [sys.executable, str(HERE / "multipath.py")],
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
         }

@@ -60,4 +60,6 @@ def test_a_manylinux_wheel_needs_no_compiler_and_no_libtorch(from_git):
     installed = install(folder / "wheel", wheel, folder / "cache")
     (core,) = installed.rglob("_core.*.so")
     assert "libtorch" not in succeed(["ldd", core])
+    (plugin,) = installed.rglob("libnccl-net-shoal.so")
+    assert plugin.parent == core.parent
     check_bench(installed)

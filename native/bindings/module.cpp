@@ -54,8 +54,8 @@ Member from_python(const MemberRow& row) {
   const auto& [link, address, host, number, where] = row;
   Runtime& runtime = Runtime::current();
   if (address.size() != sizeof(Address)) throw Error(Fault::usage, "an address has the wrong length");
-  Member member{
-      link == runtime.shm.name() ? static_cast<Link*>(&runtime.shm) : &runtime.tcp, {}, host, number, where};
+  Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray};
+  Member member{links[index_named(std::array{"shm", "tcp", "spray"}, link)], {}, host, number, where};
   std::memcpy(&member.address, address.data(), sizeof(Address));
   return member;
 }
@@ -267,6 +267,25 @@ NB_MODULE(_core, module) {
     Runtime& runtime = Runtime::current();
     return to_python(without_gil(
         [&] { return runtime.engine.visit([&] { return runtime.tcp.listen(ip, first_port, last_port); }); }));
+  });
+
+  module.def("spray_address", [](std::vector<std::string> ips, uint16_t first_port, uint16_t last_port,
+                                 size_t paths, std::string_view control, bool offloads) {
+    const auto kind = static_cast<spray::Control>(index_named(spray::kControlNames, control));
+    const SprayOptions options{std::move(ips), first_port, last_port, paths, kind, offloads};
+    Runtime& runtime = Runtime::current();
+    return to_python(
+        without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.listen(options); }); }));
+  });
+  module.def("path_counters", [] {
+    Runtime& runtime = Runtime::current();
+    nb::list rows;
+    for (const PathCounters& path :
+         without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.counters(); }); })) {
+      rows.append(nb::make_tuple(path.from, path.to, path.alive, path.bytes, path.resends,
+                                 std::chrono::duration<double>(path.delay).count()));
+    }
+    return rows;
   });
 
   nb::class_<TensorReader>(module, "TensorReader")

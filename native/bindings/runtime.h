@@ -5,7 +5,7 @@
 
 #include "engine/engine.h"
 #include "link/shm/shm_link.h"
-#include "link/tcp/tcp_link.h"
+#include "link/spray/spray_link.h"
 
 namespace shoal {
 
@@ -18,7 +18,8 @@ struct Runtime {
 
   ShmLink shm;
   TcpLink tcp;
-  Engine engine{{&shm, &tcp}};
+  SprayLink spray;
+  Engine engine{{&shm, &tcp, &spray}};
   const unsigned generation = fork_generation();
 };
 

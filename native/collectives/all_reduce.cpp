@@ -59,7 +59,11 @@ Task in_two_levels(Strand& strand, const Layout& layout, Bytes buffer, Reducer r
   const Team& local = layout.local;
   const bool one_host = layout.host_count() == 1;
   const size_t lanes = std::clamp<size_t>(buffer.size() / kLeastShare, 1, layout.lanes);
-  const size_t chunk = lanes * (one_host ? kLocalShare : layout.host_count() * kShareForEachHost);
+  // Chunks keep a host's own steps in the cache. Without those they would only make the network wait.
+  const bool is_whole =
+      layout.most_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm{});
+  const size_t chunk =
+      is_whole ? buffer.size() : lanes * (one_host ? kLocalShare : layout.host_count() * kShareForEachHost);
   const size_t most_for_doubling = std::clamp<size_t>(layout.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
   const Algorithm wish = choice.out;
   if (layout.most_per_host > 1) settle(choice.up, Algorithm::scatter);

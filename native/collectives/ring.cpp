@@ -7,7 +7,7 @@ namespace shoal {
 namespace {
 
 constexpr size_t kSlice = 256 * KiB;
-constexpr size_t kTracks = 4;
+constexpr size_t kTracks = 16;
 
 struct Track {
   Buffer partial;
@@ -42,14 +42,13 @@ Task ring_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, 
   auto expect = [&](Track& track, Bytes like) {
     if (!like.empty()) strand.receive_loan(track.in, ring.previous, like.size());
   };
+  auto begin = [&](Track& track, size_t index) {
+    if (!ring.slice(1, index).empty()) strand.send(track.out, ring.next, ring.slice(1, index));
+    expect(track, ring.slice(2, index));
+  };
+  for (size_t index = 0; index < ring.tracks.size(); ++index) begin(ring.tracks[index], index);
   for (size_t round = 0; round < ring.slices; round += kTracks) {
     const size_t end = std::min(round + kTracks, ring.slices);
-    for (size_t index = round; index < end; ++index) {
-      Track& track = ring.tracks[index - round];
-      co_await strand.wait(track.out);
-      if (!ring.slice(1, index).empty()) strand.send(track.out, ring.next, ring.slice(1, index));
-      expect(track, ring.slice(2, index));
-    }
     for (int behind = 2; behind <= team.size(); ++behind) {
       const bool last = behind == team.size();
       for (size_t index = round; index < end; ++index) {
@@ -67,7 +66,13 @@ Task ring_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, 
           }
           track.in.loan.reset();
         }
-        if (!last) expect(track, ring.slice(behind + 1, index));
+        if (!last) {
+          expect(track, ring.slice(behind + 1, index));
+        } else if (index + kTracks < ring.slices) {
+          // At once, or the connection would run dry at the end of every round.
+          co_await strand.wait(track.out);
+          begin(track, index + kTracks);
+        }
       }
     }
   }

@@ -20,7 +20,23 @@ __all__ = [
     "ShoalError",
     "UsageError",
     "WaitTimeoutError",
+    "nccl_plugin_path",
+    "rccl_plugin_path",
 ]
+
+
+def nccl_plugin_path() -> str:
+    """The value for NCCL_NET_PLUGIN that puts NCCL's traffic between hosts on the multipath transport."""
+    from pathlib import Path
+
+    from shoal import _core
+
+    return str(Path(_core.__file__).with_name("libnccl-net-shoal.so"))
+
+
+def rccl_plugin_path() -> str:
+    """The same for RCCL, which loads the same interface."""
+    return nccl_plugin_path()
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from shoal.algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
 
-_TRANSPORTS = ("auto", "tcp")
+_TRANSPORTS = ("auto", "tcp", "spray")
+_CONTROLS = ("swift", "credits", "cubic")
+_MOST_PATHS = 256
 
 
 def _text(name: str) -> str:
@@ -30,6 +32,13 @@ def _port_range() -> tuple[int, int]:
     raise UsageError(f"SHOAL_PORT_RANGE={text} is not valid; give ports from 1 to 65535, like 40000-40100")
 
 
+def _paths() -> int:
+    text = _text("SHOAL_PATHS") or "64"
+    if text.isdecimal() and len(text) < 5 and 0 < int(text) <= _MOST_PATHS:
+        return int(text)
+    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {_MOST_PATHS}")
+
+
 @dataclass(frozen=True)
 class Settings:
     transport: str
@@ -37,6 +46,9 @@ class Settings:
     interface_variable: str
     interfaces: tuple[str, ...]
     ports: tuple[int, int]
+    congestion: str
+    paths: int
+    udp_offload: bool
     host_id: str
     simd: str
     scale_up: dict[str, str]  # algorithms, by operation
@@ -51,6 +63,9 @@ class Settings:
             interface_variable=variable,
             interfaces=tuple(name.strip() for name in _text(variable).split(",") if name.strip()),
             ports=_port_range(),
+            congestion=_choice("SHOAL_CONGESTION", _CONTROLS, "swift"),
+            paths=_paths(),
+            udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
             host_id=_text("SHOAL_HOST_ID"),
             simd=_text("SHOAL_SIMD").lower(),
             scale_up=parse_choices(_text(VARIABLES["up"]), "up"),

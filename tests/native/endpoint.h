@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "link/shm/shm_link.h"
-#include "link/tcp/tcp_link.h"
+#include "link/spray/spray_link.h"
 #include "reordering_link.h"
 
 namespace shoal {
@@ -19,6 +19,15 @@ struct Endpoint {
       auto tcp = std::make_unique<TcpLink>();
       address = tcp->listen("127.0.0.1");
       link = std::move(tcp);
+    } else if (kind.starts_with("spray")) {
+      // The plain one is as on a kernel without GSO and GRO.
+      const bool is_plain = kind == "spray_plain";
+      auto spray = std::make_unique<SprayLink>();
+      address = spray->listen({.ips = {"127.0.0.1"},
+                               .paths = 4,
+                               .control = is_plain ? spray::Control::credits : spray::Control::swift,
+                               .offloads = !is_plain});
+      link = std::move(spray);
     } else {
       auto fake = std::make_unique<ReorderingLink>(++seed);
       address = fake->address;
@@ -30,7 +39,7 @@ struct Endpoint {
   Address address;
 };
 
-inline const auto kEveryLink = testing::Values("shm", "tcp", "reordering");
+inline const auto kEveryLink = testing::Values("shm", "tcp", "spray", "spray_plain", "reordering");
 inline const auto kNamedAfterLink = [](const auto& test) { return std::string(test.param); };
 
 using Data = std::vector<std::byte>;

@@ -181,7 +181,7 @@ TEST_P(Conformance, NotesKeepTheirOrder) {
   auto note = [](size_t index) { return std::string(index * 331 % Link::kLargestNote, 'a' + index % 26); };
   for (size_t index = 0; index < 300; ++index) a.link->notify(*a.peer, note(index), Urgency::when_expected);
   ASSERT_TRUE(run_until([&] { return b.events.size() == 300; }));
-  EXPECT_TRUE(a.link->notes_sent(*a.peer));
+  EXPECT_TRUE(run_until([&] { return a.link->notes_sent(*a.peer); }));
   for (size_t index = 0; index < 300; ++index) EXPECT_TRUE(b.events[index].note == note(index));
 }
 
@@ -201,7 +201,8 @@ TEST_P(Conformance, WhatWasSentBeforeAnExitIsDelivered) {
   Transfer out, in, never, late;
   b.receive(2, never, Bytes(got));
   a.send(1, out, Bytes(sent));
-  while (out.status == Status::pending) a.turn();
+  // Only a link without the kernel's help needs the receiver to say that it has the message.
+  while (out.status == Status::pending) a.turn(), a.link->name() == "spray" && b.turn();
   a.link.reset();
   EXPECT_EQ(outcome(never), Status::peer_lost);
   ASSERT_EQ(b.events.size(), 1);

@@ -1,6 +1,7 @@
 """Runs whole programs, for what depends on how a process starts or ends."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -72,6 +73,10 @@ def launched(command, ranks, prefixes=None, each=None, **environment):
     )
 
 
-def need_namespaces():
-    if run(["unshare", "--net", "--mount", "ip", "link"]).returncode != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("making namespaces takes root, and iproute2")
+def need_namespaces(*programs):
+    if (
+        not all(map(shutil.which, programs))
+        or run(["unshare", "--net", "--mount", "ip", "link"]).returncode != 0
+    ):
+        reason = f"making namespaces takes root, and {' and '.join(['iproute2', *programs])}"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -16,13 +16,13 @@ import torch.distributed as dist
 import shoal
 
 FORK = multiprocessing.get_context("fork")
-LAYOUTS = ("shm", "tcp", "mixed")
+LAYOUTS = ("shm", "tcp", "spray", "mixed")
 DIED = "died"
 
 
 def layout_environment(layout, rank):
     """`mixed` is two hosts, whose ranks are interleaved and may differ in number."""
-    return {"shm": {}, "tcp": {"SHOAL_TRANSPORT": "tcp"}, "mixed": {"SHOAL_HOST_ID": str(rank % 2)}}[layout]
+    return {"shm": {}, "mixed": {"SHOAL_HOST_ID": str(rank % 2)}}.get(layout, {"SHOAL_TRANSPORT": layout})
 
 
 class Place:

@@ -39,6 +39,9 @@ struct Outgoing {
   Urgency urgency = Urgency::when_expected;
   Transfer* source = nullptr;
   size_t part = 0, part_offset = 0;
+  // Where the payload belongs, for a link that delivers out of order.
+  uint32_t message = 0;
+  uint64_t offset = 0;
 
   template <class Visit>
   void for_each_part(Visit visit) const {

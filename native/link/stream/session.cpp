@@ -98,6 +98,7 @@ void Session::cancel(Transfer& transfer) {
   if (transfer.listed() && transfer.size > 0) {
     control_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
     ++unsent_in_order_;
+    ++channel.sent_messages;
     channel.sent_cost += kMessageCost;
   }
   transfer.unlist();
@@ -137,8 +138,11 @@ Outgoing Session::take(size_t most) {
   Outgoing next{.frame = {kind, static_cast<uint32_t>(size), channel.id},
                 .source = &transfer,
                 .part = transfer.part,
-                .part_offset = transfer.part_offset};
+                .part_offset = transfer.part_offset,
+                .message = channel.sent_messages,
+                .offset = transfer.size - size};
   if (kind == FrameKind::last) {
+    ++channel.sent_messages;
     transfer.unlist();
   } else {
     transfer.part_offset += size;
@@ -170,6 +174,7 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
     update_sendable(*channel);
     return true;
   }
+  channel->received_messages += frame.kind != FrameKind::more;
   const bool wanted = channel->discarding || !channel->receives.empty();
   const bool as_loan = lender && !channel->discarding && wanted &&
                        takes_as_loan(channel->receives.front(), frame.kind, frame.size);
@@ -194,8 +199,26 @@ Bytes Session::destination(uint64_t id) {
   return room(channel->receives.front());
 }
 
+std::byte* Session::destination(uint64_t id, uint32_t message, uint64_t offset, size_t size) {
+  const auto found = channels_.find(id);
+  if (found == channels_.end() || size == 0) return nullptr;
+  SessionChannel& channel = found->second;
+  uint32_t later = message - channel.received_messages - channel.discarding;
+  for (Transfer& transfer : channel.receives) {
+    if (later-- > 0) continue;
+    room(transfer);
+    for (Bytes part : transfer.parts) {
+      if (offset < part.size()) return size <= part.size() - offset ? part.data() + offset : nullptr;
+      offset -= part.size();
+    }
+    break;
+  }
+  return nullptr;
+}
+
 void Session::placed(Frame frame) {
   SessionChannel& channel = open(frame.channel);
+  channel.received_messages += frame.kind != FrameKind::more;
   channel.receives.front().part_offset += frame.size;
   account(channel, frame.kind, frame.size);
   grant(channel);

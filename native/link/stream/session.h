@@ -42,6 +42,7 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
   const uint64_t id;
 
   List<Transfer, Transfer> sends;
+  uint32_t sent_messages = 0, received_messages = 0;  // by frames that end one
   uint64_t sent_cost = 0;
   uint64_t send_limit;
 
@@ -87,6 +88,9 @@ class Session : public Peer {
   // Where the channel's next bytes belong, if a receive waits for them; then report them with placed().
   Bytes destination(uint64_t channel);
   void placed(Frame frame);
+  // The same for bytes that are not next, if they lie in one piece; else null. It holds until a receive is
+  // cancelled.
+  std::byte* destination(uint64_t channel, uint32_t message, uint64_t offset, size_t size);
 
   std::vector<std::string> notes_received;
 

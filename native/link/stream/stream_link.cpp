@@ -34,7 +34,9 @@ StreamLink::StreamLink(size_t window)
       timer_(open_timer()),
       timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
 
-StreamLink::~StreamLink() {
+StreamLink::~StreamLink() { lose_all(); }
+
+void StreamLink::lose_all() {
   while (!live_.empty()) lose(*live_.back(), {false, "the link was closed"});
 }
 
@@ -71,6 +73,8 @@ void StreamLink::cancel(Transfer& transfer) {
   if (transfer.status != Status::pending) return;
   Connection& connection = connection_of(*transfer.channel);
   if (transfer.sending && connection.outlet) connection.outlet->let_go_of(transfer);
+  if (!transfer.sending && connection.inlet)
+    connection.inlet->let_go_of(static_cast<SessionChannel&>(*transfer.channel));
   connection.cancel(transfer);
   collect(connection);
 }

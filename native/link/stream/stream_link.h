@@ -47,6 +47,8 @@ class Inlet {
   virtual bool pump() = 0;
   // Its socket is readable. False once the other side has closed it and all has been delivered.
   virtual bool on_readable() = 0;
+  // One of its receives is about to be cancelled.
+  virtual void let_go_of(SessionChannel&) {}
 };
 
 struct Connection : Session, Listed<Connection>, std::enable_shared_from_this<Connection> {
@@ -99,6 +101,8 @@ class StreamLink : public Link {
     return static_cast<Connection&>(static_cast<SessionChannel&>(channel).session);
   }
   void accept_on(Descriptor listener);
+  void lose_all();
+  Poller& poller() { return poller_; }
   bool service_sockets() { return poller_.dispatch(); }
   // Pumps the inlet, which may lose the peer and so remove it from connections().
   bool take_in(Connection& connection);

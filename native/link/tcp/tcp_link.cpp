@@ -17,37 +17,18 @@ void enable(int socket, int level, int option) {
   setsockopt(socket, level, option, &on, sizeof on);
 }
 
-Address local_end(int socket) {
-  union {
-    sockaddr any;
-    sockaddr_in v4;
-    sockaddr_in6 v6;
-  } name{};
-  socklen_t size = sizeof name;
-  getsockname(socket, &name.any, &size);
-  Address local{.family = name.any.sa_family};
-  if (local.family == AF_INET) {
-    std::memcpy(local.ip.data(), &name.v4.sin_addr, sizeof name.v4.sin_addr);
-    local.port = ntohs(name.v4.sin_port);
-  } else {
-    std::memcpy(local.ip.data(), &name.v6.sin6_addr, sizeof name.v6.sin6_addr);
-    local.port = ntohs(name.v6.sin6_port);
-  }
-  return local;
-}
-
 bool same_ip(const Address& a, const Address& b) { return a.family == b.family && a.ip == b.ip; }
 
 }  // namespace
 
 TcpLink::TcpLink() : StreamLink(kWindow) {}
 
+void TcpLink::send_at_once(int socket) { enable(socket, IPPROTO_TCP, TCP_NODELAY); }
+
 Address TcpLink::listen(const std::string& ip, uint16_t first_port, uint16_t last_port) {
-  Address address = identity_;
-  address.family = ip.find(':') == std::string::npos ? AF_INET : AF_INET6;
-  if (inet_pton(address.family, ip.c_str(), address.ip.data()) != 1) {
-    throw Error(Fault::usage, "\"" + ip + "\" is not an IP address");
-  }
+  Address address = parse_ip(ip);
+  address.id = identity_.id;
+  address.secret = identity_.secret;
   for (const Address& open : listening_) {
     if (same_ip(open, address) && (last_port == 0 || (open.port >= first_port && open.port <= last_port))) {
       return open;
@@ -68,26 +49,7 @@ Address TcpLink::listen(const std::string& ip, uint16_t first_port, uint16_t las
   }
   throw Error(Fault::system, "no port from " + std::to_string(first_port) + " to " +
                                  std::to_string(last_port) + " is free on " + ip +
-                                 "; widen SHOAL_PORT_RANGE to one port per rank");
-}
-
-SocketAddress TcpLink::locate(const Address& address) const {
-  SocketAddress located;
-  char ip[INET6_ADDRSTRLEN] = "";
-  inet_ntop(address.family, address.ip.data(), ip, sizeof ip);
-  if (address.family == AF_INET) {
-    sockaddr_in v4{.sin_family = AF_INET, .sin_port = htons(address.port)};
-    std::memcpy(&v4.sin_addr, address.ip.data(), sizeof v4.sin_addr);
-    std::memcpy(&located.storage, &v4, located.size = sizeof v4);
-    located.text = ip;
-  } else {
-    sockaddr_in6 v6{.sin6_family = AF_INET6, .sin6_port = htons(address.port)};
-    std::memcpy(&v6.sin6_addr, address.ip.data(), sizeof v6.sin6_addr);
-    std::memcpy(&located.storage, &v6, located.size = sizeof v6);
-    located.text = std::string("[") + ip + "]";
-  }
-  located.text += ":" + std::to_string(address.port);
-  return located;
+                                 "; widen SHOAL_PORT_RANGE to two ports per rank");
 }
 
 Address TcpLink::return_address(int socket) const {
@@ -99,7 +61,7 @@ Address TcpLink::return_address(int socket) const {
 }
 
 std::unique_ptr<Outlet> TcpLink::make_outlet(Connection& connection) {
-  enable(connection.out_socket.number(), IPPROTO_TCP, TCP_NODELAY);
+  send_at_once(connection.out_socket.number());
   return std::make_unique<SocketWriter>(connection);
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "link/stream/stream_link.h"
+#include "link/tcp/ip.h"
 
 namespace shoal {
 
-class TcpLink final : public StreamLink {
+class TcpLink : public StreamLink {
  public:
   TcpLink();
 
@@ -17,8 +17,11 @@ class TcpLink final : public StreamLink {
   bool prepare_sleep(bool expecting) override;
   void end_sleep() override { polls_until_sockets_ = 0; }
 
+ protected:
+  static void send_at_once(int socket);
+
  private:
-  SocketAddress locate(const Address& address) const override;
+  SocketAddress locate(const Address& address) const override { return locate_ip(address); }
   Address return_address(int socket) const override;
   std::unique_ptr<Outlet> make_outlet(Connection& connection) override;
   std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) override;

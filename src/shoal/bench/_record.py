@@ -31,8 +31,10 @@ class Record:
     def take(self, news: Environment | list[Outcome]) -> None:
         if isinstance(news, Environment):
             own = self.results.environment
-            news.setup_seconds = own.setup_seconds | news.setup_seconds
-            self.results.environment = own.model_copy(update=news.model_dump(exclude_unset=True))
+            news.setup_seconds, news.paths = own.setup_seconds | news.setup_seconds, own.paths + news.paths
+            self.results.environment = own.model_copy(
+                update={name: getattr(news, name) for name in news.model_fields_set}
+            )
             return  # An earlier file stays until there is something to replace it with.
         for outcome in news:
             self.results.add(outcome)

@@ -61,9 +61,9 @@ def _transport() -> str:
     from shoal.bench._reach import check_loopback
 
     check_loopback()
-    if Settings.from_environment().transport == "tcp":
-        return "tcp everywhere (SHOAL_TRANSPORT); a self-test passed"
-    return "shm on this host, tcp across hosts; a self-test passed"
+    if (transport := Settings.from_environment().transport) != "auto":
+        return f"{transport} everywhere (SHOAL_TRANSPORT); a self-test passed"
+    return "shm on this host, tcp across hosts of one subnet, else spray; a self-test passed"
 
 
 def doctor(

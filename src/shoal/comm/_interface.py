@@ -1,9 +1,9 @@
-"""Which of this host's addresses the TCP link listens on."""
+"""Which of this host's addresses the links listen on."""
 
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,22 @@ def _addresses() -> list[tuple[str, str]]:
     return sorted(
         (pair for pair in found if pair[0].partition(":")[0] in is_up), key=lambda pair: ":" in pair[1]
     )
+
+
+def subnet_of(ip: str) -> str:
+    entries = (entry for own in psutil.net_if_addrs().values() for entry in own if entry.address == ip)
+    bits = next((int(ip_address(entry.netmask)).bit_count() for entry in entries if entry.netmask), None)
+    return str(ip_network(ip if bits is None else (ip, bits), strict=False))
+
+
+def further_addresses(settings: Settings, first: Interface) -> list[str]:
+    """Of the other interfaces that the user has listed."""
+    addresses = {name: ip for name, ip in reversed(_addresses()) if (":" in ip) == (":" in first.ip)}
+    return [
+        addresses[name]
+        for name in dict.fromkeys(settings.interfaces)
+        if name in addresses and name != first.name
+    ]
 
 
 def source_towards(host: str | None) -> str | None:

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
 
 from shoal import _core
 from shoal.comm._cores import Cores, is_crowded
-from shoal.comm._interface import Interface, choose_interface, is_loopback
+from shoal.comm._interface import Interface, choose_interface, further_addresses, is_loopback, subnet_of
 from shoal.comm._meeting import Card, Meeting
 from shoal.comm._store import Board, Store, rendezvous_host
 from shoal.errors import MismatchError, UsageError
@@ -80,10 +81,15 @@ def _check_agreement(cards: list[Card], numbers: Sequence[int]) -> None:
 
 
 def _link_between(own: Card, other: Card) -> tuple[str, str]:
-    if own["machine"] != other["machine"]:
-        return "tcp", "on another host, or in another network namespace"
+    """Both ends read the same two cards. Spraying pays where there may be several paths, and TCP is faster on one."""
     if own is not other and own["transport"] != "auto":
-        return "tcp", f"SHOAL_TRANSPORT={own['transport']}"
+        return own["transport"], f"SHOAL_TRANSPORT={own['transport']}"
+    if own["machine"] != other["machine"]:
+        if "spray" in own and "spray" in other and own["subnet"] != other["subnet"]:
+            return "spray", "on another host, beyond a router"
+        if min(own["interfaces"], other["interfaces"]) > 1:
+            return "spray", "on another host, with several interfaces"
+        return "tcp", "on another host of the subnet, or in another network namespace"
     if own["host_id"] != other["host_id"]:
         return "tcp", "SHOAL_HOST_ID differs"
     return "shm", "on the same host"
@@ -108,7 +114,16 @@ def _listen(meeting: Meeting, cards: list[Card], own: Card, rendezvous: str | No
         if remote and is_loopback(interface.ip):
             raise UsageError(f"{interface.why}={interface.name} is loopback, which other hosts cannot reach")
         chosen.append(interface)
-        return {"tcp": _core.tcp_address(interface.ip, *settings.ports).hex()}
+        ips, subnet = [interface.ip, *further_addresses(settings, interface)], subnet_of(interface.ip)
+        card: Card = {"subnet": subnet, "interfaces": len(ips)}
+        network = ip_network(subnet)
+        may_spray = bool(remote and ips[1:]) or any(ip_address(hint) not in network for hint in hints)
+        if settings.transport != "spray":
+            card["tcp"] = _core.tcp_address(interface.ip, *settings.ports).hex()
+        if settings.transport == "spray" or (settings.transport == "auto" and may_spray):
+            options = settings.paths, settings.congestion, settings.udp_offload
+            card["spray"] = _core.spray_address(ips, *settings.ports, *options).hex()
+        return card
 
     for card, addition in zip(cards, meeting.again(listening_card), strict=True):
         card.update(addition)

@@ -62,7 +62,7 @@ def _first_unbalanced(sequences: list[_Sequence], members: tuple[int, ...], low:
             if (call := sequence.rank.calls[index]).operation == "all_to_all":
                 balances[index] = _balance(call, index_of.get(sequence.rank.rank, 0), weights)
         totals[sequence.positions - low] += balances[sequence.calls]
-        present[sequence.positions - low] += 1
+        present[sequence.positions - low] += sequence.rank.rank in index_of
     return list(np.flatnonzero((present == len(members)) & (totals != 0))[:1] + low)
 
 

@@ -73,7 +73,7 @@ def _of_splits(trace: Trace, met: Met, where: str) -> Finding:
                 site=met[receiver].site,
             )
         )
-    in_all = set.intersection(*({sender, receiver} for sender, receiver, _, _ in pairs))
+    in_all = set(members).intersection(*({sender, receiver} for sender, receiver, _, _ in pairs))
     culprits = in_all or {rank for pair in pairs for rank in pair[:2]}
     return finding(
         "mismatch", f"ranks disagree on the splits {where}", list(culprits), facts, _FIXES["the splits"]

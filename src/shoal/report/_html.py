@@ -11,6 +11,7 @@ from shoal.report._tables import (
     comparison_table,
     environment_facts,
     measurement_tables,
+    path_tables,
     problems,
     scan_table,
     setup_line,
@@ -55,7 +56,11 @@ def _of_one_file(results: Results) -> Iterator[str]:
     facts = environment_facts(results)
     yield "<dl>" + "".join(tag("dt", name) + tag("dd", text) for name, text in facts.items()) + "</dl>"
     yield from (tag("p", note, "note") for note in filter(None, [*results.notes, setup_line(results)]))
-    for table in (*map(step_table, results.steps), *map(scan_table, results.scans)):
+    for table in (
+        *map(step_table, results.steps),
+        *map(scan_table, results.scans),
+        *path_tables(results, False),
+    ):
         yield from _table(table)
     yield from _charts([step_bars(results.steps), *map(pair_map, results.scans)])
     yield from _charts(rank_maps(results))

@@ -9,6 +9,7 @@ from shoal.results._compare import Comparison, describe
 from shoal.results._model import GOOD, Measurement, Results, Scan, Step, Timing
 from shoal.units import format_ranks, format_seconds, format_size
 
+_MOST_PATHS = 12
 _MOST_PROBLEMS = 20
 
 
@@ -215,6 +216,29 @@ def all_tables(results: Results, detailed: bool = False) -> Iterator[Table]:
     yield from measurement_tables(results, detailed)
     yield from map(step_table, results.steps)
     yield from map(scan_table, results.scans)
+    yield from path_tables(results, detailed)
+
+
+def path_tables(results: Results, detailed: bool) -> Iterator[Table]:
+    if not (paths := results.environment.paths):
+        return
+    rows = [
+        [
+            *(
+                f"rank {path.rank}",
+                path.source,
+                path.destination,
+                "" if path.alive or path.source == "tcp" else "dead",
+            ),
+            *(format_size(path.sent_bytes), seconds(path.delay_seconds), str(path.resent_packets)),
+        ]
+        for path in paths[: None if detailed else _MOST_PATHS]
+    ]
+    sent, resent = sum(path.sent_bytes for path in paths), sum(path.resent_packets for path in paths)
+    footer = [
+        f"{len(paths)} paths, the most troubled first: {format_size(sent)} sent, {resent} packets resent"
+    ]
+    yield Table("Paths of the spray link", ["", "from", "to", "", "sent", "delay", "resent"], rows, 4, footer)
 
 
 def comparison_table(comparison: Comparison) -> Table:

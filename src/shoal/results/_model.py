@@ -140,6 +140,18 @@ class Scan(Record):
     links: list[Link] = []  # all, if the job is small enough to scan every pair
 
 
+class PathUse(Record):
+    """What one rank has sent on one path of the spray link."""
+
+    rank: int
+    source: str  # "tcp" for the connection underneath
+    destination: str
+    alive: bool
+    sent_bytes: int
+    resent_packets: int
+    delay_seconds: Seconds  # of the latest round trip, less the time in the peer
+
+
 class Environment(Record):
     started: str = ""
     command: list[str] = []
@@ -149,6 +161,7 @@ class Environment(Record):
     devices: list[str] = []
     versions: dict[str, str] = {}
     variables: dict[str, str] = {}
+    paths: list[PathUse] = []  # the most troubled first
     setup_seconds: dict[str, Seconds] = {}
 
 

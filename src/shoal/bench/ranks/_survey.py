@@ -7,17 +7,20 @@ import socket
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from shoal import __version__
+from shoal import __version__, _core
 from shoal.bench._placement import Topology
 from shoal.bench.ranks._control import Control
+from shoal.results._model import PathUse
 
 _RELEVANT = re.compile(
     r"(SHOAL|NCCL|RCCL|CCL|GLOO|TORCH_NCCL|UCX|FI|OFI|MPICH|I_MPI|XLA|JAX|OMPI_MCA_(btl|pml|mtl|coll))(_.*)?"
     r"|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK|CPU_BINDING|SLURM_JOB_ID|PBS_JOBID"
 )
+_MOST_PATHS = 1024
 SECRET = re.compile(r"key|token|secret|passw|pwd|auth|cred|cookie|private|comm_id|://[^/\s]*@", re.IGNORECASE)
 
 
@@ -79,3 +82,15 @@ def relevant_variables() -> dict[str, str]:
     return {
         name: "(hidden)" if SECRET.search(f"{name}={value}") else value for name, value in relevant.items()
     }
+
+
+def busy_paths(control: Control) -> list[PathUse]:
+    """On rank 0: the job's paths that have carried data or are dead, up to a limit."""
+
+    def most_troubled(*lists: list[Any]) -> list[Any]:
+        rows = (row for rows in lists for row in rows)
+        return sorted(rows, key=lambda row: (row[3] or row[1] == "tcp", -row[5], -row[6]))[:_MOST_PATHS]
+
+    own = [[control.rank, *row] for row in _core.path_counters() if row[3] or not (row[2] or row[0] == "tcp")]
+    rows = control.gather(most_troubled(own), most_troubled)
+    return [PathUse(**dict(zip(PathUse.model_fields, row, strict=True))) for row in rows if control.rank == 0]

@@ -142,6 +142,8 @@ def work(assignment: Assignment, report: Report) -> None:
         report(_execute(session, task))
         assignment.show_life()
         control.any(False)
+    if paths := _survey.busy_paths(control):
+        report(Environment(paths=paths))
     driver.close()
     new_library_output()
     control.any(False)

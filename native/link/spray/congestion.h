@@ -1,0 +1,53 @@
+// Says how much a flow may have in the network. One controller serves all the flow's paths.
+#pragma once
+
+#include <memory>
+
+#include "base/bytes.h"
+#include "link/spray/round_trip.h"
+
+namespace shoal::spray {
+
+enum class Control : uint8_t { swift, credits, cubic };
+constexpr const char* kControlNames[] = {"swift", "credits", "cubic"};
+
+struct Load {
+  size_t in_flight;
+  int32_t credit;  // granted, and not spent
+};
+
+class Congestion {
+ public:
+  struct Room {
+    bool is_open;
+    size_t burst;  // the most to send at once
+  };
+
+  virtual ~Congestion() = default;
+  virtual Room room(Load load) const = 0;
+  // `delay` is the network's alone. A window grows only while it `is_limiting`.
+  virtual void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) = 0;
+  virtual void on_loss(Time sent, Time now) = 0;
+  // It has arrived after all.
+  virtual void on_false_loss(Time sent) = 0;
+};
+
+constexpr double kPacket = 1424;
+constexpr double kFirstWindow = 64 * KiB, kLeastWindow = 4 * kPacket, kMostWindow = 16 * MiB;
+
+inline Congestion::Room room_in(double window, Load load) {
+  return {load.in_flight < window,
+          static_cast<size_t>(std::clamp(window / 32, std::min(window / 4, 16.0 * KiB), window))};
+}
+
+std::unique_ptr<Congestion> make_swift();
+std::unique_ptr<Congestion> make_credits();
+std::unique_ptr<Congestion> make_cubic();
+
+inline std::unique_ptr<Congestion> make_congestion(Control control) {
+  return control == Control::swift     ? make_swift()
+         : control == Control::credits ? make_credits()
+                                       : make_cubic();
+}
+
+}  // namespace shoal::spray

@@ -1,0 +1,71 @@
+#include "link/spray/credits.h"
+
+#include "link/spray/congestion.h"
+
+namespace shoal::spray {
+namespace {
+
+constexpr int32_t kUnasked = 2 * kPacket;
+constexpr double kLeastBudget = 16 * KiB, kLargestGrant = 60 * KiB, kCut = 0.8, kStep = 1 * KiB;
+// The credit of a sender that has stopped is not waited for.
+constexpr Duration kPatience = 100ms;
+
+class Credits final : public Congestion {
+ public:
+  Room room(Load load) const override {
+    return {load.credit + kUnasked > 0, static_cast<size_t>(std::max(load.credit + kUnasked, kUnasked))};
+  }
+  void on_ack(size_t, const RoundTrip&, bool, Time) override {}
+  void on_loss(Time, Time) override {}
+  void on_false_loss(Time) override {}
+};
+
+}  // namespace
+
+std::unique_ptr<Congestion> make_credits() { return std::make_unique<Credits>(); }
+
+void Granter::on_transmission(Account& account, const Header& header, Time now) {
+  account.heard = now;
+  const int32_t bytes = ahead(header.spent, account.spent);
+  if (bytes < 0) return;
+  account.spent = header.spent;
+  arrived_since_cut_ += bytes;
+  if (!(header.flags & kWantsMore)) {
+    account.unlist();
+    if (ahead(account.spent, account.granted) > 0) account.granted = account.spent;
+    return;
+  }
+  wanting_.push(account);
+  if (!(header.flags & kTroubled)) {
+    const double step = std::max(kStep, budget_ / 32);
+    budget_ = std::min(budget_ + step * std::min(bytes / budget_, 1.0), kMostWindow);
+  } else if (arrived_since_cut_ > 3 * budget_) {
+    budget_ = std::max(budget_ * kCut, kLeastBudget);
+    arrived_since_cut_ = 0;
+  }
+}
+
+bool Granter::grant(Time now) {
+  double out = 0;
+  for (auto next = wanting_.begin(); next != wanting_.end();) {
+    Account& account = *next;
+    ++next;
+    if (now - account.heard > kPatience) {
+      account.unlist();
+    } else {
+      out += std::max(ahead(account.granted, account.spent), 0);
+    }
+  }
+  const double amount = std::min(budget_ / 4, kLargestGrant);
+  bool has_granted = false;
+  for (; !wanting_.empty() && out + amount <= budget_; out += amount) {
+    Account& account = wanting_.pop();
+    if (ahead(account.spent, account.granted) > 0) account.granted = account.spent;
+    account.granted += static_cast<uint32_t>(amount);
+    has_granted = account.has_news = true;
+    wanting_.push(account);
+  }
+  return has_granted;
+}
+
+}  // namespace shoal::spray

@@ -1,0 +1,60 @@
+// CUBIC (RFC 9438). After a loss the window follows a cubic curve in time, which is flat at the `peak` where
+// that loss came. It never falls behind what Reno would have.
+#include <cmath>
+
+#include "link/spray/congestion.h"
+
+namespace shoal::spray {
+namespace {
+
+constexpr double kC = 0.4 * kPacket, kBeta = 0.7, kRenoStep = 3 * (1 - kBeta) / (1 + kBeta);
+
+class Cubic final : public Congestion {
+ public:
+  Room room(Load load) const override { return room_in(curve_.window, load); }
+
+  void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
+    const Duration since = now - std::exchange(last_ack_, now);
+    if (!is_limiting) return;
+    if (curve_.peak == 0) {
+      curve_.window = std::min(curve_.window + bytes, kMostWindow);
+      return;
+    }
+    // Idle time does not count.
+    curve_.age += std::min(since, 2 * delay.smooth);
+    const double past_peak = (curve_.age + delay.smooth) / 1.0s - curve_.seconds_to_peak;
+    const double target =
+        std::clamp(kC * std::pow(past_peak, 3) + curve_.peak, curve_.window, 1.5 * curve_.window);
+    curve_.reno += (curve_.reno < curve_.peak ? kRenoStep : 1) * kPacket * bytes / curve_.window;
+    curve_.window = std::min(
+        std::max(curve_.window + (target - curve_.window) * bytes / curve_.window, curve_.reno), kMostWindow);
+  }
+
+  void on_loss(Time sent, Time now) override {
+    if (sent <= last_cut_) return;
+    before_cut_ = curve_;
+    curve_.peak = curve_.window < curve_.peak ? curve_.window * (1 + kBeta) / 2 : curve_.window;
+    curve_.reno = curve_.window = std::max(curve_.window * kBeta, kLeastWindow);
+    curve_.seconds_to_peak = std::cbrt((curve_.peak - curve_.window) / kC);
+    curve_.age = {};
+    last_cut_ = now;
+    cause_ = sent;
+  }
+
+  void on_false_loss(Time sent) override {
+    if (sent == cause_) curve_ = before_cut_;
+  }
+
+ private:
+  struct Curve {
+    double window = kFirstWindow, peak = 0, reno = 0, seconds_to_peak = 0;
+    Duration age{};
+  } curve_, before_cut_;
+  Time last_cut_, cause_, last_ack_;
+};
+
+}  // namespace
+
+std::unique_ptr<Congestion> make_cubic() { return std::make_unique<Cubic>(); }
+
+}  // namespace shoal::spray

@@ -1,0 +1,44 @@
+// The protocol between two peers, in both directions. It has no sockets and no clock: it is given packets and
+// the time, and puts packets on a Wire.
+#pragma once
+
+#include "link/spray/receiver.h"
+#include "link/spray/sender.h"
+
+namespace shoal::spray {
+
+class Flow {
+ public:
+  Flow(Session& session, Wire& wire, Control control, Granter& granter, uint64_t seed)
+      : sender(session, wire, control, seed), receiver(session, granter) {}
+
+  // Whatever does not parse is dropped.
+  void on_packet(ConstBytes packet, bool through_the_tunnel, Time arrival, Time now) {
+    if (const auto data = parse_data(packet)) {
+      receiver.on_data(*data, arrival);
+      answers_through_the_tunnel_ |= through_the_tunnel;
+    } else if (Ack ack; parse_ack(packet, ack)) {
+      sender.on_ack(ack, arrival, now);
+    }
+  }
+
+  // Whether it has sent anything.
+  bool pump(Time now) {
+    const bool answers = receiver.owes_ack();
+    const bool tunnels = std::exchange(answers_through_the_tunnel_, false);
+    while (receiver.owes_ack()) {
+      Ack ack = receiver.take_ack(now);
+      if (tunnels && sender.paths().any_alive()) sender.send_ack(ack, true, now);
+      sender.send_ack(ack, false, now);
+    }
+    return sender.pump(now) || answers;
+  }
+
+  Sender sender;
+  Receiver receiver;
+
+ private:
+  bool answers_through_the_tunnel_ = false;
+};
+
+}  // namespace shoal::spray

@@ -1,0 +1,110 @@
+// What travels. A *chunk* is one of a session's frames, and has a number in the flow's one sequence space. It
+// is cut into up to 64 *segments*, a packet each. A *transmission* is some segments of a chunk, sent at once
+// on one path.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "base/clock.h"
+#include "link/stream/frame.h"
+
+namespace shoal::spray {
+
+enum class PacketType : uint8_t { data = 1, probe, ack };
+
+enum Flags : uint8_t {
+  kCloses = 1,     // the last packet of its transmission
+  kWantsMore = 2,  // the sender needs credit
+  kTroubled = 4,   // it has seen loss or a queue since it last said so
+};
+
+struct Header {
+  uint64_t token = 0;  // drawn by the receiver for this flow alone
+  PacketType type = PacketType::data;
+  uint8_t flags = 0, kind = 0, segment = 0;
+  uint32_t transmission = 0;
+  uint32_t chunk = 0;
+  uint32_t spent = 0;           // the bytes of all transmissions so far
+  uint16_t size = 0, unit = 0;  // of the chunk, and of its segments but the last
+  uint32_t message = 0;         // counted within the channel
+  uint64_t channel = 0, offset = 0;
+};
+
+struct Receipt {
+  uint32_t transmission;
+  uint32_t held_us;   // from its arrival until this left
+  uint64_t segments;  // all that the receiver has of the chunk
+};
+
+struct Ack {
+  static constexpr size_t kMostReceipts = 64;
+  size_t size() const { return offsetof(Ack, receipts) + count * sizeof(Receipt); }
+
+  uint64_t token = 0;
+  PacketType type = PacketType::ack;
+  uint8_t count = 0;
+  uint16_t unused = 0;
+  uint32_t delivered = 0;  // the first chunk that is not
+  uint64_t granted = 0;    // how far `spent` may go, where the receiver gives credit
+  Receipt receipts[kMostReceipts];
+};
+
+struct Data {
+  Header header;
+  ConstBytes payload;
+};
+
+constexpr size_t kMostSegments = 64;
+constexpr size_t kLargestBatch = 65'488;  // one UDP datagram, on IPv4 and IPv6
+constexpr size_t kSafePacket = 1232;      // fits IPv6's least MTU
+constexpr size_t kLargestPacket = 9216;
+constexpr uint32_t kMostChunksAhead = 1024;
+constexpr size_t kMostBytesAhead = 16 * MiB;
+// Counters start here, so that every run crosses their wrap.
+constexpr uint32_t kFirstNumber = -100u;
+
+constexpr int32_t ahead(uint32_t number, uint32_t of) { return static_cast<int32_t>(number - of); }
+constexpr size_t segments_in(size_t size, size_t unit) { return std::max<size_t>(ceil_div(size, unit), 1); }
+constexpr uint64_t all_segments(size_t size, size_t unit) { return ~0ull >> (64 - segments_in(size, unit)); }
+
+inline uint64_t token_of(ConstBytes packet) {
+  uint64_t token = 0;
+  if (packet.size() >= sizeof token) std::memcpy(&token, packet.data(), sizeof token);
+  return token;
+}
+
+inline std::optional<Data> parse_data(ConstBytes packet) {
+  Header header;
+  if (packet.size() < sizeof header) return {};
+  std::memcpy(&header, packet.data(), sizeof header);
+  const ConstBytes payload = packet.subspan(sizeof header);
+  if (header.type == PacketType::probe) return Data{header, {}};
+  if (header.type != PacketType::data || header.unit == 0) return {};
+  const size_t segments = segments_in(header.size, header.unit);
+  if (segments > kMostSegments || header.segment >= segments) return {};
+  if (payload.size() != std::min<size_t>(header.unit, header.size - header.segment * header.unit)) return {};
+  return Data{header, payload};
+}
+
+inline bool parse_ack(ConstBytes packet, Ack& ack) {
+  if (packet.size() < offsetof(Ack, receipts) || packet.size() > sizeof ack) return false;
+  if (packet[offsetof(Ack, type)] != std::byte(PacketType::ack)) return false;
+  std::memcpy(&ack, packet.data(), packet.size());
+  return ack.size() == packet.size();
+}
+
+// The path that stands for the TCP connection.
+constexpr int kTunnel = -1;
+
+// Takes packets away. It may drop any.
+class Wire {
+ public:
+  // `parts` are each packet's header and payload in turn. All packets but the last have one size.
+  virtual void transmit(int path, std::span<const ConstBytes> parts) = 0;
+
+ protected:
+  ~Wire() = default;
+};
+
+}  // namespace shoal::spray

@@ -1,0 +1,320 @@
+#include "link/spray/sender.h"
+
+#include <bit>
+
+namespace shoal::spray {
+namespace {
+
+constexpr Duration kLeastTimeout = 2ms, kLongestBackoff = 200ms, kLongestProbeInterval = 1s;
+constexpr Duration kLeastMargin = 1ms, kQueueThatTroubles = 1ms;
+constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
+constexpr int kProbesAtOnce = 4;
+// Lost transmissions stay in the log, since a late answer still tells of their path.
+constexpr size_t kLogged = 512, kMostLogged = 16'384;
+// The caller has other work, such as reading acks.
+constexpr int kMostPerPump = 8;
+
+}  // namespace
+
+// A peer that has exited cannot say that it had these. The kernel would not have told of a TCP send either.
+Sender::~Sender() {
+  const bool has_exited = session_.loss && session_.loss->exited;
+  for (Chunk& chunk : chunks_) {
+    Transfer* source = chunk.outgoing.source;
+    if (!source || chunk.outgoing.frame.kind != FrameKind::last) continue;
+    source->status = has_exited ? Status::done : Status::peer_lost;
+  }
+}
+
+void Sender::open_paths(uint64_t token, size_t count, size_t packet, size_t buffer) {
+  token_ = token;
+  paths_.resize(count);
+  packet_ = std::clamp(packet, kSafePacket, kLargestPacket);
+  most_in_flight_ = std::max(buffer, kLargestBatch);
+  next_probes_ = Time();
+}
+
+void Sender::limit_packets(size_t size) { packet_ = std::clamp(size, kSafePacket, packet_); }
+
+Sender::Chunk* Sender::find(uint32_t number) {
+  return number - first_chunk_ < chunks_.size() ? &chunks_[number - first_chunk_] : nullptr;
+}
+
+void Sender::let_go_of(Transfer& transfer) {
+  for (Chunk& chunk : chunks_) {
+    if (chunk.outgoing.source != &transfer) continue;
+    if (!chunk.own.data()) {
+      chunk.own = Buffer(chunk.outgoing.frame.size);
+      std::copy_n(chunk.data, chunk.own.size(), chunk.own.data());
+      chunk.data = chunk.own.data();
+    }
+    chunk.outgoing.source = nullptr;
+  }
+}
+
+// ---- Sending
+
+Header Sender::begin(Transmission transmission) {
+  const uint32_t number = first_logged_ + log_.size();
+  log_.push_back(transmission);
+  // A peer that is stopped for long would otherwise make the log grow for ever.
+  if (log_.size() > kMostLogged) give_up_oldest(transmission.sent);
+  if (!transmission.is_probe) {
+    if (timeouts_ == 0) timer_start_ = transmission.sent;
+    if (transmission.path != kTunnel) unanswered_since_ = std::min(unanswered_since_, transmission.sent);
+    in_flight_ += transmission.bytes;
+    spent_ += transmission.bytes;
+  }
+  const uint8_t flags = (needs_credit_ && wants_more() && paths_.any_alive()) * kWantsMore |
+                        std::exchange(is_troubled_, false) * kTroubled;
+  return {.token = token_, .flags = flags, .transmission = number, .spent = spent_};
+}
+
+void Sender::transmit(uint32_t number, uint64_t segments, Time now) {
+  Chunk& chunk = *find(number);
+  const Frame frame = chunk.outgoing.frame;
+  const size_t count = std::popcount(segments);
+  const uint32_t bytes = std::min<size_t>(count * chunk.unit, frame.size) + count * sizeof(Header);
+  const int path = paths_.choose(now);
+  Header header = begin({.path = path, .chunk = number, .bytes = bytes, .segments = segments, .sent = now});
+  header.kind = static_cast<uint8_t>(frame.kind);
+  header.chunk = number;
+  header.size = frame.size;
+  header.unit = chunk.unit;
+  header.message = chunk.outgoing.message;
+  header.channel = frame.channel;
+  header.offset = chunk.outgoing.offset;
+  chunk.latest = header.transmission;
+  paths_[path].bytes += bytes;
+
+  Array<Header> headers(count);
+  Array<ConstBytes> parts(2 * count);
+  for (size_t index = 0; index < count; ++index, segments &= segments - 1) {
+    header.segment = std::countr_zero(segments);
+    header.flags |= (index + 1 == count) * kCloses;
+    const size_t start = header.segment * chunk.unit;
+    parts[2 * index] = bytes_of(headers[index] = header);
+    parts[2 * index + 1] = {chunk.data + start, std::min<size_t>(chunk.unit, frame.size - start)};
+  }
+  wire_.transmit(path, parts.span());
+}
+
+void Sender::probe(int path, size_t size, Time now) {
+  static constexpr std::byte kPadding[kLargestPacket] = {};
+  Header header = begin({.is_probe = true, .path = path, .bytes = static_cast<uint32_t>(size), .sent = now});
+  header.type = PacketType::probe;
+  header.flags |= kCloses;
+  const ConstBytes parts[] = {bytes_of(header), {kPadding, size - sizeof header}};
+  wire_.transmit(path, parts);
+}
+
+void Sender::send_ack(Ack& ack, bool through_the_tunnel, Time now) {
+  ack.token = token_;
+  const ConstBytes parts[] = {bytes_of(ack).first(ack.size()), {}};
+  wire_.transmit(through_the_tunnel ? kTunnel : paths_.any(now), parts);
+}
+
+bool Sender::send_next(Time now) {
+  if (!wants_more()) return false;
+  // TCP has a control of its own.
+  const auto room = paths_.any_alive() ? congestion_->room({in_flight_, ahead(granted_, spent_)})
+                    : is_blocked()     ? Congestion::Room{in_flight_ < 4 * MiB, kLargestBatch}
+                                       : Congestion::Room{in_flight_ < kLargestBatch, kLargestBatch};
+  if (!room.is_open) latest_limited_ = now;
+  if (!room.is_open || (paths_.any_alive() && in_flight_ >= most_in_flight_)) return false;
+  if (!resends_.empty()) {
+    const uint32_t number = resends_.front();
+    resends_.pop_front();
+    Chunk* chunk = find(number);
+    if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing)
+      transmit(number, chunk->missing, now);
+    return true;
+  }
+  if (chunks_.size() == kMostChunksAhead || held_ >= kMostBytesAhead) return false;
+
+  // Whole 16-byte words, so that NCCL's flagged words are never torn.
+  const size_t unit = (packet_ - sizeof(Header)) / 16 * 16;
+  const size_t segments =
+      std::min({ceil_div(room.burst + 1, unit), kLargestBatch / (unit + sizeof(Header)), kMostSegments});
+  Chunk& chunk = chunks_.emplace_back(session_.take(segments * unit));
+  const size_t size = chunk.outgoing.frame.size;
+  chunk.outgoing.for_each_part(
+      [&](ConstBytes part) { chunk.data = part.size() == size ? part.data() : nullptr; });
+  if (!chunk.data && size > 0) {
+    chunk.own = Buffer(size);
+    chunk.outgoing.copy_payload({chunk.own.data()});
+    chunk.data = chunk.own.data();
+  }
+  chunk.unit = unit;
+  chunk.missing = all_segments(size, unit);
+  held_ += size;
+  transmit(first_chunk_ + chunks_.size() - 1, chunk.missing, now);
+  return true;
+}
+
+// A few at a time. When the peer answers on no path, half are small, in case large ones vanish without a
+// word.
+bool Sender::probe_dead_paths(Time now) {
+  if (now < next_probes_) return false;
+  next_probes_ = Time::max();
+  int probes = 0;
+  for (size_t index = 0; index < paths_.all().size(); ++index) {
+    Path& path = paths_[index];
+    if (path.alive) continue;
+    if (path.probe_at <= now && probes < (paths_.any_alive() ? 1 : kProbesAtOnce)) {
+      probe(index, silent_rounds_ >= 2 && ++sizes_tried_ % 2 ? kSafePacket : packet_, now);
+      path.probe_at = now + path.probe_interval;
+      path.probe_interval = std::min(2 * path.probe_interval, kLongestProbeInterval);
+      ++probes;
+    }
+    next_probes_ = std::min(next_probes_, std::max(path.probe_at, now + kBetweenProbes));
+  }
+  if (!paths_.any_alive() && !is_blocked()) {
+    probe(kTunnel, sizeof(Header), now);
+    next_probes_ = std::min(next_probes_, now + kLongestProbeInterval);
+  }
+  return probes > 0;
+}
+
+bool Sender::pump(Time now) {
+  if (now >= loss_check_) find_losses(now);
+  bool has_sent = on_timeout(now) | probe_dead_paths(now);
+  for (int count = 0; count < kMostPerPump && send_next(now); ++count) has_sent = true;
+  return has_sent;
+}
+
+// ---- Answers
+
+void Sender::settle(Transmission& transmission, Transmission::State state) {
+  if (transmission.state == Transmission::State::in_flight && !transmission.is_probe)
+    in_flight_ -= transmission.bytes;
+  transmission.state = state;
+}
+
+void Sender::resend(const Transmission& transmission, uint32_t number, Time now) {
+  Chunk* chunk = find(transmission.chunk);
+  if (!chunk || !chunk->missing || chunk->latest != number || std::exchange(chunk->awaits_resend, true))
+    return;
+  resends_.push_back(transmission.chunk);
+  Path& path = paths_[transmission.path];
+  path.resends += std::popcount(chunk->missing);
+  // One bad path is left, which is no reason to slow down on the others.
+  if (transmission.path != kTunnel && path.strikes == 0 && !is_outlier(path.delay, delay_.smooth)) {
+    congestion_->on_loss(transmission.sent, now);
+    is_troubled_ = true;
+  }
+}
+
+void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
+  if (receipt.transmission - first_logged_ >= log_.size()) return;
+  Transmission& transmission = log_[receipt.transmission - first_logged_];
+  if (transmission.state == Transmission::State::answered) return;
+  const bool was_only_late = transmission.state == Transmission::State::lost && !transmission.is_probe;
+  settle(transmission, Transmission::State::answered);
+  if (was_only_late && !(transmission.segments & ~receipt.segments))
+    congestion_->on_false_loss(transmission.sent);
+  const Duration overtaken =
+      transmission.sent < latest_answered_sent_ ? now - transmission.sent - latest_answer_ : Duration();
+  reordering_ = std::max(reordering_ - reordering_ / 256, std::min(overtaken, 2 * delay_.smooth + 2ms));
+  const Duration delay = std::max<Duration>(arrival - transmission.sent - receipt.held_us * 1us, 1us);
+  if (transmission.sent >= latest_answered_sent_) {
+    latest_answered_sent_ = transmission.sent;
+    latest_answer_ = now - transmission.sent;
+  }
+  if (transmission.path != kTunnel) {
+    if (transmission.is_probe && transmission.bytes == kSafePacket && !paths_.any_alive())
+      packet_ = kSafePacket;
+    unanswered_since_ = Time::max();
+    silent_rounds_ = 0;
+    // A slow path must not pass for a queue on all of them.
+    delay_.add(std::min(delay, 2 * delay_.smooth + 1ms));
+  } else if (transmission.is_probe && !paths_.any_alive()) {
+    // A peer that was busy answers many at once, which is one round.
+    if (token_ && transmission.sent > last_round_ + kRound) ++silent_rounds_, last_round_ = now;
+  } else if (transmission.is_probe && transmission.sent - kSilenceOfAllPaths > unanswered_since_) {
+    paths_.give_up_all(next_probes_ = now);
+  }
+  answer_.add(std::min(now - transmission.sent, 4 * answer_.smooth + 1ms));
+  paths_.on_answer(transmission.path, delay, delay_.smooth, now);
+  if (transmission.is_probe) return;
+  if (Chunk* chunk = find(transmission.chunk)) chunk->missing &= ~receipt.segments;
+  if (transmission.segments & ~receipt.segments) {
+    resend(transmission, receipt.transmission, now);
+    paths_[transmission.path].loss += 0.125f * std::popcount(transmission.segments & ~receipt.segments) /
+                                      std::popcount(transmission.segments);
+  }
+  if (transmission.path == kTunnel) return;
+  is_troubled_ |= std::min(delay, delay_.smooth) > delay_.least + kQueueThatTroubles;
+  congestion_->on_ack(transmission.bytes, delay_, latest_limited_ >= transmission.sent, now);
+}
+
+void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
+  if (ahead(ack.delivered, first_chunk_) > static_cast<int32_t>(chunks_.size())) return;
+  for (const Receipt& receipt : std::span(ack.receipts, ack.count)) on_receipt(receipt, arrival, now);
+  if (ahead(ack.granted, granted_) > 0) granted_ = ack.granted;
+  for (; ahead(ack.delivered, first_chunk_) > 0; ++first_chunk_) {
+    held_ -= chunks_.front().outgoing.frame.size;
+    session_.sent(chunks_.front().outgoing);
+    chunks_.pop_front();
+  }
+  timer_start_ = now;
+  timeouts_ = 0;
+  find_losses(now);
+}
+
+// ---- Timers
+
+void Sender::find_losses(Time now) {
+  const Duration patience = latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.spread, kLeastMargin);
+  for (loss_check_ = Time::max(); first_open_ - first_logged_ < log_.size(); ++first_open_) {
+    Transmission& oldest = log_[first_open_ - first_logged_];
+    if (oldest.state != Transmission::State::in_flight) continue;
+    if (oldest.sent > latest_answered_sent_) break;
+    if (now < oldest.sent + patience) {
+      loss_check_ = oldest.sent + patience;
+      break;
+    }
+    settle(oldest, Transmission::State::lost);
+    const Chunk* chunk = oldest.is_probe ? nullptr : find(oldest.chunk);
+    if (!chunk || !chunk->missing) continue;
+    resend(oldest, first_open_, now);
+    paths_.on_loss(oldest.path, delay_.smooth, now);
+    if (!paths_[oldest.path].alive && oldest.path != kTunnel) next_probes_ = now;
+  }
+  for (; log_.size() > kLogged && first_logged_ != first_open_; ++first_logged_) log_.pop_front();
+}
+
+void Sender::give_up_oldest(Time now) {
+  if (first_open_ == first_logged_) {
+    if (log_.front().state == Transmission::State::in_flight && !log_.front().is_probe)
+      resend(log_.front(), first_open_, now);
+    settle(log_.front(), Transmission::State::lost);
+    ++first_open_;
+  }
+  log_.pop_front();
+  ++first_logged_;
+}
+
+Duration Sender::timeout() const {
+  const Duration first = std::max(2 * answer_.smooth + 4 * answer_.spread, kLeastTimeout);
+  return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kLongestBackoff));
+}
+
+bool Sender::on_timeout(Time now) {
+  if (!holding() && !wants_more()) return false;
+  if (now < timer_start_ + timeout()) return false;
+  timer_start_ = now;
+  ++timeouts_;
+  for (int count = 0; count < 2; ++count) probe(paths_.any(now), sizeof(Header), now);
+  if (timeouts_ > 2 && paths_.any_alive()) probe(kTunnel, sizeof(Header), now);
+  return true;
+}
+
+Time Sender::deadline() const {
+  const bool is_active = holding() || wants_more();
+  const bool is_searching = !paths_.any_alive() && !is_blocked();
+  const Time probes = is_active || is_searching ? next_probes_ : Time::max();
+  return is_active ? std::min({loss_check_, timer_start_ + timeout(), probes}) : probes;
+}
+
+}  // namespace shoal::spray

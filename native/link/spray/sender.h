@@ -1,0 +1,104 @@
+// Sends a session's frames as chunks, and repeats the segments that are lost.
+//
+// Paths overtake each other, so order proves nothing. As in RACK (RFC 8985), a transmission is lost once a
+// later one has been acknowledged and it has had that one's time and a margin. Silence proves nothing either,
+// since the peer may be busy or stopped: a timeout only sends something that will be acknowledged.
+#pragma once
+
+#include <deque>
+
+#include "link/spray/congestion.h"
+#include "link/spray/paths.h"
+#include "link/stream/session.h"
+
+namespace shoal::spray {
+
+class Sender {
+ public:
+  Sender(Session& session, Wire& wire, Control control, uint64_t seed)
+      : session_(session),
+        wire_(wire),
+        needs_credit_(control == Control::credits),
+        congestion_(make_congestion(control)),
+        paths_(seed) {}
+  ~Sender();
+
+  // Until this, all goes through the tunnel. `buffer` is what the peer's sockets can hold.
+  void open_paths(uint64_t token, size_t count, size_t packet, size_t buffer);
+  void limit_packets(size_t size);
+  // Whether it has sent anything.
+  bool pump(Time now);
+  void on_ack(const Ack& ack, Time arrival, Time now);
+  void send_ack(Ack& ack, bool through_the_tunnel, Time now);
+  void let_go_of(Transfer& transfer);
+
+  bool holding() const { return !chunks_.empty(); }
+  // When pump() has something to do, though nothing has come.
+  Time deadline() const;
+  // The peer answers, but on no path.
+  bool is_blocked() const { return silent_rounds_ >= kRoundsUntilBlocked; }
+  const Paths& paths() const { return paths_; }
+
+ private:
+  static constexpr int kRoundsUntilBlocked = 4;
+
+  struct Chunk {
+    Outgoing outgoing;
+    Buffer own;  // unless it lies in one piece of the sender's memory
+    const std::byte* data = nullptr;
+    uint16_t unit = 0;
+    uint64_t missing = 0;
+    uint32_t latest = 0;  // transmission
+    bool awaits_resend = false;
+  };
+  struct Transmission {
+    enum class State : uint8_t { in_flight, lost, answered } state = State::in_flight;
+    bool is_probe = false;
+    int path = kTunnel;
+    uint32_t chunk = 0, bytes = 0;
+    uint64_t segments = 0;
+    Time sent;
+  };
+
+  Chunk* find(uint32_t number);
+  bool wants_more() const { return !resends_.empty() || session_.has_output(); }
+  Header begin(Transmission transmission);
+  void transmit(uint32_t number, uint64_t segments, Time now);
+  void probe(int path, size_t size, Time now);
+  bool send_next(Time now);
+  bool probe_dead_paths(Time now);
+  void on_receipt(const Receipt& receipt, Time arrival, Time now);
+  void settle(Transmission& transmission, Transmission::State state);
+  void resend(const Transmission& transmission, uint32_t number, Time now);
+  void find_losses(Time now);
+  void give_up_oldest(Time now);
+  Duration timeout() const;
+  bool on_timeout(Time now);
+
+  Session& session_;
+  Wire& wire_;
+  const bool needs_credit_;
+  const std::unique_ptr<Congestion> congestion_;
+  Paths paths_;
+  uint64_t token_ = 0;
+  size_t packet_ = kSafePacket, most_in_flight_ = kMostBytesAhead;
+
+  std::deque<Chunk> chunks_;
+  uint32_t first_chunk_ = kFirstNumber;
+  size_t held_ = 0, in_flight_ = 0;
+  std::deque<uint32_t> resends_;
+  std::deque<Transmission> log_;
+  uint32_t first_logged_ = kFirstNumber, first_open_ = kFirstNumber;
+  uint32_t spent_ = kFirstNumber, granted_ = kFirstNumber;
+  bool is_troubled_ = false;
+
+  RoundTrip delay_, answer_;  // in the network alone, and with the time that the hosts take
+  Time latest_answered_sent_, latest_limited_, loss_check_ = Time::max(), timer_start_;
+  Duration latest_answer_{}, reordering_{};  // by how much one has lately been overtaken
+  int timeouts_ = 0, silent_rounds_ = 0;
+  unsigned sizes_tried_ = 0;
+  Time last_round_;
+  Time next_probes_ = Time::max(), unanswered_since_ = Time::max();
+};
+
+}  // namespace shoal::spray

@@ -1,0 +1,70 @@
+// Packets over a peer's TCP connection: at the start, and wherever UDP does not get through. A record is its
+// length, the size of its packets, and the packets.
+#pragma once
+
+#include <sys/socket.h>
+
+#include "base/error.h"
+#include "link/spray/packet.h"
+
+namespace shoal::spray {
+
+class Tunnel {
+ public:
+  // As Wire::transmit. Like any path it drops what finds its queue full.
+  void add(std::span<const ConstBytes> parts) {
+    if (out_.size() - written_ > kMostQueued) return;
+    Record record{0, static_cast<uint32_t>(parts[0].size() + parts[1].size())};
+    for (ConstBytes part : parts) record.length += part.size();
+    append(bytes_of(record));
+    for (ConstBytes part : parts) append(part);
+  }
+
+  bool holding() const { return !out_.empty(); }
+
+  // Whether it has written anything. The link learns of a dead socket when it reads as closed.
+  bool write(int socket) {
+    if (out_.empty()) return false;
+    const ssize_t sent = send(socket, out_.data() + written_, out_.size() - written_, MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS) shutdown(socket, SHUT_RDWR);
+    written_ += std::max<ssize_t>(sent, 0);
+    if (written_ >= out_.size() / 2) out_.erase(0, std::exchange(written_, 0));
+    return sent > 0;
+  }
+
+  // False once the other side has closed it.
+  template <class Sink>
+  bool read(int socket, Sink sink) {
+    const Buffer buffer(kReadSize);
+    std::copy(in_.begin(), in_.end(), buffer.data());
+    const ssize_t got = recv(socket, buffer.data() + in_.size(), kReadSize - in_.size(), 0);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR)) return true;
+    if (got < 0 && errno != ECONNRESET) throw Error(Fault::peer, errno_text(errno));
+    if (got <= 0) return false;
+    Bytes rest = buffer.span().first(in_.size() + got);
+    for (Record record; rest.size() >= sizeof record; rest = rest.subspan(sizeof record + record.length)) {
+      std::memcpy(&record, rest.data(), sizeof record);
+      if (record.length > kLargestBatch || record.packet == 0)
+        throw Error(Fault::peer, "it sent a malformed frame");
+      if (rest.size() < sizeof record + record.length) break;
+      const Bytes packets = rest.subspan(sizeof record, record.length);
+      for (size_t at = 0; at < packets.size(); at += record.packet) sink(clip(packets, at, record.packet));
+    }
+    in_.assign(rest.begin(), rest.end());
+    return true;
+  }
+
+ private:
+  static constexpr size_t kMostQueued = 8 * MiB, kReadSize = 512 * KiB;
+  struct Record {
+    uint32_t length, packet;
+  };
+
+  void append(ConstBytes bytes) { out_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size()); }
+
+  std::string out_;
+  size_t written_ = 0;
+  std::vector<std::byte> in_;
+};
+
+}  // namespace shoal::spray

@@ -1,0 +1,121 @@
+#include "link/spray/udp.h"
+
+#include <netinet/in.h>
+#include <netinet/udp.h>
+
+namespace shoal::spray {
+namespace {
+
+constexpr int kWantedBuffer = 4 * MiB;
+constexpr size_t kBatch = 16, kSlot = 64 * KiB;
+
+Descriptor open_udp(int family) {
+  return Descriptor([=] { return socket(family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+bool set(int socket, int level, int option, int value) {
+  return setsockopt(socket, level, option, &value, sizeof value) == 0;
+}
+
+int get(int socket, int level, int option) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  getsockopt(socket, level, option, &value, &size);
+  return value;
+}
+
+}  // namespace
+
+UdpSocket::UdpSocket(const SocketAddress& own, bool offloads) : socket_(open_udp(own.storage.ss_family)) {
+  if (socket_ && bind(number(), own.get(), own.size) != 0) {
+    const int error = errno;
+    socket_.close();
+    errno = error;
+  }
+  has_gso_ = socket_ && offloads && set(number(), SOL_UDP, UDP_SEGMENT, 0);
+  if (!socket_) return;
+  if (offloads) set(number(), SOL_UDP, UDP_GRO, 1);
+  set(number(), SOL_SOCKET, SO_RCVBUF, kWantedBuffer);
+  set(number(), SOL_SOCKET, SO_SNDBUF, kWantedBuffer);
+  // So that the time a packet waits for this process does not count as the network's.
+  set(number(), SOL_SOCKET, SO_TIMESTAMPNS, 1);
+}
+
+// The kernel counts its own bookkeeping too.
+size_t UdpSocket::capacity() const { return get(number(), SOL_SOCKET, SO_RCVBUF) / 2; }
+
+bool UdpSocket::send(const SocketAddress& to, std::span<const ConstBytes> parts) {
+  const size_t count = parts.size() / 2;
+  Array<iovec> pieces(parts.size());
+  for (size_t index = 0; index < parts.size(); ++index) {
+    pieces[index] = {const_cast<std::byte*>(parts[index].data()), parts[index].size()};
+  }
+  const msghdr whole{const_cast<sockaddr*>(to.get()), to.size, pieces.data(), pieces.size()};
+  bool fits = true;
+  if (count > 1 && has_gso_) {
+    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(uint16_t))] = {};
+    msghdr message = whole;
+    message.msg_control = control;
+    message.msg_controllen = sizeof control;
+    cmsghdr* option = CMSG_FIRSTHDR(&message);
+    option->cmsg_len = CMSG_LEN(sizeof(uint16_t));
+    option->cmsg_level = SOL_UDP;
+    option->cmsg_type = UDP_SEGMENT;
+    const uint16_t size = parts[0].size() + parts[1].size();
+    std::memcpy(CMSG_DATA(option), &size, sizeof size);
+    if (sendmsg(number(), &message, 0) >= 0) return true;
+    // EIO: the device cannot compute checksums. Any other error is a lost packet.
+    has_gso_ = errno != EIO;
+    fits = errno != EINVAL && errno != EMSGSIZE;
+    if (has_gso_ && fits) return true;
+  }
+  Array<mmsghdr> messages(count);
+  for (size_t index = 0; index < count; ++index) {
+    messages[index] = {{whole.msg_name, whole.msg_namelen, &pieces[2 * index], 2}};
+  }
+  sendmmsg(number(), messages.data(), count, 0);
+  return fits;
+}
+
+void UdpSocket::receive(const Sink& sink) {
+  struct Control {
+    alignas(cmsghdr) char bytes[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(int))];
+  } controls[kBatch];
+  const Buffer slots(kBatch * kSlot);
+  iovec pieces[kBatch];
+  mmsghdr messages[kBatch];
+  for (size_t index = 0; index < kBatch; ++index) {
+    pieces[index] = {slots.data() + index * kSlot, kSlot};
+    messages[index] = {{nullptr, 0, &pieces[index], 1, &controls[index], sizeof(Control)}};
+  }
+  const int count = recvmmsg(number(), messages, kBatch, 0, nullptr);
+  const Time now = Clock::now();
+  const Duration wall = std::chrono::system_clock::now().time_since_epoch();
+  for (int index = 0; index < count; ++index) {
+    msghdr& message = messages[index].msg_hdr;
+    const Bytes whole = clip(slots.span(), index * kSlot, messages[index].msg_len);
+    int size = whole.size();
+    Duration waited{};
+    for (cmsghdr* option = CMSG_FIRSTHDR(&message); option; option = CMSG_NXTHDR(&message, option)) {
+      if (option->cmsg_level == SOL_UDP) {
+        std::memcpy(&size, CMSG_DATA(option), sizeof size);
+      } else if (timespec stamp; option->cmsg_type == SCM_TIMESTAMPNS) {
+        std::memcpy(&stamp, CMSG_DATA(option), sizeof stamp);
+        waited = std::max(wall - std::chrono::seconds(stamp.tv_sec) - Duration(stamp.tv_nsec), Duration());
+      }
+    }
+    for (size_t at = 0; at < whole.size() && size > 0; at += size)
+      sink(clip(whole, at, size), now - waited, now);
+  }
+}
+
+size_t largest_packet(const SocketAddress& to) {
+  const bool is_v4 = to.storage.ss_family == AF_INET;
+  const Descriptor socket = open_udp(to.storage.ss_family);
+  if (!socket || connect(socket.number(), to.get(), to.size) != 0) return kSafePacket;
+  const int mtu =
+      is_v4 ? get(socket.number(), IPPROTO_IP, IP_MTU) : get(socket.number(), IPPROTO_IPV6, IPV6_MTU);
+  return std::max(mtu - (is_v4 ? 28 : 48), 0);
+}
+
+}  // namespace shoal::spray

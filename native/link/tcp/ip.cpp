@@ -1,0 +1,54 @@
+#include "link/tcp/ip.h"
+
+#include <arpa/inet.h>
+
+namespace shoal {
+
+Address parse_ip(const std::string& ip) {
+  Address address;
+  address.family = ip.find(':') == std::string::npos ? AF_INET : AF_INET6;
+  if (inet_pton(address.family, ip.c_str(), address.ip.data()) != 1) {
+    throw Error(Fault::usage, "\"" + ip + "\" is not an IP address");
+  }
+  return address;
+}
+
+Address local_end(int socket) {
+  union {
+    sockaddr any;
+    sockaddr_in v4;
+    sockaddr_in6 v6;
+  } name{};
+  socklen_t size = sizeof name;
+  getsockname(socket, &name.any, &size);
+  Address local{.family = name.any.sa_family};
+  if (local.family == AF_INET) {
+    std::memcpy(local.ip.data(), &name.v4.sin_addr, sizeof name.v4.sin_addr);
+    local.port = ntohs(name.v4.sin_port);
+  } else {
+    std::memcpy(local.ip.data(), &name.v6.sin6_addr, sizeof name.v6.sin6_addr);
+    local.port = ntohs(name.v6.sin6_port);
+  }
+  return local;
+}
+
+SocketAddress locate_ip(const Address& address) {
+  SocketAddress located;
+  char ip[INET6_ADDRSTRLEN] = "";
+  inet_ntop(address.family, address.ip.data(), ip, sizeof ip);
+  if (address.family == AF_INET) {
+    sockaddr_in v4{.sin_family = AF_INET, .sin_port = htons(address.port)};
+    std::memcpy(&v4.sin_addr, address.ip.data(), sizeof v4.sin_addr);
+    std::memcpy(&located.storage, &v4, located.size = sizeof v4);
+    located.text = ip;
+  } else {
+    sockaddr_in6 v6{.sin6_family = AF_INET6, .sin6_port = htons(address.port)};
+    std::memcpy(&v6.sin6_addr, address.ip.data(), sizeof v6.sin6_addr);
+    std::memcpy(&located.storage, &v6, located.size = sizeof v6);
+    located.text = std::string("[") + ip + "]";
+  }
+  located.text += ":" + std::to_string(address.port);
+  return located;
+}
+
+}  // namespace shoal

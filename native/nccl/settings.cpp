@@ -1,0 +1,133 @@
+#include "nccl/settings.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+
+#include <charconv>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+namespace shoal::nccl {
+namespace {
+
+constexpr int kUnknownSpeed = 10'000;
+
+struct Interface {
+  std::string name, ip;
+};
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  std::string text = value ? value : "";
+  std::erase(text, ' ');
+  return text;
+}
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+[[noreturn]] void refuse(const char* name, const std::string& advice) {
+  throw Error(Fault::usage, name + ("=" + variable(name)) + " is not valid; " + advice);
+}
+
+size_t number_in(const std::string& text, size_t most, const char* name) {
+  size_t number = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr != end || number < 1 || number > most) {
+    refuse(name, "give numbers from 1 to " + std::to_string(most));
+  }
+  return number;
+}
+
+// Those that are up, with one address each, and IPv4 first.
+std::vector<Interface> interfaces() {
+  std::vector<Interface> found;
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) throw_errno("list the interfaces");
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* one = all; one; one = one->ifa_next) {
+      char ip[NI_MAXHOST];
+      if (!one->ifa_addr || one->ifa_addr->sa_family != family || !(one->ifa_flags & IFF_RUNNING)) continue;
+      if (getnameinfo(one->ifa_addr, sizeof(sockaddr_storage), ip, sizeof ip, nullptr, 0, NI_NUMERICHOST))
+        continue;
+      const bool is_known = std::ranges::count(found, one->ifa_name, &Interface::name);
+      if (!is_known && !std::strchr(ip, '%')) found.push_back({one->ifa_name, ip});
+    }
+  }
+  freeifaddrs(all);
+  return found;
+}
+
+// NCCL's variable lists prefixes; after "=" whole names, and after "^" those to leave out.
+bool fits(const std::string& name, std::string pattern) {
+  const bool excludes = pattern.starts_with('^');
+  const bool is_exact = pattern.erase(0, excludes).starts_with('=');
+  const auto matches = [&](const std::string& part) {
+    return is_exact ? name == part : name.starts_with(part);
+  };
+  return std::ranges::any_of(split(pattern.substr(is_exact), ','), matches) != excludes;
+}
+
+std::vector<Interface> choose_interfaces() {
+  const std::vector<Interface> all = interfaces();
+  const std::string own = variable("SHOAL_SOCKET_IFNAME"), nccls = variable("NCCL_SOCKET_IFNAME");
+  std::vector<Interface> chosen;
+  for (const std::string& name : split(own, ',')) {
+    std::ranges::copy_if(all, std::back_inserter(chosen),
+                         [&](const Interface& one) { return one.name == name; });
+  }
+  for (const std::string& pattern :
+       nccls.empty() ? std::vector<std::string>{"^lo,docker,virbr", "lo"} : std::vector{nccls}) {
+    const auto first =
+        std::ranges::find_if(all, [&](const Interface& one) { return fits(one.name, pattern); });
+    if (own.empty() && chosen.empty() && first != all.end()) chosen.push_back(*first);
+  }
+  if (chosen.empty())
+    refuse(own.empty() ? "NCCL_SOCKET_IFNAME" : "SHOAL_SOCKET_IFNAME", "no such interface is up");
+  return chosen;
+}
+
+}  // namespace
+
+Settings Settings::read() {
+  Settings settings;
+  SprayOptions& options = settings.options;
+  for (const Interface& interface : choose_interfaces()) {
+    int speed = 0;
+    std::ifstream("/sys/class/net/" + interface.name + "/speed") >> speed;
+    settings.megabits += speed > 0 ? speed : kUnknownSpeed;
+    settings.names += (settings.names.empty() ? "" : "+") + interface.name;
+    options.ips.push_back(interface.ip);
+  }
+  if (std::string name = variable("SHOAL_CONGESTION"); !name.empty()) {
+    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+    const auto found = std::ranges::find(spray::kControlNames, name);
+    if (found == std::end(spray::kControlNames))
+      refuse("SHOAL_CONGESTION", "choose from swift, credits, cubic");
+    options.control = static_cast<spray::Control>(found - spray::kControlNames);
+  }
+  if (const std::string paths = variable("SHOAL_PATHS"); !paths.empty()) {
+    options.paths = number_in(paths, SprayOptions::kMostPaths, "SHOAL_PATHS");
+  }
+  std::string range = variable("SHOAL_PORT_RANGE");
+  std::ranges::replace(range, ':', '-');
+  if (const auto ends = split(range, '-'); !ends.empty()) {
+    options.first_port = number_in(ends.front(), UINT16_MAX, "SHOAL_PORT_RANGE");
+    options.last_port = number_in(ends.back(), UINT16_MAX, "SHOAL_PORT_RANGE");
+  }
+  options.offloads = variable("SHOAL_UDP_OFFLOAD") != "0";
+  return settings;
+}
+
+bool has_rdma_devices() {
+  std::error_code error;
+  return !std::filesystem::is_empty("/sys/class/infiniband", error) && !error;
+}
+
+}  // namespace shoal::nccl

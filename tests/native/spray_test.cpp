@@ -1,0 +1,211 @@
+// The spray protocol in virtual time, where a rate is exact and the same in every run.
+#include "simulator.h"
+
+namespace shoal::spray {
+namespace {
+
+struct Message {
+  Message(Simulator::End& from, uint64_t channel, size_t size, unsigned seed)
+      : sent(random_bytes(size, seed)), got(size) {
+    out.use(Bytes(sent));
+    in.use(Bytes(got));
+    from.session.send(from.session.open(channel), out);
+    from.other->session.receive(from.other->session.open(channel), in);
+  }
+  bool has_ended() const { return out.status != Status::pending && in.status != Status::pending; }
+
+  Memory sent, got;
+  Transfer out, in;
+};
+
+void finish(Simulator& world, std::deque<Message>& messages) {
+  ASSERT_TRUE(world.run_until([&] { return std::ranges::all_of(messages, &Message::has_ended); }, 10min));
+  for (const Message& message : messages) {
+    ASSERT_EQ(message.in.status, Status::done);
+    ASSERT_EQ(message.out.status, Status::done);
+    ASSERT_TRUE(message.got == message.sent);
+  }
+}
+
+// Of a message from every sender.
+double megabits(Simulator& world, size_t size) {
+  static uint64_t channel = 0;
+  std::deque<Message> messages;
+  for (auto& sender : world.senders) messages.emplace_back(sender, ++channel, size, 1);
+  const Time start = world.now;
+  finish(world, messages);
+  return 8.0 * size * messages.size() / ((world.now - start) / 1.0us);
+}
+
+class EveryControl : public testing::TestWithParam<Control> {};
+INSTANTIATE_TEST_SUITE_P(, EveryControl, testing::Values(Control::swift, Control::credits, Control::cubic),
+                         [](const auto& test) { return kControlNames[static_cast<int>(test.param)]; });
+
+TEST_P(EveryControl, DeliversThroughLossDuplicationReorderingAndDelay) {
+  const char* asked = std::getenv("SEEDS");
+  for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 12); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&]<class T>(std::initializer_list<T> values) {
+      return values.begin()[random() % values.size()];
+    };
+    Simulator world({.senders = pick({1u, 3u}),
+                     .paths = pick({1u, 8u, 256u}),
+                     .control = GetParam(),
+                     .queue = pick({20 * KiB, 1 * MiB}),
+                     .delay = pick({10us, 1000us, 40'000us}),
+                     .jitter = pick({0us, 100us, 5000us}),
+                     .loss = pick({0.0, 0.01, 0.2}),
+                     .duplication = pick({0.0, 0.1}),
+                     .seed = seed});
+    for (int round = 0; round < 2; ++round) {
+      std::deque<Message> messages;
+      for (int index = 0; index < 12; ++index) {
+        messages.emplace_back(world.senders[random() % world.senders.size()], random() % 3,
+                              random() % pick({1u, 3000u, 200'000u}), random());
+      }
+      finish(world, messages);
+    }
+  }
+}
+
+TEST(Spray, FillsAllLinks) {
+  Simulator world({});
+  megabits(world, 4 * MiB);
+  EXPECT_GT(megabits(world, 8 * MiB), 1400);
+}
+
+TEST(Spray, LeavesACutLinkAndComesBackToIt) {
+  Simulator world({});
+  megabits(world, 2 * MiB);
+  world.lines[0][1].is_cut = world.lines[1][1].is_cut = true;
+  EXPECT_GT(megabits(world, 8 * MiB), 500);
+  const auto paths = world.senders[0].flow.sender.paths().all();
+  EXPECT_GT(std::ranges::count(paths, false, &Path::alive), 0);
+  world.lines[0][1].is_cut = world.lines[1][1].is_cut = false;
+  world.run_until([] { return false; }, 1s);
+  megabits(world, 2 * MiB);
+  EXPECT_EQ(std::ranges::count(paths, false, &Path::alive), 0);
+}
+
+TEST(Spray, IsNotHeldToTheSlowestLink) {
+  Simulator world({});
+  world.lines[0][2].megabits = world.lines[1][2].megabits = 50;
+  megabits(world, 8 * MiB);
+  EXPECT_GT(megabits(world, 8 * MiB), 1000);
+}
+
+TEST(Spray, CreditsKeepAnIncastWithinAShallowQueue) {
+  Network network{.senders = 7, .links = 1, .control = Control::cubic, .queue = 128 * KiB};
+  Simulator cubic(network);
+  network.control = Control::credits;
+  Simulator credits(network);
+  megabits(cubic, 4 * MiB);
+  EXPECT_GT(megabits(credits, 4 * MiB), 425);
+  EXPECT_LT(10 * credits.drops, cubic.drops);
+}
+
+TEST(Spray, SwiftKeepsADeepQueueShort) {
+  Simulator world({.links = 1, .queue = 4 * MiB});
+  EXPECT_GT(megabits(world, 12 * MiB), 425);
+  EXPECT_EQ(world.drops, 0u);
+  for (const Path& path : world.senders[0].flow.sender.paths().all()) EXPECT_LT(path.delay, 25ms);
+}
+
+TEST(Spray, TakesTheTunnelWhileUdpIsBlockedEitherWay) {
+  for (const int direction : {0, 1}) {
+    Simulator world({});
+    megabits(world, 1 * MiB);
+    for (auto& line : world.lines[direction]) line.is_cut = true;
+    const Time start = world.now;
+    megabits(world, 2 * MiB);
+    EXPECT_LT(world.now - start, 1s);
+  }
+}
+
+TEST(Spray, FindsThePacketSizeThatGetsThrough) {
+  Simulator world({.mtu = 1300});
+  world.run_until([] { return false; }, 2s);
+  EXPECT_FALSE(world.senders[0].flow.sender.is_blocked());
+  megabits(world, 1 * MiB);
+  EXPECT_GT(world.udp_bytes, 1 * MiB);
+}
+
+TEST(Spray, OutlastsAPeerThatIsStoppedForAnHour) {
+  Simulator world({});
+  megabits(world, 1 * MiB);
+  std::deque<Message> messages;
+  messages.emplace_back(world.senders[0], 0, 2 * MiB, 2);
+  world.is_stopped = true;
+  world.run_until([] { return false; }, 1h);
+  world.is_stopped = false;
+  const Time start = world.now;
+  finish(world, messages);
+  EXPECT_LT(world.now - start, 1s);
+}
+
+TEST(Spray, ACancelledReceiveGivesBackWhatCameOutOfOrder) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    Simulator world({.jitter = 3ms, .loss = 0.1, .seed = seed});
+    megabits(world, 100 * KiB);
+    Session& receiver = world.receivers[0].session;
+    std::deque<Message> messages;
+    for (unsigned index = 0; index < 3; ++index) messages.emplace_back(world.senders[0], 0, 20'000, index);
+    Message &second = messages[1], &third = messages[2];
+    world.run_until([&] { return second.got != Memory(20'000); });
+    if (second.in.size > 0) continue;
+    world.receivers[0].flow.receiver.let_go_of(0);
+    receiver.cancel(second.in);
+    second.got = Memory(20'000);
+    ASSERT_TRUE(world.run_until([&] { return third.has_ended(); }));
+    EXPECT_TRUE(third.got == second.sent && second.got == Memory(20'000));
+  }
+}
+
+// Real packets with a few bytes changed reach deeper than random ones. The sanitizers are the judge.
+TEST(Spray, NoPacketHarmsItsReceiver) {
+  struct Tap final : Wire {
+    void transmit(int, std::span<const ConstBytes> parts) override {
+      for (size_t index = 0; index < parts.size(); index += 2) {
+        Memory& packet = packets.emplace_back(parts[index].begin(), parts[index].end());
+        packet.insert(packet.end(), parts[index + 1].begin(), parts[index + 1].end());
+      }
+    }
+    std::vector<Memory> packets;
+  };
+  size_t accepted = 0;
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    Memory sent(30'000), got(30'000);
+    Transfer out, in;
+    Tap tap;
+    Granter granter;
+    Session session(1 * MiB, true);
+    Flow flow(session, tap, static_cast<Control>(seed % 3), granter, seed);
+    flow.sender.open_paths(1, 4, 1472, 1 * MiB);
+    out.use(Bytes(sent));
+    in.use(Bytes(got));
+    session.send(session.open(1), out);
+    session.receive(session.open(1), in);
+    try {
+      for (Time now = Time() + 1h; now < Time() + 1h + 200ms; now += 1ms) {
+        flow.pump(now);
+        Memory packet = tap.packets[random() % tap.packets.size()];
+        for (int changes = random() % 4; changes > 0; --changes)
+          packet[random() % std::min<size_t>(packet.size(), 64)] =
+              std::byte(random() % 2 ? random() : random() % 4);
+        if (random() % 8 == 0) packet.resize(random() % 2000);
+        accepted += parse_data(packet).has_value();
+        flow.on_packet(packet, random() % 2, now, now);
+        flow.receiver.deliver();
+        granter.grant(now);
+      }
+    } catch (const Error& refusal) {
+      EXPECT_EQ(refusal.fault(), Fault::peer);
+    }
+  }
+  EXPECT_GT(accepted, 5000u);
+}
+
+}  // namespace
+}  // namespace shoal::spray
