@@ -47,7 +47,7 @@ test-aarch64:
 	cmake --build build/aarch64 --target native_tests --parallel $(JOBS) >/dev/null
 	timeout 600 qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/native_tests --gtest_brief=1
 
-# Needs Open MPI.
+# Needs Open MPI; and root, nftables and iperf3 for the last.
 benchmarks: $(VENV)/installed
 	$(PIP) mpi4py
 	$(BIN)/python benchmarks/run.py

@@ -75,7 +75,7 @@ def iperf(network: Network, *options: str) -> float:
 
 def beside_gloo(network: Network) -> str:
     (shoal, gloo), ceiling = race(network, "shoal", "gloo"), iperf(network, "-P", "32")
-    return f"{shoal:.0f}: {shoal / gloo:.2f}x gloo's {gloo:.0f}, and {shoal / ceiling:.0%} of 32 TCP streams' {ceiling:.0f}"
+    return f"{shoal:.0f}: {shoal / gloo:.2f}x gloo's {gloo:.0f}, {shoal / ceiling:.0%} of 32 streams' {ceiling:.0f}"
 
 
 def equal() -> str:
@@ -105,7 +105,7 @@ def cut() -> str:
     before = statistics.median(length for start, length in times if start < when)
     after = rate(statistics.median(length for start, length in times if start > when))
     pause = max(length for start, length in times if start + length > when) - before
-    return f"the slowest call takes {pause:.2f} s longer; then {after:.0f}: {after / 1500:.0%} of the 1500 that remain"
+    return f"a pause of {pause:.2f} s, then {after:.0f}: {after / 1500:.0%} of the 1500 that remain"
 
 
 def clean() -> str:

@@ -12,10 +12,11 @@ DEEP = "burst 128kb limit 1mb"
 class Network:
     def __init__(self) -> None:
         self.names: list[str] = []
+        self._prefix = f"shoal-{os.getpid()}"
 
     def inside(self, node: str) -> list[str]:
         """What to put before a command."""
-        return ["ip", "netns", "exec", f"shoal-{os.getpid()}-{node}"]
+        return ["ip", "netns", "exec", f"{self._prefix}-{node}"]
 
     def run(self, node: str, script: str) -> str:
         command = [*self.inside(node), "sh", "-ec", script]
@@ -39,6 +40,8 @@ class Network:
         self.run(one, f"ip link add {device} type veth peer name {device} netns {self.inside(other)[-1]}")
         for number, node in enumerate((one, other), 1):
             self.run(node, f"ip address add {subnet}.{number}/24 dev {device}; ip link set {device} up")
+        for node in (one, other):
+            self.run(node, f"until ip link show {device} | grep -q 'state UP'; do sleep 0.05; done")
 
     def shape(self, nodes: str, device: str, megabits: int, queue: str = DEEP) -> None:
         for node in nodes.split():

@@ -30,9 +30,9 @@ def main(names: list[str]) -> None:
             "recording": torchrun(1, "recording.py", f"{folder}/calls"),
             "recording_ddp": torchrun(2, "recording.py", f"{folder}/steps"),
             "diagnosis": [sys.executable, str(HERE / "diagnosis.py")],
-            "multipath": [sys.executable, str(HERE / "multipath.py")],
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
+            "multipath": [sys.executable, str(HERE / "multipath.py")],
         }
         if unknown := set(names) - set(commands):
             sys.exit(f"no benchmark is named {', '.join(sorted(unknown))}; choose from {', '.join(commands)}")

@@ -80,6 +80,7 @@ class Simulator {
         arrival.to->flow.receiver.deliver();
       }
       granter_.grant(now);
+      for (End& sender : senders) sender.own.grant(now);
     }
     return true;
   }

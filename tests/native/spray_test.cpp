@@ -43,7 +43,7 @@ INSTANTIATE_TEST_SUITE_P(, EveryControl, testing::Values(Control::swift, Control
 
 TEST_P(EveryControl, DeliversThroughLossDuplicationReorderingAndDelay) {
   const char* asked = std::getenv("SEEDS");
-  for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 12); ++seed) {
+  for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 100); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto pick = [&]<class T>(std::initializer_list<T> values) {
@@ -64,7 +64,7 @@ TEST_P(EveryControl, DeliversThroughLossDuplicationReorderingAndDelay) {
         messages.emplace_back(world.senders[random() % world.senders.size()], random() % 3,
                               random() % pick({1u, 3000u, 200'000u}), random());
       }
-      finish(world, messages);
+      ASSERT_NO_FATAL_FAILURE(finish(world, messages));
     }
   }
 }

@@ -5,7 +5,8 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kLeastTimeout = 2ms, kLongestBackoff = 200ms, kLongestProbeInterval = 1s;
+constexpr Duration kLeastTimeout = 2ms, kLongestPause = 25ms, kLongestBackoff = 200ms,
+                   kLongestProbeInterval = 1s;
 constexpr Duration kLeastMargin = 1ms, kQueueThatTroubles = 1ms;
 constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
 constexpr int kProbesAtOnce = 4;
@@ -296,7 +297,9 @@ void Sender::give_up_oldest(Time now) {
 }
 
 Duration Sender::timeout() const {
-  const Duration first = std::max(2 * answer_.smooth + 4 * answer_.spread, kLeastTimeout);
+  // An answer's time includes earlier timeouts and a peer's pauses, and would feed on itself.
+  const Duration most = 2 * delay_.smooth + 4 * delay_.spread + kLongestPause;
+  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.spread, kLeastTimeout, most);
   return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kLongestBackoff));
 }
 

@@ -81,7 +81,7 @@ def _check_agreement(cards: list[Card], numbers: Sequence[int]) -> None:
 
 
 def _link_between(own: Card, other: Card) -> tuple[str, str]:
-    """Both ends read the same two cards. Spraying pays where there may be several paths, and TCP is faster on one."""
+    """Both ends read the same two cards. Spraying pays where there may be several paths; on one, TCP wins."""
     if own is not other and own["transport"] != "auto":
         return own["transport"], f"SHOAL_TRANSPORT={own['transport']}"
     if own["machine"] != other["machine"]:
@@ -121,8 +121,8 @@ def _listen(meeting: Meeting, cards: list[Card], own: Card, rendezvous: str | No
         if settings.transport != "spray":
             card["tcp"] = _core.tcp_address(interface.ip, *settings.ports).hex()
         if settings.transport == "spray" or (settings.transport == "auto" and may_spray):
-            options = settings.paths, settings.congestion, settings.udp_offload
-            card["spray"] = _core.spray_address(ips, *settings.ports, *options).hex()
+            options = *settings.ports, settings.paths, settings.congestion, settings.udp_offload
+            card["spray"] = _core.spray_address(ips, *options).hex()
         return card
 
     for card, addition in zip(cards, meeting.again(listening_card), strict=True):
