@@ -127,8 +127,13 @@ bool Sender::send_next(Time now) {
     const uint32_t number = resends_.front();
     resends_.pop_front();
     Chunk* chunk = find(number);
-    if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing)
-      transmit(number, chunk->missing, now);
+    if (!chunk || !std::exchange(chunk->awaits_resend, false) || !chunk->missing) return true;
+    // A queue too short for them all would drop the closing packet every time, and nothing would be
+    // acknowledged.
+    uint64_t segments = chunk->missing;
+    const int most = std::max(std::popcount(segments) >> std::min(chunk->unanswered_resends++, 6), 1);
+    while (std::popcount(segments) > most) segments &= segments - 1;
+    transmit(number, segments, now);
     return true;
   }
   if (chunks_.size() == kMostChunksAhead || held_ >= kMostBytesAhead) return false;
@@ -197,10 +202,12 @@ void Sender::resend(const Transmission& transmission, uint32_t number, Time now)
   if (!chunk || !chunk->missing || chunk->latest != number || std::exchange(chunk->awaits_resend, true))
     return;
   resends_.push_back(transmission.chunk);
+  const int lost = std::popcount(chunk->missing & transmission.segments);
   Path& path = paths_[transmission.path];
-  path.resends += std::popcount(chunk->missing);
+  path.resends += lost;
   // One bad path is left, which is no reason to slow down on the others.
-  if (transmission.path != kTunnel && path.strikes == 0 && !is_outlier(path.delay, delay_.smooth)) {
+  const bool is_bad = path.strikes > 0 || is_outlier(path.delay, delay_.smooth);
+  if (lost > 0 && transmission.path != kTunnel && !(is_bad && data_answered_ > transmission.sent)) {
     congestion_->on_loss(transmission.sent, now);
     is_troubled_ = true;
   }
@@ -238,12 +245,14 @@ void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
   answer_.add(std::min(now - transmission.sent, 4 * answer_.smooth + 1ms));
   paths_.on_answer(transmission.path, delay, delay_.smooth, now);
   if (transmission.is_probe) return;
-  if (Chunk* chunk = find(transmission.chunk)) chunk->missing &= ~receipt.segments;
-  if (transmission.segments & ~receipt.segments) {
-    resend(transmission, receipt.transmission, now);
-    paths_[transmission.path].loss += 0.125f * std::popcount(transmission.segments & ~receipt.segments) /
-                                      std::popcount(transmission.segments);
+  if (Chunk* chunk = find(transmission.chunk)) {
+    chunk->missing &= ~receipt.segments;
+    chunk->unanswered_resends = 0;
   }
+  resend(transmission, receipt.transmission, now);
+  data_answered_ = now;
+  const float lost = std::popcount(transmission.segments & ~receipt.segments);
+  paths_[transmission.path].loss += lost / std::popcount(transmission.segments) / 8;
   if (transmission.path == kTunnel) return;
   is_troubled_ |= std::min(delay, delay_.smooth) > delay_.least + kQueueThatTroubles;
   congestion_->on_ack(transmission.bytes, delay_, latest_limited_ >= transmission.sent, now);

@@ -49,6 +49,7 @@ class Sender {
     uint16_t unit = 0;
     uint64_t missing = 0;
     uint32_t latest = 0;  // transmission
+    int unanswered_resends = 0;
     bool awaits_resend = false;
   };
   struct Transmission {
@@ -97,7 +98,7 @@ class Sender {
   Duration latest_answer_{}, reordering_{};  // by how much one has lately been overtaken
   int timeouts_ = 0, silent_rounds_ = 0;
   unsigned sizes_tried_ = 0;
-  Time last_round_;
+  Time last_round_, data_answered_;
   Time next_probes_ = Time::max(), unanswered_since_ = Time::max();
 };
 
