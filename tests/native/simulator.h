@@ -52,7 +52,7 @@ class Simulator {
     End* other = nullptr;
   };
 
-  explicit Simulator(Network network) : network_(network), random_(network.seed) {
+  explicit Simulator(Network network) : mtu(network.mtu), network_(network), random_(network.seed) {
     for (auto& direction : lines) direction.assign(network.links, {network.megabits});
     for (size_t index = 0; index < network.senders; ++index) {
       End& sender = senders.emplace_back(*this, true);
@@ -87,6 +87,7 @@ class Simulator {
 
   Time now = Time() + 1h;
   std::vector<Line> lines[2];
+  size_t mtu;
   bool is_stopped = false;  // the receiver, whose sockets then overflow
   size_t drops = 0, udp_bytes = 0;
 
@@ -107,7 +108,7 @@ class Simulator {
     const auto time_for = [&](size_t bytes) {
       return Duration(static_cast<int64_t>(bytes * 8e3 / line.megabits));
     };
-    if (line.is_cut || packet.size() > network_.mtu || chance() < network_.loss) return;
+    if (line.is_cut || packet.size() > mtu || chance() < network_.loss) return;
     if (line.free - now > time_for(network_.queue)) return void(++drops);
     line.free = std::max(line.free, now) + time_for(packet.size() + 42);
     udp_bytes += packet.size();

@@ -131,6 +131,22 @@ TEST(Spray, FindsThePacketSizeThatGetsThrough) {
   EXPECT_GT(world.udp_bytes, 1 * MiB);
 }
 
+TEST_P(EveryControl, OutlastsAnMtuThatShrinksWithoutAWord) {
+  for (const size_t size : {size_t(3000), 100 * KiB, 4 * MiB}) {
+    SCOPED_TRACE(size);
+    Simulator world({.control = GetParam()});
+    megabits(world, 4 * MiB);
+    world.mtu = 1300;
+    const Time start = world.now;
+    ASSERT_NO_FATAL_FAILURE(megabits(world, size));
+    EXPECT_LT(world.now - start, 5s);
+    world.run_until([] { return false; }, 2s);
+    const size_t before = world.udp_bytes;
+    megabits(world, 1 * MiB);
+    EXPECT_GT(world.udp_bytes - before, 1 * MiB);
+  }
+}
+
 TEST(Spray, OutlastsAPeerThatIsStoppedForAnHour) {
   Simulator world({});
   megabits(world, 1 * MiB);

@@ -9,7 +9,7 @@ constexpr Duration kLeastTimeout = 2ms, kLongestPause = 25ms, kLongestBackoff = 
                    kLongestProbeInterval = 1s;
 constexpr Duration kLeastMargin = 1ms, kQueueThatTroubles = 1ms;
 constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
-constexpr int kProbesAtOnce = 4;
+constexpr int kProbesAtOnce = 4, kResendsUntilTunnel = 12;
 // Lost transmissions stay in the log, since a late answer still tells of their path.
 constexpr size_t kLogged = 512, kMostLogged = 16'384;
 // The caller has other work, such as reading acks.
@@ -71,12 +71,11 @@ Header Sender::begin(Transmission transmission) {
   return {.token = token_, .flags = flags, .transmission = number, .spent = spent_};
 }
 
-void Sender::transmit(uint32_t number, uint64_t segments, Time now) {
+void Sender::transmit(uint32_t number, uint64_t segments, int path, Time now) {
   Chunk& chunk = *find(number);
   const Frame frame = chunk.outgoing.frame;
   const size_t count = std::popcount(segments);
   const uint32_t bytes = std::min<size_t>(count * chunk.unit, frame.size) + count * sizeof(Header);
-  const int path = paths_.choose(now);
   Header header = begin({.path = path, .chunk = number, .bytes = bytes, .segments = segments, .sent = now});
   header.kind = static_cast<uint8_t>(frame.kind);
   header.chunk = number;
@@ -98,6 +97,23 @@ void Sender::transmit(uint32_t number, uint64_t segments, Time now) {
     parts[2 * index + 1] = {chunk.data + start, std::min<size_t>(chunk.unit, frame.size - start)};
   }
   wire_.transmit(path, parts.span());
+}
+
+void Sender::repeat(uint32_t number, Chunk& chunk, Time now) {
+  const int earlier = chunk.unanswered_resends++;
+  // If the MTU shrinks without a word, short probes keep the paths alive, and a chunk cannot be cut anew.
+  // TCP only takes a turn, since its own path may be the broken one.
+  if (chunk.unanswered_resends % kResendsUntilTunnel == 0) {
+    const bool udp_answers = unanswered_since_ == Time::max() && paths_.any_alive();
+    if (udp_answers) limit_packets(kSafePacket);
+    return transmit(number, chunk.missing, kTunnel, now);
+  }
+  // A queue too short for them all would drop the closing packet every time, and nothing would be
+  // acknowledged.
+  uint64_t segments = chunk.missing;
+  const int most = std::max(std::popcount(segments) >> std::min(earlier, 6), 1);
+  while (std::popcount(segments) > most) segments &= segments - 1;
+  transmit(number, segments, paths_.choose(now), now);
 }
 
 void Sender::probe(int path, size_t size, Time now) {
@@ -127,13 +143,7 @@ bool Sender::send_next(Time now) {
     const uint32_t number = resends_.front();
     resends_.pop_front();
     Chunk* chunk = find(number);
-    if (!chunk || !std::exchange(chunk->awaits_resend, false) || !chunk->missing) return true;
-    // A queue too short for them all would drop the closing packet every time, and nothing would be
-    // acknowledged.
-    uint64_t segments = chunk->missing;
-    const int most = std::max(std::popcount(segments) >> std::min(chunk->unanswered_resends++, 6), 1);
-    while (std::popcount(segments) > most) segments &= segments - 1;
-    transmit(number, segments, now);
+    if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing) repeat(number, *chunk, now);
     return true;
   }
   if (chunks_.size() == kMostChunksAhead || held_ >= kMostBytesAhead) return false;
@@ -154,7 +164,7 @@ bool Sender::send_next(Time now) {
   chunk.unit = unit;
   chunk.missing = all_segments(size, unit);
   held_ += size;
-  transmit(first_chunk_ + chunks_.size() - 1, chunk.missing, now);
+  transmit(first_chunk_ + chunks_.size() - 1, chunk.missing, paths_.choose(now), now);
   return true;
 }
 

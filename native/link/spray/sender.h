@@ -64,7 +64,8 @@ class Sender {
   Chunk* find(uint32_t number);
   bool wants_more() const { return !resends_.empty() || session_.has_output(); }
   Header begin(Transmission transmission);
-  void transmit(uint32_t number, uint64_t segments, Time now);
+  void transmit(uint32_t number, uint64_t segments, int path, Time now);
+  void repeat(uint32_t number, Chunk& chunk, Time now);
   void probe(int path, size_t size, Time now);
   bool send_next(Time now);
   bool probe_dead_paths(Time now);
