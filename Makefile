@@ -11,8 +11,10 @@ JOBS ?= $(shell nproc)
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
 
+# The diagnosis is tested on jobs that hang, which leave the cores idle.
 test: $(VENV)/tools
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --ignore tests/diagnose
+	$(BIN)/python -m pytest --numprocesses 2 tests/diagnose
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .
@@ -28,9 +30,7 @@ format: $(VENV)/tools
 
 # Needs CMake and GoogleTest.
 sanitize: sanitize-build
-	for folder in build/address build/thread; do \
-	  timeout 600 setarch -R $$folder/native_tests --gtest_brief=1 || exit 1; \
-	done
+	printf '%s\n' address thread | xargs -P 2 -I {} timeout 600 setarch -R build/{}/native_tests --gtest_brief=1
 
 sanitize-build:
 	for sanitizers in address,undefined thread; do \
