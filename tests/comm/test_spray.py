@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import time
 
 import numpy as np
@@ -24,10 +25,14 @@ def network():
         yield network
 
 
-def join(place, network, interfaces=""):
+def enter(place, network, interfaces=""):
     with open(f"/run/netns/{network.inside(f'host{place.rank}')[-1]}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
     os.environ["GLOO_SOCKET_IFNAME"] = interfaces
+
+
+def join(place, network, interfaces=""):
+    enter(place, network, interfaces)
     return place.communicator()
 
 
@@ -111,6 +116,34 @@ def test_a_range_of_ports_is_all_that_must_be_open(network):
         network.drop(f"{protocol} dport != 40000-40001" + " tcp sport != 40000-40001" * (protocol == "tcp"))
     udp, _ = run(network, SHOAL_PORT_RANGE="40000-40001", SHOAL_PATHS="8")
     assert total(udp, "alive") == len(udp) == 8
+
+
+def test_a_cut_tcp_path_does_not_end_the_job(network):
+    def body(place):
+        reduce_for(0.2, group := join(place, network))
+        if place.rank == 0:
+            network.drop("ip protocol tcp")
+        place.meet()
+        # A peer that pauses is probed over TCP too.
+        if place.rank:
+            subprocess.run(
+                ["sh", "-c", "kill -STOP $PPID; sleep 0.5; kill -CONT $PPID"], check=True, timeout=10
+            )
+        reduce_for(3, group)
+
+    for host in ("host0", "host1"):
+        network.run(host, "echo 1 > /proc/sys/net/ipv4/tcp_retries2")
+    run_ranks(body, 2)
+
+
+def test_a_first_group_on_loopback_does_not_keep_udp_there(network):
+    def body(place):
+        enter(place, network)
+        _core.spray_address(["127.0.0.1"], 0, 0, 64, "swift", True)
+        reduce_for(0.5, place.communicator())
+        return total(paths(place)[0], "bytes")
+
+    assert min(run_ranks(body, 2)) > 4_000_000
 
 
 def test_several_interfaces_share_the_load():

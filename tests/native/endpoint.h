@@ -39,7 +39,7 @@ struct Endpoint {
   Address address;
 };
 
-inline const auto kEveryLink = testing::Values("shm", "tcp", "spray", "spray_plain", "reordering");
+inline const auto kEveryLink = testing::Values("shm", "tcp", "spray", "reordering");
 inline const auto kNamedAfterLink = [](const auto& test) { return std::string(test.param); };
 
 using Data = std::vector<std::byte>;

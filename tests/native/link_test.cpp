@@ -13,6 +13,7 @@ class Conformance : public LinkPair {
   void SetUp() override { connect(); }
 };
 INSTANTIATE_TEST_SUITE_P(, Conformance, kEveryLink, kNamedAfterLink);
+INSTANTIATE_TEST_SUITE_P(Other, Conformance, testing::Values("spray_plain"), kNamedAfterLink);
 
 TEST_P(Conformance, DeliversEverySize) {
   for (size_t size :

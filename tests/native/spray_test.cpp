@@ -162,10 +162,10 @@ TEST(Spray, OutlastsAPeerThatIsStoppedForAnHour) {
 
 TEST(Spray, ACancelledReceiveGivesBackWhatCameOutOfOrder) {
   for (unsigned seed = 0; seed < 20; ++seed) {
+    std::deque<Message> messages;  // Some may still be under way at the end.
     Simulator world({.jitter = 3ms, .loss = 0.1, .seed = seed});
     megabits(world, 100 * KiB);
     Session& receiver = world.receivers[0].session;
-    std::deque<Message> messages;
     for (unsigned index = 0; index < 3; ++index) messages.emplace_back(world.senders[0], 0, 20'000, index);
     Message &second = messages[1], &third = messages[2];
     world.run_until([&] { return second.got != Memory(20'000); });

@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <sys/timerfd.h>
 
+#include <climits>
 #include <cmath>
 #include <cstdio>
 
@@ -26,6 +27,8 @@ struct Greeting {
     uint32_t interface;
   } ports[kMostPorts] = {};
 };
+
+bool is_loopback(const std::string& ip) { return ip.starts_with("127.") || ip == "::1"; }
 
 }  // namespace
 
@@ -118,7 +121,7 @@ class SprayLink::Route final : public Wire, public Listed<Route> {
     }
     const size_t common = std::min(theirs, link_.options_.ips.size());
     for (Port& port : link_.ports_) {
-      for (size_t remote = 0; remote < remote_.size(); ++remote) {
+      for (size_t remote = 0; remote < remote_.size() && !port.is_retired; ++remote) {
         const auto& other = greeting.ports[remote];
         if (other.interface % common == port.interface % common && other.family == port.address.family)
           ways_.push_back({&port, remote});
@@ -188,11 +191,16 @@ Address SprayLink::listen(const SprayOptions& options) {
     throw Error(Fault::usage, "the spray link takes 1 to 8 interfaces");
   }
   const Address address = TcpLink::listen(options.ips[0], options.first_port, options.last_port);
-  if (timer_) return address;
+  if (!timer_) {
+    timer_ = Descriptor([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
+    if (!timer_) throw_errno("create a timer");
+    timer_watch_.emplace(poller(), timer_.number(), EPOLLIN, [this] { on_timer(); });
+  } else if (!is_loopback(options_.ips[0]) || is_loopback(options.ips[0])) {
+    return address;
+  }
+  // Those of a first group on one host go on serving its peers.
+  for (Port& port : ports_) port.is_announced = false, port.is_retired = true;
   options_ = options;
-  timer_ = Descriptor([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
-  if (!timer_) throw_errno("create a timer");
-  timer_watch_.emplace(poller(), timer_.number(), EPOLLIN, [this] { on_timer(); });
   open_ports(address);
   return address;
 }
@@ -231,6 +239,9 @@ std::shared_ptr<SprayLink::Route> SprayLink::route_of(Connection& connection) {
 
 std::unique_ptr<Outlet> SprayLink::make_outlet(Connection& connection) {
   send_at_once(connection.out_socket.number());
+  // The kernel would give up on a cut path after some minutes, though the other paths work.
+  const int never = INT_MAX;
+  setsockopt(connection.out_socket.number(), IPPROTO_TCP, TCP_USER_TIMEOUT, &never, sizeof never);
   return std::make_unique<RouteOutlet>(route_of(connection));
 }
 

@@ -30,7 +30,7 @@ class SprayLink final : public TcpLink {
   SprayLink();
   ~SprayLink() override;
 
-  // As TcpLink::listen. The first call's options hold for the life of the link.
+  // As TcpLink::listen. The first call's options hold for the life of the link, unless they are for loopback.
   Address listen(const SprayOptions& options);
   // Of all peers. The TCP connection is the path from "tcp".
   std::vector<PathCounters> counters() const;
@@ -48,7 +48,7 @@ class SprayLink final : public TcpLink {
     spray::UdpSocket socket;
     Address address;
     size_t interface = 0;
-    bool is_announced = true;
+    bool is_announced = true, is_retired = false;
   };
 
   std::unique_ptr<Outlet> make_outlet(Connection& connection) override;
