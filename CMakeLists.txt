@@ -21,7 +21,7 @@ list(FILTER sources EXCLUDE REGEX "native/(bindings/[^/]*|nccl/[^/]*|reduce/kern
 add_library(shoal_native STATIC ${sources})
 target_include_directories(shoal_native PUBLIC native)
 target_compile_options(shoal_native PRIVATE ${warnings})
-target_link_libraries(shoal_native PUBLIC Threads::Threads)
+target_link_libraries(shoal_native PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Only these objects may use instructions beyond the architecture's baseline.
 function(add_kernels level)

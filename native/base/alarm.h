@@ -2,12 +2,10 @@
 // which was stopped and continued is not taken for one that is stuck.
 #pragma once
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <atomic>
 #include <chrono>
-#include <thread>
+
+#include "base/thread.h"
 
 namespace shoal {
 
@@ -15,19 +13,14 @@ class Alarm {
  public:
   // The signal goes to the calling thread, which must not end while the alarm is set.
   static void start(int signal) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    std::thread([signal, target = pthread_self()] {
+    start_thread("shoal-alarm", [signal, target = pthread_self()] {
       while (true) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1000 / kTicksPerSecond));
         int left = ticks_left_;
         if (left > 0 && ticks_left_.compare_exchange_strong(left, left - 1) && left == 1) {
           pthread_kill(target, signal);
         }
-      }
-    }).detach();
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+      }}).detach();
   }
 
   // 0 turns it off.

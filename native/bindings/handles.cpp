@@ -5,9 +5,6 @@
 namespace shoal {
 namespace {
 
-// How often a waiting thread lets Python look at its signals.
-constexpr Duration kSignalCheck = std::chrono::milliseconds(100);
-
 Runtime* runtime = nullptr;
 
 // Requests that Python has dropped while they were pending. They keep their buffers and group until done.
@@ -26,10 +23,6 @@ void bury_orphans(bool thoroughly) {
   for (auto next = orphans().begin(); next != orphans().end();) {
     if (const auto orphan = next++; orphan->done()) finished.splice(finished.end(), orphans(), orphan);
   }
-}
-
-void check_signals() {
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 template <class T>

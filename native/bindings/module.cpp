@@ -9,6 +9,8 @@
 #include "bindings/event_log.h"
 #include "bindings/handles.h"
 #include "bindings/interrupt.h"
+#include "bindings/links.h"
+#include "bindings/p2p.h"
 #include "bindings/tensor.h"
 
 namespace shoal {
@@ -39,25 +41,14 @@ Reduction reduction_named(std::string_view name) {
                                 "\"; choose from sum, product, min, max, avg, band, bor, bxor");
 }
 
-size_t index_named(std::span<const char* const> names, std::string_view name) {
-  const auto found = std::ranges::find_if(names, [&](const char* known) { return name == known; });
-  if (found == names.end()) throw Error(Fault::usage, "unknown name \"" + std::string(name) + "\"");
-  return found - names.begin();
-}
-
-nb::bytes to_python(const Address& address) { return nb::bytes(&address, sizeof address); }
-
 // Link, address, host, rank in the job, and where it runs.
 using MemberRow = std::tuple<std::string, nb::bytes, int, int, std::string>;
 
 Member from_python(const MemberRow& row) {
   const auto& [link, address, host, number, where] = row;
   Runtime& runtime = Runtime::current();
-  if (address.size() != sizeof(Address)) throw Error(Fault::usage, "an address has the wrong length");
-  Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray};
-  Member member{links[index_named(std::array{"shm", "tcp", "spray"}, link)], {}, host, number, where};
-  std::memcpy(&member.address, address.data(), sizeof(Address));
-  return member;
+  Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray, &runtime.fabric};
+  return {links[index_named(std::array{"shm", "tcp", "spray", "fabric"}, link)], address_from_python(address), host, number, where};
 }
 
 Array<Bytes> blocks_on_root(GroupHandle& group, Operands& operands, nb::handle buffers, Access access,
@@ -271,11 +262,15 @@ NB_MODULE(_core, module) {
 
   module.def("spray_address", [](std::vector<std::string> ips, uint16_t first_port, uint16_t last_port,
                                  size_t paths, std::string_view control, bool offloads) {
-    const auto kind = static_cast<spray::Control>(index_named(spray::kControlNames, control));
-    const SprayOptions options{std::move(ips), first_port, last_port, paths, kind, offloads};
+    const SprayOptions options = spray_options(std::move(ips), first_port, last_port, paths, control, offloads);
     Runtime& runtime = Runtime::current();
     return to_python(
         without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.listen(options); }); }));
+  });
+  module.def("fabric_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
+    Runtime& runtime = Runtime::current();
+    const Address address = without_gil([&] { return runtime.engine.visit([&] { return runtime.fabric.listen({ip}, first_port, last_port); }); });
+    return std::tuple(to_python(address), runtime.fabric.describe());
   });
   module.def("path_counters", [] {
     Runtime& runtime = Runtime::current();
@@ -308,4 +303,5 @@ NB_MODULE(_core, module) {
       .def("_watch", &RequestHandle::watch);
 
   bind_group(module);
+  bind_p2p(module);
 }

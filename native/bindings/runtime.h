@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "engine/engine.h"
+#include "link/fabric/fabric_link.h"
 #include "link/shm/shm_link.h"
 #include "link/spray/spray_link.h"
 
@@ -19,7 +20,8 @@ struct Runtime {
   ShmLink shm;
   TcpLink tcp;
   SprayLink spray;
-  Engine engine{{&shm, &tcp, &spray}};
+  FabricLink fabric;
+  Engine engine{{&shm, &tcp, &spray, &fabric}};
   const unsigned generation = fork_generation();
 };
 
@@ -42,6 +44,13 @@ template <class Work>
 auto without_gil(Work work) {
   ReleasedGil released;
   return work();
+}
+
+// How often a waiting thread lets Python look at its signals.
+constexpr Duration kSignalCheck = std::chrono::milliseconds(100);
+
+inline void check_signals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 inline Duration from_seconds(double seconds) {

@@ -1,7 +1,8 @@
 #include "engine/engine.h"
 
-#include <poll.h>
-#include <signal.h>
+#include "base/spinner.h"
+#include "base/thread.h"
+#include "base/timer.h"
 
 namespace shoal {
 namespace {
@@ -19,70 +20,10 @@ constexpr Duration kLongNap = 20ms;
 // A driver may take a wake-up call and leave before it has read all that came with it.
 constexpr Duration kIdleSleep = 500ms;
 
-int poll_for(std::span<pollfd> descriptors, Duration most) {
-  const auto nanoseconds = std::chrono::nanoseconds(std::max(most, Duration(0))).count();
-  const timespec limit{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  return ppoll(descriptors.data(), descriptors.size(), &limit, nullptr);
-}
-
-// Leaves the core's resources to its other hardware thread, which may be the awaited rank.
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#else
-  asm volatile("isb");
-#endif
-}
-
-// Decides when a thread that finds nothing to do should stop polling.
-class Spinner {
- public:
-  Spinner(Duration budget, bool crowded) : budget_(budget), crowded_(crowded) {}
-
-  void reset() {
-    polls_ = 0;
-    spent_ = false;
-  }
-
-  bool keep_polling() {
-    if (spent_) return false;
-    ++polls_;
-    if (crowded_) {
-      sched_yield();
-      spent_ = polls_ == kCrowdedYields;
-    } else if (polls_ % kPollsPerYield == 0) {
-      const Time before = Clock::now();
-      if (polls_ == kPollsPerYield) since_ = before;
-      sched_yield();
-      // A long yield means a shared core, perhaps with the awaited rank. Waking from sleep finds a free one.
-      spent_ = before - since_ > budget_ || Clock::now() - before > kLongYield;
-    } else {
-      relax();
-    }
-    return true;
-  }
-
- private:
-  static constexpr unsigned kPollsPerYield = 64;
-  static constexpr unsigned kCrowdedYields = 32;
-  static constexpr Duration kLongYield = 10us;
-  bool spent_ = false;
-  const Duration budget_;
-  const bool crowded_;
-  unsigned polls_ = 0;
-  Time since_;
-};
-
 }  // namespace
 
 Engine::Engine(std::vector<Link*> links) : links_(std::move(links)) {
-  // Signals belong to the application's threads.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  thread_ = std::thread([this] { run_in_background(); });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  pthread_setname_np(thread_.native_handle(), "shoal-progress");
+  thread_ = start_thread("shoal-progress", [this] { run_in_background(); });
 }
 
 std::shared_ptr<Group> Engine::create_group(uint64_t id, std::string name, int rank,

@@ -9,35 +9,10 @@
 #include <optional>
 
 #include "base/buffer.h"
-#include "base/clock.h"
+#include "base/completion_queue.h"
 #include "base/error.h"
 
 namespace shoal {
-
-// Hands the tokens of finished requests to a thread that waits for them.
-class CompletionQueue {
- public:
-  void push(uint64_t token) {
-    {
-      std::lock_guard lock(mutex_);
-      tokens_.push_back(token);
-    }
-    filled_.notify_one();
-  }
-
-  std::optional<uint64_t> pop(Duration patience) {
-    std::unique_lock lock(mutex_);
-    if (!filled_.wait_for(lock, patience, [&] { return !tokens_.empty(); })) return std::nullopt;
-    const uint64_t token = tokens_.front();
-    tokens_.pop_front();
-    return token;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable filled_;
-  std::deque<uint64_t> tokens_;
-};
 
 // Tells how long something has stood still. It is asked only now and then, so that hot paths read no clock.
 class Stall {

@@ -8,7 +8,7 @@
 namespace shoal {
 
 // Raised with every change to what travels between processes, algorithms and their thresholds included.
-constexpr uint32_t kProtocolVersion = 3;
+constexpr uint32_t kProtocolVersion = 4;
 
 // All that is needed to reach a link and be admitted by it. Only links look inside.
 struct Address {

@@ -55,8 +55,11 @@ struct Loan : Recycled {
 // Keeps memory ready for a link that must pin it. Outlives the transfers that name it.
 struct Registration {
   virtual ~Registration() = default;
-  uint64_t key = 0;
+  // By these a peer names the memory and its first byte.
+  uint64_t key = 0, start = 0;
 };
+
+enum class Writers : uint8_t { none, owner, peers };
 
 // One send or receive. The caller owns it and keeps it in place while it is pending.
 struct Transfer : Listed<Transfer> {
@@ -95,11 +98,12 @@ struct Transfer : Listed<Transfer> {
 };
 
 // Reads and writes of a peer's registered memory, for links that can do them without its help.
+// A write is done once its bytes are in place. To cancel either is to lose the peer.
 class OneSided {
  public:
   struct Target {
     uint64_t key;
-    uint64_t offset;
+    uint64_t position;  // the registration's start, plus an offset
   };
   virtual void read(Peer& peer, Target from, Transfer& into) = 0;
   virtual void write(Peer& peer, Target to, Transfer& from) = 0;
@@ -157,7 +161,7 @@ class Link {
   // Whether all notes to `peer` have left the process, or never will.
   virtual bool notes_sent(const Peer& peer) const = 0;
 
-  virtual std::unique_ptr<Registration> register_memory(Bytes) { return std::make_unique<Registration>(); }
+  virtual std::unique_ptr<Registration> register_memory(Bytes, Writers) { return std::make_unique<Registration>(); }
   virtual OneSided* one_sided() { return nullptr; }
 
   // poll() takes in what has arrived, and flush() sends what has been posted, so that it leaves in batches.

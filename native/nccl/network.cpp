@@ -1,9 +1,9 @@
 #include "nccl/network.h"
 
 #include <poll.h>
-#include <signal.h>
 
-#include <thread>
+#include "base/thread.h"
+#include "link/fabric/fabric_link.h"
 
 namespace shoal::nccl {
 namespace {
@@ -17,12 +17,20 @@ struct Call {
 
 }  // namespace
 
-Network::Network(const SprayOptions& options) : address_(link_.listen(options)) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread([this] { run_in_background(); }).detach();
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+Network::Network(const Settings& settings) {
+  const SprayOptions& options = settings.options;
+  if (settings.uses_fabric) {
+    auto fabric = std::make_unique<FabricLink>();
+    address_ = fabric->listen({options.ips[0]}, options.first_port, options.last_port);
+    description_ = "libfabric's " + fabric->describe();
+    link_ = std::move(fabric);
+  } else {
+    auto spray = std::make_unique<SprayLink>();
+    address_ = spray->listen(options);
+    description_ = "spraying UDP on " + settings.names;
+    link_ = std::move(spray);
+  }
+  start_thread("shoal-nccl", [this] { run_in_background(); }).detach();
 }
 
 Listener* Network::listen(Handle& handle) {
@@ -39,10 +47,10 @@ void Network::close(Listener* listener) {
 Comm* Network::connect(const Handle& handle) {
   std::lock_guard lock(mutex_);
   const Call call{handle.listener, random_secret()[0]};
-  const std::shared_ptr<Peer> peer = link_.add_peer(handle.address);
-  link_.notify(*peer, std::string(reinterpret_cast<const char*>(&call), sizeof call), Urgency::wake);
+  const std::shared_ptr<Peer> peer = link_->add_peer(handle.address);
+  link_->notify(*peer, std::string(reinterpret_cast<const char*>(&call), sizeof call), Urgency::wake);
   wake();
-  return new Comm{peer, &link_.open(*peer, call.channel)};
+  return new Comm{peer, &link_->open(*peer, call.channel)};
 }
 
 Comm* Network::accept(Listener& listener) {
@@ -51,7 +59,7 @@ Comm* Network::accept(Listener& listener) {
   if (listener.callers.empty()) return nullptr;
   const auto [peer, channel] = listener.callers.front();
   listener.callers.pop_front();
-  return new Comm{peer, &link_.open(*peer, channel)};
+  return new Comm{peer, &link_->open(*peer, channel)};
 }
 
 Request* Network::post(Comm& comm, Bytes memory, bool sending) {
@@ -60,7 +68,7 @@ Request* Network::post(Comm& comm, Bytes memory, bool sending) {
   if (request == comm.requests.end()) return nullptr;
   request->comm = &comm;
   request->use(memory);
-  sending ? link_.send(*comm.channel, *request) : link_.receive(*comm.channel, *request);
+  sending ? link_->send(*comm.channel, *request) : link_->receive(*comm.channel, *request);
   wake();
   return request;
 }
@@ -86,8 +94,8 @@ std::optional<size_t> Network::test(Request& request) {
 
 void Network::close(Comm* comm) {
   std::lock_guard lock(mutex_);
-  for (Request& request : comm->requests) link_.cancel(request);
-  link_.close(*comm->channel);
+  for (Request& request : comm->requests) link_->cancel(request);
+  link_->close(*comm->channel);
   delete comm;
   wake();
 }
@@ -99,7 +107,7 @@ uint64_t Network::bytes_sent() {
 
 bool Network::step() {
   std::vector<Event> events;
-  const bool moved = link_.poll(events);
+  const bool moved = link_->poll(events);
   for (const Event& event : events) {
     Call call;
     if (event.note.size() != sizeof call) continue;
@@ -107,7 +115,7 @@ bool Network::step() {
     const auto listener = listeners_.find(call.listener);
     if (listener != listeners_.end()) listener->second.callers.emplace_back(event.peer, call.channel);
   }
-  return link_.flush() || moved;
+  return link_->flush() || moved;
 }
 
 // Moves the link, and gets the thread to set its timers anew.
@@ -118,19 +126,18 @@ void Network::wake() {
 }
 
 void Network::run_in_background() {
-  pthread_setname_np(pthread_self(), "shoal-nccl");
   std::unique_lock lock(mutex_);
   for (uint64_t seen = 0;; lock.lock()) {
     // While NCCL keeps calling, every packet would wake this thread for nothing.
     bool naps = std::exchange(seen, calls_) != calls_;
     try {
-      is_asleep_ = !naps && !step() && link_.prepare_sleep(true);
+      is_asleep_ = !naps && !step() && link_->prepare_sleep(true);
     } catch (const std::exception&) {
       naps = true;  // NCCL's next call meets the same trouble, and can report it.
     }
-    pollfd descriptors[] = {{bell_.number(), POLLIN}, {link_.descriptor(), POLLIN}};
+    pollfd descriptors[] = {{bell_.number(), POLLIN}, {link_->descriptor(), POLLIN}};
     const int milliseconds = naps ? kNapMilliseconds : is_asleep_ ? -1 : 0;
-    link_.end_sleep();
+    link_->end_sleep();
     lock.unlock();
     poll(descriptors, naps ? 1 : 2, milliseconds);
     if (descriptors[0].revents) bell_.clear();

@@ -1,4 +1,4 @@
-// NCCL's one-way connections, as channels of one spray link. NCCL's threads move the link while they call. A
+// NCCL's one-way connections, as channels of one spray or fabric link. NCCL's threads move the link while they call. A
 // thread of our own does while they don't, since a peer may still be waiting for an ack.
 #pragma once
 
@@ -34,7 +34,9 @@ struct Listener {
 // Never destroyed, since its thread lasts as long as the process.
 class Network {
  public:
-  explicit Network(const SprayOptions& options);
+  explicit Network(const Settings& settings);
+  // For NCCL's log.
+  const std::string& describe() const { return description_; }
 
   Listener* listen(Handle& handle);
   void close(Listener* listener);
@@ -53,8 +55,9 @@ class Network {
   void run_in_background();
 
   std::mutex mutex_;
-  SprayLink link_;
-  const Address address_;
+  std::unique_ptr<Link> link_;
+  Address address_;
+  std::string description_;
   std::map<uint64_t, Listener> listeners_;
   uint64_t calls_ = 0, bytes_sent_ = 0;
   bool is_asleep_ = false;

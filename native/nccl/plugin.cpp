@@ -39,13 +39,13 @@ Result init(Logger given, void*) {
   return guarded([] {
     if (network) return;
     settings = new Settings(Settings::read());
-    network = new Network(settings->options);
-    say(kInfo, "spraying UDP on " + settings->names + " (" + settings->options.ips[0] + ")");
+    network = new Network(*settings);
+    say(kInfo, network->describe() + " (" + settings->options.ips[0] + ")");
     // NCCL shows warnings only under NCCL_DEBUG.
-    if (has_rdma_devices()) {
+    if (!settings->uses_fabric && has_rdma_devices()) {
       std::fputs(
           "shoal: NCCL runs over UDP, though this host has RDMA devices; it may be faster without "
-          "NCCL_NET_PLUGIN\n",
+          "NCCL_NET_PLUGIN, or with SHOAL_TRANSPORT=fabric\n",
           stderr);
     }
   });

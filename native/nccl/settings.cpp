@@ -121,6 +121,7 @@ Settings Settings::read() {
     options.first_port = number_in(ends.front(), UINT16_MAX, "SHOAL_PORT_RANGE");
     options.last_port = number_in(ends.back(), UINT16_MAX, "SHOAL_PORT_RANGE");
   }
+  settings.uses_fabric = strcasecmp(variable("SHOAL_TRANSPORT").c_str(), "fabric") == 0;
   options.offloads = variable("SHOAL_UDP_OFFLOAD") != "0";
   return settings;
 }

@@ -10,6 +10,7 @@ struct Settings {
   static Settings read();
 
   SprayOptions options;
+  bool uses_fabric = false;
   std::string names;  // of the interfaces
   int megabits = 0;   // of them all
 };

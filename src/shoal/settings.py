@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shoal.algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
 
-_TRANSPORTS = ("auto", "tcp", "spray")
+_TRANSPORTS = ("auto", "tcp", "spray", "fabric")
 _CONTROLS = ("swift", "credits", "cubic")
 _MOST_PATHS = 256
 
@@ -49,10 +49,15 @@ class Settings:
     congestion: str
     paths: int
     udp_offload: bool
+    single_copy: bool
     host_id: str
     simd: str
     scale_up: dict[str, str]  # algorithms, by operation
     scale_out: dict[str, str]
+
+    @property
+    def spray_options(self) -> tuple[int, int, int, str, bool]:
+        return *self.ports, self.paths, self.congestion, self.udp_offload
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -66,6 +71,7 @@ class Settings:
             congestion=_choice("SHOAL_CONGESTION", _CONTROLS, "swift"),
             paths=_paths(),
             udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
+            single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
             host_id=_text("SHOAL_HOST_ID"),
             simd=_text("SHOAL_SIMD").lower(),
             scale_up=parse_choices(_text(VARIABLES["up"]), "up"),

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "link/fabric/fabric_link.h"
 #include "link/shm/shm_link.h"
 #include "link/spray/spray_link.h"
 #include "reordering_link.h"
@@ -28,6 +29,11 @@ struct Endpoint {
                                .control = is_plain ? spray::Control::credits : spray::Control::swift,
                                .offloads = !is_plain});
       link = std::move(spray);
+    } else if (kind.starts_with("fabric")) {
+      // Each provider has other rules for registered memory. The basic ones are those of RDMA cards.
+      auto fabric = std::make_unique<FabricLink>();
+      address = fabric->listen({"127.0.0.1", kind == "fabric_shm" ? "shm" : "tcp", kind == "fabric_basic"});
+      link = std::move(fabric);
     } else {
       auto fake = std::make_unique<ReorderingLink>(++seed);
       address = fake->address;

@@ -13,7 +13,7 @@ class Conformance : public LinkPair {
   void SetUp() override { connect(); }
 };
 INSTANTIATE_TEST_SUITE_P(, Conformance, kEveryLink, kNamedAfterLink);
-INSTANTIATE_TEST_SUITE_P(Other, Conformance, testing::Values("spray_plain"), kNamedAfterLink);
+INSTANTIATE_TEST_SUITE_P(Other, Conformance, testing::Values("spray_plain", "fabric_tcp", "fabric_shm", "fabric_basic"), kNamedAfterLink);
 
 TEST_P(Conformance, DeliversEverySize) {
   for (size_t size :
@@ -47,6 +47,7 @@ TEST_P(Conformance, KeepsEachChannelsOrderUnderRandomTraffic) {
     }
   }
   for (Item& item : items) ASSERT_EQ(outcome(item.in), Status::done);
+  for (Item& item : items) ASSERT_EQ(outcome(item.out), Status::done);
   for (Item& item : items) {
     if (item.in.lent) item.got.assign(item.in.loan->data, item.in.loan->data + item.in.loan->size);
     EXPECT_TRUE(item.got == item.sent);
@@ -158,15 +159,16 @@ TEST_P(Conformance, BuildsAMessageInABorrowedSlot) {
 
 TEST_P(Conformance, MovesRegisteredMemory) {
   Data local = random_bytes(1000, 1), remote(2000), back(1000);
-  const auto ours = a.link->register_memory(local), theirs = b.link->register_memory(remote);
+  const auto ours = a.link->register_memory(local, Writers::none), theirs = b.link->register_memory(remote, Writers::peers), returned = a.link->register_memory(back, Writers::owner);
   Transfer out, in;
   out.registration = ours.get();
   if (OneSided* direct = a.link->one_sided()) {
     out.use(Bytes(local));
-    direct->write(*a.peer, {theirs->key, 500}, out);
+    direct->write(*a.peer, {theirs->key, theirs->start + 500}, out);
     ASSERT_EQ(outcome(out), Status::done);
     in.use(Bytes(back));
-    direct->read(*a.peer, {theirs->key, 500}, in);
+ in.registration = returned.get();
+    direct->read(*a.peer, {theirs->key, theirs->start + 500}, in);
     ASSERT_EQ(outcome(in), Status::done);
     EXPECT_TRUE(back == local);
   } else {
@@ -203,7 +205,7 @@ TEST_P(Conformance, WhatWasSentBeforeAnExitIsDelivered) {
   b.receive(2, never, Bytes(got));
   a.send(1, out, Bytes(sent));
   // Only a link without the kernel's help needs the receiver to say that it has the message.
-  while (out.status == Status::pending) a.turn(), a.link->name() == "spray" && b.turn();
+  while (out.status == Status::pending) a.turn(), (a.link->name() == "spray" || a.link->name() == "fabric") && b.turn();
   a.link.reset();
   EXPECT_EQ(outcome(never), Status::peer_lost);
   ASSERT_EQ(b.events.size(), 1);

@@ -106,7 +106,7 @@ class ReorderingLink final : public Link, private OneSided {
   }
   void end_sleep() override {}
 
-  std::unique_ptr<Registration> register_memory(Bytes memory) override {
+  std::unique_ptr<Registration> register_memory(Bytes memory, Writers) override {
     auto registration = std::make_unique<Registration>();
     registration->key = reinterpret_cast<uintptr_t>(memory.data());
     return registration;
@@ -132,7 +132,7 @@ class ReorderingLink final : public Link, private OneSided {
   void read(Peer&, Target from, Transfer& into) override { access(from, into, true); }
   void write(Peer&, Target to, Transfer& from) override { access(to, from, false); }
   static void access(Target target, Transfer& transfer, bool reading) {
-    auto* remote = reinterpret_cast<std::byte*>(target.key + target.offset);
+    auto* remote = reinterpret_cast<std::byte*>(target.key + target.position);
     for (Bytes part : transfer.parts) {
       std::copy_n(reading ? remote : part.data(), part.size(), reading ? part.data() : remote);
       remote += part.size();

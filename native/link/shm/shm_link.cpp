@@ -32,7 +32,14 @@ ShmLink::ShmLink() : StreamLink(kWindow) {
   accept_on(std::move(listener));
 }
 
-SocketAddress ShmLink::locate(const Address& address) const {
+bool ShmLink::is_listening(const Address& address) {
+  const SocketAddress target = socket_of(address);
+  const Descriptor probe = open_socket(AF_UNIX);
+  if (!probe) throw_errno("open a Unix socket");
+  return ::connect(probe.number(), target.get(), target.size) == 0 || errno == EAGAIN;
+}
+
+SocketAddress ShmLink::socket_of(const Address& address) {
   const std::string name = "shoal-" + std::to_string(address.id);
   sockaddr_un abstract{.sun_family = AF_UNIX};
   name.copy(abstract.sun_path + 1, name.size());

@@ -9,6 +9,8 @@ class ShmLink final : public StreamLink {
  public:
   ShmLink();
   const Address& address() const { return identity_; }
+  // Proof that it is on this host, where a host name or a boot id may be a copy.
+  static bool is_listening(const Address& address);
 
   std::string_view name() const override { return "shm"; }
   void send(Channel& channel, Transfer& transfer) override;
@@ -19,7 +21,8 @@ class ShmLink final : public StreamLink {
   void end_sleep() override;
 
  private:
-  SocketAddress locate(const Address& address) const override;
+  static SocketAddress socket_of(const Address& address);
+  SocketAddress locate(const Address& address) const override { return socket_of(address); }
   Address return_address(int) const override { return identity_; }
   std::unique_ptr<Outlet> make_outlet(Connection& connection) override;
   std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) override;

@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/timerfd.h>
 
 #include <climits>
 #include <cmath>
@@ -192,9 +191,8 @@ Address SprayLink::listen(const SprayOptions& options) {
   }
   const Address address = TcpLink::listen(options.ips[0], options.first_port, options.last_port);
   if (!timer_) {
-    timer_ = Descriptor([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
-    if (!timer_) throw_errno("create a timer");
-    timer_watch_.emplace(poller(), timer_.number(), EPOLLIN, [this] { on_timer(); });
+    timer_.emplace();
+    timer_watch_.emplace(poller(), timer_->number(), EPOLLIN, [this] { on_timer(); });
   } else if (!is_loopback(options_.ips[0]) || is_loopback(options.ips[0])) {
     return address;
   }
@@ -280,9 +278,7 @@ bool SprayLink::poll(std::vector<Event>& events) {
 }
 
 void SprayLink::on_timer() {
-  const itimerspec never{};
-  timerfd_settime(timer_.number(), 0, &never, nullptr);
-  timer_rings_ = Time::max();
+  timer_->clear();
   const Time now = Clock::now();
   for (const auto& [token, route] : by_token_) {
     if (route->flow.sender.deadline() <= now) mark_unflushed(route->connection);
@@ -295,11 +291,7 @@ bool SprayLink::prepare_sleep(bool expecting) {
     if (route->connection.outlet && !route->connection.send_failure)
       first = std::min(first, route->flow.sender.deadline());
   }
-  if (first < timer_rings_) {
-    const int64_t nanoseconds = std::max<int64_t>((timer_rings_ = first).time_since_epoch() / 1ns, 1);
-    const itimerspec once{.it_value = {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000}};
-    timerfd_settime(timer_.number(), TFD_TIMER_ABSTIME, &once, nullptr);
-  }
+  if (timer_) timer_->ring_by(first);
   return TcpLink::prepare_sleep(expecting);
 }
 

@@ -64,9 +64,8 @@ class SprayLink final : public TcpLink {
   std::unordered_map<uint64_t, Route*> by_token_;
   std::unordered_map<const Connection*, std::weak_ptr<Route>> by_connection_;
   List<Route, Route> touched_;
-  Descriptor timer_;
+  std::optional<Timer> timer_;
   std::optional<Poller::Watch> timer_watch_;
-  Time timer_rings_ = Time::max();
   bool has_warned_ = false;
 };
 

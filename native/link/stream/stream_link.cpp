@@ -1,25 +1,17 @@
 #include "link/stream/stream_link.h"
 
-#include <sys/timerfd.h>
-
 namespace shoal {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr long kTimerNanoseconds = 50'000'000;
+constexpr Duration kRetryInterval = 50ms;
 // An unreachable host may be a passing partition, but at start-up it is a wrong interface.
 constexpr Duration kUnreachablePatience = 15s;
 // How long a peer that no longer takes data may stay silent on its own socket: three retransmissions.
 constexpr Duration kHalfOpenPatience = 1600ms;
 constexpr int kMostBrokenHandshakes = 5;
 constexpr size_t kMostUnknownVisitors = 128;
-
-Descriptor open_timer() {
-  Descriptor timer([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
-  if (!timer) throw_errno("create a timer");
-  return timer;
-}
 
 void hang_up(Connection& connection) {
   connection.out_watch.reset();
@@ -31,7 +23,6 @@ void hang_up(Connection& connection) {
 
 StreamLink::StreamLink(size_t window)
     : window_(window),
-      timer_(open_timer()),
       timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
 
 StreamLink::~StreamLink() { lose_all(); }
@@ -311,22 +302,17 @@ void StreamLink::lose(Connection& connection, Loss why) {
   connection.in_watch.reset();
   connection.outlet.reset();
   connection.inlet.reset();
+  on_lost(connection);
   connection.in_socket.close();
   connection.unlist();
   std::erase(live_, &connection);
   by_id_.erase(connection.address.id);
 }
 
-void StreamLink::arm_timer() {
-  if (std::exchange(timer_armed_, true)) return;
-  const itimerspec once{.it_value = {0, kTimerNanoseconds}};
-  timerfd_settime(timer_.number(), 0, &once, nullptr);
-}
+void StreamLink::arm_timer() { timer_.ring_by(Clock::now() + kRetryInterval); }
 
 void StreamLink::on_timer() {
-  const itimerspec never{};
-  timerfd_settime(timer_.number(), 0, &never, nullptr);
-  timer_armed_ = false;
+  timer_.clear();
   for (Listener& listener : listeners_) listener.watch->change(EPOLLIN);
   for (Connection* connection : std::vector(live_)) {
     if (connection->redial) dial(*connection);

@@ -9,7 +9,7 @@
 
 #include <list>
 
-#include "base/clock.h"
+#include "base/timer.h"
 #include "link/stream/handshake.h"
 #include "link/stream/poller.h"
 #include "link/stream/session.h"
@@ -95,6 +95,8 @@ class StreamLink : public Link {
   virtual Address return_address(int socket) const = 0;
   virtual std::unique_ptr<Outlet> make_outlet(Connection& connection) = 0;
   virtual std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) = 0;
+  // Its outlet and inlet are gone.
+  virtual void on_lost(Connection&) {}
 
   static Descriptor open_socket(int family);
   static Connection& connection_of(Channel& channel) {
@@ -141,9 +143,8 @@ class StreamLink : public Link {
 
   const size_t window_;
   Poller poller_;
-  Descriptor timer_;
+  Timer timer_;
   Poller::Watch timer_watch_;
-  bool timer_armed_ = false;
   std::list<Listener> listeners_;
   std::list<Visitor> visitors_;
   std::unordered_map<uint64_t, std::shared_ptr<Connection>> by_id_;

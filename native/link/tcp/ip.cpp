@@ -13,23 +13,26 @@ Address parse_ip(const std::string& ip) {
   return address;
 }
 
-Address local_end(int socket) {
-  union {
-    sockaddr any;
+Address address_of(const sockaddr& name) {
+  Address address{.family = name.sa_family};
+  if (address.family == AF_INET) {
     sockaddr_in v4;
+    std::memcpy(&v4, &name, sizeof v4);
+    std::memcpy(address.ip.data(), &v4.sin_addr, sizeof v4.sin_addr);
+    address.port = ntohs(v4.sin_port);
+  } else if (address.family == AF_INET6) {
     sockaddr_in6 v6;
-  } name{};
-  socklen_t size = sizeof name;
-  getsockname(socket, &name.any, &size);
-  Address local{.family = name.any.sa_family};
-  if (local.family == AF_INET) {
-    std::memcpy(local.ip.data(), &name.v4.sin_addr, sizeof name.v4.sin_addr);
-    local.port = ntohs(name.v4.sin_port);
-  } else {
-    std::memcpy(local.ip.data(), &name.v6.sin6_addr, sizeof name.v6.sin6_addr);
-    local.port = ntohs(name.v6.sin6_port);
+    std::memcpy(&v6, &name, sizeof v6);
+    std::memcpy(address.ip.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
+    address.port = ntohs(v6.sin6_port);
   }
-  return local;
+  return address;
+}
+
+Address local_end(int socket) {
+  SocketAddress name{.size = sizeof name.storage};
+  getsockname(socket, reinterpret_cast<sockaddr*>(&name.storage), &name.size);
+  return address_of(*name.get());
 }
 
 SocketAddress locate_ip(const Address& address) {

@@ -53,6 +53,15 @@ def further_addresses(settings: Settings, first: Interface) -> list[str]:
     ]
 
 
+def network_link(is_routed: bool, interfaces: int) -> tuple[str, str]:
+    """The link to another host, and why. Spraying pays where there may be several paths; on one, TCP wins."""
+    if is_routed:
+        return "spray", "on another host, beyond a router"
+    if interfaces > 1:
+        return "spray", "on another host, with several interfaces"
+    return "tcp", "on another host of the subnet, or in another network namespace"
+
+
 def source_towards(host: str | None) -> str | None:
     """The address that the kernel would send from. Connecting a datagram socket sends nothing."""
     sources = []

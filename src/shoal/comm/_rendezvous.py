@@ -11,7 +11,7 @@ from ipaddress import ip_address, ip_network
 
 from shoal import _core
 from shoal.comm._cores import Cores, is_crowded
-from shoal.comm._interface import Interface, choose_interface, further_addresses, is_loopback, subnet_of
+from shoal.comm._interface import Interface, choose_interface, further_addresses, is_loopback, network_link, subnet_of
 from shoal.comm._meeting import Card, Meeting
 from shoal.comm._store import Board, Store, rendezvous_host
 from shoal.errors import MismatchError, UsageError
@@ -81,15 +81,12 @@ def _check_agreement(cards: list[Card], numbers: Sequence[int]) -> None:
 
 
 def _link_between(own: Card, other: Card) -> tuple[str, str]:
-    """Both ends read the same two cards. Spraying pays where there may be several paths; on one, TCP wins."""
+    """Both ends read the same two cards."""
     if own is not other and own["transport"] != "auto":
         return own["transport"], f"SHOAL_TRANSPORT={own['transport']}"
     if own["machine"] != other["machine"]:
-        if "spray" in own and "spray" in other and own["subnet"] != other["subnet"]:
-            return "spray", "on another host, beyond a router"
-        if min(own["interfaces"], other["interfaces"]) > 1:
-            return "spray", "on another host, with several interfaces"
-        return "tcp", "on another host of the subnet, or in another network namespace"
+        is_routed = "spray" in own and "spray" in other and own["subnet"] != other["subnet"]
+        return network_link(is_routed, min(own["interfaces"], other["interfaces"]))
     if own["host_id"] != other["host_id"]:
         return "tcp", "SHOAL_HOST_ID differs"
     return "shm", "on the same host"
@@ -118,11 +115,12 @@ def _listen(meeting: Meeting, cards: list[Card], own: Card, rendezvous: str | No
         card: Card = {"subnet": subnet, "interfaces": len(ips)}
         network = ip_network(subnet)
         may_spray = bool(remote and ips[1:]) or any(ip_address(hint) not in network for hint in hints)
-        if settings.transport != "spray":
+        if settings.transport == "fabric":
+            card["fabric"] = _core.fabric_address(interface.ip, *settings.ports)[0].hex()
+        if settings.transport in ("auto", "tcp"):
             card["tcp"] = _core.tcp_address(interface.ip, *settings.ports).hex()
         if settings.transport == "spray" or (settings.transport == "auto" and may_spray):
-            options = *settings.ports, settings.paths, settings.congestion, settings.udp_offload
-            card["spray"] = _core.spray_address(ips, *options).hex()
+            card["spray"] = _core.spray_address(ips, *settings.spray_options).hex()
         return card
 
     for card, addition in zip(cards, meeting.again(listening_card), strict=True):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal import _core
+from shoal.devices import finish_queued_work, has_streams
 from shoal.errors import UsageError
 
 # Address, elements, the dtype's index, and the tensor to keep alive.
@@ -28,11 +29,6 @@ def as_raw(tensor: Tensor) -> Raw | None:
         if (address or not count) and tensor.dtype in DTYPES:
             return address, count, DTYPES[tensor.dtype], tensor
     return None
-
-
-def _has_streams(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator()
-    return accelerator is not None and accelerator.type == device.type and torch.accelerator.is_available()
 
 
 class Staging:
@@ -72,8 +68,8 @@ class Staging:
             host = self._allocate(tensor, tensor.numel()).view(tensor.shape)
             if fetch:
                 host.copy_(tensor)  # blocks, in the order of the current stream
-            elif _has_streams(tensor.device):
-                torch.accelerator.current_stream(tensor.device).synchronize()  # it may still read the tensor
+            else:
+                finish_queued_work(tensor.device)  # It may still read the tensor.
         if store:
             self.results.append((tensor, host))
         return host.data_ptr(), host.numel(), DTYPES[host.dtype], host
@@ -98,7 +94,7 @@ class Staging:
 
     @staticmethod
     def _allocate(like: Tensor, count: int) -> Tensor:
-        host = torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=_has_streams(like.device))
+        host = torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=has_streams(like.device))
         if type(host) is not Tensor:
             raise UsageError(
                 f"a real tensor cannot be copied for sending while new ones are {type(host).__name__}s"
@@ -111,7 +107,7 @@ class Staging:
             for original, host in self.results:
                 # A collective leaves autograd's version counter alone, whatever the tensor's strides.
                 tensor = original.data if type(original) in _PLAIN_TYPES else original
-                if not _has_streams(tensor.device):
+                if not has_streams(tensor.device):
                     tensor.copy_(host)
                     continue
                 if tensor.device not in streams:

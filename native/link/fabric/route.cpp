@@ -1,0 +1,242 @@
+#include "link/fabric/route.h"
+
+namespace shoal::fabric {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kShortestPatience = 50us, kLongestPatience = 50ms;
+constexpr Duration kAwakeAfterNudge = 200us;
+constexpr Duration kFailurePatience = 500ms;
+constexpr size_t kLargestAccess = 1 * MiB, kMostAccesses = 64;
+
+[[noreturn]] void reject() { throw Error(Fault::peer, "it sent a malformed frame"); }
+
+}  // namespace
+
+Route::Route(Domain& domain, Connection& connection)
+    : domain_(domain), connection_(connection) {
+  memory_.resize((outgoing_.size() + incoming_.size()) * kSlotSize + sizeof(Header));
+  registration_ = domain.register_buffer(memory_);
+  endpoint_ = domain.open_endpoint();
+  size_t slot = 0;
+  for (Message& message : outgoing_) message.memory = clip(memory_, kSlotSize * slot++, kSlotSize);
+  for (Message& message : incoming_) message.memory = clip(memory_, kSlotSize * slot++, kSlotSize);
+  acknowledgement_.memory = Bytes(memory_).last(acknowledgement_.size = sizeof(Header));
+  domain.provider().copy(ours_.provider, sizeof ours_.provider - 1);
+  ours_.name_size = endpoint_->name().copy(ours_.name, sizeof ours_.name);
+}
+
+Route::~Route() {
+  endpoint_.reset();
+  const bool has_exited = connection_.loss && connection_.loss->exited;
+  for (Message& message : outgoing_) {
+    for (Outgoing& frame : message.frames) {
+      if (!frame.source || frame.frame.kind != FrameKind::last) continue;
+      frame.source->status = has_exited ? Status::done : Status::peer_lost;
+    }
+  }
+  posted_.splice(posted_.end(), waiting_);
+  for (Access& access : posted_) access.transfer->status = Status::peer_lost;
+}
+
+template <class Work>
+bool Route::guarded(Work work) {
+  try {
+    return is_ready() && work();
+  } catch (const Error& error) {
+    if (error.fault() == Fault::peer) throw;
+    failure_.emplace(Clock::now(), error.what());
+    return true;
+  }
+}
+
+// ---- Meeting
+
+void Route::on_greeting() {
+  const std::string provider(theirs_.provider, strnlen(theirs_.provider, sizeof theirs_.provider));
+  if (provider != domain_.provider()) {
+    throw Error(Fault::peer, "it uses libfabric's provider " + provider + " and this process " +
+                                 domain_.provider() + "; set FI_PROVIDER alike on both");
+  }
+  if (theirs_.name_size > sizeof theirs_.name) reject();
+  endpoint_->aim_at({theirs_.name, theirs_.name_size});
+}
+
+bool Route::on_readable() {
+  std::byte nudges[256];
+  const bool is_greeting = greeting_filled_ < sizeof theirs_;
+  const Bytes room = is_greeting ? bytes_of(theirs_).subspan(greeting_filled_) : Bytes(nudges);
+  const ssize_t got = recv(connection_.in_socket.number(), room.data(), room.size(), 0);
+  if (got < 0 && (errno == EAGAIN || errno == EINTR)) return true;
+  if (got <= 0) {
+    // The shm provider would copy to and from memory that the peer has let go of.
+    while (domain_.provider() != "shm" && pump_in()) {
+    }
+    return false;
+  }
+  awake_until_ = Clock::now() + kAwakeAfterNudge;
+  if (is_greeting && (greeting_filled_ += got) == sizeof theirs_) on_greeting();
+  return true;
+}
+
+// ---- Sending
+
+void Route::fill(Message& message) {
+  message.size = sizeof(Header);
+  // A note cannot be cut, so there must be room for the largest.
+  while (connection_.has_output() && kSlotSize - message.size >= sizeof(Frame) + Link::kLargestNote) {
+    Outgoing& next = message.frames.emplace_back(connection_.take(kSlotSize - message.size - sizeof(Frame)));
+    std::memcpy(&message.memory[message.size], &next.frame, sizeof(Frame));
+    next.copy_payload({message.memory.data() + message.size + sizeof(Frame)});
+    message.size += sizeof(Frame) + next.frame.size;
+  }
+}
+
+bool Route::post(Message& message, uint64_t number) {
+  const Header header{theirs_.token, number, delivered_};
+  std::memcpy(message.memory.data(), &header, sizeof header);
+  if (!endpoint_->send(message.memory.first(message.size), *registration_, message)) return false;
+  told_ = delivered_;
+  return true;
+}
+
+bool Route::send_messages() {
+  const uint64_t before = sent_;
+  while (sent_ < acknowledged_ + kWindow) {
+    Message& message = outgoing_[sent_ % kWindow];
+    if (filled_ == sent_) {
+      if (!connection_.has_output() || message.is_pending) break;
+      fill(message);
+      ++filled_;
+    }
+    if (!post(message, sent_ + 1)) break;
+    ++sent_;
+  }
+  return sent_ != before || (told_ != delivered_ && !acknowledgement_.is_pending && post(acknowledgement_, 0));
+}
+
+void Route::access(bool writing, OneSided::Target target, Transfer& transfer) {
+  const size_t most = std::min(kLargestAccess, domain_.largest_access());
+  transfer.status = transfer.capacity > 0 ? Status::pending : Status::done;
+  for (Bytes part : transfer.parts) {
+    for (size_t offset = 0; offset < part.size(); offset += most) {
+      waiting_.push_back({{}, writing, target, clip(part, offset, most), &transfer});
+      target.position += waiting_.back().memory.size();
+    }
+  }
+}
+
+bool Route::holds(const Transfer& transfer) const {
+  return std::ranges::count(posted_, &transfer, &Access::transfer) || std::ranges::count(waiting_, &transfer, &Access::transfer);
+}
+
+bool Route::post_accesses() {
+  const size_t before = posted_.size();
+  while (!waiting_.empty() && posted_.size() < kMostAccesses) {
+    Access& next = waiting_.front();
+    if (!endpoint_->access(next.is_write, next.memory, *next.transfer->registration, next.target, next)) break;
+    posted_.splice(posted_.end(), waiting_, waiting_.begin());
+  }
+  return posted_.size() != before;
+}
+
+bool Route::holding() const {
+  return acknowledged_ != filled_ || told_ != delivered_ || acknowledgement_.is_pending || !posted_.empty() ||
+         !waiting_.empty() || std::ranges::any_of(outgoing_, &Message::is_pending);
+}
+
+bool Route::pump_out() {
+  const bool greets = !std::exchange(has_greeted_, true);
+  // The socket is empty, so this leaves whole, or the connection has ended.
+  if (greets) send(connection_.out_socket.number(), &ours_, sizeof ours_, MSG_NOSIGNAL);
+  const bool moved = guarded([&] { return send_messages() | post_accesses(); }) || greets;
+  const bool was_holding = std::exchange(was_holding_, holding());
+  if (!was_holding_) return moved;
+  const Time now = Clock::now();
+  if (!was_holding) waiting_since_ = now;
+  if (is_ready() && now - std::max(last_progress_, last_nudge_) > patience(now)) {
+    send(connection_.out_socket.number(), "", 1, MSG_NOSIGNAL);
+    last_nudge_ = now;
+  }
+  return moved;
+}
+
+void Route::let_go_of(Transfer& transfer) {
+  for (Message& message : outgoing_) {
+    for (Outgoing& frame : message.frames) {
+      if (frame.source == &transfer) frame.source = nullptr;
+    }
+  }
+}
+
+// ---- Receiving
+
+void Route::deliver(ConstBytes frames) {
+  while (!frames.empty()) {
+    Frame frame;
+    if (frames.size() < sizeof frame) reject();
+    std::memcpy(&frame, frames.data(), sizeof frame);
+    frames = frames.subspan(sizeof frame);
+    if (frame.size > frames.size() || !connection_.deliver(frame, frames.data())) reject();
+    frames = frames.subspan(frame.size);
+  }
+  ++delivered_;
+}
+
+void Route::on_message(ConstBytes message) {
+  Header header{};
+  if (message.size() >= sizeof header) std::memcpy(&header, message.data(), sizeof header);
+  if (header.token != ours_.token) return;
+  if (header.acknowledged > sent_ || header.number > delivered_ + kWindow) reject();
+  last_progress_ = Clock::now();
+  for (; acknowledged_ < header.acknowledged; ++acknowledged_) {
+    std::vector<Outgoing>& frames = outgoing_[acknowledged_ % kWindow].frames;
+    for (const Outgoing& frame : frames) connection_.sent(frame);
+    frames.clear();
+  }
+  if (header.number <= delivered_) return;
+  const ConstBytes frames = message.subspan(sizeof header);
+  if (header.number > delivered_ + 1) return early_[header.number].assign(frames.begin(), frames.end());
+  deliver(frames);
+  while (auto next = early_.extract(delivered_ + 1)) deliver(next.mapped());
+}
+
+bool Route::finish_accesses() {
+  return std::erase_if(posted_, [](const Access& access) {
+    if (access.is_pending) return false;
+    Transfer& transfer = *access.transfer;
+    if ((transfer.size += access.memory.size()) == transfer.capacity) transfer.status = Status::done;
+    return true;
+  });
+}
+
+bool Route::pump_in() {
+  if (failure_ && Clock::now() > failure_->first + kFailurePatience) throw Error(Fault::peer, failure_->second);
+  return guarded([&] {
+    const bool moved = endpoint_->poll();
+    for (Message& message : incoming_) {
+      if (message.is_pending) continue;
+      if (message.is_posted) on_message(message.memory.first(std::min(message.received, kSlotSize)));
+      message.is_posted = endpoint_->receive(message.memory, *registration_, message);
+    }
+    if (moved && finish_accesses()) waiting_since_ = Clock::now();
+    return moved;
+  });
+}
+
+// ---- Sleeping
+
+// Grows while the peer is silent, so that waiting for one that is stopped costs little.
+Duration Route::patience(Time now) const {
+  return std::min(kShortestPatience + (now - std::max(waiting_since_, last_progress_)) / 4, kLongestPatience);
+}
+
+Time Route::deadline() const {
+  const Time now = Clock::now();
+  if (failure_) return now + kLongestPatience;
+  if (now < awake_until_) return {};
+  return holding() && is_ready() ? now + patience(now) : Time::max();
+}
+
+}  // namespace shoal::fabric

@@ -1,0 +1,52 @@
+// A list of ranges that lie within regions. It never changes, so it is checked once and used often.
+#pragma once
+
+#include "p2p/region.h"
+
+namespace shoal::p2p {
+
+using Regions = std::vector<std::shared_ptr<Region>>;
+using Numbers = std::span<const int64_t>;
+
+class Blocks {
+ public:
+  static constexpr size_t kMost = size_t{1} << 26;
+
+  struct Block {
+    uint64_t offset, size;
+    uint32_t region;  // in regions()
+  };
+
+  explicit Blocks(std::shared_ptr<Region> whole);
+  // `sizes` has one number for all, or one for each.
+  Blocks(std::shared_ptr<Region> region, Numbers offsets, Numbers sizes);
+  explicit Blocks(std::span<const Blocks* const> parts);
+  Blocks take(Numbers indices) const;
+
+  std::span<const Block> all() const { return blocks_; }
+  const std::shared_ptr<const Regions>& regions() const { return regions_; }
+  uint64_t bytes() const;
+
+ private:
+  friend class Atlas;
+  explicit Blocks(std::shared_ptr<const Regions> regions) : regions_(std::move(regions)) {}
+
+  std::shared_ptr<const Regions> regions_;
+  std::vector<Block> blocks_;
+};
+
+// Finds the regions of raw addresses. Regions may overlap.
+class Atlas {
+ public:
+  // `owner` is for messages.
+  Atlas(Regions regions, std::string owner);
+  Blocks locate(Numbers addresses, Numbers sizes) const;
+
+ private:
+  std::shared_ptr<const Regions> regions_;  // by address
+  std::vector<uint64_t> starts_;
+  std::vector<uint32_t> furthest_;  // of the regions up to each, the one that ends last
+  std::string owner_;
+};
+
+}  // namespace shoal::p2p

@@ -1,0 +1,84 @@
+// One read or write, or a notification by itself.
+//
+// Its blocks are merged where they touch and cut where they are long, into `pieces`. Runs of those are `chunks`,
+// which the lanes take in turn. The notification is sent once every chunk has ended.
+#pragma once
+
+#include "base/completion_queue.h"
+#include "p2p/blocks.h"
+
+namespace shoal::p2p {
+
+struct Piece {
+  Region* local;
+  const Region* remote;
+  uint64_t local_offset, remote_offset, size;
+};
+
+// On each side, it lies in host memory or on one device.
+struct Chunk {
+  std::span<const Piece> pieces;
+  size_t size = 0;
+};
+
+enum class Refusal : uint32_t { none, stale, out_of_bounds, read_only, broken };
+
+Refusal check_access(uint64_t offset, uint64_t size, uint64_t whole, bool is_writable, bool is_write);
+std::string explain(Refusal refusal, const Region& region);
+Error lost(const Remote& remote, const Loss& loss);
+Error removed(const Remote& remote);
+
+class Job {
+ public:
+  static constexpr size_t kShort = 256 * KiB, kLargestChunk = 1 * MiB;
+
+  // Throws unless the lists pair up, and all that they name may be used so.
+  Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote, size_t lanes);
+  Job(News& news, std::shared_ptr<Remote> remote) : remote(std::move(remote)), news_(news) {}
+
+  // A short job is done on its caller's thread, as far as that goes.
+  bool is_short() const { return chunks_.size() <= 1 && bytes <= kShort; }
+  size_t chunks() const { return chunks_.size(); }
+  bool has_more() const { return next_ < chunks_.size(); }
+  const Chunk* take();
+  // Whether that was the last. Then the caller must send the notification, or call end().
+  bool settle(size_t chunks = 1);
+  bool owes_notification() const { return notification && !has_failed_; }
+
+  // No more chunks are taken, and the job ends when those under way have.
+  void fail(const Error& error);
+  // Those under way are given up too.
+  void cancel(const Error& error);
+  void end();
+  void watch(std::shared_ptr<CompletionQueue> queue, uint64_t token);
+
+  bool is_cancelled() const { return is_cancelled_; }
+  bool has_ended() const { return has_ended_; }
+  const std::optional<Error>& error() const { return error_; }  // once it has ended
+
+  std::shared_ptr<Remote> remote;  // null if it has no blocks
+  const bool is_write = false;
+  std::optional<std::string> notification;  // the sender's name, a zero byte, and the message
+  uint64_t bytes = 0;
+  size_t merged_blocks = 0;
+  const Time started = Clock::now();
+  Time ended;
+
+ private:
+  void admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& remote);
+  void cut(const std::vector<Piece>& merged, size_t chunk_size);
+
+  News& news_;
+  std::shared_ptr<const Regions> remote_regions_;
+  std::vector<Pin> pins_;
+  std::vector<Piece> pieces_;
+  std::vector<Chunk> chunks_;
+  std::atomic<size_t> next_ = 0, unsettled_ = 0;
+  std::atomic<bool> has_failed_ = false, is_cancelled_ = false, has_ended_ = false;
+
+  std::mutex mutex_;
+  std::optional<Error> error_;
+  std::vector<std::pair<std::shared_ptr<CompletionQueue>, uint64_t>> watchers_;
+};
+
+}  // namespace shoal::p2p

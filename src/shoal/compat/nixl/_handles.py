@@ -1,0 +1,83 @@
+import time
+from contextlib import suppress
+from types import SimpleNamespace
+
+from shoal.compat.nixl._errors import nixlInvalidParamError, nixlNotPostedError, nixlRepostActiveError
+from shoal.compat.nixl._listener import log
+from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError
+from shoal.p2p import Agent, Blocks, Transfer
+
+
+class nixl_prepped_dlist_handle:
+    __slots__ = ("_blocks",)
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks: Blocks | None = blocks
+
+    def _take(self, indices: object) -> Blocks:
+        if self._blocks is None:
+            raise nixlInvalidParamError("this descriptor list has been released")
+        return self._blocks[indices]  # type: ignore[index]
+
+    def release(self) -> None:
+        self._blocks = None
+
+
+class nixl_xfer_handle:
+    """It may be posted again once its transfer has ended. `error` holds the cause of an "ERR"."""
+
+    __slots__ = ("_agent", "_is_write", "_message", "_posting", "_sides", "_transfer", "error")
+
+    def __init__(self, agent: Agent, operation: str, local: Blocks, remote: Blocks, message: bytes | str) -> None:
+        if operation not in ("READ", "WRITE"):
+            raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
+        self._agent, self._is_write, self._message = agent, operation == "WRITE", message
+        agent._native.check(self._is_write, local._native, remote._native)
+        self._sides: tuple[Blocks, Blocks] | None = local, remote
+        self._transfer: Transfer | None = None
+        self._posting = 0.0, 0.0
+        self.error: ShoalError | None = None
+
+    def _post(self, message: bytes | str) -> str:
+        if self._sides is None:
+            raise nixlInvalidParamError("this transfer handle has been released")
+        if self._transfer and not self._transfer.done():
+            raise nixlRepostActiveError("the handle's last transfer has not ended")
+        self._message, self.error = message or self._message, None
+        start = time.monotonic()
+        self._transfer = self._agent._start(self._is_write, *self._sides, self._message or None)
+        self._posting = start, time.monotonic()
+        return self._state()
+
+    def _posted(self) -> Transfer:
+        if self._transfer is None:
+            raise nixlNotPostedError("the handle has been released, or not yet given to transfer()")
+        return self._transfer
+
+    def _state(self) -> str:
+        job = self._posted()._job
+        try:
+            return "DONE" if job.wait(0.0) else "PROC"
+        except ShoalError as error:
+            if self.error is None:
+                log.error("a transfer failed: %s", error)
+            self.error = error.with_traceback(None)
+            return "ERR"
+
+    def _telemetry(self) -> SimpleNamespace:
+        transfer, (start, posted) = self._posted(), self._posting
+        return SimpleNamespace(
+            startTime=round(start * 1e6),
+            postDuration=round((posted - start) * 1e6),
+            xferDuration=round(max(transfer.seconds, posted - start) * 1e6),
+            totalBytes=transfer.nbytes,
+            descCount=transfer.merged_blocks,
+        )
+
+    def release(self) -> None:
+        """Cancels a transfer under way, and waits until its memory is left alone."""
+        if self._transfer and not self._transfer.done():
+            self._transfer.cancel()
+            with suppress(AbortedError, MismatchError, PeerError):
+                self._transfer.wait()
+        self._sides = self._transfer = None

@@ -1,0 +1,140 @@
+"""Metadata over a port that both sides know. As with NIXL, whoever reaches the port may fetch the metadata."""
+
+import logging
+import queue
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from shoal.comm._interface import choose_interface
+from shoal.errors import ShoalError, UsageError
+from shoal.p2p._metadata import MOST_BYTES
+from shoal.settings import Settings
+
+# A message is its verb, its length and its body. FETCH is answered with a LOAD, and the others with an empty one.
+LOAD, FETCH, FORGET = b"LOAD", b"SEND", b"INVL"
+_HEADER = struct.Struct("<5s4sI")
+_MAGIC = b"shoal"
+_SILENCE_SECONDS, _RETRY_SECONDS = 10.0, 60.0
+_MOST_CALLERS = 64
+
+Handler = Callable[[bytes, bytes], bytes]
+log = logging.getLogger("shoal.compat.nixl")
+
+
+def _receive_exactly(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := connection.recv(min(size - len(data), 1 << 20))):
+            raise ConnectionError("it closed the connection")
+        data += part
+    return bytes(data)
+
+
+def _receive(connection: socket.socket) -> tuple[bytes, bytes]:
+    magic, verb, size = _HEADER.unpack(_receive_exactly(connection, _HEADER.size))
+    if magic != _MAGIC or verb not in (LOAD, FETCH, FORGET) or size > MOST_BYTES:
+        raise UsageError("it is not a Shoal agent; both sides must use Shoal, not NIXL")
+    return verb, _receive_exactly(connection, size)
+
+
+def _send(connection: socket.socket, verb: bytes, body: bytes) -> None:
+    connection.sendall(_HEADER.pack(_MAGIC, verb, len(body)) + body)
+
+
+def _listen(port: int) -> list[socket.socket]:
+    settings = Settings.from_environment()
+    ips = {choose_interface(settings, None, ()).ip, "127.0.0.1"} if settings.interfaces else {"0.0.0.0"}
+    listeners: list[socket.socket] = []
+    try:
+        for ip in ips:
+            listeners += [socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)]
+    except (OSError, OverflowError) as error:
+        for listener in listeners:
+            listener.close()
+        raise ShoalError(f"could not listen on port {port}: {error}; choose another listen_port") from None
+    return listeners
+
+
+def _shut(listeners: list[socket.socket]) -> None:
+    for listener in listeners:
+        with suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+def _answer(connection: socket.socket, handler: "weakref.WeakMethod[Handler]", seats: threading.Semaphore) -> None:
+    try:
+        with connection:
+            connection.settimeout(_SILENCE_SECONDS)
+            verb, body = _receive(connection)
+            if handle := handler():
+                _send(connection, LOAD, handle(verb, body))
+    except (OSError, ShoalError) as error:
+        log.warning("a call to the metadata listener was dropped: %s", error)
+    finally:
+        seats.release()
+
+
+def _accept(listener: socket.socket, handler: "weakref.WeakMethod[Handler]") -> None:
+    seats = threading.Semaphore(_MOST_CALLERS)
+    with listener, suppress(OSError):  # until it is shut down
+        while seats.acquire():
+            threading.Thread(target=_answer, args=(listener.accept()[0], handler, seats), daemon=True).start()
+
+
+def serve(port: int, owner: object, handler: Handler) -> None:
+    """For as long as `owner` lives, whose method `handler` is."""
+    listeners = _listen(port)
+    for listener in listeners:
+        threading.Thread(target=_accept, args=(listener, weakref.WeakMethod(handler)), name="shoal-listener", daemon=True).start()
+    # Not at exit: in a forked child, that would shut the parent's sockets.
+    weakref.finalize(owner, _shut, listeners).atexit = False
+
+
+class Caller:
+    """Calls one listener, in order and in the background. A listener that is not up yet is tried for a minute."""
+
+    def __init__(self, ip: str, port: int) -> None:
+        self._address = ip, port
+        self._calls: queue.SimpleQueue[tuple[bytes, bytes, Callable[[bytes], object] | None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def call(self, verb: bytes, body: bytes, take: Callable[[bytes], object] | None = None) -> None:
+        with self._lock:
+            self._calls.put((verb, body, take))
+            if not self._is_running:
+                # No daemon, so that a last call is made before the process exits.
+                threading.Thread(target=self._run, name="shoal-caller", daemon=False).start()
+                self._is_running = True
+
+    def _connect(self, is_patient: bool) -> socket.socket:
+        deadline = time.monotonic() + _RETRY_SECONDS * is_patient
+        while True:
+            try:
+                return socket.create_connection(self._address, _SILENCE_SECONDS)
+            except ConnectionRefusedError:
+                if time.monotonic() > deadline or not threading.main_thread().is_alive():
+                    raise
+                time.sleep(0.05)
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._is_running = not self._calls.empty()
+                if not self._is_running:
+                    return
+            verb, body, take = self._calls.get()
+            try:
+                with self._connect(is_patient=verb != FORGET) as connection:
+                    _send(connection, verb, body)
+                    _, answer = _receive(connection)
+                if take:
+                    take(answer)
+            except (OSError, OverflowError, UnicodeError, ShoalError) as error:
+                level = logging.DEBUG if verb == FORGET else logging.ERROR
+                log.log(level, "metadata could not be exchanged with %s:%s: %s", *self._address, error)

@@ -1,0 +1,99 @@
+"""Where the bytes of a tensor, an array or a raw range are."""
+
+import ctypes
+import mmap
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from shoal.errors import UsageError
+from shoal.names import quoted
+from shoal.p2p._blocks import whole_number
+
+if TYPE_CHECKING:
+    import torch
+
+_DLPACK_HOST_KINDS = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
+_MS_ASYNC = 1
+
+
+class Memory(NamedTuple):
+    address: int
+    nbytes: int
+    owner: object = None  # keeps it alive
+    is_constant: bool = False
+    on_device: "torch.Tensor | None" = None  # as flat bytes
+    device: "torch.device | None" = None
+
+
+def _of_tensor(tensor: "torch.Tensor") -> Memory:
+    import torch
+
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UsageError("only a plain, dense tensor can be registered")
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        raise UsageError("a tensor must be contiguous to be registered; register its base, and name parts of that")
+    if tensor.is_meta or (tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
+        raise UsageError("this tensor has no memory of its own: it is on the meta device, freed, or a wrapper such as DTensor")
+    nbytes = tensor.numel() * tensor.element_size()
+    if tensor.is_cpu:
+        # The storage, since assigning to `.data` would let go of it.
+        return Memory(tensor.data_ptr(), nbytes, (tensor, tensor.untyped_storage()))
+    flat = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return Memory(flat.data_ptr(), nbytes, tensor, on_device=flat, device=tensor.device)
+
+
+def _as_array(memory: Any) -> np.ndarray[Any, Any]:
+    if isinstance(memory, np.ndarray):
+        return memory.view()  # which keeps it from being resized
+    try:
+        return np.asarray(memoryview(memory))
+    except (TypeError, ValueError, BufferError):
+        if hasattr(memory, "__dlpack__"):
+            return np.from_dlpack(memory)
+    raise UsageError(f"a {type(memory).__name__} cannot be registered; give a tensor, an array or a buffer, or use register_range")
+
+
+def memory_of(memory: Any) -> Memory:
+    if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
+        return _of_tensor(memory)
+    if hasattr(memory, "__dlpack_device__") and memory.__dlpack_device__()[0] not in _DLPACK_HOST_KINDS:
+        from torch import from_dlpack
+
+        return _of_tensor(from_dlpack(memory))
+    array = _as_array(memory)
+    if array.dtype.hasobject:
+        raise UsageError("an array of Python objects cannot be registered")
+    if not array.flags.c_contiguous:
+        raise UsageError("an array must be C-contiguous to be registered; register its base, and name parts of that")
+    return Memory(array.__array_interface__["data"][0], array.nbytes, (memory, array), not array.flags.writeable)
+
+
+def _is_mapped(address: int, nbytes: int) -> bool:
+    start = address - address % mmap.PAGESIZE
+    size = ctypes.c_size_t(address + nbytes - start)
+    return bool(ctypes.CDLL(None).msync(ctypes.c_void_p(start), size, _MS_ASYNC) == 0)
+
+
+def device_bytes(address: int, nbytes: int) -> "torch.Tensor":
+    """torch finds the device from the address."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError("a raw range on a device needs CUDA or ROCm, and torch finds neither; register a tensor")
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    try:
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    except RuntimeError as error:
+        raise UsageError(f"{address:#x} is not a device's memory: {quoted(error)}") from None
+
+
+def memory_at(address: int, nbytes: int, on_device: bool) -> Memory:
+    address, nbytes = whole_number(address, "address"), whole_number(nbytes, "nbytes")
+    if on_device:
+        return _of_tensor(device_bytes(address, nbytes))
+    if nbytes and not _is_mapped(address, nbytes):
+        raise UsageError(f"the {nbytes} bytes at {address:#x} are not host memory of this process")
+    return Memory(address, nbytes)

@@ -1,0 +1,75 @@
+"""What an agent tells its peers: a header with a checksum, and JSON."""
+
+import struct
+import zlib
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from shoal import _core
+from shoal.errors import UsageError
+from shoal.names import quoted
+
+MOST_BYTES = 256 << 20
+_MAGIC = b"shoalp2p"
+_HEADER = struct.Struct("<8sII")  # magic, protocol, the CRC-32 of the rest
+
+Word = Annotated[int, Field(ge=0, lt=1 << 64)]
+Size = Annotated[int, Field(ge=0, lt=1 << 63)]
+Address = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$")]
+
+
+class RegionRow(NamedTuple):
+    name: str
+    key: Word
+    address: Size
+    nbytes: Size
+    device: str
+    writable: bool
+
+
+class Card(BaseModel):
+    name: str
+    id: Word
+    where: str
+    host_id: str
+    mark: tuple[Annotated[int, Field(gt=0, lt=1 << 31)], Word, Word]  # see native/p2p/cross_memory.h
+    transport: str
+    ip: str
+    subnet: str
+    interfaces: int
+    links: dict[str, Annotated[list[Address], Field(min_length=1)]]  # one address for each lane
+    regions: list[RegionRow] = []
+    is_partial: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"agent {quoted(self.name)} ({self.where})"
+
+
+def encode(card: Card) -> bytes:
+    body = card.model_dump_json().encode()
+    return _HEADER.pack(_MAGIC, _core.PROTOCOL_VERSION, zlib.crc32(body)) + body
+
+
+def decode(metadata: object) -> Card:
+    if not isinstance(metadata, bytes | bytearray | memoryview):
+        raise UsageError(f"metadata must be the bytes that an agent's metadata() gave, not a {type(metadata).__name__}")
+    if len(metadata) > MOST_BYTES:
+        raise UsageError(f"metadata is limited to {MOST_BYTES >> 20} MiB")
+    metadata = bytes(metadata)
+    if len(metadata) < _HEADER.size or not metadata.startswith(_MAGIC):
+        raise UsageError("this is not the metadata of a Shoal agent, or its start is damaged")
+    _, protocol, checksum = _HEADER.unpack_from(metadata)
+    if zlib.crc32(body := metadata[_HEADER.size :]) != checksum:
+        raise UsageError("the metadata is damaged or cut short: its checksum is wrong")
+    if protocol != _core.PROTOCOL_VERSION:
+        raise UsageError(
+            f"the metadata is of protocol {protocol} and this process speaks {_core.PROTOCOL_VERSION}; "
+            "install the same version of Shoal everywhere"
+        )
+    try:
+        return Card.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"the metadata is damaged at {quoted('.'.join(map(str, first['loc'])))}: {first['msg']}") from None

@@ -1,0 +1,99 @@
+"""An agent's own regions, and what keeps their memory alive."""
+
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from shoal import _core
+from shoal.errors import UsageError, WaitTimeoutError
+from shoal.names import quoted
+from shoal.p2p._blocks import Atlas, Region
+from shoal.p2p._memory import Memory
+
+if TYPE_CHECKING:
+    from shoal.p2p._staging import Staging
+
+_CLOSING_SECONDS = 2.0
+# Memory that a stopped peer on this host may still copy to or from.
+_never_freed: list[object] = []
+
+
+def checked_name(name: object, what: str) -> str:
+    if isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= 1024:
+        return name
+    raise UsageError(f"{what} must be printable text of 1 to 1024 bytes, not {quoted(repr(name))}")
+
+
+class Registry:
+    def __init__(self, agent: _core.Agent) -> None:
+        self._agent = agent
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._by_name: dict[str, Region] = {}
+        self._memories: dict[Region, Memory] = {}  # also of those that are on their way out
+        self._atlas: Atlas | None = None
+        self._staging: Staging | None = None
+
+    def regions(self) -> dict[str, Region]:
+        with self._lock:
+            return dict(self._by_name)
+
+    def check(self, regions: Sequence[object], *, also_leaving: bool = False) -> None:
+        for region in regions:
+            if not isinstance(region, Region):
+                raise UsageError(f"give the regions that register() returned, not a {type(region).__name__}")
+            if region not in self._memories or not (also_leaving or self._by_name.get(region.name) is region):
+                raise UsageError(f"region {quoted(region.name)} is not registered with this agent")
+
+    def atlas(self) -> Atlas:
+        with self._lock:
+            self._atlas = self._atlas or Atlas(self._by_name, "this agent")
+            return self._atlas
+
+    def add(self, memory: Memory, name: str | None, writable: bool) -> Region:
+        if writable and memory.is_constant:
+            raise UsageError("this memory is read-only, so it cannot be registered as writable")
+        with self._lock:
+            if name is None:
+                name = next(name for number in self._numbers if (name := str(number)) not in self._by_name)
+            if checked_name(name, "a region's name") in self._by_name:
+                raise UsageError(f"a region named {quoted(name)} is registered already")
+            device = str(memory.device or "cpu")
+            handle = self._agent.register(name, memory.address, memory.nbytes, device, memory.is_constant, writable)
+            if memory.on_device is not None:
+                from shoal.p2p._staging import Staging
+
+                self._staging = self._staging or Staging(self._agent)
+                self._staging.memories[handle.key] = memory.on_device
+            region = Region(handle, name, memory.address, device, writable, frozenset(filter(None, [memory.device])))
+            self._by_name[name], self._memories[region], self._atlas = region, memory, None
+            return region
+
+    def remove(self, regions: Sequence[Region], seconds: float) -> None:
+        with self._lock:
+            self.check(regions, also_leaving=True)
+            self._agent.withdraw([region._handle for region in regions])
+            for region in regions:
+                if self._by_name.get(region.name) is region:
+                    del self._by_name[region.name]
+            self._atlas = None
+        deadline = time.monotonic() + seconds
+        for region in regions:
+            if not self._agent.release(region._handle, deadline - time.monotonic()):
+                raise WaitTimeoutError(
+                    f"region {quoted(region.name)} is still in use after {seconds:g} s, by a long transfer or a peer that "
+                    "is stopped or cut off; it takes no new transfers, and stays alive until deregister() succeeds"
+                )
+        for region in regions:
+            self._memories.pop(region, None)
+            if self._staging:
+                self._staging.memories.pop(region._handle.key, None)
+
+    def close(self) -> None:
+        if not self._agent.close(_CLOSING_SECONDS):
+            _never_freed.extend(self._memories.values())
+        if self._staging and self._staging.thread is not threading.current_thread():
+            self._staging.thread.join(_CLOSING_SECONDS)
+        self._by_name, self._memories, self._atlas, self._staging = {}, {}, None, None

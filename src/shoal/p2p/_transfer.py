@@ -1,0 +1,113 @@
+"""The handle of a read, a write or a notification."""
+
+import itertools
+import threading
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from shoal import _core
+from shoal.errors import UsageError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from shoal.p2p._agent import Agent
+
+
+def seconds_of(timeout: object) -> float:
+    if isinstance(timeout, float | int | Real) and (seconds := float(timeout)) >= 0:
+        return seconds
+    raise UsageError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
+
+
+class Callbacks:
+    """Calls back when jobs end, from a thread that lives while any is awaited."""
+
+    def __init__(self) -> None:
+        self._queue = _core.CompletionQueue()
+        self._tokens = itertools.count()
+        self._by_token: dict[int, Callable[[], None]] = {}
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def add(self, job: _core.Job, callback: Callable[[], None]) -> None:
+        with self._lock:
+            job.watch(self._queue, token := next(self._tokens))
+            self._by_token[token] = callback
+            if not self._is_running:
+                threading.Thread(target=self._run, name="shoal-await", daemon=True).start()
+                self._is_running = True
+
+    def _run(self) -> None:
+        while True:
+            token = self._queue.pop(0.5)
+            with self._lock:
+                if token is None and not self._by_token:
+                    self._is_running = False
+                    return
+                if token is not None:
+                    self._by_token.pop(token)()
+
+
+class Transfer:
+    """Poll it with `done()`, block in `wait()`, or `await` it. It goes on if the handle is dropped."""
+
+    __slots__ = ("_agent", "_job")
+
+    def __init__(self, agent: "Agent", job: _core.Job) -> None:
+        self._agent, self._job = agent, job
+
+    @property
+    def nbytes(self) -> int:
+        return self._job.nbytes
+
+    @property
+    def merged_blocks(self) -> int:
+        """How many blocks are left, once those that touch on both sides are merged."""
+        return self._job.merged_blocks
+
+    @property
+    def seconds(self) -> float:
+        """From its start to its end, or to now."""
+        return self._job.seconds
+
+    def done(self) -> bool:
+        """Whether it has ended, with or without an error. `wait()` then raises the error."""
+        return self._job.poll()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raise its error, if any. After `timeout` seconds, or the agent's, raise but let it go on."""
+        seconds = self._agent.timeout if timeout is None else seconds_of(timeout)
+        if not self._job.wait(seconds):
+            raise self._impatience(seconds)
+
+    def cancel(self) -> None:
+        """Start no more of it. It then ends with AbortedError, unless it had ended. Any part may have been copied."""
+        self._job.cancel()
+
+    def _impatience(self, seconds: float) -> WaitTimeoutError:
+        return WaitTimeoutError(
+            f"a transfer of {self.nbytes} bytes with {self._job.peer} has not ended after {seconds:g} s; it goes on unless cancelled"
+        )
+
+    async def _ended(self) -> None:
+        import asyncio
+
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        if not self.done():
+            self._agent._callbacks.add(self._job, wake)
+            alarm = loop.call_later(min(self._agent.timeout, 1e9), ended.set)
+            try:
+                await ended.wait()
+            finally:
+                alarm.cancel()
+        if not self._job.wait(0.0):
+            raise self._impatience(self._agent.timeout)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._ended().__await__()
