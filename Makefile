@@ -28,7 +28,7 @@ format: $(VENV)/tools
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Needs CMake and GoogleTest.
+# Needs CMake, GoogleTest and libfabric.
 sanitize: sanitize-build
 	printf '%s\n' address thread | xargs -P 2 -I {} timeout 600 setarch -R build/{}/native_tests --gtest_brief=1
 
@@ -45,11 +45,12 @@ test-aarch64:
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DSHOAL_GTEST_SOURCE=/usr/src/googletest >/dev/null
 	cmake --build build/aarch64 --target native_tests --parallel $(JOBS) >/dev/null
-	timeout 600 qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/native_tests --gtest_brief=1
+	timeout 600 qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/native_tests --gtest_brief=1 --gtest_filter=-*fabric*
 
-# Needs Open MPI; and root, nftables and iperf3 for the last.
+# Needs Open MPI; libibverbs, libnuma and libcurl for Mooncake; and root, nftables and iperf3 for the networks.
 benchmarks: $(VENV)/installed
 	$(PIP) mpi4py
+	$(PIP) --no-deps nixl-cu12 mooncake-transfer-engine-non-cuda
 	$(BIN)/python benchmarks/run.py
 
 wheel: $(VENV)/tools

@@ -1,5 +1,6 @@
 """Networks made of namespaces, for benchmarks and tests. They need root, iproute2 and nftables."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 DEEP = "burst 128kb limit 1mb"
+_CLONE_NEWNET = 0x40000000
 
 
 class Network:
@@ -17,6 +19,12 @@ class Network:
     def inside(self, node: str) -> list[str]:
         """What to put before a command."""
         return ["ip", "netns", "exec", f"{self._prefix}-{node}"]
+
+    def enter(self, node: str) -> None:
+        """Moves the calling thread there."""
+        with open(f"/run/netns/{self.inside(node)[-1]}") as namespace:
+            if ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
+                raise OSError(f"could not enter {node}")
 
     def run(self, node: str, script: str) -> str:
         command = [*self.inside(node), "sh", "-ec", script]

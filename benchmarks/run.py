@@ -33,6 +33,7 @@ def main(names: list[str]) -> None:
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
             "multipath": [sys.executable, str(HERE / "multipath.py")],
+            "transfers": [sys.executable, str(HERE / "transfers.py")],
         }
         if unknown := set(names) - set(commands):
             sys.exit(f"no benchmark is named {', '.join(sorted(unknown))}; choose from {', '.join(commands)}")

@@ -54,7 +54,11 @@ class Nixl:
     def plan(self, operation: str, length: int, here: np.ndarray, there: np.ndarray) -> Move:
         agent, offsets = self.agent, np.arange(0, SIZE, length)
         local, remote = (
-            agent.prep_xfer_dlist(name, np.stack([base + offsets, 0 * offsets + length, 0 * offsets], 1).astype(np.uint64), "DRAM")
+            agent.prep_xfer_dlist(
+                name,
+                np.stack([base + offsets, 0 * offsets + length, 0 * offsets], 1).astype(np.uint64),
+                "DRAM",
+            )
             for name, base in (("NIXL_INIT_AGENT", self.address), (self.peer, self.their_address))
         )
 
@@ -88,7 +92,10 @@ class Mooncake:
         self.peer, self.their_address = card, address
 
     def plan(self, operation: str, length: int, here: np.ndarray, there: np.ndarray) -> Move:
-        local, remote = ((base + length * pages.astype(np.int64)).tolist() for base, pages in ((self.address, here), (self.their_address, there)))
+        local, remote = (
+            (base + length * pages.astype(np.int64)).tolist()
+            for base, pages in ((self.address, here), (self.their_address, there))
+        )
         if len(here) > 1:
             batch, lengths = getattr(self.engine, f"batch_transfer_sync_{operation}"), [length] * len(here)
             return lambda: batch(self.peer, local, remote, lengths)
@@ -107,7 +114,9 @@ class Side:
 
     def _pages(self, length: int, count: int, side: int) -> np.ndarray:
         """Shuffled, and no two side by side."""
-        return 2 * np.random.default_rng(side).permutation(max(SIZE // length // 2, 1))[:count].astype(np.int32)
+        return 2 * np.random.default_rng(side).permutation(max(SIZE // length // 2, 1))[:count].astype(
+            np.int32
+        )
 
     def card(self) -> tuple[str, int]:
         return self.engine.card, self.memory.ctypes.data
@@ -126,7 +135,9 @@ class Side:
 
     def time(self, operation: str, length: int, count: int, repeats: int, pause: float) -> float:
         if (key := (operation, length, count)) not in self.plans:
-            self.plans[key] = self.engine.plan(operation, length, self._pages(length, count, 0), self._pages(length, count, 1))
+            self.plans[key] = self.engine.plan(
+                operation, length, self._pages(length, count, 0), self._pages(length, count, 1)
+            )
         move, times = self.plans[key], []
         for _ in range(repeats):
             if pause:

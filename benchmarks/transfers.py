@@ -35,12 +35,26 @@ ROOMY = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "16384"}
 
 
 class Pair:
-    def __init__(self, stack: ExitStack, engine: str, environment: dict[str, str], prefixes: Sequence[list[str]] = ([], [])) -> None:
+    def __init__(
+        self,
+        stack: ExitStack,
+        engine: str,
+        environment: dict[str, str],
+        prefixes: Sequence[list[str]] = ([], []),
+    ) -> None:
         self.engine, self.rounds, self.processes = engine, 0, []
         for prefix, role in zip(prefixes, ("initiator", "target"), strict=True):
-            command = [*prefix, sys.executable, str(Path(__file__).with_name("transfer_engines.py")), engine, role]
+            command = [
+                *prefix,
+                sys.executable,
+                str(Path(__file__).with_name("transfer_engines.py")),
+                engine,
+                role,
+            ]
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = stack.enter_context(subprocess.Popen(command, env=os.environ | QUIET | LOOPBACK | environment, **pipes))
+            process = stack.enter_context(
+                subprocess.Popen(command, env=os.environ | QUIET | LOOPBACK | environment, **pipes)
+            )
             stack.callback(process.kill)
             self.processes.append(process)
         with self.turn():
@@ -81,18 +95,35 @@ def table(title: str, columns: Sequence[str]) -> None:
     print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
 
-def compare(title: str, contenders: dict[str, list[tuple[str, dict[str, str]]]], targets: Sequence[float | None]) -> None:
+def compare(
+    title: str, contenders: dict[str, list[tuple[str, dict[str, str]]]], targets: Sequence[float | None]
+) -> None:
     """A contender with several settings counts with its best in each row."""
     table(title, ["", "", *contenders, "Shoal vs the better peer"])
     with ExitStack() as stack:
-        pairs = {f"{name}/{index}": Pair(stack, *way) for name, ways in contenders.items() for index, way in enumerate(ways)}
+        pairs = {
+            f"{name}/{index}": Pair(stack, *way)
+            for name, ways in contenders.items()
+            for index, way in enumerate(ways)
+        }
         for (case, (length, count, *timing)), target in zip(CASES.items(), targets, strict=True):
             for operation in ("write", "read"):
                 times = race(pairs, operation, length, count, *timing)
-                best = {name: min(times[f"{name}/{index}"] for index in range(len(ways))) for name, ways in contenders.items()}
-                cells = [f"{length * count / time / 1e9:.3g} GB/s" if length * count > MIB else format_seconds(time) for time in best.values()]
+                best = {
+                    name: min(times[f"{name}/{index}"] for index in range(len(ways)))
+                    for name, ways in contenders.items()
+                }
+                cells = [
+                    f"{length * count / time / 1e9:.3g} GB/s"
+                    if length * count > MIB
+                    else format_seconds(time)
+                    for time in best.values()
+                ]
                 peer = min(time for name, time in best.items() if name in ("NIXL", "Mooncake"))
-                print(f"| {' | '.join([case, operation, *cells, ratio(peer / best['Shoal'], target)])} |", flush=True)
+                print(
+                    f"| {' | '.join([case, operation, *cells, ratio(peer / best['Shoal'], target)])} |",
+                    flush=True,
+                )
 
 
 def same_host() -> None:
@@ -138,12 +169,17 @@ def idle() -> None:
 def four_paths() -> None:
     table("On four paths of 500 Mbit/s", ["", "", "Mbit/s", "of 32 TCP streams"])
     with routed() as network, ExitStack() as stack:
-        pair = Pair(stack, "Shoal", {"SHOAL_SOCKET_IFNAME": ""}, [network.inside(f"host{side}") for side in (0, 1)])
+        pair = Pair(
+            stack, "Shoal", {"SHOAL_SOCKET_IFNAME": ""}, [network.inside(f"host{side}") for side in (0, 1)]
+        )
         ceiling = iperf(network, "-P", "32")
         for case, (length, count, *_) in list(CASES.items())[:2]:
             for operation in ("write", "read"):
                 reached = rate(race({"": pair}, operation, length, count, 1)[""], length * count)
-                print(f"| {case} | {operation} | {reached:.0f} | {reached / ceiling:.0%} of {ceiling:.0f} |", flush=True)
+                print(
+                    f"| {case} | {operation} | {reached:.0f} | {reached / ceiling:.0%} of {ceiling:.0f} |",
+                    flush=True,
+                )
 
 
 TABLES = {each.__name__: each for each in (same_host, tcp, descriptors, idle, four_paths)}

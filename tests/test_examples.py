@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,25 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_example_runs_under_torchrun(name, ranks, output):
     result = run([*torchrun(ranks), EXAMPLES / name])
     assert (result.returncode, result.stdout) == (0, output), result.stderr
+
+
+def test_decoding_from_a_moved_cache_gives_the_tokens_of_one_process():
+    prompts = [
+        "The capital of France is",
+        "One page holds sixteen tokens, so this prompt needs more than one. " * 3,
+    ]
+    result = run([sys.executable, EXAMPLES / "disaggregated_inference.py", *prompts], timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("the same 20 tokens as in one process") == 2
+    assert "moved 12 blocks" in result.stdout
+    assert "moved 36 blocks" in result.stdout
+
+
+def test_a_late_sampler_gets_the_trainers_weights_too():
+    result = run([sys.executable, EXAMPLES / "weight_updates.py"])
+    assert result.returncode == 0, result.stderr
+    versions = {
+        number: [line[-1] for line in result.stdout.splitlines() if line.startswith(f"sampler {number}")]
+        for number in (1, 2)
+    }
+    assert versions == {1: list("12345"), 2: list("345")}

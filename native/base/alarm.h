@@ -20,7 +20,8 @@ class Alarm {
         if (left > 0 && ticks_left_.compare_exchange_strong(left, left - 1) && left == 1) {
           pthread_kill(target, signal);
         }
-      }}).detach();
+      }
+    }).detach();
   }
 
   // 0 turns it off.

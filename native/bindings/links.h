@@ -20,8 +20,8 @@ inline Address address_from_python(const nb::bytes& bytes) {
   return address;
 }
 
-inline SprayOptions spray_options(std::vector<std::string> ips, uint16_t first_port, uint16_t last_port, size_t paths,
-                                  std::string_view control, bool offloads) {
+inline SprayOptions spray_options(std::vector<std::string> ips, uint16_t first_port, uint16_t last_port,
+                                  size_t paths, std::string_view control, bool offloads) {
   const auto kind = static_cast<spray::Control>(index_named(spray::kControlNames, control));
   return {std::move(ips), first_port, last_port, paths, kind, offloads};
 }

@@ -48,7 +48,8 @@ Member from_python(const MemberRow& row) {
   const auto& [link, address, host, number, where] = row;
   Runtime& runtime = Runtime::current();
   Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray, &runtime.fabric};
-  return {links[index_named(std::array{"shm", "tcp", "spray", "fabric"}, link)], address_from_python(address), host, number, where};
+  return {links[index_named(std::array{"shm", "tcp", "spray", "fabric"}, link)], address_from_python(address),
+          host, number, where};
 }
 
 Array<Bytes> blocks_on_root(GroupHandle& group, Operands& operands, nb::handle buffers, Access access,
@@ -262,14 +263,17 @@ NB_MODULE(_core, module) {
 
   module.def("spray_address", [](std::vector<std::string> ips, uint16_t first_port, uint16_t last_port,
                                  size_t paths, std::string_view control, bool offloads) {
-    const SprayOptions options = spray_options(std::move(ips), first_port, last_port, paths, control, offloads);
+    const SprayOptions options =
+        spray_options(std::move(ips), first_port, last_port, paths, control, offloads);
     Runtime& runtime = Runtime::current();
     return to_python(
         without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.listen(options); }); }));
   });
   module.def("fabric_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
     Runtime& runtime = Runtime::current();
-    const Address address = without_gil([&] { return runtime.engine.visit([&] { return runtime.fabric.listen({ip}, first_port, last_port); }); });
+    const Address address = without_gil([&] {
+      return runtime.engine.visit([&] { return runtime.fabric.listen({ip}, first_port, last_port); });
+    });
     return std::tuple(to_python(address), runtime.fabric.describe());
   });
   module.def("path_counters", [] {

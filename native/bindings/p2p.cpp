@@ -23,9 +23,13 @@ using Mark = std::tuple<pid_t, uint64_t, uint64_t>;
 
 Numbers numbers(const NumberArray& array) { return {array.data(), array.size()}; }
 
-CrossMemory cross_memory(const Mark& mark) { return {std::get<0>(mark), std::get<1>(mark), std::get<2>(mark)}; }
+CrossMemory cross_memory(const Mark& mark) {
+  return {std::get<0>(mark), std::get<1>(mark), std::get<2>(mark)};
+}
 
-int device_number(std::string_view name) { return name == "cpu" ? kHost : std::hash<std::string_view>()(name) & INT32_MAX; }
+int device_number(std::string_view name) {
+  return name == "cpu" ? kHost : std::hash<std::string_view>()(name) & INT32_MAX;
+}
 
 // The links of one lane, until an agent takes them.
 struct LaneLinks {
@@ -81,27 +85,35 @@ struct JobHandle {
 
 void bind_blocks(nb::module_& module) {
   nb::class_<Remote>(module, "Remote")
-      .def("__init__",
-           [](Remote* self, std::string label, std::string link, const std::vector<nb::bytes>& lanes, std::optional<Mark> mark) {
-             std::vector<Address> addresses;
-             std::ranges::transform(lanes, std::back_inserter(addresses), address_from_python);
-             new (self) Remote{std::move(label), std::move(link), std::move(addresses), mark ? std::optional(cross_memory(*mark)) : std::nullopt};
-           },
-           "label"_a, "link"_a, "lanes"_a, "mark"_a.none());
+      .def(
+          "__init__",
+          [](Remote* self, std::string label, std::string link, const std::vector<nb::bytes>& lanes,
+             std::optional<Mark> mark) {
+            std::vector<Address> addresses;
+            std::ranges::transform(lanes, std::back_inserter(addresses), address_from_python);
+            new (self) Remote{std::move(label), std::move(link), std::move(addresses),
+                              mark ? std::optional(cross_memory(*mark)) : std::nullopt};
+          },
+          "label"_a, "link"_a, "lanes"_a, "mark"_a.none());
   nb::class_<Region>(module, "Region")
       .def("__init__",
-           [](Region* self, AgentHandle& agent, std::shared_ptr<Remote> remote, std::string name, uint64_t key, uint64_t address,
-              uint64_t size, std::string_view device, bool writable) {
-             new (self) Region{agent.get().id, remote, std::move(name), key, address, size, device_number(device), writable ? Writers::peers : Writers::owner};
+           [](Region* self, AgentHandle& agent, std::shared_ptr<Remote> remote, std::string name,
+              uint64_t key, uint64_t address, uint64_t size, std::string_view device, bool writable) {
+             new (self) Region{
+                 agent.get().id, remote, std::move(name),       key,
+                 address,        size,   device_number(device), writable ? Writers::peers : Writers::owner};
            })
       .def_ro("key", &Region::key);
   nb::class_<Blocks>(module, "Blocks")
       .def(nb::init<std::shared_ptr<Region>>())
-      .def("__init__", [](Blocks* self, std::shared_ptr<Region> region, const NumberArray& offsets, const NumberArray& sizes) {
-        new (self) Blocks(std::move(region), numbers(offsets), numbers(sizes));
-      })
+      .def("__init__",
+           [](Blocks* self, std::shared_ptr<Region> region, const NumberArray& offsets,
+              const NumberArray& sizes) {
+             new (self) Blocks(std::move(region), numbers(offsets), numbers(sizes));
+           })
       .def_static("join", [](const std::vector<const Blocks*>& parts) { return Blocks(parts); })
-      .def("take", [](const Blocks& blocks, const NumberArray& indices) { return blocks.take(numbers(indices)); })
+      .def("take",
+           [](const Blocks& blocks, const NumberArray& indices) { return blocks.take(numbers(indices)); })
       .def("__len__", [](const Blocks& blocks) { return blocks.all().size(); })
       .def_prop_ro("nbytes", &Blocks::bytes);
   nb::class_<Atlas>(module, "Atlas")
@@ -114,16 +126,19 @@ void bind_blocks(nb::module_& module) {
 void bind_job(nb::module_& module) {
   nb::class_<JobHandle>(module, "Job")
       .def("poll", [](JobHandle& self) { return self.wait(0); })
-      .def("wait", [](JobHandle& self, double seconds) {
+      .def("wait",
+           [](JobHandle& self, double seconds) {
              if (!self.wait(seconds)) return false;
              if (self.job->error()) throw *self.job->error();
              return true;
            })
-      .def("cancel", [](JobHandle& self) {
+      .def("cancel",
+           [](JobHandle& self) {
              Agent& agent = self.agent();
              without_gil([&] { agent.cancel(*self.job); });
            })
-      .def("watch", [](JobHandle& self, std::shared_ptr<CompletionQueue> queue, uint64_t token) {
+      .def("watch",
+           [](JobHandle& self, std::shared_ptr<CompletionQueue> queue, uint64_t token) {
              self.job->watch(std::move(queue), token);
              self.agent().hand_over();
            })
@@ -132,16 +147,20 @@ void bind_job(nb::module_& module) {
       .def_prop_ro("merged_blocks", [](JobHandle& self) { return self.job->merged_blocks; })
       .def_prop_ro("seconds", [](JobHandle& self) {
         const Job& job = *self.job;
-        return std::chrono::duration<double>((job.has_ended() ? job.ended : Clock::now()) - job.started).count();
+        return std::chrono::duration<double>((job.has_ended() ? job.ended : Clock::now()) - job.started)
+            .count();
       });
 }
 
 void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
   module.attr("STAGE_BYTES") = Job::kLargestChunk;
   nb::class_<Stage>(module, "Stage")
-      .def_prop_ro("task", [](Stage& stage) { return std::array{"allocate", "fetch", "store"}[size_t(stage.task)]; })
+      .def_prop_ro("task",
+                   [](Stage& stage) { return std::array{"allocate", "fetch", "store"}[size_t(stage.task)]; })
       .def_prop_ro("buffer", [](Stage& stage) { return reinterpret_cast<uintptr_t>(stage.buffer); })
-      .def_prop_ro("ranges", [](Stage& stage) { return nb::bytes(stage.ranges.data(), stage.ranges.size() * sizeof(Range)); })
+      .def_prop_ro(
+          "ranges",
+          [](Stage& stage) { return nb::bytes(stage.ranges.data(), stage.ranges.size() * sizeof(Range)); })
       .def("finish", [](Stage& stage, uintptr_t buffer, std::string failure) {
         Stager::finish(stage, reinterpret_cast<std::byte*>(buffer), std::move(failure));
       });
@@ -152,21 +171,25 @@ void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
 }
 
 void bind_agent(nb::class_<AgentHandle>& type) {
-  type.def("__init__", [](AgentHandle* self, std::string name, const std::vector<LaneLinks*>& lanes, bool crowded) {
-    std::vector<Agent::Links> links;
-    for (LaneLinks* lane : lanes) links.push_back(std::move(lane->links));
-    new (self) AgentHandle(std::make_unique<Agent>(std::move(name), std::move(links), crowded));
-  });
+  type.def("__init__",
+           [](AgentHandle* self, std::string name, const std::vector<LaneLinks*>& lanes, bool crowded) {
+             std::vector<Agent::Links> links;
+             for (LaneLinks* lane : lanes) links.push_back(std::move(lane->links));
+             new (self) AgentHandle(std::make_unique<Agent>(std::move(name), std::move(links), crowded));
+           });
   type.def("check_open", [](AgentHandle& self) { self.get().check_open(); });
   type.def_prop_ro("id", [](AgentHandle& self) { return self.get().id; });
   type.def_prop_ro("mark", [](AgentHandle& self) {
     const CrossMemory memory = self.get().cross_memory();
     return Mark(memory.pid, memory.mark_address, memory.mark);
   });
-  type.def("register", [](AgentHandle& self, std::string name, uint64_t address, uint64_t size, std::string_view device, bool is_constant, bool writable) {
+  type.def("register", [](AgentHandle& self, std::string name, uint64_t address, uint64_t size,
+                          std::string_view device, bool is_constant, bool writable) {
     const Writers writers = writable ? Writers::peers : is_constant ? Writers::none : Writers::owner;
     Agent& agent = self.get();
-    return without_gil([&] { return agent.register_memory(std::move(name), address, size, device_number(device), writers); });
+    return without_gil([&] {
+      return agent.register_memory(std::move(name), address, size, device_number(device), writers);
+    });
   });
   type.def("withdraw", [](AgentHandle& self, const Regions& regions) {
     Agent& agent = self.get();
@@ -189,7 +212,8 @@ void bind_agent(nb::class_<AgentHandle>& type) {
   });
   type.def(
       "start",
-      [](nb::pointer_and_handle<AgentHandle> self, bool is_write, const Blocks& local, const Blocks& remote, std::optional<nb::bytes> message) {
+      [](nb::pointer_and_handle<AgentHandle> self, bool is_write, const Blocks& local, const Blocks& remote,
+         std::optional<nb::bytes> message) {
         Agent& agent = self.p->get();
         const std::string_view text = message ? std::string_view(message->c_str(), message->size()) : "";
         return JobHandle{nb::borrow(self.h), without_gil([&] {
@@ -200,13 +224,14 @@ void bind_agent(nb::class_<AgentHandle>& type) {
                          })};
       },
       "is_write"_a, "local"_a, "remote"_a, "message"_a.none());
-  type.def("notify", [](nb::pointer_and_handle<AgentHandle> self, std::shared_ptr<Remote> remote, nb::bytes message) {
-    Agent& agent = self.p->get();
-    const std::shared_ptr<Job> job = agent.make_job(std::move(remote));
-    agent.set_notification(*job, {message.c_str(), message.size()});
-    without_gil([&] { agent.start(job); });
-    return JobHandle{nb::borrow(self.h), job};
-  });
+  type.def("notify",
+           [](nb::pointer_and_handle<AgentHandle> self, std::shared_ptr<Remote> remote, nb::bytes message) {
+             Agent& agent = self.p->get();
+             const std::shared_ptr<Job> job = agent.make_job(std::move(remote));
+             agent.set_notification(*job, {message.c_str(), message.size()});
+             without_gil([&] { agent.start(job); });
+             return JobHandle{nb::borrow(self.h), job};
+           });
   type.def("notifications", [](AgentHandle& self, double seconds) {
     Agent& agent = self.get();
     std::vector<std::string> texts;
@@ -214,7 +239,8 @@ void bind_agent(nb::class_<AgentHandle>& type) {
     nb::list found;
     for (const std::string& text : texts) {
       const size_t end = std::min(text.find('\0'), text.size()), start = std::min(end + 1, text.size());
-      found.append(nb::make_tuple(nb::steal(PyUnicode_DecodeUTF8(text.data(), end, "replace")), nb::bytes(text.data() + start, text.size() - start)));
+      found.append(nb::make_tuple(nb::steal(PyUnicode_DecodeUTF8(text.data(), end, "replace")),
+                                  nb::bytes(text.data() + start, text.size() - start)));
     }
     return found;
   });
@@ -228,22 +254,26 @@ void bind_agent(nb::class_<AgentHandle>& type) {
 void bind_p2p(nb::module_& module) {
   module.attr("MOST_BLOCKS") = Blocks::kMost;
   module.def("probe_cross_memory", [](const Mark& mark) { return cross_memory(mark).probe(); });
-  module.def("is_on_this_host", [](const nb::bytes& address) { return ShmLink::is_listening(address_from_python(address)); });
+  module.def("is_on_this_host",
+             [](const nb::bytes& address) { return ShmLink::is_listening(address_from_python(address)); });
   nb::class_<LaneLinks> lane(module, "LaneLinks");
   lane.def(nb::init<>());
   lane.def("shm_address", [](LaneLinks& self) { return to_python(self.add<ShmLink>().address()); });
-  lane.def("tcp_address", [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
-    return to_python(self.add<TcpLink>().listen(ip, first_port, last_port));
+  lane.def("tcp_address",
+           [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
+             return to_python(self.add<TcpLink>().listen(ip, first_port, last_port));
+           });
+  lane.def("spray_address", [](LaneLinks& self, std::vector<std::string> ips, uint16_t first_port,
+                               uint16_t last_port, size_t paths, std::string_view control, bool offloads) {
+    return to_python(self.add<SprayLink>().listen(
+        spray_options(std::move(ips), first_port, last_port, paths, control, offloads)));
   });
-  lane.def("spray_address", [](LaneLinks& self, std::vector<std::string> ips, uint16_t first_port, uint16_t last_port, size_t paths,
-                               std::string_view control, bool offloads) {
-    return to_python(self.add<SprayLink>().listen(spray_options(std::move(ips), first_port, last_port, paths, control, offloads)));
-  });
-  lane.def("fabric_address", [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
-    FabricLink& link = self.add<FabricLink>();
-    const Address address = without_gil([&] { return link.listen({ip}, first_port, last_port); });
-    return std::pair(to_python(address), link.describe());
-  });
+  lane.def("fabric_address",
+           [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
+             FabricLink& link = self.add<FabricLink>();
+             const Address address = without_gil([&] { return link.listen({ip}, first_port, last_port); });
+             return std::pair(to_python(address), link.describe());
+           });
   nb::class_<AgentHandle> agent(module, "Agent");
   bind_blocks(module);
   bind_job(module);

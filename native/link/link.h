@@ -161,7 +161,9 @@ class Link {
   // Whether all notes to `peer` have left the process, or never will.
   virtual bool notes_sent(const Peer& peer) const = 0;
 
-  virtual std::unique_ptr<Registration> register_memory(Bytes, Writers) { return std::make_unique<Registration>(); }
+  virtual std::unique_ptr<Registration> register_memory(Bytes, Writers) {
+    return std::make_unique<Registration>();
+  }
   virtual OneSided* one_sided() { return nullptr; }
 
   // poll() takes in what has arrived, and flush() sends what has been posted, so that it leaves in batches.

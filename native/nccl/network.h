@@ -1,5 +1,5 @@
-// NCCL's one-way connections, as channels of one spray or fabric link. NCCL's threads move the link while they call. A
-// thread of our own does while they don't, since a peer may still be waiting for an ack.
+// NCCL's one-way connections, as channels of one spray or fabric link. NCCL's threads move the link while
+// they call. A thread of our own does while they don't, since a peer may still be waiting for an ack.
 #pragma once
 
 #include <map>

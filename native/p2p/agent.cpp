@@ -2,13 +2,13 @@
 
 #include <unistd.h>
 
-
 namespace shoal::p2p {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr Duration kCallerSpin = 200us;
+constexpr Duration kTightLoop = 20us, kRest = 200us;
 constexpr Duration kLastWords = 200ms;
 
 Error closed() { return Error(Fault::aborted, "the agent is closed"); }
@@ -18,7 +18,8 @@ Error closed() { return Error(Fault::aborted, "the agent is closed"); }
 Agent::Agent(std::string name, std::vector<Links> lanes, bool crowded)
     : name_(std::move(name)), crowded_(crowded), lane_count_(lanes.size()) {
   for (Links& links : lanes) {
-    lanes_.push_back(std::make_unique<Lane>(commons_, lanes_.size(), std::move(links), lanes_.empty() ? nullptr : lanes_[0].get(), crowded));
+    lanes_.push_back(std::make_unique<Lane>(commons_, lanes_.size(), std::move(links),
+                                            lanes_.empty() ? nullptr : lanes_[0].get(), crowded));
   }
 }
 
@@ -42,16 +43,26 @@ bool Agent::await(Duration patience, bool spins, Condition condition) {
   if (condition()) return true;
   if_open([&] {
     Lane& lane = *lanes_[0];
-    if (patience <= 0s) return lane.help();
-    for (const Time end = Clock::now() + std::min(patience, spins ? kCallerSpin : 0s); Clock::now() < end;) {
-      lane.help();
-      if (condition()) return;
+    for (const Time start = Clock::now(); spins && lane.help() && !condition();) {
+      const Duration spent = Clock::now() - start;
+      spins = spent < std::min(patience, kCallerSpin);
       // The peer may be waiting for this very core.
-      if (crowded_ || Clock::now() > end - kCallerSpin * 7 / 8) sched_yield();
+      if (crowded_ || spent > kCallerSpin / 8) sched_yield();
     }
-    lane.hand_over();
+    if (!condition()) lane.hand_over();
   });
-  return condition() || (patience > 0s && commons_.news.wait(patience, condition));
+  return condition() || commons_.news.wait(patience, condition);
+}
+
+// A caller that polls in a tight loop would take a core from the lanes, so it rests while they are hard at
+// work.
+template <class Condition>
+bool Agent::poll(std::atomic<Time>& last_poll, Condition condition) {
+  bool is_loaded = false;
+  if (condition() || !if_open([&] { is_loaded = !lanes_[0]->help(); }) || !is_loaded) return condition();
+  if (Clock::now() - last_poll.load() < kTightLoop) commons_.news.wait(kRest, condition);
+  last_poll = Clock::now();
+  return condition();
 }
 
 void Agent::check_open() const {
@@ -62,12 +73,15 @@ CrossMemory Agent::cross_memory() const { return {getpid(), reinterpret_cast<uin
 
 // ---- Memory and peers
 
-std::shared_ptr<Region> Agent::register_memory(std::string name, uint64_t address, uint64_t size, int device, Writers writers) {
-  const std::shared_ptr<Region> region(new Region{id, nullptr, std::move(name), random_secret()[0], address, size, device, writers});
+std::shared_ptr<Region> Agent::register_memory(std::string name, uint64_t address, uint64_t size, int device,
+                                               Writers writers) {
+  const std::shared_ptr<Region> region(
+      new Region{id, nullptr, std::move(name), random_secret()[0], address, size, device, writers});
   while_open([&] {
     if (Link* link = lanes_[0]->one_sided_link(); link && device == kHost && size > 0) {
       lanes_[0]->visit([&] {
-        region->registration = (registrations_[region->key] = link->register_memory({region->at(0), size}, writers)).get();
+        region->registration =
+            (registrations_[region->key] = link->register_memory({region->at(0), size}, writers)).get();
       });
     }
     commons_.registry.add(region);
@@ -90,7 +104,8 @@ bool Agent::release(Region& region, Duration patience) {
 
 void Agent::add_peer(const std::shared_ptr<Remote>& remote) {
   while_open([&] {
-    if (remote->lanes.empty() || !lanes_[0]->link_named(remote->link)) throw Error(Fault::usage, "no link leads to " + remote->label);
+    if (remote->lanes.empty() || !lanes_[0]->link_named(remote->link))
+      throw Error(Fault::usage, "no link leads to " + remote->label);
     lanes_[0]->connect(remote);
   });
 }
@@ -127,7 +142,8 @@ void Agent::start(const std::shared_ptr<Job>& job) {
       return job->notification ? lanes_[0]->run({job, true}) : job->end();
     }
     if (job->is_short()) return lanes_[0]->run({job, false});
-    for (size_t index = 0; index < std::min(job->chunks(), lanes_.size()); ++index) lanes_[index]->post({job, false});
+    for (size_t index = 0; index < std::min(job->chunks(), lanes_.size()); ++index)
+      lanes_[index]->post({job, false});
   });
 }
 
@@ -139,8 +155,9 @@ void Agent::cancel(Job& job) {
   });
 }
 
-bool Agent::wait(const Job& job, Duration patience) {
-  return await(patience, job.is_short(), [&] { return job.has_ended(); });
+bool Agent::wait(Job& job, Duration patience) {
+  const auto has_ended = [&] { return job.has_ended(); };
+  return patience > 0s ? await(patience, job.is_short(), has_ended) : poll(job.last_poll, has_ended);
 }
 
 void Agent::hand_over() {
@@ -148,7 +165,8 @@ void Agent::hand_over() {
 }
 
 std::vector<std::string> Agent::notifications(Duration patience) {
-  await(patience, true, [&] { return !commons_.tray.is_empty() || is_closed_; });
+  const auto has_news = [&] { return !commons_.tray.is_empty() || is_closed_; };
+  patience > 0s ? await(patience, true, has_news) : poll(last_poll_, has_news);
   if (!commons_.tray.is_empty()) return commons_.tray.collect();
   check_open();
   return {};

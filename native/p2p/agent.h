@@ -15,7 +15,8 @@ class Agent {
   Agent(std::string name, std::vector<Links> lanes, bool crowded);
   ~Agent() { close({}); }
 
-  std::shared_ptr<Region> register_memory(std::string name, uint64_t address, uint64_t size, int device, Writers writers);
+  std::shared_ptr<Region> register_memory(std::string name, uint64_t address, uint64_t size, int device,
+                                          Writers writers);
   // No copy starts after withdraw(). Once release() is true, none is left.
   void withdraw(const Regions& regions);
   bool release(Region& region, Duration patience);
@@ -28,14 +29,14 @@ class Agent {
   void set_notification(Job& job, std::string_view message) const;
   void start(const std::shared_ptr<Job>& job);
   void cancel(Job& job);
-  bool wait(const Job& job, Duration patience);
+  bool wait(Job& job, Duration patience);
   // The caller will not wait or poll, so the agent's threads must listen.
   void hand_over();
   // Each is the sender's name, a zero byte, and the message.
   std::vector<std::string> notifications(Duration patience);
 
-  // Withdraws all regions, gives copies `patience` to end, and ends them and all threads. False if a peer on this
-  // host has not given its lease back: it is stopped, and may finish a copy when it goes on.
+  // Withdraws all regions, gives copies `patience` to end, and ends them and all threads. False if a peer on
+  // this host has not given its lease back: it is stopped, and may finish a copy when it goes on.
   bool close(Duration patience);
 
   void check_open() const;
@@ -52,6 +53,8 @@ class Agent {
   void while_open(Work work);
   template <class Condition>
   bool await(Duration patience, bool spins, Condition condition);
+  template <class Condition>
+  bool poll(std::atomic<Time>& last_poll, Condition condition);
   bool drain(Duration patience);
 
   const std::string name_;
@@ -59,6 +62,7 @@ class Agent {
   const size_t lane_count_;
   std::atomic<uint64_t> mark_ = random_secret()[0] | 1;
   Commons commons_;
+  std::atomic<Time> last_poll_{};  // for notifications
   std::mutex closing_;
   std::atomic<bool> is_closed_ = false;
   std::shared_mutex mutex_;  // held alone only to end the lanes

@@ -9,13 +9,15 @@ using std::to_string;
 
 void check_count(size_t count) {
   if (count <= Blocks::kMost) return;
-  throw Error(Fault::usage, "a list is limited to " + to_string(Blocks::kMost) + " blocks, not " + to_string(count));
+  throw Error(Fault::usage,
+              "a list is limited to " + to_string(Blocks::kMost) + " blocks, not " + to_string(count));
 }
 
 void check_counts(Numbers places, Numbers sizes) {
   check_count(places.size());
   if (sizes.size() == 1 || sizes.size() == places.size()) return;
-  throw Error(Fault::usage, "there are " + to_string(places.size()) + " blocks but " + to_string(sizes.size()) + " lengths");
+  throw Error(Fault::usage, "there are " + to_string(places.size()) + " blocks but " +
+                                to_string(sizes.size()) + " lengths");
 }
 
 std::string hexadecimal(uint64_t number) {
@@ -35,8 +37,9 @@ Blocks::Blocks(std::shared_ptr<Region> region, Numbers offsets, Numbers sizes)
   for (size_t index = 0; index < offsets.size(); ++index) {
     const int64_t offset = offsets[index], size = sizes[sizes.size() == 1 ? 0 : index];
     if (!fits(offset, size, region->size)) {
-      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at offset " + to_string(offset) +
-                                    ") is out of bounds: " + region->label() + " has " + to_string(region->size) + " bytes");
+      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at offset " +
+                                    to_string(offset) + ") is out of bounds: " + region->label() + " has " +
+                                    to_string(region->size) + " bytes");
     }
     blocks_.push_back({uint64_t(offset), uint64_t(size), 0});
   }
@@ -52,7 +55,8 @@ Blocks::Blocks(std::span<const Blocks* const> parts) {
   for (const Blocks* part : parts) {
     const auto [first, is_new] = firsts.try_emplace(part->regions_.get(), regions->size());
     if (is_new) regions->insert(regions->end(), part->regions_->begin(), part->regions_->end());
-    for (const Block& block : part->blocks_) blocks_.push_back({block.offset, block.size, block.region + first->second});
+    for (const Block& block : part->blocks_)
+      blocks_.push_back({block.offset, block.size, block.region + first->second});
   }
   regions_ = std::move(regions);
 }
@@ -64,7 +68,8 @@ Blocks Blocks::take(Numbers indices) const {
   for (const int64_t index : indices) {
     // Not from the end: a block table's -1 means "none", and must not move the last block.
     if (static_cast<uint64_t>(index) >= blocks_.size()) {
-      throw Error(Fault::usage, "index " + to_string(index) + " is out of bounds: the list has " + to_string(blocks_.size()) + " blocks");
+      throw Error(Fault::usage, "index " + to_string(index) + " is out of bounds: the list has " +
+                                    to_string(blocks_.size()) + " blocks");
     }
     taken.blocks_.push_back(blocks_[index]);
   }
@@ -79,7 +84,9 @@ uint64_t Blocks::bytes() const {
 
 Atlas::Atlas(Regions regions, std::string owner) : owner_(std::move(owner)) {
   std::ranges::stable_sort(regions, {}, &Region::address);
-  const auto reach = [&](size_t index) { return std::pair(regions[index]->address + regions[index]->size, regions[index]->writers); };
+  const auto reach = [&](size_t index) {
+    return std::pair(regions[index]->address + regions[index]->size, regions[index]->writers);
+  };
   for (uint32_t index = 0; index < regions.size(); ++index) {
     starts_.push_back(regions[index]->address);
     furthest_.push_back(index > 0 && reach(furthest_.back()) > reach(index) ? furthest_.back() : index);
@@ -97,12 +104,14 @@ Blocks Atlas::locate(Numbers addresses, Numbers sizes) const {
     const size_t count = std::ranges::upper_bound(starts_, address) - starts_.begin();
     const auto holds = [&](size_t at) { return fits(address - starts_[at], size, (*regions_)[at]->size); };
     if (count == 0 || !holds(furthest_[count - 1])) {
-      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at " + hexadecimal(address) +
+      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at " +
+                                    hexadecimal(address) +
                                     ") is out of bounds: it lies in no single region of " + owner_);
     }
     // A region within another may be there to grant more.
     const uint32_t near = count - 1, far = furthest_[near];
-    const uint32_t region = holds(near) && (*regions_)[near]->writers >= (*regions_)[far]->writers ? near : far;
+    const uint32_t region =
+        holds(near) && (*regions_)[near]->writers >= (*regions_)[far]->writers ? near : far;
     found.blocks_.push_back({address - starts_[region], uint64_t(size), region});
   }
   return found;

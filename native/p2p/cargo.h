@@ -1,4 +1,5 @@
-// This process's side of a chunk that travels in messages: the memory itself, or a stage if it is on a device.
+// This process's side of a chunk that travels in messages: the memory itself, or a stage if it is on a
+// device.
 #pragma once
 
 #include "p2p/commons.h"

@@ -13,7 +13,8 @@ void Client::add(Errand errand) {
 
 std::vector<Client::Errand> Client::take_waiting() {
   std::vector<Errand> all;
-  for (std::deque<Errand>* queue : {&short_, &long_}) std::ranges::move(std::exchange(*queue, {}), std::back_inserter(all));
+  for (std::deque<Errand>* queue : {&short_, &long_})
+    std::ranges::move(std::exchange(*queue, {}), std::back_inserter(all));
   return all;
 }
 
@@ -68,11 +69,13 @@ void Client::send_request(Request& request) {
   const Job& job = *request.job;
   const auto [pieces, size] = *request.chunk;
   const bool travels_inline = is_inline(pieces.size(), size), carries_data = travels_inline && job.is_write;
-  std::string note = Line::begin({job.is_write ? Kind::write : Kind::read, uint32_t(pieces.size()), request.id},
-                                 pieces.size() * sizeof(Range) + (carries_data ? size : 0));
+  std::string note =
+      Line::begin({job.is_write ? Kind::write : Kind::read, uint32_t(pieces.size()), request.id},
+                  pieces.size() * sizeof(Range) + (carries_data ? size : 0));
   for (const Piece& piece : pieces) put(note, Range{piece.remote->key, piece.remote_offset, piece.size});
   if (carries_data) request.cargo->pack(note);
-  request.has_rider = job.is_write && job.is_short() && job.notification && job.notification->size() <= kLargestRider;
+  request.has_rider =
+      job.is_write && job.is_short() && job.notification && job.notification->size() <= kLargestRider;
   if (request.has_rider) note += *job.notification;
   line_.send(std::move(note));
   if (!travels_inline) request.cargo->post(line_, request.id, job.is_write);
@@ -90,7 +93,8 @@ void Client::on_note(Header header, std::string_view note) {
     const auto [refusal, range] = take<Complaint>(note);
     if (range >= request->chunk->pieces.size()) reject_note();
     const std::string why = explain(refusal, *request->chunk->pieces[range].remote);
-    request->job->fail(refusal == Refusal::broken ? Error(Fault::system, why + ": " + std::string(note)) : Error(Fault::mismatch, why));
+    request->job->fail(refusal == Refusal::broken ? Error(Fault::system, why + ": " + std::string(note))
+                                                  : Error(Fault::mismatch, why));
   } else if (request->chunk && !request->job->is_write) {
     request->cargo->unpack(note);
     request->cargo->store();
@@ -102,7 +106,8 @@ void Client::on_note(Header header, std::string_view note) {
 void Client::give_up(Request& request) {
   if (line_.peer->loss) request.job->fail(lost(*request.job->remote, *line_.peer->loss));
   if (request.cargo) request.cargo->stop();
-  if (request.cargo && request.phase == Request::Phase::moving) line_.send(Line::begin({Kind::cancel, 0, request.id}));
+  if (request.cargo && request.phase == Request::Phase::moving)
+    line_.send(Line::begin({Kind::cancel, 0, request.id}));
   request.phase = Request::Phase::ending;
 }
 
@@ -129,8 +134,11 @@ bool Client::advance_cargo(Request& request) {
     return true;
   }
   // All else ends with a note, or with the connection.
-  if (request.job->is_write || (cargo.status() != Status::done && cargo.status() != Status::truncated)) return false;
-  cargo.status() == Status::done ? cargo.store() : request.job->fail(lost(*request.job->remote, {false, "its data had the wrong length"}));
+  if (request.job->is_write || (cargo.status() != Status::done && cargo.status() != Status::truncated))
+    return false;
+  cargo.status() == Status::done
+      ? cargo.store()
+      : request.job->fail(lost(*request.job->remote, {false, "its data had the wrong length"}));
   request.phase = Request::Phase::ending;
   return true;
 }
@@ -149,7 +157,8 @@ bool Client::advance(Request& request, bool& moved) {
     }
   }
   if (request.phase != ending && !is_wanted) give_up(request);
-  if (request.phase != ending || (request.cargo && request.cargo->is_busy()) || (request.direct && request.direct->is_busy())) {
+  if (request.phase != ending || (request.cargo && request.cargo->is_busy()) ||
+      (request.direct && request.direct->is_busy())) {
     return false;
   }
   finish(request);
@@ -159,9 +168,11 @@ bool Client::advance(Request& request, bool& moved) {
 void Client::finish(Request& request) {
   Job& job = *request.job;
   if (!request.chunk) return job.end();
-  if (request.direct && request.direct->has_failed()) job.fail(lost(*job.remote, line_.peer->loss.value_or(Loss{})));
+  if (request.direct && request.direct->has_failed())
+    job.fail(lost(*job.remote, line_.peer->loss.value_or(Loss{})));
   if (request.cargo && !request.cargo->failure().empty()) {
-    job.fail(Error(Fault::system, explain(Refusal::broken, *request.chunk->pieces[0].local) + ": " + std::string(request.cargo->failure())));
+    job.fail(Error(Fault::system, explain(Refusal::broken, *request.chunk->pieces[0].local) + ": " +
+                                      std::string(request.cargo->failure())));
   }
   request.cargo.reset();
   request.direct.reset();

@@ -1,8 +1,15 @@
 #include "p2p/cross_memory.h"
 
+#include <atomic>
 #include <cerrno>
 
 namespace shoal::p2p {
+namespace {
+
+// Looking costs as much as a short copy, and no id passes to a running program this fast.
+constexpr Duration kTrust = std::chrono::milliseconds(1);
+
+}  // namespace
 
 int CrossMemory::probe() const {
   uint64_t found = 0;
@@ -12,11 +19,14 @@ int CrossMemory::probe() const {
 }
 
 int CrossMemory::copy(bool writing, std::span<const iovec> local, std::span<const iovec> remote) const {
-  if (const int error = probe()) return error;
+  if (const Time now = Clock::now(); now - std::atomic_ref(seen).load() > kTrust) {
+    if (const int error = probe()) return error;
+    std::atomic_ref(seen).store(now);
+  }
   size_t size = 0;
   for (const iovec& part : local) size += part.iov_len;
-  const ssize_t copied =
-      (writing ? process_vm_writev : process_vm_readv)(pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+  const ssize_t copied = (writing ? process_vm_writev : process_vm_readv)(pid, local.data(), local.size(),
+                                                                          remote.data(), remote.size(), 0);
   if (copied == static_cast<ssize_t>(size)) return 0;
   const int error = copied < 0 ? errno : EFAULT;
   return probe() == ESRCH ? ESRCH : error;

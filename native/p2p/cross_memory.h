@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <span>
 
+#include "base/clock.h"
+
 namespace shoal::p2p {
 
-// A process id may be that of another namespace, or have passed to another program. So the agent keeps a random
-// `mark` in its memory, which is looked for before every copy.
+// A process id may be that of another namespace, or have passed to another program. So the agent keeps a
+// random `mark` in its memory, which is looked for before a copy, unless it has only just been seen.
 struct CrossMemory {
   static constexpr size_t kMostParts = 1024;  // IOV_MAX
 
@@ -20,6 +22,7 @@ struct CrossMemory {
 
   pid_t pid;
   uint64_t mark_address, mark;
+  mutable Time seen{};  // used atomically
 };
 
 }  // namespace shoal::p2p

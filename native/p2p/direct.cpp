@@ -4,7 +4,8 @@ namespace shoal::p2p {
 
 bool Direct::is_possible(const Line& line, const Job& job, const Chunk& chunk) {
   const Piece& first = chunk.pieces.front();
-  return first.local->device == kHost && first.remote->device == kHost && (job.remote->memory || line.link.one_sided());
+  return first.local->device == kHost && first.remote->device == kHost &&
+         (job.remote->memory || line.link.one_sided());
 }
 
 Direct::~Direct() {
@@ -19,12 +20,16 @@ bool Direct::start() {
   for (size_t index = 0; index < leases.size(); ++index) {
     const Piece& piece = chunk_.pieces[index];
     const bool is_same = index > 0 && chunk_.pieces[index - 1].remote == piece.remote;
-    const Leases::Lease& lease = *(leases[index] = is_same ? leases[index - 1] : &leases_.find(piece.remote->key));
+    const Leases::Lease& lease =
+        *(leases[index] = is_same ? leases[index - 1] : &leases_.find(piece.remote->key));
     waits |= lease.state == asked;
     if (lease.state == asked) continue;
-    const Refusal refusal = lease.state != held ? Refusal::stale
-                                                : check_access(piece.remote_offset, piece.size, lease.grant.size, lease.grant.is_writable, job_.is_write);
-    if (refusal != Refusal::none) return job_.fail(Error(Fault::mismatch, explain(refusal, *piece.remote))), true;
+    const Refusal refusal = lease.state != held
+                                ? Refusal::stale
+                                : check_access(piece.remote_offset, piece.size, lease.grant.size,
+                                               lease.grant.is_writable, job_.is_write);
+    if (refusal != Refusal::none)
+      return job_.fail(Error(Fault::mismatch, explain(refusal, *piece.remote))), true;
   }
   if (waits) return false;
   if (job_.remote->memory) return copy(leases.span()), true;
@@ -38,19 +43,24 @@ void Direct::copy(std::span<Leases::Lease* const> leases) {
   const Array<iovec> local(leases.size()), remote(leases.size());
   size_t locals = 0, remotes = 0;
   const auto append = [](const Array<iovec>& parts, size_t& count, uint64_t address, size_t size) {
-    const bool touches = count > 0 && reinterpret_cast<uint64_t>(parts[count - 1].iov_base) + parts[count - 1].iov_len == address;
-    touches ? void(parts[count - 1].iov_len += size) : void(parts[count++] = {reinterpret_cast<void*>(address), size});
+    const bool touches =
+        count > 0 &&
+        reinterpret_cast<uint64_t>(parts[count - 1].iov_base) + parts[count - 1].iov_len == address;
+    touches ? void(parts[count - 1].iov_len += size)
+            : void(parts[count++] = {reinterpret_cast<void*>(address), size});
   };
   for (size_t index = 0; index < leases.size(); ++index) {
     const Piece& piece = chunk_.pieces[index];
     append(local, locals, piece.local->address + piece.local_offset, piece.size);
     append(remote, remotes, leases[index]->grant.address + piece.remote_offset, piece.size);
   }
-  const int error = job_.remote->memory->copy(job_.is_write, local.span().first(locals), remote.span().first(remotes));
+  const int error =
+      job_.remote->memory->copy(job_.is_write, local.span().first(locals), remote.span().first(remotes));
   if (error == ESRCH) return job_.fail(lost(*job_.remote, {}));
   if (error == 0) return;
   const char* advice = error == EFAULT ? "; registered memory was freed, or cannot be written" : "";
-  job_.fail(Error(Fault::system, "could not copy " + std::string(job_.is_write ? "to " : "from ") + job_.remote->label + ": " + errno_text(error) + advice));
+  job_.fail(Error(Fault::system, "could not copy " + std::string(job_.is_write ? "to " : "from ") +
+                                     job_.remote->label + ": " + errno_text(error) + advice));
 }
 
 void Direct::post() {
@@ -74,7 +84,8 @@ bool Direct::is_busy() const {
 }
 
 bool Direct::has_failed() const {
-  return std::ranges::any_of(transfers_, [](const Transfer& transfer) { return transfer.status != Status::done; });
+  return std::ranges::any_of(transfers_,
+                             [](const Transfer& transfer) { return transfer.status != Status::done; });
 }
 
 }  // namespace shoal::p2p

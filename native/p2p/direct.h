@@ -1,4 +1,5 @@
-// A chunk that the client moves by itself, under leases: by the kernel's copy, or by the link's reads and writes.
+// A chunk that the client moves by itself, under leases: by the kernel's copy, or by the link's reads and
+// writes.
 #pragma once
 
 #include "base/buffer.h"

@@ -7,7 +7,8 @@ using std::to_string;
 
 bool continues(const Piece& first, const Piece& second) {
   return first.local == second.local && first.remote == second.remote &&
-         first.local_offset + first.size == second.local_offset && first.remote_offset + first.size == second.remote_offset;
+         first.local_offset + first.size == second.local_offset &&
+         first.remote_offset + first.size == second.remote_offset;
 }
 
 bool on_same_devices(const Piece& one, const Piece& other) {
@@ -24,11 +25,13 @@ Refusal check_access(uint64_t offset, uint64_t size, uint64_t whole, bool is_wri
 std::string explain(Refusal refusal, const Region& region) {
   switch (refusal) {
     case Refusal::stale:
-      return region.label() + " is no longer registered" + (region.remote ? "; add the peer's new metadata" : "");
+      return region.label() + " is no longer registered" +
+             (region.remote ? "; add the peer's new metadata" : "");
     case Refusal::out_of_bounds:
       return "a block is out of bounds of " + region.label() + ", whose metadata must be wrong";
     case Refusal::read_only:
-      return region.label() + " is read-only" + (region.remote ? "; its owner must register it with writable=True" : "");
+      return region.label() + " is read-only" +
+             (region.remote ? "; its owner must register it with writable=True" : "");
     default:
       return region.label() + " could not be copied";
   }
@@ -39,7 +42,9 @@ Error lost(const Remote& remote, const Loss& loss) {
   return Error(Fault::peer, remote.label + (loss.exited ? " has exited or closed" : " is lost") + detail);
 }
 
-Error removed(const Remote& remote) { return Error(Fault::aborted, remote.label + " was removed from the peers"); }
+Error removed(const Remote& remote) {
+  return Error(Fault::aborted, remote.label + " was removed from the peers");
+}
 
 Job::Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote, size_t lanes)
     : is_write(is_write), news_(news), remote_regions_(remote.regions()) {
@@ -53,11 +58,13 @@ Job::Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const B
   for (size_t index = 0; index < count; ++index) {
     const Blocks::Block &here = local.all()[index], &there = remote.all()[index];
     if (here.size != there.size) {
-      throw Error(Fault::usage, "block " + to_string(index) + " has unequal lengths: " + to_string(here.size) +
-                                    " local bytes and " + to_string(there.size) + " remote ones");
+      throw Error(Fault::usage, "block " + to_string(index) +
+                                    " has unequal lengths: " + to_string(here.size) + " local bytes and " +
+                                    to_string(there.size) + " remote ones");
     }
     const std::shared_ptr<Region>& own = (*local.regions())[here.region];
-    const Piece piece{own.get(), (*remote_regions_)[there.region].get(), here.offset, there.offset, here.size};
+    const Piece piece{own.get(), (*remote_regions_)[there.region].get(), here.offset, there.offset,
+                      here.size};
     if (merged.empty() || merged.back().local != piece.local || merged.back().remote != piece.remote) {
       admit(agent, own, *piece.remote);
     }
@@ -76,14 +83,17 @@ Job::Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const B
 
 void Job::admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& other) {
   if (local->remote || !other.remote) {
-    throw Error(Fault::usage, local->remote ? local->label() + " is on the local side; the agent's own blocks come first"
-                                            : other.label() + " is the agent's own, but on the remote side");
+    throw Error(Fault::usage,
+                local->remote ? local->label() + " is on the local side; the agent's own blocks come first"
+                              : other.label() + " is the agent's own, but on the remote side");
   }
   if (local->agent != agent || other.agent != agent) {
-    throw Error(Fault::usage, (local->agent != agent ? *local : other).label() + " comes from another agent of this process");
+    throw Error(Fault::usage, (local->agent != agent ? *local : other).label() +
+                                  " comes from another agent of this process");
   }
   if (remote && remote != other.remote) {
-    throw Error(Fault::usage, "a transfer has one peer, not both " + remote->label + " and " + other.remote->label);
+    throw Error(Fault::usage,
+                "a transfer has one peer, not both " + remote->label + " and " + other.remote->label);
   }
   if (is_write ? other.writers != Writers::peers : local->writers == Writers::none) {
     throw Error(Fault::usage, explain(Refusal::read_only, is_write ? other : *local));
@@ -98,8 +108,8 @@ void Job::cut(const std::vector<Piece>& merged, size_t chunk_size) {
   pieces_.reserve(merged.size() + bytes / chunk_size);
   for (Piece rest : merged) {
     while (rest.size > 0) {
-      if (chunks_.empty() || chunks_.back().size == chunk_size || chunks_.back().pieces.size() == CrossMemory::kMostParts ||
-          !on_same_devices(pieces_.back(), rest)) {
+      if (chunks_.empty() || chunks_.back().size == chunk_size ||
+          chunks_.back().pieces.size() == CrossMemory::kMostParts || !on_same_devices(pieces_.back(), rest)) {
         chunks_.push_back({{pieces_.data() + pieces_.size(), 0}});
       }
       Chunk& chunk = chunks_.back();

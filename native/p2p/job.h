@@ -1,7 +1,7 @@
 // One read or write, or a notification by itself.
 //
-// Its blocks are merged where they touch and cut where they are long, into `pieces`. Runs of those are `chunks`,
-// which the lanes take in turn. The notification is sent once every chunk has ended.
+// Its blocks are merged where they touch and cut where they are long, into `pieces`. Runs of those are
+// `chunks`, which the lanes take in turn. The notification is sent once every chunk has ended.
 #pragma once
 
 #include "base/completion_queue.h"
@@ -63,6 +63,7 @@ class Job {
   size_t merged_blocks = 0;
   const Time started = Clock::now();
   Time ended;
+  std::atomic<Time> last_poll{};
 
  private:
   void admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& remote);

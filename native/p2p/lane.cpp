@@ -18,7 +18,8 @@ constexpr int kRoundsOfAVisit = 3;
 
 }  // namespace
 
-Lane::Lane(Commons& commons, size_t index, std::vector<std::unique_ptr<Link>> links, Lane* first, bool crowded)
+Lane::Lane(Commons& commons, size_t index, std::vector<std::unique_ptr<Link>> links, Lane* first,
+           bool crowded)
     : desk_{commons}, index_(index), links_(std::move(links)), first_(first), crowded_(crowded) {
   thread_ = start_thread("shoal-transfer", [this] { serve(); });
 }
@@ -44,7 +45,9 @@ Link* Lane::one_sided_link() const {
 }
 
 bool Lane::lends_on_this_host() const {
-  return std::ranges::any_of(contacts_, [](const auto& entry) { return entry.second.server.lends() && !entry.second.line.link.one_sided(); });
+  return std::ranges::any_of(contacts_, [](const auto& entry) {
+    return entry.second.server.lends() && !entry.second.line.link.one_sided();
+  });
 }
 
 void Lane::abandon(const Error& error) {
@@ -73,10 +76,11 @@ void Lane::run(Client::Errand errand) {
   visit([&] { add(std::move(errand)); });
 }
 
-void Lane::help() {
-  if (is_loaded_) return void(sched_yield());
+bool Lane::help() {
+  if (is_loaded_) return false;
   visit([&] { poll(); });
   last_visit_.store(Clock::now(), std::memory_order_relaxed);
+  return true;
 }
 
 void Lane::hand_over() {
@@ -105,8 +109,9 @@ bool Lane::is_drained() {
   std::lock_guard lock(mutex_);
   return !has_posts_ && std::ranges::none_of(links_, &Link::busy) &&
          std::ranges::all_of(contacts_, [](const auto& entry) {
-const Contact& contact = entry.second;
- return contact.client.is_idle() && contact.server.is_idle() && !contact.server.lends(); });
+           const Contact& contact = entry.second;
+           return contact.client.is_idle() && contact.server.is_idle() && !contact.server.lends();
+         });
 }
 
 // Makes sure that the thread goes on with what a visit leaves behind.
@@ -114,7 +119,8 @@ void Lane::leave() {
   bool has_more = true;
   for (int round = 0; has_more && round < kRoundsOfAVisit; ++round) has_more = work();
   if (state_ == State::working) return;
-  if (has_more || is_loaded_ || (state_ == State::asleep && (deadline() < wakes_at_ || !arm()))) desk_.bell->ring();
+  if (has_more || is_loaded_ || (state_ == State::asleep && (deadline() < wakes_at_ || !arm())))
+    desk_.bell->ring();
 }
 
 // ---- One round of work
@@ -159,7 +165,8 @@ bool Lane::poll() {
     try {
       moved |= link->poll(events_);
     } catch (const std::exception& problem) {
-      const Error error(Fault::system, "the " + std::string(link->name()) + " link failed: " + problem.what());
+      const Error error(Fault::system,
+                        "the " + std::string(link->name()) + " link failed: " + problem.what());
       for (auto& [peer, contact] : contacts_) contact.client.cancel(nullptr, error);
     }
     for (const Event& event : events_) {

@@ -1,7 +1,7 @@
 // One of an agent's threads, with links of its own, so that lanes share a long job without sharing a lock.
 //
-// The thread sleeps until a link has news. Callers do short work themselves, on `visits`. While those keep coming
-// the thread naps and does not listen, since each reply would otherwise wake it for nothing.
+// The thread sleeps until a link has news. Callers do short work themselves, on `visits`. While those keep
+// coming the thread naps and does not listen, since each reply would otherwise wake it for nothing.
 #pragma once
 
 #include <functional>
@@ -21,7 +21,7 @@ class Lane {
   // Any thread may call these.
   void post(Client::Errand errand);  // leaves it to the lane's thread
   void run(Client::Errand errand);   // starts it at once
-  void help();                       // one round of work, unless the lane's thread is hard at it
+  bool help();                       // one round of work; false if the lane's thread is hard at it
   void hand_over();                  // the caller stops helping
   void connect(const std::shared_ptr<Remote>& remote);
   void cancel(const Remote* remote, const Error& error);

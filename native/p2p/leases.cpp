@@ -3,7 +3,8 @@
 namespace shoal::p2p {
 namespace {
 
-// A holder that is stopped or cut off holds up deregistration, so one that has gone quiet should hold nothing.
+// A holder that is stopped or cut off holds up deregistration, so one that has gone quiet should hold
+// nothing.
 constexpr Duration kSweepInterval = std::chrono::seconds(1);
 
 using enum Leases::Lease::State;

@@ -3,8 +3,8 @@
 // A write or read names its ranges. If they are few and short, the data travels in the request or the reply.
 // Else it has a channel of its own, with the request's id.
 //
-// A client that can reach the server's memory by itself takes a `lease` on each region, and then needs no notes
-// until the server recalls it or it has lain idle.
+// A client that can reach the server's memory by itself takes a `lease` on each region, and then needs no
+// notes until the server recalls it or it has lain idle.
 #pragma once
 
 #include <cstring>
@@ -15,8 +15,8 @@ namespace shoal::p2p {
 
 enum class Kind : uint32_t {
   // To the server.
-  write,         // ranges, the data if it is inline, and perhaps a notification
-  read,          // ranges
+  write,  // ranges, the data if it is inline, and perhaps a notification
+  read,   // ranges
   cancel,
   text,          // the next part of a long notification
   notification,  // its last

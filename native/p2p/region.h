@@ -42,14 +42,18 @@ struct Region {
   std::string label() const { return "region \"" + name + (remote ? "\" of " + remote->label : "\""); }
 };
 
-constexpr bool fits(uint64_t offset, uint64_t size, uint64_t whole) { return offset <= whole && size <= whole - offset; }
+constexpr bool fits(uint64_t offset, uint64_t size, uint64_t whole) {
+  return offset <= whole && size <= whole - offset;
+}
 
 // Wakes the threads that wait for anything in an agent to change.
 class News {
  public:
   void announce() {
     if (waiters_ == 0) return;
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     changed_.notify_all();
   }
 

@@ -34,7 +34,8 @@ void Server::on_note(Header header, std::string_view note) {
 }
 
 void Server::on_request(Header header, std::string_view note) {
-  if (header.count == 0 || header.count > CrossMemory::kMostParts || orders_.size() == kMostOrders) reject_note();
+  if (header.count == 0 || header.count > CrossMemory::kMostParts || orders_.size() == kMostOrders)
+    reject_note();
   const Array<Range> ranges(header.count);
   size_t size = 0;
   for (Range& range : ranges) {
@@ -47,7 +48,8 @@ void Server::on_request(Header header, std::string_view note) {
   Order& order = orders_.emplace_back(desk_, header);
   bytes_ += order.size = size;
   order.is_inline = travels_inline;
-  if (const std::optional<Complaint> complaint = admit(order, ranges.span())) return refuse(order, *complaint);
+  if (const std::optional<Complaint> complaint = admit(order, ranges.span()))
+    return refuse(order, *complaint);
   order.data = data;
   order.notification = note;
   order.cargo.prepare(!order.is_write);
@@ -64,7 +66,8 @@ std::optional<Complaint> Server::admit(Order& order, std::span<const Range> rang
       if (!region) return Complaint{Refusal::stale, index};
       if (region->device != order.pins.front().get()->device) return Complaint{Refusal::out_of_bounds, index};
     }
-    const Refusal refusal = check_access(range.offset, range.size, region->size, region->writers == Writers::peers, order.is_write);
+    const Refusal refusal = check_access(range.offset, range.size, region->size,
+                                         region->writers == Writers::peers, order.is_write);
     if (refusal != Refusal::none) return Complaint{refusal, index};
     order.cargo.add(*region, range.offset, range.size);
   }
@@ -80,7 +83,8 @@ void Server::refuse(Order& order, Complaint complaint, std::string_view text) {
 
 void Server::drop(Order& order) {
   // A closed channel discards what is still on its way.
-  if (order.phase == Order::Phase::preparing && !order.is_inline) line_.link.close(line_.link.open(*line_.peer, order.id));
+  if (order.phase == Order::Phase::preparing && !order.is_inline)
+    line_.link.close(line_.link.open(*line_.peer, order.id));
   order.cargo.stop();
   order.phase = Order::Phase::dropped;
 }

@@ -44,7 +44,8 @@ class Stager {
     std::unique_lock lock(mutex_);
     filled_.wait(lock, [&] { return is_closed_ || !orders_.empty(); });
     std::vector<std::shared_ptr<Stage>> batch;
-    for (; !is_closed_ && !orders_.empty() && batch.size() < kBatch; orders_.pop_front()) batch.push_back(orders_.front());
+    for (; !is_closed_ && !orders_.empty() && batch.size() < kBatch; orders_.pop_front())
+      batch.push_back(orders_.front());
     return batch;
   }
 

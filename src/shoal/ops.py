@@ -23,6 +23,9 @@ Operation = Literal[
 ]
 Reduction = Literal["sum", "product", "min", "max", "avg", "band", "bor", "bxor"]
 
+# One-sided, between two processes. Their size is the bytes moved.
+TRANSFERS = Names(("read", "write"))
+
 REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 ROOTED = frozenset({"reduce", "broadcast", "gather", "scatter"})
 # Their size is a block for each rank.

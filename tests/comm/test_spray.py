@@ -1,6 +1,5 @@
 """The spray link on networks made of namespaces. The protocol's own tests are native, in virtual time."""
 
-import ctypes
 import os
 import subprocess
 import time
@@ -15,8 +14,6 @@ from support.bench import shoal as command
 from support.commands import need_namespaces
 from support.ranks import DIED, run_ranks
 
-_CLONE_NEWNET = 0x40000000
-
 
 @pytest.fixture
 def network():
@@ -26,8 +23,7 @@ def network():
 
 
 def enter(place, network, interfaces=""):
-    with open(f"/run/netns/{network.inside(f'host{place.rank}')[-1]}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+    network.enter(f"host{place.rank}")
     os.environ["GLOO_SOCKET_IFNAME"] = interfaces
 
 

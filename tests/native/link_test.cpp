@@ -13,7 +13,9 @@ class Conformance : public LinkPair {
   void SetUp() override { connect(); }
 };
 INSTANTIATE_TEST_SUITE_P(, Conformance, kEveryLink, kNamedAfterLink);
-INSTANTIATE_TEST_SUITE_P(Other, Conformance, testing::Values("spray_plain", "fabric_tcp", "fabric_shm", "fabric_basic"), kNamedAfterLink);
+INSTANTIATE_TEST_SUITE_P(Other, Conformance,
+                         testing::Values("spray_plain", "fabric_tcp", "fabric_shm", "fabric_basic"),
+                         kNamedAfterLink);
 
 TEST_P(Conformance, DeliversEverySize) {
   for (size_t size :
@@ -159,7 +161,9 @@ TEST_P(Conformance, BuildsAMessageInABorrowedSlot) {
 
 TEST_P(Conformance, MovesRegisteredMemory) {
   Data local = random_bytes(1000, 1), remote(2000), back(1000);
-  const auto ours = a.link->register_memory(local, Writers::none), theirs = b.link->register_memory(remote, Writers::peers), returned = a.link->register_memory(back, Writers::owner);
+  const auto ours = a.link->register_memory(local, Writers::none),
+             theirs = b.link->register_memory(remote, Writers::peers),
+             returned = a.link->register_memory(back, Writers::owner);
   Transfer out, in;
   out.registration = ours.get();
   if (OneSided* direct = a.link->one_sided()) {
@@ -167,7 +171,7 @@ TEST_P(Conformance, MovesRegisteredMemory) {
     direct->write(*a.peer, {theirs->key, theirs->start + 500}, out);
     ASSERT_EQ(outcome(out), Status::done);
     in.use(Bytes(back));
- in.registration = returned.get();
+    in.registration = returned.get();
     direct->read(*a.peer, {theirs->key, theirs->start + 500}, in);
     ASSERT_EQ(outcome(in), Status::done);
     EXPECT_TRUE(back == local);
@@ -205,7 +209,8 @@ TEST_P(Conformance, WhatWasSentBeforeAnExitIsDelivered) {
   b.receive(2, never, Bytes(got));
   a.send(1, out, Bytes(sent));
   // Only a link without the kernel's help needs the receiver to say that it has the message.
-  while (out.status == Status::pending) a.turn(), (a.link->name() == "spray" || a.link->name() == "fabric") && b.turn();
+  while (out.status == Status::pending)
+    a.turn(), (a.link->name() == "spray" || a.link->name() == "fabric") && b.turn();
   a.link.reset();
   EXPECT_EQ(outcome(never), Status::peer_lost);
   ASSERT_EQ(b.events.size(), 1);

@@ -122,10 +122,14 @@ def test_it_needs_no_python_and_describes_one_device_for_host_memory():
     assert " Py" not in run(["nm", "-D", shoal.nccl_plugin_path()]).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_32_requests_at_once_arrive_in_order_with_their_true_sizes(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "link"),
+    [(1, "spray"), (2, "spray"), (3, "spray"), (1, "fabric tcp"), (3, "fabric tcp"), (2, "fabric shm")],
+)
+def test_32_requests_at_once_arrive_in_order_with_their_true_sizes(ranks, link):
     def body(place):
         out, into = (proxy := Proxy()).ring(place)
+        assert ("spraying" if link == "spray" else f"libfabric's {link.split()[1]}") in proxy.log[0]
         for _ in range(3):
             sent, got = (
                 [message(place.rank, index) for index in range(32)],
@@ -142,7 +146,7 @@ def test_32_requests_at_once_arrive_in_order_with_their_true_sizes(ranks):
         assert proxy.call("closeSend", out) == proxy.call("closeRecv", into) == 0
         return proxy.library.shoal_nccl_bytes_sent()
 
-    assert run_ranks(body, ranks, environment=LOOPBACK) == [3 * sum(SIZES)] * ranks
+    assert run_ranks(body, ranks, link, LOOPBACK) == [3 * sum(SIZES)] * ranks
 
 
 def test_a_send_ends_though_the_receiver_makes_no_call():

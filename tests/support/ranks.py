@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a job, each a real process."""
 
+import ctypes.util
 import multiprocessing
 import os
 import signal
@@ -8,8 +9,11 @@ import time
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from multiprocessing.connection import wait
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -17,12 +21,19 @@ import shoal
 
 FORK = multiprocessing.get_context("fork")
 LAYOUTS = ("shm", "tcp", "spray", "mixed")
+FABRICS = ("fabric tcp", "fabric shm")  # with libfabric's provider
 DIED = "died"
 
 
 def layout_environment(layout, rank):
     """`mixed` is two hosts, whose ranks are interleaved and may differ in number."""
-    return {"shm": {}, "mixed": {"SHOAL_HOST_ID": str(rank % 2)}}.get(layout, {"SHOAL_TRANSPORT": layout})
+    if layout.startswith("fabric"):
+        return {"SHOAL_TRANSPORT": "fabric", "FI_PROVIDER": layout.removeprefix("fabric ")}
+    return {
+        "shm": {},
+        "two copies": {"SHOAL_SINGLE_COPY": "0"},
+        "mixed": {"SHOAL_HOST_ID": str(rank % 2)},
+    }.get(layout, {"SHOAL_TRANSPORT": layout})
 
 
 class Place:
@@ -111,8 +122,15 @@ class Job:
         return [results[rank] for rank in sorted(results)]
 
 
+@cache
+def _has_libfabric():
+    return bool(ctypes.util.find_library("fabric")) and Path("/usr/include/rdma/fabric.h").exists()
+
+
 @contextmanager
 def job(function, size, layout="shm", environment=None):
+    if layout in FABRICS and not _has_libfabric():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs libfabric")
     with tempfile.TemporaryDirectory() as folder:
         ranks = Job(function, size, folder, layout, environment or {})
         try:
@@ -122,6 +140,9 @@ def job(function, size, layout="shm", environment=None):
                 process.kill()
             for process in ranks.processes:
                 process.join()
+                # libfabric's shm provider leaves these behind when it is killed.
+                for file in Path("/dev/shm").glob(f"{process.pid}:*"):
+                    file.unlink()
 
 
 def run_ranks(function, size, layout="shm", environment=None, **options):

@@ -60,7 +60,8 @@ void FabricLink::access(bool writing, Peer& peer, Target target, Transfer& trans
 
 void FabricLink::cancel(Transfer& transfer) {
   if (transfer.status != Status::pending || transfer.channel) return TcpLink::cancel(transfer);
-  const auto holder = std::ranges::find_if(routes_, [&](auto& entry) { return entry.second.holds(transfer); });
+  const auto holder =
+      std::ranges::find_if(routes_, [&](auto& entry) { return entry.second.holds(transfer); });
   remove_peer(*holder->first);
   transfer.status = Status::cancelled;
 }

@@ -32,7 +32,7 @@ struct Library {
   Library() {
     // Some providers' libraries take over SIGINT and SIGTERM as they load.
     constexpr int kTaken[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
-struct sigaction handlers[NSIG] = {};
+    struct sigaction handlers[NSIG] = {};
     for (int number : kTaken) sigaction(number, nullptr, &handlers[number]);
     handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NODELETE);
     for (int number : kTaken) sigaction(number, &handlers[number], nullptr);
@@ -102,7 +102,8 @@ class OpenEndpoint final : public Endpoint {
     fi_av_attr table{.type = FI_AV_TABLE, .count = 8};
     queue_ = make<fid_cq>("open a queue", [&](auto out) { return fi_cq_open(domain, &queue, out, nullptr); });
     table_ = make<fid_av>("open a table", [&](auto out) { return fi_av_open(domain, &table, out, nullptr); });
-    endpoint_ = make<fid_ep>("open an endpoint", [&](auto out) { return fi_endpoint(domain, info, out, nullptr); });
+    endpoint_ =
+        make<fid_ep>("open an endpoint", [&](auto out) { return fi_endpoint(domain, info, out, nullptr); });
     check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a queue");
     check(fi_ep_bind(endpoint_.get(), &table_->fid, 0), "bind a table");
     check(fi_enable(endpoint_.get()), "enable an endpoint");
@@ -121,8 +122,9 @@ class OpenEndpoint final : public Endpoint {
   }
 
   bool send(Bytes memory, const Registration& local, Operation& operation) override {
-    return posted(fi_send(endpoint_.get(), memory.data(), memory.size(), descriptor_of(local), other_, &operation),
-                  "send", operation);
+    return posted(
+        fi_send(endpoint_.get(), memory.data(), memory.size(), descriptor_of(local), other_, &operation),
+        "send", operation);
   }
 
   bool receive(Bytes memory, const Registration& local, Operation& operation) override {
@@ -137,8 +139,8 @@ class OpenEndpoint final : public Endpoint {
     const fi_rma_iov target{remote.position, memory.size(), remote.key};
     void* descriptor = descriptor_of(local);
     const fi_msg_rma message{&part, &descriptor, 1, other_, &target, 1, &operation, 0};
-    return writing ? posted(fi_writemsg(endpoint_.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE), "write",
-                            operation)
+    return writing ? posted(fi_writemsg(endpoint_.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE),
+                            "write", operation)
                    : posted(fi_readmsg(endpoint_.get(), &message, FI_COMPLETION), "read", operation);
   }
 
@@ -213,8 +215,8 @@ Owned<fi_info> choose(const DomainOptions& options) {
 class OpenDomain final : public Domain {
  public:
   explicit OpenDomain(const DomainOptions& options) : info_(choose(options)) {
-    fabric_ = make<fid_fabric>("open its fabric",
-                               [&](auto out) { return library().open_fabric(info_->fabric_attr, out, nullptr); });
+    fabric_ = make<fid_fabric>(
+        "open its fabric", [&](auto out) { return library().open_fabric(info_->fabric_attr, out, nullptr); });
     domain_ = make<fid_domain>("open its device",
                                [&](auto out) { return fi_domain(fabric_.get(), info_.get(), out, nullptr); });
   }
@@ -228,7 +230,9 @@ class OpenDomain final : public Domain {
                            (writers == Writers::peers ? FI_REMOTE_WRITE : 0));
   }
 
-  std::unique_ptr<Registration> register_buffer(Bytes memory) override { return pin(memory, FI_SEND | FI_RECV); }
+  std::unique_ptr<Registration> register_buffer(Bytes memory) override {
+    return pin(memory, FI_SEND | FI_RECV);
+  }
 
   std::unique_ptr<Endpoint> open_endpoint() override {
     return std::make_unique<OpenEndpoint>(domain_.get(), info_.get());
@@ -244,7 +248,8 @@ class OpenDomain final : public Domain {
       return fi_mr_reg(domain_.get(), memory.data(), memory.size(), rights, 0, key, 0, out, nullptr);
     });
     region->key = fi_mr_key(region->handle.get());
-    if (info_->domain_attr->mr_mode & (FI_MR_VIRT_ADDR | kBasicRegistration)) region->start = reinterpret_cast<uintptr_t>(memory.data());
+    if (info_->domain_attr->mr_mode & (FI_MR_VIRT_ADDR | kBasicRegistration))
+      region->start = reinterpret_cast<uintptr_t>(memory.data());
     return region;
   }
 
@@ -255,7 +260,9 @@ class OpenDomain final : public Domain {
 
 }  // namespace
 
-std::unique_ptr<Domain> Domain::open(const DomainOptions& options) { return std::make_unique<OpenDomain>(options); }
+std::unique_ptr<Domain> Domain::open(const DomainOptions& options) {
+  return std::make_unique<OpenDomain>(options);
+}
 
 }  // namespace shoal::fabric
 

@@ -14,8 +14,7 @@ constexpr size_t kLargestAccess = 1 * MiB, kMostAccesses = 64;
 
 }  // namespace
 
-Route::Route(Domain& domain, Connection& connection)
-    : domain_(domain), connection_(connection) {
+Route::Route(Domain& domain, Connection& connection) : domain_(domain), connection_(connection) {
   memory_.resize((outgoing_.size() + incoming_.size()) * kSlotSize + sizeof(Header));
   registration_ = domain.register_buffer(memory_);
   endpoint_ = domain.open_endpoint();
@@ -113,7 +112,8 @@ bool Route::send_messages() {
     if (!post(message, sent_ + 1)) break;
     ++sent_;
   }
-  return sent_ != before || (told_ != delivered_ && !acknowledgement_.is_pending && post(acknowledgement_, 0));
+  return sent_ != before ||
+         (told_ != delivered_ && !acknowledgement_.is_pending && post(acknowledgement_, 0));
 }
 
 void Route::access(bool writing, OneSided::Target target, Transfer& transfer) {
@@ -128,14 +128,16 @@ void Route::access(bool writing, OneSided::Target target, Transfer& transfer) {
 }
 
 bool Route::holds(const Transfer& transfer) const {
-  return std::ranges::count(posted_, &transfer, &Access::transfer) || std::ranges::count(waiting_, &transfer, &Access::transfer);
+  return std::ranges::count(posted_, &transfer, &Access::transfer) ||
+         std::ranges::count(waiting_, &transfer, &Access::transfer);
 }
 
 bool Route::post_accesses() {
   const size_t before = posted_.size();
   while (!waiting_.empty() && posted_.size() < kMostAccesses) {
     Access& next = waiting_.front();
-    if (!endpoint_->access(next.is_write, next.memory, *next.transfer->registration, next.target, next)) break;
+    if (!endpoint_->access(next.is_write, next.memory, *next.transfer->registration, next.target, next))
+      break;
     posted_.splice(posted_.end(), waiting_, waiting_.begin());
   }
   return posted_.size() != before;
@@ -212,7 +214,8 @@ bool Route::finish_accesses() {
 }
 
 bool Route::pump_in() {
-  if (failure_ && Clock::now() > failure_->first + kFailurePatience) throw Error(Fault::peer, failure_->second);
+  if (failure_ && Clock::now() > failure_->first + kFailurePatience)
+    throw Error(Fault::peer, failure_->second);
   return guarded([&] {
     const bool moved = endpoint_->poll();
     for (Message& message : incoming_) {

@@ -1,9 +1,9 @@
 // One peer of the fabric link: an endpoint of its own, whose closing takes back all that was posted to it.
 //
 // Frames are copied into registered `slots` and sent as numbered messages, since a fabric may reorder. The
-// peer acknowledges them, which frees the slots and ends the sends. Not every provider can wake a sleeper, and
-// most move only while they are polled. So a side that waits for an answer wakes by a timer, and `nudges` the
-// other with a byte on their TCP connection.
+// peer acknowledges them, which frees the slots and ends the sends. Not every provider can wake a sleeper,
+// and most move only while they are polled. So a side that waits for an answer wakes by a timer, and `nudges`
+// the other with a byte on their TCP connection.
 #pragma once
 
 #include <map>
@@ -34,7 +34,7 @@ class Route {
   static constexpr size_t kSlotSize = 64 * KiB, kWindow = 8;
 
   struct Header {
-    uint64_t token;  // the receiver's, which only the admitted peer knows
+    uint64_t token;   // the receiver's, which only the admitted peer knows
     uint64_t number;  // from 1; 0 if it only acknowledges
     uint64_t acknowledged;
   };

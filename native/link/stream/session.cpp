@@ -23,9 +23,10 @@ Bytes room(Transfer& transfer) {
     transfer.parts = {&transfer.only_part, 1};
     transfer.loan = std::move(piece);
   }
-  for (; transfer.part < transfer.parts.size(); ++transfer.part, transfer.part_offset = 0) {
+  for (; transfer.part < transfer.parts.size(); ++transfer.part) {
     const Bytes part = transfer.parts[transfer.part];
     if (transfer.part_offset < part.size()) return part.subspan(transfer.part_offset);
+    transfer.part_offset -= part.size();
   }
   return {};
 }
@@ -197,6 +198,18 @@ Bytes Session::destination(uint64_t id) {
   SessionChannel* channel = find(id);
   if (!channel || channel->discarding || channel->receives.empty()) return {};
   return room(channel->receives.front());
+}
+
+size_t Session::destinations(uint64_t id, size_t size, std::span<Bytes> parts) {
+  parts[0] = clip(destination(id), 0, size);
+  if (parts[0].empty()) return 0;
+  const Transfer& transfer = open(id).receives.front();
+  size_t count = 1;
+  for (Bytes part : transfer.parts.subspan(transfer.part + 1)) {
+    if ((size -= parts[count - 1].size()) == 0 || count == parts.size()) break;
+    parts[count++] = clip(part, 0, size);
+  }
+  return count;
 }
 
 std::byte* Session::destination(uint64_t id, uint32_t message, uint64_t offset, size_t size) {

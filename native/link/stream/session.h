@@ -87,6 +87,8 @@ class Session : public Peer {
   bool deliver(Frame frame, const std::byte* payload, Lender* lender = nullptr);
   // Where the channel's next bytes belong, if a receive waits for them; then report them with placed().
   Bytes destination(uint64_t channel);
+  // The same over several of its parts, for at most `size` bytes. Gives how many of `parts` it has filled.
+  size_t destinations(uint64_t channel, size_t size, std::span<Bytes> parts);
   void placed(Frame frame);
   // The same for bytes that are not next, if they lie in one piece; else null. It holds until a receive is
   // cancelled.

@@ -22,8 +22,7 @@ void hang_up(Connection& connection) {
 }  // namespace
 
 StreamLink::StreamLink(size_t window)
-    : window_(window),
-      timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
+    : window_(window), timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
 
 StreamLink::~StreamLink() { lose_all(); }
 

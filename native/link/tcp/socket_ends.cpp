@@ -10,8 +10,9 @@ constexpr size_t kBatchBytes = 512 * KiB;
 constexpr size_t kBatchParts = 256;
 constexpr size_t kReadBudget = 1 * MiB;
 constexpr size_t kStagingSize = 64 * KiB;
-// What is read past a known destination. More would be copied twice if a long payload follows.
-constexpr size_t kLookAhead = 4 * KiB;
+// What is read past a known destination: a page with its headers. More would be copied twice if a long
+// payload follows.
+constexpr size_t kLookAhead = 5 * KiB;
 
 [[noreturn]] void reject() { throw Error(Fault::peer, "it sent a malformed frame"); }
 
@@ -73,20 +74,27 @@ bool SocketReader::pump() {
   size_t total = 0;
   while (!ended_ && total < kReadBudget) {
     const bool in_data = in_payload_ && frame_.carries_data();
-    const Bytes direct = in_data ? clip(connection_.destination(frame_.channel), 0, frame_.size) : Bytes();
-    const size_t staged = in_data && direct.empty() ? kStagingSize : kLookAhead;
-    iovec parts[] = {{direct.data(), direct.size()}, {staging.data(), staged}};
-    msghdr message{.msg_iov = parts, .msg_iovlen = 2};
+    Bytes rooms[kBatchParts];
+    const size_t count = in_data ? connection_.destinations(frame_.channel, frame_.size, rooms) : 0;
+    // A note may be about to bring the receive, which spares this data two copies.
+    if (in_data && count == 0 && total > 0 && !connection_.notes_received.empty()) break;
+    iovec parts[kBatchParts + 1];
+    size_t direct = 0;
+    for (size_t index = 0; index < count; direct += rooms[index++].size())
+      parts[index] = {rooms[index].data(), rooms[index].size()};
+    const size_t staged = in_data && count == 0 ? kStagingSize : kLookAhead;
+    parts[count] = {staging.data(), staged};
+    msghdr message{.msg_iov = parts, .msg_iovlen = count + 1};
     const ssize_t got = recvmsg(connection_.in_socket.number(), &message, 0);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (got < 0 && errno != ECONNRESET) throw Error(Fault::peer, errno_text(errno));
     ended_ = got <= 0;
     if (ended_) break;
     total += got;
-    const size_t placed = std::min<size_t>(got, direct.size());
+    const size_t placed = std::min<size_t>(got, direct);
     if (placed > 0) connection_.placed(cut(placed));
     parse({staging.data(), got - placed});
-    if (static_cast<size_t>(got) < direct.size() + staged) break;
+    if (static_cast<size_t>(got) < direct + staged) break;
   }
   return total > 0;
 }

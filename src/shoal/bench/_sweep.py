@@ -48,7 +48,7 @@ class Sweep:
         return sizes
 
 
-def _chosen(text: str | None, names: Names, flag: str, default: str) -> tuple[list[str], bool]:
+def chosen(text: str | None, names: Names, flag: str, default: str) -> tuple[list[str], bool]:
     """The names, and whether they were all asked for at once."""
     items = [default] if text is None else listed(text, flag)
     if "all" in map(str.lower, items):
@@ -78,9 +78,9 @@ def _fitted(operation: str, dtype: str, size: int, ranks: int) -> int:
 
 
 def _traffics(sweep: Sweep, sizes: list[int], framework: str, ranks: int) -> list[Traffic]:
-    operations, all_operations = _chosen(sweep.collectives, OPERATIONS, "--collective", "all_reduce")
-    reductions, all_reductions = _chosen(sweep.reductions, REDUCTIONS, "-o", "sum")
-    dtypes, all_dtypes = _chosen(sweep.dtypes, DTYPES, "-d", "float32")
+    operations, all_operations = chosen(sweep.collectives, OPERATIONS, "--collective", "all_reduce")
+    reductions, all_reductions = chosen(sweep.reductions, REDUCTIONS, "-o", "sum")
+    dtypes, all_dtypes = chosen(sweep.dtypes, DTYPES, "-d", "float32")
     traffics: dict[Traffic, None] = {}
     problem = ""
     for operation, dtype, reduction in product(operations, dtypes, reductions):
@@ -106,6 +106,13 @@ def _traffics(sweep: Sweep, sizes: list[int], framework: str, ranks: int) -> lis
     return list(traffics)
 
 
+def shrunk_sizes(sizes: list[int], notes: list[str]) -> list[int]:
+    if sizes[-1] > MOST_BYTES:
+        sizes = [size for size in sizes if size <= MOST_BYTES] or [MOST_BYTES]
+        notes.append(f"shrunk: sizes end at {format_size(sizes[-1])}")
+    return sizes
+
+
 def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
     run = Run([], options.ranks or 2, options.ranks_per_node)
     framework, backends, device = options.target()
@@ -114,9 +121,7 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
         sizes = [parse_size(sweep.most or sweep.least or MIB, "the size")]
     if options.shrink:
         framework, backends, device = shrink_target(framework, backends, device, run.notes)
-        if sizes[-1] > MOST_BYTES:
-            sizes = [size for size in sizes if size <= MOST_BYTES] or [MOST_BYTES]
-            run.notes.append(f"shrunk: sizes end at {format_size(sizes[-1])}")
+        sizes = shrunk_sizes(sizes, run.notes)
     check_target(framework, backends, device)
     if run.ranks < 2 or sweep.root >= run.ranks:
         raise UsageError(
@@ -137,7 +142,7 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
         if (
             replace(sweep, least=None, most=None, dtypes=None) != Sweep()
             or has_two_sizes
-            or len(_chosen(sweep.dtypes, DTYPES, "-d", "int8")[0]) > 1
+            or len(chosen(sweep.dtypes, DTYPES, "-d", "int8")[0]) > 1
         ):
             raise UsageError(
                 "--pairs takes one size (-b) and one dtype, and no collective, reduction, root or step"

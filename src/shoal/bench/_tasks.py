@@ -112,6 +112,13 @@ class CallTask(Task):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TransferTask(CallTask):
+    """In each pair, the lower rank reads or writes the other's memory."""
+
+    block_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepTask(Task):
     workload: Workload
     compute: bool

@@ -50,13 +50,20 @@ def _plan(
     sweep: "Sweep",
     pairs: bool,
     compute: bool,
+    transfer: str | None,
+    block: str | None,
     options: "Options",
 ) -> "Run":
     from shoal.bench._sweep import Sweep, plan_sweep
+    from shoal.bench._transfers import plan_transfers
     from shoal.bench._workload import plan_workload
     from shoal.bench.config._plan import plan_config
 
     kinds = {"a config": config, "--model": model is not None, "a sweep's flags": sweep != Sweep() or pairs}
+    if transfer is not None:
+        kinds |= {"a sweep's flags": False, "--pairs": pairs, "--transfer": True}
+    elif block is not None:
+        raise UsageError("--block needs --transfer")
     if len(given := [kind for kind, value in kinds.items() if value]) > 1:
         raise UsageError(f"{' and '.join(given)} do not go together")
     if compute and model is None:
@@ -70,6 +77,8 @@ def _plan(
         return plan_workload(model, plan, options, compute)
     if settings:
         raise UsageError(f"{quoted(settings[0])} needs a config or --model")
+    if transfer is not None:
+        return plan_transfers(transfer, block, sweep, options)
     return plan_sweep(sweep, options, pairs)
 
 
@@ -133,6 +142,12 @@ def bench(
     pairs: Annotated[
         bool, _option(_SWEEP, "Scan pairs of ranks for a slow link or rank.", "--pairs")
     ] = False,
+    transfer: Annotated[
+        str | None, _option(_SWEEP, "Sweep one-sided transfers: read, write or all.", metavar="A,B")
+    ] = None,
+    block: Annotated[
+        str | None, _option(_SWEEP, "Scatter a transfer in blocks of this size.", metavar="SIZE")
+    ] = None,
     config_path: Annotated[
         Path | None, _option(_OTHER, "The folder of a DLComm config.", metavar="DIR")
     ] = None,
@@ -219,6 +234,8 @@ def bench(
             Sweep(least, most, factor, step, collective, op, dtype, root),
             pairs,
             compute,
+            transfer,
+            block,
             options,
         )
         run.timeout = timeout

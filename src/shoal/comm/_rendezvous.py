@@ -11,7 +11,14 @@ from ipaddress import ip_address, ip_network
 
 from shoal import _core
 from shoal.comm._cores import Cores, is_crowded
-from shoal.comm._interface import Interface, choose_interface, further_addresses, is_loopback, network_link, subnet_of
+from shoal.comm._interface import (
+    Interface,
+    choose_interface,
+    further_addresses,
+    is_loopback,
+    network_link,
+    subnet_of,
+)
 from shoal.comm._meeting import Card, Meeting
 from shoal.comm._store import Board, Store, rendezvous_host
 from shoal.errors import MismatchError, UsageError

@@ -42,7 +42,9 @@ class Agent:
     core, up to 4. `timeout`, in seconds, bounds each wait that names none.
     """
 
-    def __init__(self, name: str | None = None, *, threads: int | None = None, timeout: float = 1800.0) -> None:
+    def __init__(
+        self, name: str | None = None, *, threads: int | None = None, timeout: float = 1800.0
+    ) -> None:
         self.name = f"agent-{secrets.token_hex(4)}" if name is None else checked_name(name, "an agent's name")
         self.timeout = seconds_of(timeout)
         if threads is not None and (threads := whole_number(threads, "threads", 1)) > MOST_THREADS:
@@ -63,7 +65,13 @@ class Agent:
         return self._registry.add(memory_of(memory), name, bool(writable))
 
     def register_range(
-        self, address: int, nbytes: int, name: str | None = None, *, writable: bool = False, on_device: bool = False
+        self,
+        address: int,
+        nbytes: int,
+        name: str | None = None,
+        *,
+        writable: bool = False,
+        on_device: bool = False,
     ) -> Region:
         """The same for raw memory, which the caller must keep until it is deregistered."""
         return self._registry.add(memory_at(address, nbytes, on_device), name, bool(writable))
@@ -89,8 +97,13 @@ class Agent:
             chosen = list(self._registry.regions().values())
         else:
             self._registry.check(chosen := [regions] if isinstance(regions, Region) else list(regions))
-        rows = [RegionRow(one.name, one._handle.key, one.address, one.nbytes, one.device, one.writable) for one in chosen]
-        return encode(self._listening.card.model_copy(update={"regions": rows, "is_partial": regions is not None}))
+        rows = [
+            RegionRow(one.name, one._handle.key, one.address, one.nbytes, one.device, one.writable)
+            for one in chosen
+        ]
+        return encode(
+            self._listening.card.model_copy(update={"regions": rows, "is_partial": regions is not None})
+        )
 
     def add_peer(self, metadata: bytes) -> Peer:
         """Newer metadata of a peer updates its regions. Another agent of the same name replaces it."""
@@ -104,7 +117,9 @@ class Agent:
                 if known:
                     self._native.remove_peer(known._native)
                 if self._settings.debug:
-                    sys.stderr.write(f"shoal: agent {quoted(self.name)} to {card.label}: {peer.link} ({peer.why})\n")
+                    sys.stderr.write(
+                        f"shoal: agent {quoted(self.name)} to {card.label}: {peer.link} ({peer.why})\n"
+                    )
             peer._learn(self._native, card)
             self._peers[card.name] = peer
         return peer
@@ -122,7 +137,9 @@ class Agent:
         name = peer.name if isinstance(peer, Peer) else peer
         known = self._peers.get(name) if isinstance(name, str) else None
         if known is None or (isinstance(peer, Peer) and peer is not known):
-            raise UsageError(f"{quoted(name)} is not a peer of agent {quoted(self.name)}; add its metadata first")
+            raise UsageError(
+                f"{quoted(name)} is not a peer of agent {quoted(self.name)}; add its metadata first"
+            )
         return known
 
     # ---- Transfers
@@ -140,7 +157,9 @@ class Agent:
 
     def _start(self, is_write: bool, local: Any, remote: Blocks, notify: bytes | str | None) -> Transfer:
         if not isinstance(remote, Blocks):
-            raise UsageError(f"the remote side must be a peer's region or Blocks of it, not a {type(remote).__name__}")
+            raise UsageError(
+                f"the remote side must be a peer's region or Blocks of it, not a {type(remote).__name__}"
+            )
         if not isinstance(local, Blocks):
             memory = memory_of(local)
             local = self.locate(memory.address, memory.nbytes, on_device=memory.device is not None)
@@ -162,7 +181,7 @@ class Agent:
     # ---- The end
 
     def close(self) -> None:
-        """Give transfers 2 s to end, cancel the rest, and deregister all. Exiting or dropping the agent does it too."""
+        """Give transfers 2 s to end, cancel the rest, and deregister all. Exit or garbage collection does too."""
         self._close()
         self._peers = {}
 

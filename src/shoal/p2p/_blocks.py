@@ -24,7 +24,9 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
     except TypeError:
         raise UsageError(f"{what} must be a whole number, not {quoted(repr(value))}") from None
     if not least <= number < 1 << 63:
-        raise UsageError(f"{what} must be {f'{least} or more' if number < least else 'below 2**63'}, not {number}")
+        raise UsageError(
+            f"{what} must be {f'{least} or more' if number < least else 'below 2**63'}, not {number}"
+        )
     return number
 
 
@@ -95,7 +97,13 @@ class Region(Blocks):
     __slots__ = ("_handle", "address", "device", "name", "writable")
 
     def __init__(
-        self, handle: _core.Region, name: str, address: int, device: str, writable: bool, devices: frozenset["torch.device"] = _NO_DEVICES
+        self,
+        handle: _core.Region,
+        name: str,
+        address: int,
+        device: str,
+        writable: bool,
+        devices: frozenset["torch.device"] = _NO_DEVICES,
     ) -> None:
         super().__init__(_core.Blocks(handle), devices)
         self._handle = handle
@@ -103,7 +111,9 @@ class Region(Blocks):
 
     def blocks(self, offsets: ArrayLike, lengths: ArrayLike) -> Blocks:
         """`lengths` is one number for all, or one for each offset."""
-        native = _core.Blocks(self._handle, whole_numbers(offsets, "offsets"), whole_numbers(lengths, "lengths"))
+        native = _core.Blocks(
+            self._handle, whole_numbers(offsets, "offsets"), whole_numbers(lengths, "lengths")
+        )
         return Blocks(native, self._devices)
 
     def strided(self, offset: int, length: int, stride: int, count: int) -> Blocks:
@@ -111,18 +121,24 @@ class Region(Blocks):
         offset, stride = whole_number(offset, "offset"), whole_number(stride, "stride")
         check_count(count := whole_number(count, "count"))
         if count and (last := offset + stride * (count - 1)) > self.nbytes:
-            raise UsageError(f"the last block, at offset {last}, is out of bounds: region {quoted(self.name)} has {self.nbytes} bytes")
+            raise UsageError(
+                f"the last block, at offset {last}, is out of bounds: region {quoted(self.name)} "
+                f"has {self.nbytes} bytes"
+            )
         return self.blocks(offset + stride * np.arange(count, dtype=np.int64), whole_number(length, "length"))
 
     def split(self, length: int) -> Blocks:
         """The whole region as pages of `length` bytes."""
         count, rest = divmod(self.nbytes, whole_number(length, "length", 1))
         if rest:
-            raise UsageError(f"region {quoted(self.name)} has {self.nbytes} bytes, which is no multiple of {length}")
+            raise UsageError(
+                f"region {quoted(self.name)} has {self.nbytes} bytes, which is no multiple of {length}"
+            )
         return self.strided(0, length, length, count)
 
     def __repr__(self) -> str:
-        return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {'writable' if self.writable else 'read-only'}>"
+        right = "writable" if self.writable else "read-only"
+        return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {right}>"
 
 
 class Atlas:
@@ -141,4 +157,6 @@ class Atlas:
                 _NO_DEVICES.union(*(region._devices for region in regions)),
             )
         atlas, devices = self._by_kind[on_device]
-        return Blocks(atlas.locate(whole_numbers(addresses, "addresses"), whole_numbers(lengths, "lengths")), devices)
+        return Blocks(
+            atlas.locate(whole_numbers(addresses, "addresses"), whole_numbers(lengths, "lengths")), devices
+        )

@@ -76,7 +76,11 @@ def _on_this_host(other: Card, settings: Settings) -> Route:
         return Route("shm", "on the same host, through shared memory: SHOAL_SINGLE_COPY=0")
     if not (error := _core.probe_cross_memory(other.mark)):
         return Route("shm", "on the same host, in one copy", True)
-    why = "its process is in another PID namespace" if error == errno.ESRCH else f"the kernel refuses process_vm_readv ({os.strerror(error)})"
+    why = (
+        "its process is in another PID namespace"
+        if error == errno.ESRCH
+        else f"the kernel refuses process_vm_readv ({os.strerror(error)})"
+    )
     return Route("shm", f"on the same host, through shared memory: {why}")
 
 
@@ -84,12 +88,15 @@ def _asked_for(own: Listening, other: Card) -> Route:
     link = own.card.transport if own.card.transport != "auto" else other.transport
     if link not in own.card.links or link not in other.links:
         raise UsageError(
-            f"{other.label} has SHOAL_TRANSPORT={other.transport} and this agent {own.card.transport}; set it alike on both"
+            f"{other.label} has SHOAL_TRANSPORT={other.transport} and this agent "
+            f"{own.card.transport}; set it alike on both"
         )
     if link != "fabric":
         return Route(link, f"SHOAL_TRANSPORT={link}")
     if own.fabric.startswith("shm ") and other.where == own.card.where:
-        raise UsageError("libfabric's shm provider cannot join two agents of one process; use its tcp provider")
+        raise UsageError(
+            "libfabric's shm provider cannot join two agents of one process; use its tcp provider"
+        )
     return Route(link, f"SHOAL_TRANSPORT=fabric, with {own.fabric}")
 
 
@@ -98,12 +105,22 @@ def choose_route(own: Listening, other: Card, settings: Settings) -> Route:
         raise UsageError("the metadata is damaged: it has no address")
     is_here = _core.is_on_this_host(bytes.fromhex(other.links["shm"][0]))
     if not is_here and other.subnet.startswith(("127.", "::1/")):
-        raise PeerError(f"{other.label} has exited, or is on another host and listens on loopback only; set its SHOAL_SOCKET_IFNAME")
+        raise PeerError(
+            f"{other.label} has exited, or is on another host and listens on loopback only; set "
+            "its SHOAL_SOCKET_IFNAME"
+        )
     if not is_here and is_loopback(own.card.ip):
-        raise PeerError(f"{other.label} has exited, or is on another host while this agent listens on loopback only; set SHOAL_SOCKET_IFNAME")
+        raise PeerError(
+            f"{other.label} has exited, or is on another host while this agent listens on "
+            "loopback only; set SHOAL_SOCKET_IFNAME"
+        )
     if other.id != own.card.id and {own.card.transport, other.transport} != {"auto"}:
         return _asked_for(own, other)
     if is_here:
-        return _on_this_host(other, settings) if other.host_id == own.card.host_id else Route("tcp", "SHOAL_HOST_ID differs")
+        return (
+            _on_this_host(other, settings)
+            if other.host_id == own.card.host_id
+            else Route("tcp", "SHOAL_HOST_ID differs")
+        )
     is_routed = "spray" in other.links and other.subnet != own.card.subnet
     return Route(*network_link(is_routed, min(own.card.interfaces, other.interfaces)))

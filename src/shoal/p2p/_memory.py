@@ -34,9 +34,13 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UsageError("only a plain, dense tensor can be registered")
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        raise UsageError("a tensor must be contiguous to be registered; register its base, and name parts of that")
+        raise UsageError(
+            "a tensor must be contiguous to be registered; register its base, and name parts of that"
+        )
     if tensor.is_meta or (tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
-        raise UsageError("this tensor has no memory of its own: it is on the meta device, freed, or a wrapper such as DTensor")
+        raise UsageError(
+            "this tensor has no memory of its own: it is on the meta device, freed, or a wrapper such as DTensor"
+        )
     nbytes = tensor.numel() * tensor.element_size()
     if tensor.is_cpu:
         # The storage, since assigning to `.data` would let go of it.
@@ -53,7 +57,10 @@ def _as_array(memory: Any) -> np.ndarray[Any, Any]:
     except (TypeError, ValueError, BufferError):
         if hasattr(memory, "__dlpack__"):
             return np.from_dlpack(memory)
-    raise UsageError(f"a {type(memory).__name__} cannot be registered; give a tensor, an array or a buffer, or use register_range")
+    raise UsageError(
+        f"a {type(memory).__name__} cannot be registered; give a tensor, an array or a buffer, "
+        "or use register_range"
+    )
 
 
 def memory_of(memory: Any) -> Memory:
@@ -67,8 +74,12 @@ def memory_of(memory: Any) -> Memory:
     if array.dtype.hasobject:
         raise UsageError("an array of Python objects cannot be registered")
     if not array.flags.c_contiguous:
-        raise UsageError("an array must be C-contiguous to be registered; register its base, and name parts of that")
-    return Memory(array.__array_interface__["data"][0], array.nbytes, (memory, array), not array.flags.writeable)
+        raise UsageError(
+            "an array must be C-contiguous to be registered; register its base, and name parts of that"
+        )
+    return Memory(
+        array.__array_interface__["data"][0], array.nbytes, (memory, array), not array.flags.writeable
+    )
 
 
 def _is_mapped(address: int, nbytes: int) -> bool:
@@ -82,7 +93,9 @@ def device_bytes(address: int, nbytes: int) -> "torch.Tensor":
     import torch
 
     if not torch.cuda.is_available():
-        raise UsageError("a raw range on a device needs CUDA or ROCm, and torch finds neither; register a tensor")
+        raise UsageError(
+            "a raw range on a device needs CUDA or ROCm, and torch finds neither; register a tensor"
+        )
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
     try:
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))

@@ -54,7 +54,9 @@ def encode(card: Card) -> bytes:
 
 def decode(metadata: object) -> Card:
     if not isinstance(metadata, bytes | bytearray | memoryview):
-        raise UsageError(f"metadata must be the bytes that an agent's metadata() gave, not a {type(metadata).__name__}")
+        raise UsageError(
+            f"metadata must be the bytes that an agent's metadata() gave, not a {type(metadata).__name__}"
+        )
     if len(metadata) > MOST_BYTES:
         raise UsageError(f"metadata is limited to {MOST_BYTES >> 20} MiB")
     metadata = bytes(metadata)
@@ -72,4 +74,6 @@ def decode(metadata: object) -> Card:
         return Card.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(f"the metadata is damaged at {quoted('.'.join(map(str, first['loc'])))}: {first['msg']}") from None
+        raise UsageError(
+            f"the metadata is damaged at {quoted('.'.join(map(str, first['loc'])))}: {first['msg']}"
+        ) from None

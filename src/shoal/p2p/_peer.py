@@ -14,13 +14,15 @@ from shoal.p2p._metadata import Card
 
 
 class Peer:
-    """From `Agent.add_peer`. `link` is how it is reached, and `why` says why. `peer[name]` is one of its regions."""
+    """From `Agent.add_peer`. It is reached by `link`, for the reason `why`. `peer[name]` is one of its regions."""
 
     def __init__(self, card: Card, route: Route) -> None:
         self.name, self.link, self.why = card.name, route.link, route.why
         self._id, self._label = card.id, card.label
         lanes = [bytes.fromhex(address) for address in card.links[route.link]]
-        self._native = _core.Remote(card.label, route.link, lanes, card.mark if route.copies_directly else None)
+        self._native = _core.Remote(
+            card.label, route.link, lanes, card.mark if route.copies_directly else None
+        )
         self._regions: dict[str, Region] = {}
         self._atlas = Atlas({}, card.label)
 

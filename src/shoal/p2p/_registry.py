@@ -61,13 +61,17 @@ class Registry:
             if checked_name(name, "a region's name") in self._by_name:
                 raise UsageError(f"a region named {quoted(name)} is registered already")
             device = str(memory.device or "cpu")
-            handle = self._agent.register(name, memory.address, memory.nbytes, device, memory.is_constant, writable)
+            handle = self._agent.register(
+                name, memory.address, memory.nbytes, device, memory.is_constant, writable
+            )
             if memory.on_device is not None:
                 from shoal.p2p._staging import Staging
 
                 self._staging = self._staging or Staging(self._agent)
                 self._staging.memories[handle.key] = memory.on_device
-            region = Region(handle, name, memory.address, device, writable, frozenset(filter(None, [memory.device])))
+            region = Region(
+                handle, name, memory.address, device, writable, frozenset(filter(None, [memory.device]))
+            )
             self._by_name[name], self._memories[region], self._atlas = region, memory, None
             return region
 
@@ -83,7 +87,8 @@ class Registry:
         for region in regions:
             if not self._agent.release(region._handle, deadline - time.monotonic()):
                 raise WaitTimeoutError(
-                    f"region {quoted(region.name)} is still in use after {seconds:g} s, by a long transfer or a peer that "
+                    f"region {quoted(region.name)} is still in use after {seconds:g} s, by a "
+                    "long transfer or a peer that "
                     "is stopped or cut off; it takes no new transfers, and stays alive until deregister() succeeds"
                 )
         for region in regions:

@@ -20,7 +20,9 @@ from shoal.devices import has_streams
 _FEWEST_TO_GATHER = 4
 
 
-def _as_pages(memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> tuple[Tensor, Tensor] | None:
+def _as_pages(
+    memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int64]
+) -> tuple[Tensor, Tensor] | None:
     """The memory as rows, and the blocks' numbers in it, if they are pages of one size."""
     size = int(sizes[0])
     if len(sizes) < _FEWEST_TO_GATHER or (sizes != size).any() or ((offsets - offsets[0]) % size).any():
@@ -30,7 +32,9 @@ def _as_pages(memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int6
     return rows, torch.from_numpy((offsets - first) // size).to(memory.device)
 
 
-def _copy(memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int64], host: Tensor, fetch: bool) -> None:
+def _copy(
+    memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int64], host: Tensor, fetch: bool
+) -> None:
     if pages := _as_pages(memory, offsets, sizes):
         rows, numbers = pages
         packed = host.view(len(numbers), -1)
@@ -80,7 +84,9 @@ class Staging:
         return self.memories[int(ranges[0, 0]) % (1 << 64)]
 
     def _allocate(self, device: torch.device) -> int:
-        buffer = torch.empty(_core.STAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=has_streams(device))
+        buffer = torch.empty(
+            _core.STAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=has_streams(device)
+        )
         self._buffers[buffer.data_ptr()] = buffer
         return buffer.data_ptr()
 

@@ -82,12 +82,13 @@ class Transfer:
             raise self._impatience(seconds)
 
     def cancel(self) -> None:
-        """Start no more of it. It then ends with AbortedError, unless it had ended. Any part may have been copied."""
+        """Start no more of it, so that it ends with AbortedError. Any part may have been copied."""
         self._job.cancel()
 
     def _impatience(self, seconds: float) -> WaitTimeoutError:
         return WaitTimeoutError(
-            f"a transfer of {self.nbytes} bytes with {self._job.peer} has not ended after {seconds:g} s; it goes on unless cancelled"
+            f"a transfer of {self.nbytes} bytes with {self._job.peer} has not ended after "
+            f"{seconds:g} s; it goes on unless cancelled"
         )
 
     async def _ended(self) -> None:

@@ -47,7 +47,7 @@ def time_copy_from_host(sent: torch.Tensor) -> float:
     return time_each([partial(sent.copy_, on_host, non_blocking=True)], sent.device)[0]
 
 
-class _Backend:
+class CallContender:
     def __init__(
         self, session: Session, task: CallTask, name: str, members: list[int], buffers: Buffers | None
     ) -> None:
@@ -158,22 +158,20 @@ class _Backend:
         return measurement
 
 
+def allocate_buffers(session: Session, task: CallTask, members: list[int]) -> Buffers:
+    copies, device = calls_in_a_round(task) if task.verify else 1, session.device(task, task.placement)
+    buffers = Buffers(
+        task.traffic, members.index(session.rank), len(members), session.seed(members), copies, device
+    )
+    buffers.clear()
+    return buffers
+
+
 def measure_calls(session: Session, task: CallTask) -> list[Outcome]:
     members = task.placement.members(session.rank, session.topology)
-    per_round = calls_in_a_round(task)
 
-    def allocate() -> Buffers | None:
-        if not members:
-            return None
-        copies, device = per_round if task.verify else 1, session.device(task, task.placement)
-        buffers = Buffers(
-            task.traffic, members.index(session.rank), len(members), session.seed(members), copies, device
-        )
-        buffers.clear()
-        return buffers
+    def enter(names: Sequence[str]) -> list[CallContender]:
+        buffers = session.together(lambda: allocate_buffers(session, task, members) if members else None)
+        return [CallContender(session, task, name, members, buffers) for name in names]
 
-    def enter(names: Sequence[str]) -> list[_Backend]:
-        buffers = session.together(allocate)
-        return [_Backend(session, task, name, members, buffers) for name in names]
-
-    return race(session, task, per_round, enter)
+    return race(session, task, calls_in_a_round(task), enter)

@@ -48,6 +48,8 @@ class Session:
     control: Control
     topology: Topology
     driver: Driver
+    store: torch.distributed.Store
+    timeout: float
     new_library_output: Callable[[], str] = str
     show_life: Callable[[], None] = lambda: None
     index_on_host: int | None = None  # if nodes are simulated

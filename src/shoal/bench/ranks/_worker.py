@@ -13,7 +13,7 @@ import torch.distributed as dist
 import shoal.torch  # noqa: F401  (in case torch does not load it)
 from shoal.bench._libraries import logging_variables
 from shoal.bench._memory import check_device_memory, check_host_memory
-from shoal.bench._tasks import CallTask, Outcome, Run, ScanTask, StepTask, Task
+from shoal.bench._tasks import CallTask, Outcome, Run, ScanTask, StepTask, Task, TransferTask
 from shoal.bench.ranks import _survey
 from shoal.bench.ranks._calls import measure_calls
 from shoal.bench.ranks._control import Control
@@ -23,6 +23,7 @@ from shoal.bench.ranks._session import Session, device_choice
 from shoal.bench.ranks._steps import measure_step
 from shoal.bench.ranks._tally import highest
 from shoal.bench.ranks._torch_driver import TorchDriver
+from shoal.bench.ranks._transfers import measure_transfers
 from shoal.errors import UsageError
 from shoal.results._model import Environment
 
@@ -110,6 +111,8 @@ def _execute(session: Session, task: Task) -> list[Outcome]:
         return measure_step(session, task)
     if isinstance(task, ScanTask):
         return scan_pairs(session, task)
+    if isinstance(task, TransferTask):
+        return measure_transfers(session, task)
     assert isinstance(task, CallTask)
     return measure_calls(session, task)
 
@@ -135,7 +138,9 @@ def work(assignment: Assignment, report: Report) -> None:
         driver = JaxDriver(control, first, device_id, assignment.first_host, run.timeout)
     else:
         driver = TorchDriver(store, rank, run.ranks, run.timeout)
-    session = Session(control, topology, driver, new_library_output, assignment.show_life, index_on_host)
+    session = Session(
+        control, topology, driver, store, run.timeout, new_library_output, assignment.show_life, index_on_host
+    )
     if first is run.tasks[0]:
         report(_survey_job(session, run, len(neighbours), {"meeting": time.perf_counter() - start}))
     for session.serial, task in enumerate(assignment.tasks):

@@ -1,7 +1,6 @@
 """NIXL's Python API for DRAM and VRAM, on `shoal.p2p.Agent`."""
 
 from shoal.compat.nixl._agent import nixl_agent
-from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 from shoal.compat.nixl._config import DEFAULT_COMM_PORT, nixl_agent_config, nixl_thread_sync_t
 from shoal.compat.nixl._descriptors import DRAM_SEG, VRAM_SEG, nixlRegDList, nixlXferDList
 from shoal.compat.nixl._errors import (
@@ -13,6 +12,7 @@ from shoal.compat.nixl._errors import (
     nixlRemoteDisconnectError,
     nixlRepostActiveError,
 )
+from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 
 __all__ = [
     "DEFAULT_COMM_PORT",

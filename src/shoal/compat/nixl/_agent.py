@@ -12,10 +12,23 @@ from shoal.compat.nixl import _listener
 from shoal.compat.nixl._backends import Backends
 from shoal.compat.nixl._config import DEFAULT_COMM_PORT, nixl_agent_config
 from shoal.compat.nixl._descriptors import (
-    MEMORY_TYPES, VRAM_SEG, Rows, as_list, deserialize, memory_type, nixlRegDList, nixlXferDList, serialize, unstrided,
+    MEMORY_TYPES,
+    VRAM_SEG,
+    Rows,
+    as_list,
+    deserialize,
+    memory_type,
+    nixlRegDList,
+    nixlXferDList,
+    serialize,
+    unstrided,
 )
 from shoal.compat.nixl._errors import (
-    nixlInvalidParamError, nixlMismatchError, nixlNotFoundError, nixlNotSupportedError, nixlRemoteDisconnectError,
+    nixlInvalidParamError,
+    nixlMismatchError,
+    nixlNotFoundError,
+    nixlNotSupportedError,
+    nixlRemoteDisconnectError,
 )
 from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 from shoal.errors import PeerError, UsageError
@@ -39,7 +52,9 @@ def _keys(descs: nixlRegDList) -> list[tuple[int, int, bool]]:
 class nixl_agent(Backends):
     """Each `backends` argument is accepted and ignored. `agent` is the `shoal.p2p.Agent` underneath."""
 
-    def __init__(self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False) -> None:
+    def __init__(
+        self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False
+    ) -> None:
         config = nixl_conf or nixl_agent_config()
         super().__init__(config.backends)
         self.name, self.nixl_mems = agent_name, dict(MEMORY_TYPES)
@@ -66,14 +81,18 @@ class nixl_agent(Backends):
     def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
         return deserialize(serialized_descs)
 
-    def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
+    def register_memory(
+        self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+    ) -> nixlRegDList:
         descs, regions = self.get_reg_descs(reg_list, mem_type), []
         try:
             for address, length, on_device in _keys(descs):
                 if (tensor := descs._tensors.get((address, length))) is not None:
                     regions.append(self.agent.register(tensor, writable=True))
                 else:
-                    regions.append(self.agent.register_range(address, length, writable=True, on_device=on_device))
+                    regions.append(
+                        self.agent.register_range(address, length, writable=True, on_device=on_device)
+                    )
         except BaseException:
             self.agent.deregister(*regions)
             raise
@@ -104,7 +123,9 @@ class nixl_agent(Backends):
     def get_agent_metadata(self) -> bytes:
         return self.agent.metadata()
 
-    def get_partial_agent_metadata(self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()) -> bytes:
+    def get_partial_agent_metadata(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
+    ) -> bytes:
         """It always has the connection's part."""
         with self._lock:
             return self.agent.metadata([same[0] for same in self._registered(descs)] if descs else [])
@@ -154,9 +175,13 @@ class nixl_agent(Backends):
         (self.add_remote_agent if verb == _listener.LOAD else self.remove_remote_agent)(body)
         return b""
 
-    def _call(self, ip: str, port: int, verb: bytes, body: bytes, take: Callable[[bytes], object] | None = None) -> None:
+    def _call(
+        self, ip: str, port: int, verb: bytes, body: bytes, take: Callable[[bytes], object] | None = None
+    ) -> None:
         if not ip:
-            raise nixlNotSupportedError("without ip_addr NIXL asks etcd, which Shoal does not; give the peer's ip_addr and port")
+            raise nixlNotSupportedError(
+                "without ip_addr NIXL asks etcd, which Shoal does not; give the peer's ip_addr and port"
+            )
         self._callers.setdefault((ip, port), _listener.Caller(ip, port)).call(verb, body, take)
 
     def _take_fetched(self, name: str, metadata: bytes) -> None:
@@ -167,12 +192,19 @@ class nixl_agent(Backends):
         self._call(ip_addr, port, _listener.LOAD, self.get_agent_metadata())
 
     def send_partial_agent_metadata(
-        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = (), ip_addr: str = "",
-        port: int = DEFAULT_COMM_PORT, label: str = "",
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[str] = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
     ) -> None:
         self._call(ip_addr, port, _listener.LOAD, self.get_partial_agent_metadata(descs))
 
-    def fetch_remote_metadata(self, remote_agent: Name, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = "") -> None:
+    def fetch_remote_metadata(
+        self, remote_agent: Name, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
         self._call(ip_addr, port, _listener.FETCH, b"", partial(self._take_fetched, _text(remote_agent)))
 
     def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
@@ -191,16 +223,26 @@ class nixl_agent(Backends):
         rows = (listed := self.get_xfer_descs(descs, mem_type))._all()
         return self._locate(owner, rows[:, 0], rows[:, 1], listed.getType())
 
-    def prep_xfer_dlist(self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixl_prepped_dlist_handle:
+    def prep_xfer_dlist(
+        self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
+    ) -> nixl_prepped_dlist_handle:
         owner = self.agent if _text(agent_name) in ("", "NIXL_INIT_AGENT") else self._peer(agent_name)
         if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):
-            return nixl_prepped_dlist_handle(self._locate(owner, *unstrided(xfer_list), memory_type(mem_type)))
+            return nixl_prepped_dlist_handle(
+                self._locate(owner, *unstrided(xfer_list), memory_type(mem_type))
+            )
         return nixl_prepped_dlist_handle(self._blocks(owner, xfer_list, mem_type))
 
     def make_prepped_xfer(
-        self, operation: str, local_xfer_side: nixl_prepped_dlist_handle, local_indices: Any,
-        remote_xfer_side: nixl_prepped_dlist_handle, remote_indices: Any, notif_msg: Name = b"",
-        backends: Sequence[str] = (), skip_desc_merge: bool = False,
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: Name = b"",
+        backends: Sequence[str] = (),
+        skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         try:
             local, remote = local_xfer_side._take(local_indices), remote_xfer_side._take(remote_indices)
@@ -209,10 +251,18 @@ class nixl_agent(Backends):
             raise nixlInvalidParamError(str(error)) from None
 
     def initialize_xfer(
-        self, operation: str, local_descs: nixlXferDList, remote_descs: nixlXferDList, remote_agent: Name,
-        notif_msg: Name = b"", backends: Sequence[str] = (),
+        self,
+        operation: str,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: Name,
+        notif_msg: Name = b"",
+        backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        local, remote = self._blocks(self.agent, local_descs), self._blocks(self._peer(remote_agent), remote_descs)
+        local, remote = (
+            self._blocks(self.agent, local_descs),
+            self._blocks(self._peer(remote_agent), remote_descs),
+        )
         try:
             return nixl_xfer_handle(self.agent, operation, local, remote, notif_msg)
         except UsageError as error:
@@ -250,7 +300,13 @@ class nixl_agent(Backends):
         with self._lock:
             return self._collect(self.notifs)
 
-    def check_remote_xfer_done(self, remote_agent_name: Name, lookup_tag: Name, backends: Sequence[str] = (), tag_is_prefix: bool = True) -> bool:
+    def check_remote_xfer_done(
+        self,
+        remote_agent_name: Name,
+        lookup_tag: Name,
+        backends: Sequence[str] = (),
+        tag_is_prefix: bool = True,
+    ) -> bool:
         tag = lookup_tag.encode() if isinstance(lookup_tag, str) else lookup_tag
         with self._lock:
             messages = self.update_notifs().get(_text(remote_agent_name), [])

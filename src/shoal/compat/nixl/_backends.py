@@ -22,7 +22,9 @@ class Backends:
 
     def create_backend(self, backend: str, initParams: Mapping[str, str] | None = None) -> None:
         if backend not in _PLUGINS:
-            raise nixlNotSupportedError(f"there is no backend {quoted(backend)}; Shoal stands in for {', '.join(_PLUGINS)}")
+            raise nixlNotSupportedError(
+                f"there is no backend {quoted(backend)}; Shoal stands in for {', '.join(_PLUGINS)}"
+            )
         self.backends.setdefault(backend, len(self.backends) + 1)
 
     def get_plugin_list(self) -> list[str]:
@@ -51,6 +53,8 @@ class Backends:
         raise nixlNotSupportedError("query_memory is for storage, and Shoal moves only DRAM and VRAM")
 
     def prep_mem_view(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise nixlNotSupportedError("memory views are for transfers that GPU kernels start, which Shoal does not have")
+        raise nixlNotSupportedError(
+            "memory views are for transfers that GPU kernels start, which Shoal does not have"
+        )
 
     get_remote_descs = release_mem_view = prep_mem_view

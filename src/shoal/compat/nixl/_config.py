@@ -10,7 +10,7 @@ class nixl_thread_sync_t(Enum):
     NIXL_THREAD_SYNC_NONE = 0
     NIXL_THREAD_SYNC_STRICT = 1
     NIXL_THREAD_SYNC_RW = 2
-    NIXL_THREAD_SYNC_DEFAULT = 0
+    NIXL_THREAD_SYNC_DEFAULT = NIXL_THREAD_SYNC_NONE
 
 
 class nixl_agent_config:
@@ -26,6 +26,10 @@ class nixl_agent_config:
         backends: Sequence[str] = ("UCX",),
         sync_mode: nixl_thread_sync_t | None = None,
     ) -> None:
-        self.enable_pthread, self.enable_listen, self.port = enable_prog_thread, enable_listen_thread, listen_port
+        self.enable_pthread, self.enable_listen, self.port = (
+            enable_prog_thread,
+            enable_listen_thread,
+            listen_port,
+        )
         self.capture_telemetry, self.num_threads = capture_telemetry, num_threads
         self.backends, self.sync_mode = list(backends), sync_mode

@@ -8,7 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.compat.nixl._errors import nixlInvalidParamError, nixlMismatchError, nixlNotFoundError, nixlNotSupportedError
+from shoal.compat.nixl._errors import (
+    nixlInvalidParamError,
+    nixlMismatchError,
+    nixlNotFoundError,
+    nixlNotSupportedError,
+)
 from shoal.errors import UsageError
 from shoal.names import quoted
 from shoal.p2p._blocks import check_count, whole_numbers
@@ -16,7 +21,9 @@ from shoal.p2p._memory import memory_of
 
 Rows = NDArray[np.int64]
 _MAGIC = b"shoaldsc"
-_HEADER = struct.Struct("<8s??I")  # magic, whether it is for registering, whether it is VRAM, the rows' CRC-32
+_HEADER = struct.Struct(
+    "<8s??I"
+)  # magic, whether it is for registering, whether it is VRAM, the rows' CRC-32
 
 
 class nixl_mem_t(IntEnum):
@@ -32,7 +39,9 @@ def memory_type(name: str | None) -> nixl_mem_t:
     if name in ("FILE", "BLOCK", "OBJ"):
         raise nixlNotSupportedError(f"mem_type {name} is storage, and Shoal moves only DRAM and VRAM")
     if name is None or name not in MEMORY_TYPES:
-        raise nixlInvalidParamError(f'descriptors that are not tensors need mem_type "DRAM" or "VRAM", not {quoted(name)}')
+        raise nixlInvalidParamError(
+            f'descriptors that are not tensors need mem_type "DRAM" or "VRAM", not {quoted(name)}'
+        )
     return MEMORY_TYPES[name]
 
 
@@ -40,14 +49,18 @@ def _as_rows(descs: Any, width: int) -> Rows:
     """An array has no fourth column, where a registration's tuple has its unused text."""
     if isinstance(descs, np.ndarray):
         if descs.size and (descs.ndim != 2 or descs.shape[1] != 3):
-            raise nixlInvalidParamError(f"an array of descriptors must have the shape (N, 3), not {descs.shape}")
+            raise nixlInvalidParamError(
+                f"an array of descriptors must have the shape (N, 3), not {descs.shape}"
+            )
         return whole_numbers(descs, "descriptors").reshape(-1, 3).copy()
     try:
         if wrong := set(map(len, descs)) - {width}:
             raise ValueError(f"one has {wrong.pop()}")
         return np.array(descs if width == 3 else [desc[:3] for desc in descs], np.int64).reshape(-1, 3)
     except (TypeError, ValueError, OverflowError) as error:
-        raise nixlInvalidParamError(f"each descriptor must have {width} items, the first 3 of them whole numbers: {error}") from None
+        raise nixlInvalidParamError(
+            f"each descriptor must have {width} items, the first 3 of them whole numbers: {error}"
+        ) from None
 
 
 class _List:
@@ -55,7 +68,9 @@ class _List:
 
     def __init__(self, type: int, descs: Any = 0) -> None:
         self._type = nixl_mem_t(type)
-        self._rows = np.zeros((descs, 3), np.int64) if isinstance(descs, int) else _as_rows(descs, self._WIDTH)
+        self._rows = (
+            np.zeros((descs, 3), np.int64) if isinstance(descs, int) else _as_rows(descs, self._WIDTH)
+        )
         self._added: list[Rows] = []
         self._tensors: dict[tuple[int, int], object] = {}  # by address and length
 
@@ -99,7 +114,11 @@ class _List:
         self._all()[index] = _as_rows([desc], self._WIDTH)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self._type == other._type and np.array_equal(self._all(), other._all())
+        return (
+            isinstance(other, type(self))
+            and self._type == other._type
+            and np.array_equal(self._all(), other._all())
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return deserialize, (serialize(self),)
@@ -130,9 +149,14 @@ def _of_tensors(kind: type[AnyList], tensors: Any) -> AnyList:
         raise nixlInvalidParamError("the tensors of one list must be on one device")
     device = memories[0].device
     number = (device.index or 0) if device else 0
-    made = kind(VRAM_SEG if device else DRAM_SEG, np.array([(memory.address, memory.nbytes, number) for memory in memories]))
+    made = kind(
+        VRAM_SEG if device else DRAM_SEG,
+        np.array([(memory.address, memory.nbytes, number) for memory in memories]),
+    )
     if kind is nixlRegDList:
-        made._tensors = {(memory.address, memory.nbytes): tensor for memory, tensor in zip(memories, tensors, strict=True)}
+        made._tensors = {
+            (memory.address, memory.nbytes): tensor for memory, tensor in zip(memories, tensors, strict=True)
+        }
     return made
 
 
@@ -140,11 +164,16 @@ def as_list(kind: type[AnyList], descs: Any, mem_type: str | None) -> AnyList:
     if isinstance(descs, kind):
         return descs
     if isinstance(descs, _List):
-        raise nixlInvalidParamError(f"a {kind.__name__} is needed here, not a {type(descs).__name__}; trim() turns a nixlRegDList into the other")
+        raise nixlInvalidParamError(
+            f"a {kind.__name__} is needed here, not a {type(descs).__name__}; trim() turns a "
+            "nixlRegDList into the other"
+        )
     if hasattr(descs, "data_ptr"):
         return _of_tensors(kind, [descs])
     if not isinstance(descs, list | tuple | np.ndarray):
-        raise nixlInvalidParamError(f"descriptors must be tensors, tuples or an array, not a {type(descs).__name__}")
+        raise nixlInvalidParamError(
+            f"descriptors must be tensors, tuples or an array, not a {type(descs).__name__}"
+        )
     if len(descs) and hasattr(descs[0], "data_ptr"):
         return _of_tensors(kind, descs)
     return kind(memory_type(mem_type), descs)

@@ -28,7 +28,9 @@ class nixl_xfer_handle:
 
     __slots__ = ("_agent", "_is_write", "_message", "_posting", "_sides", "_transfer", "error")
 
-    def __init__(self, agent: Agent, operation: str, local: Blocks, remote: Blocks, message: bytes | str) -> None:
+    def __init__(
+        self, agent: Agent, operation: str, local: Blocks, remote: Blocks, message: bytes | str
+    ) -> None:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
         self._agent, self._is_write, self._message = agent, operation == "WRITE", message

@@ -52,7 +52,9 @@ def _listen(port: int) -> list[socket.socket]:
     listeners: list[socket.socket] = []
     try:
         for ip in ips:
-            listeners += [socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)]
+            listeners += [
+                socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
+            ]
     except (OSError, OverflowError) as error:
         for listener in listeners:
             listener.close()
@@ -66,7 +68,9 @@ def _shut(listeners: list[socket.socket]) -> None:
             listener.shutdown(socket.SHUT_RDWR)
 
 
-def _answer(connection: socket.socket, handler: "weakref.WeakMethod[Handler]", seats: threading.Semaphore) -> None:
+def _answer(
+    connection: socket.socket, handler: "weakref.WeakMethod[Handler]", seats: threading.Semaphore
+) -> None:
     try:
         with connection:
             connection.settimeout(_SILENCE_SECONDS)
@@ -90,7 +94,9 @@ def serve(port: int, owner: object, handler: Handler) -> None:
     """For as long as `owner` lives, whose method `handler` is."""
     listeners = _listen(port)
     for listener in listeners:
-        threading.Thread(target=_accept, args=(listener, weakref.WeakMethod(handler)), name="shoal-listener", daemon=True).start()
+        threading.Thread(
+            target=_accept, args=(listener, weakref.WeakMethod(handler)), name="shoal-listener", daemon=True
+        ).start()
     # Not at exit: in a forked child, that would shut the parent's sockets.
     weakref.finalize(owner, _shut, listeners).atexit = False
 
@@ -100,7 +106,9 @@ class Caller:
 
     def __init__(self, ip: str, port: int) -> None:
         self._address = ip, port
-        self._calls: queue.SimpleQueue[tuple[bytes, bytes, Callable[[bytes], object] | None]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[bytes, bytes, Callable[[bytes], object] | None]] = (
+            queue.SimpleQueue()
+        )
         self._lock = threading.Lock()
         self._is_running = False
 
