@@ -3,6 +3,11 @@
 
 #include "link_pair.h"
 
+// libfabric 1.17 takes a mutex that it has destroyed, as it closes an endpoint.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "mutex:libfabric.so\n";
+}
+
 namespace shoal {
 namespace {
 
