@@ -34,6 +34,7 @@ def main(names: list[str]) -> None:
             "training": torchrun(2, "training.py"),
             "multipath": [sys.executable, str(HERE / "multipath.py")],
             "transfers": [sys.executable, str(HERE / "transfers.py")],
+            "experts": torchrun(2, "experts.py"),
         }
         if unknown := set(names) - set(commands):
             sys.exit(f"no benchmark is named {', '.join(sorted(unknown))}; choose from {', '.join(commands)}")

@@ -17,6 +17,15 @@ def test_example_runs_under_torchrun(name, ranks, output):
     assert (result.returncode, result.stdout) == (0, output), result.stderr
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_mixture_of_experts_trains_as_in_one_process(ranks):
+    result = run([*torchrun(ranks), EXAMPLES / "mixture_of_experts.py"])
+    assert result.returncode == 0, result.stderr
+    assert f"on {ranks} ranks, all outputs and gradients equal those of one process" in result.stdout
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0] / 2
+
+
 def test_decoding_from_a_moved_cache_gives_the_tokens_of_one_process():
     prompts = [
         "The capital of France is",

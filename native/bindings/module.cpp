@@ -7,6 +7,7 @@
 
 #include "base/alarm.h"
 #include "bindings/event_log.h"
+#include "bindings/experts.h"
 #include "bindings/handles.h"
 #include "bindings/interrupt.h"
 #include "bindings/links.h"
@@ -230,6 +231,7 @@ void bind_group(nb::module_& module) {
     return std::tuple(name_of(choice.up), name_of(choice.out));
   });
   bind_collectives(type);
+  bind_experts(type);
 }
 
 }  // namespace

@@ -17,11 +17,13 @@ enum class Operation : uint8_t {
   gather,
   scatter,
   all_to_all,
+  dispatch,
+  combine,
 };
 
-inline constexpr const char* kOperationNames[] = {"barrier",   "all_reduce", "reduce",
-                                                  "broadcast", "all_gather", "reduce_scatter",
-                                                  "gather",    "scatter",    "all_to_all"};
+inline constexpr const char* kOperationNames[] = {"barrier",    "all_reduce",     "reduce", "broadcast",
+                                                  "all_gather", "reduce_scatter", "gather", "scatter",
+                                                  "all_to_all", "dispatch",       "combine"};
 
 constexpr const char* name_of(Operation operation) { return kOperationNames[static_cast<size_t>(operation)]; }
 
@@ -38,6 +40,8 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 
+struct RowExchange;
+
 // One rank's arguments to a collective.
 struct Call {
   Signature signature;
@@ -45,6 +49,7 @@ struct Call {
   Bytes buffer;          // the side of the operation that is one piece
   Array<Bytes> inputs;   // a block per rank, where the operation has them
   Array<Bytes> outputs;  // likewise
+  std::shared_ptr<const RowExchange> rows;
 
   // Sums to zero over all ranks if each expects from every other what that one sends.
   uint64_t balance = 0;

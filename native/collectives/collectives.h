@@ -5,6 +5,7 @@
 #include "collectives/algorithm.h"
 #include "collectives/call.h"
 #include "collectives/patterns.h"
+#include "collectives/rows.h"
 
 namespace shoal {
 
@@ -35,6 +36,12 @@ inline Task move_data(Strand& strand, const Layout& layout, const Call& call, Ch
       return all_gather(strand, layout, call.outputs.span(), call.buffer, choice);
     case Operation::reduce_scatter:
       return reduce_scatter(strand, layout, call.buffer, call.inputs.span(), call.reducer, choice);
+    case Operation::dispatch:
+      if (call.rows) return dispatch(strand, layout.everyone, *call.rows);
+      break;
+    case Operation::combine:
+      if (call.rows) return combine(strand, layout.everyone, *call.rows);
+      break;
     case Operation::gather:
     case Operation::scatter:
     case Operation::all_to_all:

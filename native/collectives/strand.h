@@ -30,6 +30,7 @@ struct Message : Transfer, Listed<Message> {
   }
   // Both sides of a collective know every size, so any other is a fault.
   bool ok() const { return status == Status::idle || (status == Status::done && size == capacity); }
+  bool has_failed() const { return status != Status::pending && !ok(); }
 
   Link* link = nullptr;
   int rank = -1;
@@ -73,29 +74,34 @@ class Strand {
     bool await_ready() const { return message && message->ok(); }
     void await_suspend(std::coroutine_handle<> resume) const {
       strand.awaited_ = message;
+      strand.pending_ = pending;
       strand.resume_ = resume;
     }
     void await_resume() const {}
 
     Strand& strand;
     const Message* message;
+    std::optional<size_t> pending = std::nullopt;
   };
   // Ready at once for a message that was never posted.
   Pause wait(const Message& message) { return {*this, &message}; }
   // Lets the links and the other groups have a turn.
   Pause yield() { return {*this, nullptr}; }
+  // The same after a turn that has `moved` something; else it waits until any message has ended.
+  Pause pause(bool moved) { return {*this, nullptr, moved ? std::nullopt : std::optional(count_pending())}; }
 
   void start(Task task) {
     task_ = std::move(task);
     resume_ = task_.handle();
     awaited_ = nullptr;
+    pending_.reset();
   }
   void stop() { start({}); }
   bool done() const { return task_.done(); }
 
   // Runs the task as far as it can go, and says whether it moved.
   bool advance() {
-    if (done() || (awaited_ && !awaited_->ok())) return false;
+    if (done() || (awaited_ && !awaited_->ok()) || (pending_ && *pending_ == count_pending())) return false;
     ++resumptions_;
     resume_.resume();
     if (done()) task_.await_resume();
@@ -103,7 +109,12 @@ class Strand {
   }
 
   const Message* fault() const {
-    return !done() && awaited_ && awaited_->status != Status::pending && !awaited_->ok() ? awaited_ : nullptr;
+    if (done()) return nullptr;
+    if (!pending_) return awaited_ && awaited_->has_failed() ? awaited_ : nullptr;
+    for (const Message& message : messages_) {
+      if (message.has_failed()) return &message;
+    }
+    return nullptr;
   }
   const List<Message, Message>& messages() const { return messages_; }
 
@@ -117,6 +128,12 @@ class Strand {
   uint64_t bytes_sent = 0;
 
  private:
+  size_t count_pending() const {
+    size_t count = 0;
+    for (const Message& message : messages_) count += message.status == Status::pending;
+    return count;
+  }
+
   Route enlist(Message& message, int rank) {
     const Route route = router_.route(rank, lane_);
     message.link = route.link;
@@ -131,6 +148,7 @@ class Strand {
   Task task_;
   std::coroutine_handle<> resume_;
   const Message* awaited_ = nullptr;
+  std::optional<size_t> pending_;  // how many messages were, when the task began to wait for any
   uint64_t resumptions_ = 0;
 };
 

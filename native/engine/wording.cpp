@@ -8,7 +8,8 @@ namespace {
 std::string describe(const Roster& roster, const Signature& signature) {
   const Operation operation = signature.operation;
   std::string text = name_of(operation);
-  if (operation == Operation::barrier) return text;
+  if (operation == Operation::barrier || operation == Operation::dispatch || operation == Operation::combine)
+    return text;
   text += "(";
   if (operation != Operation::all_to_all) text += std::to_string(signature.count) + " x ";
   text += info(signature.dtype).name;

@@ -23,10 +23,27 @@ struct KernelJob {
 
 using Kernel = void (*)(const KernelJob&);
 
+// A `wide` row holds the values of a half type as float32, in an order of its own, padded to whole lines.
+struct Term {
+  const std::byte* row;
+  float weight = 1;
+  bool is_wide = false;
+};
+
+struct RowSum {
+  Dtype dtype;  // bfloat16, float16 or float32
+  std::byte* to;
+  bool is_wide, streaming;
+  const Term* terms;
+  size_t term_count;
+  size_t size;  // of a row that is not wide, in bytes
+};
+
 struct SimdLevel {
   const char* name;
   Kernel (*find)(Dtype, Reduction);  // null where a reduction has no meaning
   void (*stream_copy)(std::byte* to, const std::byte* from, size_t size);
+  void (*sum_rows)(const RowSum&);
 };
 
 // kernels.cpp is compiled once for each of these, with that level's instructions.

@@ -25,6 +25,16 @@ void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode));
 #error "Shoal supports x86-64 and aarch64"
 #endif
 
+// A thread may flush denormals (torch.set_flush_denormal), and which thread reduces depends on timing.
+template <class Job>
+void run_in_usual_mode(void (*kernel)(const Job&), const Job& job) {
+  const uint64_t mode = float_mode();
+  const bool unusual = mode & kRoundingAndFlushing;
+  if (unusual) set_float_mode(mode & ~kRoundingAndFlushing);
+  kernel(job);
+  if (unusual) set_float_mode(mode);
+}
+
 SimdLevel& chosen_level() {
   static SimdLevel level = supported_simd_levels().back();
   return level;
@@ -71,12 +81,9 @@ Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& l
 
 void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
                          Carry carry) const {
-  // A thread may flush denormals (torch.set_flush_denormal), and which thread reduces depends on timing.
-  const uint64_t mode = float_mode();
-  const bool unusual = mode & kRoundingAndFlushing;
-  if (unusual) set_float_mode(mode & ~kRoundingAndFlushing);
-  kernel_({to, sources, source_count, size, divisor_, carry});
-  if (unusual) set_float_mode(mode);
+  run_in_usual_mode(kernel_, {to, sources, source_count, size, divisor_, carry});
 }
+
+void sum_rows(const RowSum& job, const SimdLevel& level) { run_in_usual_mode(level.sum_rows, job); }
 
 }  // namespace shoal

@@ -71,6 +71,24 @@ class Group:
         input_splits: Sequence[int] | None = None,
         async_op: bool = False,
     ) -> Any: ...
+    def _announce(self, operation: str, output: object, input: object, async_op: bool, /) -> Any: ...
+    def _dispatch(
+        self, hop: object, columns: object, wishes: tuple[int, ...], keep: object, async_op: bool, /
+    ) -> Any: ...
+    def _combine(
+        self,
+        hop: object,
+        column: tuple[int, ...],
+        dtype: int,
+        tokens: int,
+        row_weights: int,
+        sent_weights: int,
+        biases: list[int],
+        is_wide: bool,
+        keep: object,
+        async_op: bool,
+        /,
+    ) -> Any: ...
     def barrier(self, timeout: float | None = None, async_op: bool = False) -> Any: ...
     def send(self, buffer: object, dst: int, tag: int = 0, async_op: bool = False) -> Any: ...
     def recv(self, buffer: object, src: int | None = None, tag: int = 0, async_op: bool = False) -> Any: ...

@@ -66,3 +66,13 @@ _SWITCH = Names(
 
 def is_on(text: object, where: str = "") -> bool:
     return text if isinstance(text, bool) else _SWITCH.get(text, where) == "on"
+
+
+def as_dict(settings: Iterable[str]) -> dict[str, str]:
+    """From `key=value` arguments."""
+    values: dict[str, str] = {}
+    for key, _, value in (setting.partition("=") for setting in settings):
+        if key in values:
+            raise UsageError(f"the arguments have a key twice: {quoted(key)}")
+        values[key] = value
+    return values

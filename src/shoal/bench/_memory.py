@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from shoal.bench._tasks import CallTask, ScanTask, StepTask, Task, Traffic
+from shoal.bench._tasks import CallTask, ExpertTask, ScanTask, StepTask, Task, Traffic
 from shoal.bench._workload import MATMUL_COLUMNS, steps_of, traffic_of
 from shoal.errors import UsageError
 from shoal.units import MIB, format_size
@@ -23,6 +23,8 @@ def calls_in_a_round(task: CallTask) -> int:
     """A checked call needs buffers of its own, so large ones cannot run back to back."""
     if task.barrier:
         return 1
+    if isinstance(task, ExpertTask):  # Their results are kept until they have been checked.
+        return min(max(_ROUND_BYTES[task.device] // task.traffic.size_bytes, 1), 4, task.iterations or 4)
     fitting = (
         _ROUND_BYTES[task.device] // max(task.traffic.size_bytes, 1) if task.verify else MOST_CALLS_IN_A_ROUND
     )
@@ -67,12 +69,22 @@ def _step_bytes(task: StepTask) -> int:
     )
 
 
+def _expert_bytes(task: ExpertTask) -> int:
+    """The rows of a call on the busiest rank, of which several sets are alive, on every backend."""
+    ranks = task.placement.size
+    copies = min(task.top_k, ranks) if task.mode == "throughput" else task.top_k
+    busiest = min(ranks, 4) if task.routing == "skewed" else 1
+    return task.traffic.size_bytes * copies * busiest * (2 + calls_in_a_round(task)) * len(task.backends)
+
+
 def bytes_per_rank(task: Task) -> int:
     """The buffers. A library's own scratch memory is not known."""
     if isinstance(task, StepTask):
         return _step_bytes(task)
     if isinstance(task, ScanTask):
         return buffer_bytes(task.traffic, 2) * scan_calls(task)
+    if isinstance(task, ExpertTask):
+        return _expert_bytes(task)
     assert isinstance(task, CallTask)
     copies = calls_in_a_round(task) if task.verify else 1
     # JAX has arrays of its own, and its results are never in place.

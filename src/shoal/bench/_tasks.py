@@ -119,6 +119,18 @@ class TransferTask(CallTask):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertTask(CallTask):
+    """A dispatch or a combine. Its size is that of one rank's tokens."""
+
+    routing: str
+    mode: str
+    tokens: int
+    hidden: int
+    top_k: int
+    experts: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepTask(Task):
     workload: Workload
     compute: bool

@@ -6,7 +6,7 @@ import typer
 from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
 from shoal.errors import UsageError
 from shoal.launch import Launch
-from shoal.names import is_on, quoted
+from shoal.names import as_dict, is_on, quoted
 
 if TYPE_CHECKING:
     from shoal.bench._options import Options
@@ -52,8 +52,10 @@ def _plan(
     compute: bool,
     transfer: str | None,
     block: str | None,
+    dispatch: str | None,
     options: "Options",
 ) -> "Run":
+    from shoal.bench._experts import plan_experts
     from shoal.bench._sweep import Sweep, plan_sweep
     from shoal.bench._transfers import plan_transfers
     from shoal.bench._workload import plan_workload
@@ -64,6 +66,8 @@ def _plan(
         kinds |= {"a sweep's flags": False, "--pairs": pairs, "--transfer": True}
     elif block is not None:
         raise UsageError("--block needs --transfer")
+    if dispatch is not None:
+        kinds |= {"a sweep's flags": False, "--pairs": pairs, "--dispatch": True}
     if len(given := [kind for kind, value in kinds.items() if value]) > 1:
         raise UsageError(f"{' and '.join(given)} do not go together")
     if compute and model is None:
@@ -71,12 +75,11 @@ def _plan(
     if config:
         return plan_config(config, settings, options)
     if model is not None:
-        plan = dict(setting.partition("=")[::2] for setting in settings)
-        if len(plan) < len(settings):
-            raise UsageError("the plan has a key twice")
-        return plan_workload(model, plan, options, compute)
+        return plan_workload(model, as_dict(settings), options, compute)
+    if dispatch is not None:
+        return plan_experts(dispatch, as_dict(settings), sweep, options)
     if settings:
-        raise UsageError(f"{quoted(settings[0])} needs a config or --model")
+        raise UsageError(f"{quoted(settings[0])} needs a config, --model or --dispatch")
     if transfer is not None:
         return plan_transfers(transfer, block, sweep, options)
     return plan_sweep(sweep, options, pairs)
@@ -147,6 +150,10 @@ def bench(
     ] = None,
     block: Annotated[
         str | None, _option(_SWEEP, "Scatter a transfer in blocks of this size.", metavar="SIZE")
+    ] = None,
+    dispatch: Annotated[
+        str | None,
+        _option(_OTHER, "Expert dispatch and combine, with routing uniform, skewed or all.", metavar="A,B"),
     ] = None,
     config_path: Annotated[
         Path | None, _option(_OTHER, "The folder of a DLComm config.", metavar="DIR")
@@ -236,6 +243,7 @@ def bench(
             compute,
             transfer,
             block,
+            dispatch,
             options,
         )
         run.timeout = timeout

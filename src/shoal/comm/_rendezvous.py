@@ -33,6 +33,7 @@ class Paths:
     links: dict[tuple[str, str], list[int]]  # the ranks of each link and reason
     interface: Interface | None
     hosts: int
+    host: int  # the same for the ranks that share one
     crowded: bool
 
     def describe(self) -> list[str]:
@@ -164,7 +165,7 @@ def join(
     crowded = is_crowded(Cores(*own["cores"]), [Cores(*card["cores"]) for card in cards])
     if crowded:
         _core.stop_spinning()
-    paths = Paths(dict(links), interface, len(set(hosts)), crowded)
+    paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], crowded)
     settings = Settings.from_environment()
     if settings.debug:
         sys.stderr.write(

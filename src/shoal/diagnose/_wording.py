@@ -34,6 +34,8 @@ def describe(trace: Trace, call: Call) -> str:
         tag = f" with tag {call.tag}" if call.tag else ""
         direction = "to" if call.operation == "send" else "from"
         return f"{call.operation}{_data(call)} {direction} {peer}{tag} on {where}{thread}"
+    if call.operation == "all_to_all" and call.keys:
+        return f"a {call.keys[0]} of tokens on {where}{thread}"
     how = f" ({call.reduction})" if call.reduction not in ("", "sum") else ""
     root = "" if call.peer is None else f" with root {call.peer}"
     return f"{call.operation}{how}{_data(call)}{root} on {where}{thread}"

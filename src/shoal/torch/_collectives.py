@@ -13,7 +13,7 @@ from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
 from shoal.torch._sparse import sparse_all_reduce
-from shoal.torch._work import Call, Finished
+from shoal.torch._work import Call, Finished, RowOptions
 
 T = TypeVar("T")
 REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
@@ -316,6 +316,13 @@ class Collectives(dist.ProcessGroup):
         call = Call(self, operation, [tensor])
         # A shorter message leaves the rest as it was, so a staged copy needs the old values.
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
+
+    def _move_rows(
+        self, operation: str, width: int, sent: list[int], received: list[int], opts: RowOptions
+    ) -> dist.Work:
+        """Profilers and traces see the calls of shoal.ep here: rows of `width` bytes, to and from each rank."""
+        call = Call(self, operation, [], opts)
+        return call.work([], opts.start())
 
     # Their names up to torch 2.12.
     _allgather_base = all_gather_single

@@ -1,7 +1,7 @@
 """One call on its way from a process group's method to the Work that torch gets back."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,16 @@ from shoal.torch._span import Span
 from shoal.torch._staging import Staging
 
 _NO_TIMEOUT = timedelta(0)
+
+
+class RowOptions:
+    """For an exchange that shoal.ep has prepared, and that `start` gives to the core."""
+
+    __slots__ = ("asyncOp", "start")
+    timeout = None
+
+    def __init__(self, is_async: bool, start: Callable[[], Any]) -> None:
+        self.asyncOp, self.start = is_async, start
 
 
 class Call(Staging):

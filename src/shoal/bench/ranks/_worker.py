@@ -13,11 +13,12 @@ import torch.distributed as dist
 import shoal.torch  # noqa: F401  (in case torch does not load it)
 from shoal.bench._libraries import logging_variables
 from shoal.bench._memory import check_device_memory, check_host_memory
-from shoal.bench._tasks import CallTask, Outcome, Run, ScanTask, StepTask, Task, TransferTask
+from shoal.bench._tasks import CallTask, ExpertTask, Outcome, Run, ScanTask, StepTask, Task, TransferTask
 from shoal.bench.ranks import _survey
 from shoal.bench.ranks._calls import measure_calls
 from shoal.bench.ranks._control import Control
 from shoal.bench.ranks._driver import Driver
+from shoal.bench.ranks._experts import measure_experts
 from shoal.bench.ranks._scan import scan_pairs
 from shoal.bench.ranks._session import Session, device_choice
 from shoal.bench.ranks._steps import measure_step
@@ -111,6 +112,8 @@ def _execute(session: Session, task: Task) -> list[Outcome]:
         return measure_step(session, task)
     if isinstance(task, ScanTask):
         return scan_pairs(session, task)
+    if isinstance(task, ExpertTask):
+        return measure_experts(session, task)
     if isinstance(task, TransferTask):
         return measure_transfers(session, task)
     assert isinstance(task, CallTask)

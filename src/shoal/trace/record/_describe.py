@@ -89,6 +89,13 @@ def _all_to_all_single(
     return Description("all_to_all", input.dtype, (input.shape,), (output.shape,), splits=splits)
 
 
+def _rows(operation: str, width: int, sent: list[int], received: list[int], _: Any) -> Description:
+    inputs, outputs = ((sum(sent), width),), ((sum(received), width),)
+    return Description(
+        "all_to_all", "uint8", inputs, outputs, splits=(tuple(sent), tuple(received)), keys=(operation,)
+    )
+
+
 def _message(operation: str) -> Describe:
     def describe(tensors: Any, peer: int, tag: int = 0) -> Description:
         return Description(operation, tensors[0].dtype, (tensors[0].shape,), (), "", peer, tag)
@@ -116,6 +123,7 @@ METHODS: dict[str, Any] = {
     "alltoall": _two_sided("all_to_all"),
     "alltoall_base": _all_to_all_single,
     "all_to_all_single": _all_to_all_single,
+    "_move_rows": _rows,
     "barrier": lambda *_, **__: _BARRIER,
     "send": _message("send"),
     "recv": _recv,

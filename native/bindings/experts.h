@@ -1,0 +1,9 @@
+#pragma once
+
+#include "bindings/handles.h"
+
+namespace shoal {
+
+void bind_experts(nb::class_<GroupHandle>& type);
+
+}  // namespace shoal

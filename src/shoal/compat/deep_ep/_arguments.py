@@ -1,0 +1,41 @@
+"""The forms of arguments that DeepEP's buffers share."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.ep._modes import Modes
+from shoal.errors import UsageError
+
+Tokens = Tensor | tuple[Tensor, Tensor]
+Bias = Tensor | tuple[Tensor, Tensor] | None
+
+
+def refuse(**is_asked_for: object) -> None:
+    for name, is_asked in is_asked_for.items():
+        if is_asked:
+            raise UsageError(f"Shoal does not support DeepEP's {name}")
+
+
+def with_scales(x: Any) -> tuple[Any, Any]:
+    return (x[0], x[1]) if isinstance(x, tuple | list) and len(x) == 2 else (x, None)
+
+
+def biases_in(bias: Any) -> list[Any]:
+    return [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
+
+
+class OnGroup:
+    def __init__(self, group: dist.ProcessGroup | None, explicitly_destroy: bool) -> None:
+        self.runtime: Modes | None = Modes(group)
+        self.group, self.explicitly_destroy = self.runtime.wire.group, explicitly_destroy
+
+    @property
+    def _modes(self) -> Modes:
+        if self.runtime is None:
+            raise UsageError("this buffer has been destroyed")
+        return self.runtime
+
+    def destroy(self) -> None:
+        self.runtime = None

@@ -1,0 +1,180 @@
+"""The low-latency half of DeepEP's Buffer."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.compat.deep_ep._arguments import OnGroup, Tokens, refuse
+from shoal.compat.deep_ep._config import TOKEN_SIZE
+from shoal.compat.deep_ep._events import EventOverlap, event_after
+from shoal.ep._checks import INDICES, check_num_experts, check_rows, check_tensor
+from shoal.ep._fp8 import quantize
+from shoal.ep._results import Pending
+from shoal.errors import UsageError
+
+Handle = tuple[Tensor, Tensor, int, int, int]
+Hook = Callable[[], object] | None
+
+
+def _packed_exponents(scales: Tensor) -> Tensor:
+    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    words = scales.new_zeros((len(scales), -(-scales.shape[1] // 4)), dtype=torch.int32)
+    if len(scales):
+        words.view(torch.uint8)[:, : scales.shape[1]] = exponents
+    return words
+
+
+def _sources(routing: Any, src_info: Tensor, layout_range: Tensor) -> Tensor:
+    """Fills the handle's tensors, and gives the rows that are in use."""
+    wishes = routing.received_wishes
+    _, most, local = wishes.shape
+    places, positions, counts = (
+        torch.from_numpy(np.ascontiguousarray(numbers)).to(src_info.device)
+        for numbers in (
+            routing.settle().pairs()[1],
+            wishes.ravel().nonzero()[0] // local % most,
+            wishes.sum(1).T,
+        )
+    )
+    src_info.view(-1)[places] = positions.int()
+    layout_range.copy_(counts.cumsum(1) - counts << 32 | counts)
+    return places
+
+
+def _now_or_in_hook(finish: Callable[[], None], return_recv_hook: bool) -> Hook:
+    if not return_recv_hook:
+        finish()
+        return None
+    return Pending(None, finish).wait
+
+
+def _routing_in(handle: Any) -> Any:
+    """It rides on the handle's first tensor, which leaves the tuple as DeepEP has it."""
+    return getattr(handle[0], "_routing", handle) if isinstance(handle, tuple | list) and handle else handle
+
+
+class LowLatencyCalls(OnGroup):
+    _combine_buffer: Tensor | None = None
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return TOKEN_SIZE
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The modes share no memory, so there is nothing to clean."""
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
+        wire, statistics, scales = self._modes.wire, cumulative_local_expert_recv_stats, None
+        with wire.checking("dispatch"):
+            refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats is not None)
+            check_rows(x, ("tokens",))
+            local = check_num_experts(num_experts, wire.size) // wire.size
+            if statistics is not None:
+                check_tensor("cumulative_local_expert_recv_stats", statistics, (local,), INDICES, x)
+            if use_fp8 and use_ue8m0 and not round_scale:
+                raise UsageError("use_ue8m0 needs round_scale")
+        if use_fp8:
+            x, scales = quantize(x, power_of_two=round_scale)
+            scales = _packed_exponents(scales) if use_ue8m0 else scales
+        elif return_recv_hook:
+            x = x.clone()  # DeepEP has read it by the time it returns.
+        pending = self._modes.low_latency.dispatch(
+            x, scales, topk_idx, num_experts, num_max_dispatch_tokens_per_rank
+        )
+        batch = pending._result
+        rows = batch.x.shape[1]
+        src_info, layout_range = (
+            batch.counts.new_zeros((local, rows)),
+            x.new_empty((local, wire.size), dtype=torch.int64),
+        )
+        src_info._routing = batch.routing  # type: ignore[attr-defined]
+        swapped = None if scales is None else wire.pool.empty((local, scales.shape[1], rows), scales).mT
+
+        def finish() -> None:
+            pending.wait()
+            places = _sources(batch.routing, src_info, layout_range)
+            if swapped is not None and batch.scales is not None:
+                swapped[places // rows, places % rows] = batch.scales.flatten(0, 1)[places]
+            if statistics is not None:
+                statistics.add_(batch.counts)
+
+        hook = _now_or_in_hook(finish, return_recv_hook)
+        handle = src_info, layout_range, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
+        received = batch.x if swapped is None else (batch.x, swapped)
+        return received, batch.counts, handle, event_after(async_finish), hook
+
+    def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
+        like = handle[0].new_empty(0, dtype=torch.bfloat16)
+        self._combine_buffer = None
+        self._combine_buffer = self._modes.wire.pool.empty(
+            (*handle[0].shape, handle[3]), like, is_sparse=True
+        )
+        return self._combine_buffer
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Handle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 0,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        with self._modes.wire.checking("combine"):
+            has_statistics = combine_wait_recv_cost_stats is not None
+            refuse(use_logfmt=use_logfmt, overlap=overlap, combine_wait_recv_cost_stats=has_statistics)
+            if zero_copy and self._combine_buffer is None:
+                raise UsageError("zero_copy needs the rows in get_next_low_latency_combine_buffer()")
+            rows: Any = self._combine_buffer if zero_copy else x
+            check_rows(rows, ("local experts", "rows"))
+            check_tensor("topk_idx", topk_idx, ("tokens", "top-k"), INDICES)
+            if out is not None:
+                check_tensor("out", out, (len(topk_idx), rows.shape[2]), (rows.dtype,), rows)
+        pending = self._modes.low_latency.combine(
+            rows, _routing_in(handle), topk_weights, topk_idx, return_recv_hook
+        )
+
+        def finish() -> None:
+            combined = pending.wait().x
+            if out is not None:
+                out.detach().copy_(combined)
+
+        hook = _now_or_in_hook(finish, return_recv_hook)
+        return pending._result.x if out is None else out, event_after(async_finish), hook
+
+    def low_latency_update_mask_buffer(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError("Shoal does not support DeepEP's mask buffer, which needs enable_shrink")
+
+    low_latency_query_mask_buffer = low_latency_clean_mask_buffer = low_latency_update_mask_buffer

@@ -1,0 +1,112 @@
+"""Checks of one rank's arguments."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.ep._hop import Array
+from shoal.ep._routing import Routing
+from shoal.errors import UsageError
+
+SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (*SUMMABLE, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+BLOCK = 128
+MOST_EXPERTS = 1 << 20
+MOST_ROWS = (1 << 31) - 1
+
+Kind = TypeVar("Kind", bound=Routing)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype)[len("torch.") :]
+
+
+def check_tensor(
+    name: str,
+    tensor: Any,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    beside: Tensor | None = None,
+) -> None:
+    """A word in `shape` stands for any length."""
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise UsageError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        raise UsageError(f"{name} must be a dense tensor with values")
+    if tensor.dtype not in dtypes:
+        raise UsageError(f"{name} must be {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}")
+    actual = tensor.shape
+    if len(actual) != len(shape) or any(
+        wanted != length and type(wanted) is int for wanted, length in zip(shape, actual, strict=True)
+    ):
+        raise UsageError(f"{name} must have the shape [{', '.join(map(str, shape))}], not {list(actual)}")
+    if beside is not None and tensor.device != beside.device:
+        raise UsageError(f"{name} is on {tensor.device}, but x is on {beside.device}")
+
+
+def check_count(name: str, value: Any, least: int = 1, most: int = MOST_ROWS) -> int:
+    try:
+        if least <= (count := operator.index(value)) <= most:
+            return count
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def check_num_experts(num_experts: Any, ranks: int) -> int:
+    if (count := check_count("the number of experts", num_experts, most=MOST_EXPERTS)) % ranks:
+        raise UsageError(f"{count} experts cannot be shared evenly among {ranks} ranks")
+    return count
+
+
+def check_scales(
+    scales: Any, x: Tensor, dtypes: Sequence[torch.dtype] = (torch.float32, torch.int32)
+) -> None:
+    """As int32, four exponents share a word."""
+    block = BLOCK * (4 if getattr(scales, "dtype", None) is torch.int32 else 1)
+    check_tensor("scales", scales, (*x.shape[:-1], -(-x.shape[-1] // block)), dtypes, x)
+
+
+def check_rows(x: Any, shape: Sequence[int | str], dtypes: Sequence[torch.dtype] = SUMMABLE) -> None:
+    check_tensor("x", x, (*shape, "hidden"), dtypes)
+    if x.shape[-1] == 0:
+        raise UsageError("x has a hidden size of 0")
+
+
+def check_tokens(x: Any, scales: Any, tokens: int | str = "tokens") -> None:
+    if scales is None and getattr(x, "dtype", None) in FP8:
+        raise UsageError("FP8 tokens need their scales")
+    check_rows(x, (tokens,), SUMMABLE if scales is None else FP8)
+    if scales is not None:
+        check_scales(scales, x)
+
+
+def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = "experts") -> Array:
+    """A copy on the host, as int32."""
+    check_tensor(name, experts, (tokens, "top-k"), INDICES)
+    numbers: Array = experts.numpy(force=True)
+    if numbers.size and (numbers.min() < -1 or numbers.max() >= num_experts):
+        token, slot = np.argwhere((numbers < -1) | (numbers >= num_experts))[0]
+        raise UsageError(
+            f"{name}[{token}, {slot}] is {numbers[token, slot]}, but the experts are 0 to {num_experts - 1}, "
+            "and -1 for none"
+        )
+    return numbers.astype(np.int32)
+
+
+def check_routing(routing: Any, kind: type[Kind], group: object) -> Kind:
+    if not isinstance(routing, kind):
+        is_of_other_mode = isinstance(routing, Routing)
+        found = "one of the other mode" if is_of_other_mode else type(routing).__name__
+        raise UsageError(f"this call needs the routing that its dispatch returned, not {found}")
+    if routing._group is not group:
+        raise UsageError("the routing is from a dispatch on another process group")
+    return routing

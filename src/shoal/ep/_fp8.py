@@ -1,0 +1,34 @@
+"""FP8 with a scale for each 128 channels."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
+
+_LARGEST, _LEAST_RANGE = 448.0, 1e-4
+
+
+def _in_blocks(x: Tensor) -> Tensor:
+    padded = pad(x, (0, -x.shape[-1] % BLOCK)) if x.shape[-1] % BLOCK else x
+    return torch.unflatten(padded, -1, (padded.shape[-1] // BLOCK, BLOCK))
+
+
+def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
+    """Gives float8_e4m3fn [T, H] and its float32 scales [T, H / 128], with a shorter last block if need be."""
+    check_tensor("x", x, ("tokens", "hidden"), SUMMABLE)
+    blocks = _in_blocks(x.detach())
+    ranges = blocks.abs().amax(-1).float().clamp_(min=_LEAST_RANGE)
+    scales, factors = ranges / _LARGEST, _LARGEST / ranges
+    if power_of_two:
+        scales = (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
+        factors = 1 / scales
+    payload = blocks.to(torch.float32, copy=True).mul_(factors.unsqueeze(-1)).to(torch.float8_e4m3fn)
+    return payload.flatten(1)[:, : x.shape[1]].contiguous(), scales
+
+
+def dequantize(x: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Undoes `quantize`, for any number of leading dimensions."""
+    check_tensor("x", x, ("rows",) * (getattr(x, "ndim", 2) - 1) + ("hidden",), FP8)
+    check_scales(scales, x, (torch.float32,))
+    return (_in_blocks(x.float()) * scales.unsqueeze(-1)).flatten(-2)[..., : x.shape[-1]].to(dtype)
