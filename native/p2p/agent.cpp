@@ -150,9 +150,7 @@ void Agent::start(const std::shared_ptr<Job>& job) {
 void Agent::cancel(Job& job) {
   if (job.has_ended()) return;
   job.cancel(Error(Fault::aborted, "the transfer was cancelled"));
-  if_open([&] {
-    for (const std::unique_ptr<Lane>& lane : lanes_) lane->visit([] {});
-  });
+  if (!job.has_ended()) if_open([&] { std::ranges::for_each(lanes_, &Lane::drop_cancelled); });
 }
 
 bool Agent::wait(Job& job, Duration patience) {

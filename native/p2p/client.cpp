@@ -29,6 +29,16 @@ void Client::cancel(const Remote* remote, const Error& error) {
   for (Request& request : requests_) cancel(*request.job, !request.chunk);
 }
 
+void Client::drop_cancelled() {
+  for (std::deque<Errand>* queue : {&short_, &long_}) {
+    std::erase_if(*queue, [](const Errand& errand) {
+      if (!errand.job->is_cancelled()) return false;
+      if (errand.is_notification) errand.job->end();
+      return true;
+    });
+  }
+}
+
 // ---- Starting
 
 bool Client::start_next() {
@@ -187,15 +197,7 @@ bool Client::advance(bool paused) {
   for (auto next = requests_.begin(); next != requests_.end();) {
     next = advance(*next, moved) ? requests_.erase(next) : std::next(next);
   }
-  if (paused) {
-    for (std::deque<Errand>* queue : {&short_, &long_}) {
-      std::erase_if(*queue, [](const Errand& errand) {
-        if (errand.job->is_cancelled() && errand.is_notification) errand.job->end();
-        return errand.job->is_cancelled();
-      });
-    }
-    return moved;
-  }
+  if (paused) return drop_cancelled(), moved;
   while (copied_ < Job::kLargestChunk && start_next()) moved = true;
   return leases_.tend() || moved;
 }

@@ -25,6 +25,8 @@ class Client {
   bool advance(bool paused);
   // Of a peer that is removed, or of all if it is null.
   void cancel(const Remote* remote, const Error& error);
+  // Of those that wait for their turn, which never comes while the peer is stopped.
+  void drop_cancelled();
   std::vector<Errand> take_waiting();
 
   bool is_idle() const { return short_.empty() && long_.empty() && requests_.empty(); }

@@ -99,6 +99,12 @@ void Lane::cancel(const Remote* remote, const Error& error) {
   });
 }
 
+void Lane::drop_cancelled() {
+  visit([&] {
+    for (auto& [peer, contact] : contacts_) contact.client.drop_cancelled();
+  });
+}
+
 void Lane::recall() {
   visit([&] {
     for (auto& [peer, contact] : contacts_) contact.server.recall();
@@ -140,6 +146,7 @@ void Lane::add(Client::Errand errand) {
   Job& job = *errand.job;
   if (!errand.is_notification && job.remote->is_removed) job.cancel(removed(*job.remote));
   if (!errand.is_notification && !job.has_more()) return;
+  if (errand.is_notification && job.is_cancelled()) return job.end();
   try {
     contact_of(job.remote).client.add(errand);
   } catch (const Error& error) {

@@ -25,6 +25,7 @@ class Lane {
   void hand_over();                  // the caller stops helping
   void connect(const std::shared_ptr<Remote>& remote);
   void cancel(const Remote* remote, const Error& error);
+  void drop_cancelled();
   void recall();
   // Whether no job, order or lease is left, and all that it has said has left the process.
   bool is_drained();

@@ -218,6 +218,24 @@ def test_a_stopped_peer_delays_nobody_else_and_closing_does_not_wait_for_it(link
     run_ranks(body, 3, link)
 
 
+def test_a_notification_that_waits_for_its_turn_can_be_cancelled():
+    def body(place):
+        agent, _ = serving(place, noise(10, place.rank))
+        if place.rank == 1:
+            heard = [message[0] for _, message in collect(agent, 200)]
+            assert heard == [*range(199), 200]
+            return
+        peer = add(place, agent, 1)
+        with stopped(place, 1):
+            *_, doomed, last = [agent.notify(peer, bytes([number])) for number in range(201)]
+            doomed.cancel()
+            with pytest.raises(shoal.AbortedError, match="cancelled"):
+                doomed.wait(5)
+        last.wait()
+
+    run_ranks(body, 2)
+
+
 def test_a_new_agent_of_the_same_name_replaces_the_old():
     with Agent("a") as agent:
         region = agent.register(own := np.zeros(4, np.uint8))
