@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import mmap
 import os
 import pickle
 import socket
@@ -237,6 +238,24 @@ def test_vram_by_address(device):
         assert tensor.eq(1).all()
 
     run_with("shoal.compat.nixl", program)
+
+
+@pytest.fixture
+def pair():
+    """Two agents of this process, and 64 registered bytes of the first."""
+    here, there, own = nixl.nixl_agent("here"), nixl.nixl_agent("there"), torch.ones(64, dtype=torch.uint8)
+    with here.agent, there.agent:
+        yield here, there, here.register_memory(own).trim()
+
+
+def test_a_read_only_mapping_can_be_read_but_not_written(pair):
+    here, there, own = pair
+    weights = np.frombuffer(mmap.mmap(-1, 64, prot=mmap.PROT_READ), np.uint8)
+    theirs = there.register_memory([(weights.ctypes.data, 64, 0, "")], "DRAM").trim()
+    here.add_remote_agent(there.get_agent_metadata())
+    assert finish(here, here.initialize_xfer("READ", own, theirs, "there")) == "DONE"
+    with pytest.raises(nixl.nixlInvalidParamError, match="read-only"):
+        here.initialize_xfer("WRITE", own, theirs, "there")
 
 
 def test_descriptor_lists_are_edited_and_serialized_without_pickle():

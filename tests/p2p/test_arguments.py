@@ -70,6 +70,16 @@ def test_raw_ranges_views_and_other_buffers(agent, peer):
     agent.write(agent.register(torch.empty(0)), peer["memory"].blocks(4096, 0), notify="empty").wait()
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_read_only_mapping_is_not_offered_for_writing(agent):
+    tensor = torch.frombuffer(mmap.mmap(-1, 8192, prot=mmap.PROT_READ), dtype=torch.uint8)
+    with pytest.raises(shoal.UsageError, match="read-only"):
+        agent.register(tensor, writable=True)
+    with pytest.raises(shoal.UsageError, match="read-only"):
+        agent.register_range(tensor.data_ptr() + 5, 10, writable=True)
+    agent.register(tensor)
+
+
 def test_lists_are_indexed_and_blocks_that_touch_are_merged(agent, peer):
     region, remote = agent.register(own := np.zeros(4096, np.uint8)), peer["memory"]
     pages, expected = remote.split(64), noise(4096, 1).reshape(64, 64)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     import torch
 
 _DLPACK_HOST_KINDS = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
-_MS_ASYNC = 1
+_MS_ASYNC, _MADV_POPULATE_WRITE = 1, 23
+_libc = ctypes.CDLL(None)
 
 
 class Memory(NamedTuple):
@@ -85,7 +87,26 @@ def memory_of(memory: Any) -> Memory:
 def _is_mapped(address: int, nbytes: int) -> bool:
     start = address - address % mmap.PAGESIZE
     size = ctypes.c_size_t(address + nbytes - start)
-    return bool(ctypes.CDLL(None).msync(ctypes.c_void_p(start), size, _MS_ASYNC) == 0)
+    return bool(_libc.msync(ctypes.c_void_p(start), size, _MS_ASYNC) == 0)
+
+
+def is_read_only(memory: Memory) -> bool:
+    """Tensors and raw ranges do not say so themselves, and a write to a read-only mapping ends the process."""
+    if memory.is_constant or memory.device is not None or not memory.nbytes:
+        return memory.is_constant
+    start, end = memory.address, memory.address + memory.nbytes
+    pages = {address - address % mmap.PAGESIZE for address in (start, end - 1)}
+    # The list of mappings is slow to read. This is quick, but also fails before Linux 5.14.
+    if not any(
+        _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(1), _MADV_POPULATE_WRITE) for page in pages
+    ):
+        return False
+    with suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for span, rights, _ in (line.split(maxsplit=2) for line in mappings):
+            first, last = (int(number, 16) for number in span.split(b"-"))
+            if first < end and start < last and b"w" not in rights:
+                return True
+    return False
 
 
 def device_bytes(address: int, nbytes: int) -> "torch.Tensor":

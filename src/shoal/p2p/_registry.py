@@ -10,7 +10,7 @@ from shoal import _core
 from shoal.errors import UsageError, WaitTimeoutError
 from shoal.names import quoted
 from shoal.p2p._blocks import Atlas, Region
-from shoal.p2p._memory import Memory
+from shoal.p2p._memory import Memory, is_read_only
 
 if TYPE_CHECKING:
     from shoal.p2p._staging import Staging
@@ -53,7 +53,7 @@ class Registry:
             return self._atlas
 
     def add(self, memory: Memory, name: str | None, writable: bool) -> Region:
-        if writable and memory.is_constant:
+        if writable and is_read_only(memory):
             raise UsageError("this memory is read-only, so it cannot be registered as writable")
         with self._lock:
             if name is None:

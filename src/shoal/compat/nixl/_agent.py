@@ -35,6 +35,7 @@ from shoal.errors import PeerError, UsageError
 from shoal.names import quoted
 from shoal.p2p import Agent, Blocks, Peer, Region
 from shoal.p2p._links import MOST_THREADS
+from shoal.p2p._memory import is_read_only, memory_at, memory_of
 from shoal.p2p._metadata import decode
 
 Name = str | bytes
@@ -81,18 +82,22 @@ class nixl_agent(Backends):
     def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
         return deserialize(serialized_descs)
 
+    def _register(self, address: int, length: int, on_device: bool, tensor: object) -> Region:
+        try:
+            memory = memory_at(address, length, on_device) if tensor is None else memory_of(tensor)
+        except UsageError as error:
+            raise nixlInvalidParamError(str(error)) from None
+        is_constant = is_read_only(memory)
+        return self.agent._registry.add(memory._replace(is_constant=is_constant), None, not is_constant)
+
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
         descs, regions = self.get_reg_descs(reg_list, mem_type), []
         try:
             for address, length, on_device in _keys(descs):
-                if (tensor := descs._tensors.get((address, length))) is not None:
-                    regions.append(self.agent.register(tensor, writable=True))
-                else:
-                    regions.append(
-                        self.agent.register_range(address, length, writable=True, on_device=on_device)
-                    )
+                tensor = descs._tensors.get((address, length))
+                regions.append(self._register(address, length, on_device, tensor))
         except BaseException:
             self.agent.deregister(*regions)
             raise
