@@ -258,6 +258,21 @@ def test_a_read_only_mapping_can_be_read_but_not_written(pair):
         here.initialize_xfer("WRITE", own, theirs, "there")
 
 
+def test_a_range_that_is_registered_twice_lasts_until_it_is_deregistered_twice(pair):
+    here, there, own = pair
+    tied = torch.zeros(64, dtype=torch.uint8)
+    first, second = there.register_memory([tied, tied]), there.register_memory(tied)
+    here.add_remote_agent(there.get_agent_metadata())
+    handle = here.initialize_xfer("WRITE", own, second.trim(), "there")
+    there.deregister_memory(first)
+    assert finish(here, handle) == "DONE"
+    assert tied.all()
+    there.deregister_memory(second)
+    assert finish(here, handle) == "ERR"
+    with pytest.raises(nixl.nixlNotFoundError):
+        there.deregister_memory(second)
+
+
 def test_descriptor_lists_are_edited_and_serialized_without_pickle():
     agent, descs = nixl.nixl_agent("agent"), nixl.nixlXferDList(nixl.VRAM_SEG)
     for number in range(3):

@@ -1,5 +1,5 @@
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -40,13 +40,14 @@ from shoal.p2p._metadata import decode
 
 Name = str | bytes
 Notifs = dict[str, list[bytes]]
+Key = tuple[int, int, bool]  # address, length, and whether it is on a device
 
 
 def _text(name: Name) -> str:
     return name.decode(errors="replace") if isinstance(name, bytes) else name
 
 
-def _keys(descs: nixlRegDList) -> list[tuple[int, int, bool]]:
+def _keys(descs: nixlRegDList) -> list[Key]:
     return [(address, length, descs.getType() == VRAM_SEG) for address, length, _ in descs._all().tolist()]
 
 
@@ -61,7 +62,10 @@ class nixl_agent(Backends):
         self.name, self.nixl_mems = agent_name, dict(MEMORY_TYPES)
         self.agent = Agent(_text(agent_name), threads=min(config.num_threads, MOST_THREADS) or None)
         self.notifs: Notifs = {}
-        self._regions: defaultdict[tuple[int, int, bool], list[Region]] = defaultdict(list)
+        self._regions: dict[Key, Region] = {}
+        self._owners: defaultdict[Key, list[object]] = defaultdict(
+            list
+        )  # each registration's tensor, or None
         self._itself: Peer | None = None
         self._callers: dict[tuple[str, int], _listener.Caller] = {}
         self._lock = threading.RLock()
@@ -93,33 +97,38 @@ class nixl_agent(Backends):
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
-        descs, regions = self.get_reg_descs(reg_list, mem_type), []
-        try:
-            for address, length, on_device in _keys(descs):
-                tensor = descs._tensors.get((address, length))
-                regions.append(self._register(address, length, on_device, tensor))
-        except BaseException:
-            self.agent.deregister(*regions)
-            raise
+        """A range that is registered again keeps its region, which peers and prepared lists may know."""
+        descs = self.get_reg_descs(reg_list, mem_type)
+        keys, new = _keys(descs), {}
         with self._lock:
-            for key, region in zip(_keys(descs), regions, strict=True):
-                self._regions[key].append(region)
+            try:
+                for key in keys:
+                    if key not in self._regions and key not in new:
+                        new[key] = self._register(*key, descs._tensors.get(key[:2]))
+            except BaseException:
+                self.agent.deregister(*new.values())
+                raise
+            self._regions |= new
+            for key in keys:
+                self._owners[key].append(descs._tensors.get(key[:2]))
             self._itself, descs._tensors = None, {}
         return descs
 
-    def _registered(self, descs: Any) -> list[list[Region]]:
-        """A range may be registered several times."""
+    def _registered(self, descs: Any) -> list[Key]:
         keys = _keys(self.get_reg_descs(descs))
-        for address, length, _ in (key for key in keys if not self._regions.get(key)):
+        for address, length, _ in (key for key in keys if key not in self._regions):
             raise nixlNotFoundError(f"the {length} bytes at {address:#x} are not registered as such")
-        return [self._regions[key] for key in keys]
+        return keys
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
+        regions, owners = [], []  # The tensors must outlive the copies under way.
         with self._lock:
-            regions = [same.pop() for same in self._registered(dereg_list) if same]
-            for key in _keys(self.get_reg_descs(dereg_list)):
-                if not self._regions[key]:
-                    del self._regions[key]
+            for key, count in Counter(self._registered(dereg_list)).items():
+                if count < len(self._owners[key]):
+                    del self._owners[key][-count:]
+                else:
+                    regions.append(self._regions.pop(key))
+                    owners.append(self._owners.pop(key))
             self._itself = None
         self.agent.deregister(*regions)
 
@@ -133,7 +142,9 @@ class nixl_agent(Backends):
     ) -> bytes:
         """It always has the connection's part."""
         with self._lock:
-            return self.agent.metadata([same[0] for same in self._registered(descs)] if descs else [])
+            return self.agent.metadata(
+                [self._regions[key] for key in self._registered(descs)] if descs else []
+            )
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """The name is bytes, as from NIXL. Every method takes it as bytes or as text."""
