@@ -121,6 +121,8 @@ def test_errors_have_nixls_names(module):
         def theirs(length):
             return agent.get_xfer_descs(np.array([[base, length, 0]], np.uint64), "DRAM")
 
+        lists = agent.prep_xfer_dlist("", own), agent.prep_xfer_dlist(name, theirs(400))
+        handle = agent.initialize_xfer("READ", own, theirs(400), name)
         for call in (
             lambda: agent.check_xfer_state(agent.initialize_xfer("READ", own, theirs(400), name)),
             lambda: agent.initialize_xfer("READ", own, theirs(8), name),
@@ -130,6 +132,8 @@ def test_errors_have_nixls_names(module):
             lambda: agent.add_remote_agent(b"junk"),
             lambda: agent.add_remote_agent(agent.get_agent_metadata()),
             lambda: agent.deregister_memory(agent.get_reg_descs(torch.ones(3))),
+            lambda: agent.make_prepped_xfer("READ", lists[0], [], lists[1], [], b"nothing"),
+            lambda: (agent.remove_remote_agent(name), agent.transfer(handle)),
         ):
             with pytest.raises(Exception) as caught:  # noqa: PT011
                 call()
@@ -139,8 +143,14 @@ def test_errors_have_nixls_names(module):
 
     assert (
         run_with(module, program)[0]
-        == "NotPosted InvalidParam NotFound NotFound NotFound Mismatch InvalidParam NotFound"
+        == "NotPosted InvalidParam NotFound NotFound NotFound Mismatch InvalidParam NotFound InvalidParam NotFound"
     )
+
+
+def test_all_that_nixl_exports_can_be_imported():
+    errors = "Backend Cancelled NoTelemetry NotAllowed Unknown"
+    for name in ("nixl_backend_handle", *(f"nixl{error}Error" for error in errors.split())):
+        assert isinstance(getattr(nixl, name), type)
 
 
 def test_metadata_travels_over_a_listener_that_comes_up_late():

@@ -1,6 +1,6 @@
 """NIXL's exceptions. Each is also one of Shoal's."""
 
-from shoal.errors import PeerError, UsageError
+from shoal.errors import PeerError, ShoalError, UsageError
 
 
 class nixlInvalidParamError(UsageError):
@@ -29,3 +29,26 @@ class nixlNotSupportedError(UsageError):
 
 class nixlRemoteDisconnectError(PeerError):
     """The remote agent cannot be reached."""
+
+
+# Programs may name these, but they are never raised.
+
+
+class nixlBackendError(ShoalError):
+    pass
+
+
+class nixlCancelledError(ShoalError):
+    pass
+
+
+class nixlNoTelemetryError(ShoalError):
+    pass
+
+
+class nixlNotAllowedError(ShoalError):
+    pass
+
+
+class nixlUnknownError(ShoalError):
+    pass

@@ -2,10 +2,18 @@ import time
 from contextlib import suppress
 from types import SimpleNamespace
 
-from shoal.compat.nixl._errors import nixlInvalidParamError, nixlNotPostedError, nixlRepostActiveError
+from shoal.compat.nixl._errors import (
+    nixlInvalidParamError,
+    nixlNotFoundError,
+    nixlNotPostedError,
+    nixlRepostActiveError,
+)
 from shoal.compat.nixl._listener import log
-from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError
+from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError, UsageError
 from shoal.p2p import Agent, Blocks, Transfer
+from shoal.p2p._agent import _as_bytes
+
+nixl_backend_handle = int
 
 
 class nixl_prepped_dlist_handle:
@@ -33,21 +41,41 @@ class nixl_xfer_handle:
     ) -> None:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
-        self._agent, self._is_write, self._message = agent, operation == "WRITE", message
+        self._agent, self._is_write, self._message = (
+            agent,
+            operation == "WRITE",
+            self._checked(message, local),
+        )
         agent._native.check(self._is_write, local._native, remote._native)
         self._sides: tuple[Blocks, Blocks] | None = local, remote
         self._transfer: Transfer | None = None
         self._posting = 0.0, 0.0
         self.error: ShoalError | None = None
 
+    @staticmethod
+    def _checked(message: bytes | str, blocks: Blocks) -> bytes:
+        if not message:
+            return b""
+        if not len(blocks):
+            raise nixlInvalidParamError("a transfer of no descriptors cannot notify; use send_notif()")
+        try:
+            return _as_bytes(message)
+        except UsageError as error:
+            raise nixlInvalidParamError(str(error)) from None
+
     def _post(self, message: bytes | str) -> str:
         if self._sides is None:
             raise nixlInvalidParamError("this transfer handle has been released")
         if self._transfer and not self._transfer.done():
             raise nixlRepostActiveError("the handle's last transfer has not ended")
-        self._message, self.error = message or self._message, None
+        self._message, self.error = self._checked(message, self._sides[0]) or self._message, None
         start = time.monotonic()
-        self._transfer = self._agent._start(self._is_write, *self._sides, self._message or None)
+        self._transfer = None
+        try:
+            self._transfer = self._agent._start(self._is_write, *self._sides, self._message or None)
+        except UsageError as error:
+            # The lists were good when the handle was made, so the peer or the memory has gone since.
+            raise nixlNotFoundError(str(error)) from None
         self._posting = start, time.monotonic()
         return self._state()
 
