@@ -196,6 +196,25 @@ def test_metadata_travels_over_a_listener_that_comes_up_late():
     run_with("shoal.compat.nixl", program)
 
 
+def test_the_listener_outlasts_a_default_timeout_and_a_forked_child():
+    port = free_port()
+
+    def program(place):
+        socket.setdefaulttimeout(0.01)
+        agent = nixl.nixl_agent("target", nixl.nixl_agent_config(True, True, port))
+        socket.setdefaulttimeout(None)
+        if not (child := os.fork()):
+            del agent
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.05)
+        caller = nixl.nixl_agent("caller")
+        caller.fetch_remote_metadata("target", "127.0.0.1", port)
+        eventually(lambda: caller.check_remote_metadata("target"))
+
+    run_ranks(program, 1)
+
+
 def test_a_handle_under_way_cannot_be_posted_but_can_be_released_and_an_exit_is_err():
     def program(api, place):
         agent, tensor = api.nixl_agent(f"agent{place.rank}"), torch.ones(1 << 20)

@@ -1,6 +1,8 @@
 """Metadata over a port that both sides know. As with NIXL, whoever reaches the port may fetch the metadata."""
 
+import errno
 import logging
+import os
 import queue
 import socket
 import struct
@@ -62,8 +64,9 @@ def _listen(port: int) -> list[socket.socket]:
     return listeners
 
 
-def _shut(listeners: list[socket.socket]) -> None:
-    for listener in listeners:
+def _shut(listeners: list[socket.socket], pid: int) -> None:
+    # A forked child would shut its parent's sockets.
+    for listener in listeners if pid == os.getpid() else ():
         with suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
 
@@ -85,9 +88,18 @@ def _answer(
 
 def _accept(listener: socket.socket, handler: "weakref.WeakMethod[Handler]") -> None:
     seats = threading.Semaphore(_MOST_CALLERS)
-    with listener, suppress(OSError):  # until it is shut down
+    with listener:
         while seats.acquire():
-            threading.Thread(target=_answer, args=(listener.accept()[0], handler, seats), daemon=True).start()
+            try:
+                connection, _ = listener.accept()
+            except OSError as error:
+                if error.errno in (errno.EINVAL, errno.EBADF):  # It has been shut down.
+                    return
+                # Out of descriptors, say, or socket.setdefaulttimeout() has run out.
+                seats.release()
+                time.sleep(0.05)
+            else:
+                threading.Thread(target=_answer, args=(connection, handler, seats), daemon=True).start()
 
 
 def serve(port: int, owner: object, handler: Handler) -> None:
@@ -97,8 +109,7 @@ def serve(port: int, owner: object, handler: Handler) -> None:
         threading.Thread(
             target=_accept, args=(listener, weakref.WeakMethod(handler)), name="shoal-listener", daemon=True
         ).start()
-    # Not at exit: in a forked child, that would shut the parent's sockets.
-    weakref.finalize(owner, _shut, listeners).atexit = False
+    weakref.finalize(owner, _shut, listeners, os.getpid()).atexit = False
 
 
 class Caller:
