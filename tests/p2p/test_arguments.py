@@ -98,6 +98,12 @@ def test_lists_are_indexed_and_blocks_that_touch_are_merged(agent, peer):
     assert own[:128].tobytes() == expected[:, 5:7].tobytes()
 
 
+def test_a_peer_says_which_regions_it_has(peer):
+    assert list(peer) == ["memory", "constant"]
+    assert "memory" in peer
+    assert "other" not in peer
+
+
 def test_nested_regions_are_found_by_address(agent, other):
     memory = noise(1000, 0)
     other.register(memory, "all")

@@ -1,6 +1,6 @@
 """Another agent, as one agent knows it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
 from numpy.typing import ArrayLike
@@ -38,8 +38,14 @@ class Peer:
         """By name, as of its last metadata."""
         return MappingProxyType(self._regions)
 
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._regions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._regions)
+
     def __getitem__(self, name: str) -> Region:
-        if name in self._regions:
+        if name in self:
             return self._regions[name]
         hint = advice(str(name), self._regions) if self._regions else "it had none when it made its metadata"
         raise UsageError(f"{self._label} has no region {quoted(name)}; {hint}")
