@@ -127,12 +127,16 @@ def test_notifications_keep_their_order_at_any_length_and_outlive_their_sender(l
 def test_a_handle_can_be_polled_awaited_given_up_on_and_cancelled(link):
     def body(place):
         agent, region = serving(place, own := noise(SIZE, place.rank))
+        # What a cancelled write has sent may still land, so it must not aim at what is being read.
+        agent.register(np.zeros(SIZE, np.uint8), "spare", writable=True)
+        publish(place, agent, f"spare{place.rank}")
         if place.rank == 0:
-            remote = add(place, agent, 1)["memory"]
+            peer = add(place, agent, "spare1")
+            remote, spare = peer["memory"], peer["spare"]
 
             async def main():
                 with stopped(place, 1):
-                    slow, doomed = agent.read(region, remote), agent.write(region, remote, notify="never")
+                    slow, doomed = agent.read(region, remote), agent.write(region, spare, notify="never")
                     with pytest.raises(shoal.WaitTimeoutError, match=r'agent "agent1" .* after 0.05 s'):
                         slow.wait(0.05)
                     with pytest.raises(asyncio.TimeoutError):
