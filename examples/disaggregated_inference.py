@@ -10,12 +10,13 @@ import json
 import multiprocessing
 import random
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from shoal.p2p import Agent, Blocks, Region
+from shoal.p2p import Agent, Blocks, Notification, Region
 
 PAGE_TOKENS, PAGES = 16, 128
 
@@ -77,8 +78,14 @@ def prefill(name: str, prompts: list[str], pipe: Connection) -> None:
             cache.free += json.loads(done.message)
 
 
-def decode(model: Any, agent: Agent, cache: PagedCache, new_tokens: int) -> list[int]:
-    (news,) = agent.notifications(timeout=600)
+def next_request(agent: Agent, prefiller: BaseProcess) -> Notification:
+    while not (news := agent.notifications(timeout=0.2)):
+        if not prefiller.is_alive():
+            raise SystemExit("the prefill process has failed")
+    return news[0]
+
+
+def decode(model: Any, agent: Agent, cache: PagedCache, news: Notification, new_tokens: int) -> list[int]:
     request = json.loads(news.message)
     pages = cache.allocate(request["tokens"])
     local = cache.blocks(agent.regions["kv"], pages)
@@ -107,13 +114,16 @@ def main() -> None:
     far_end.close()
 
     model, tokenizer = load(options.model)
+    most = min(model.config.max_position_embeddings - options.new_tokens, PAGES * PAGE_TOKENS)
+    if not all(1 <= len(tokenizer(prompt).input_ids) <= most for prompt in options.prompts):
+        parser.error(f"with {options.new_tokens} new tokens, each prompt must have 1 to {most} tokens")
     cache = PagedCache(model.config, seed=2)
     with Agent("decode") as agent:
         agent.register(cache.pool, "kv")
         agent.add_peer(pipe.recv_bytes())
         pipe.send_bytes(agent.metadata())
         for prompt in options.prompts:
-            tokens = decode(model, agent, cache, options.new_tokens)
+            tokens = decode(model, agent, cache, next_request(agent, prefiller), options.new_tokens)
             ids = tokenizer(prompt, return_tensors="pt").input_ids
             alone = model.generate(
                 ids,
