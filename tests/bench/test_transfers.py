@@ -62,7 +62,8 @@ def test_a_block_that_is_left_out_is_found(operation):
         ("--transfer read --backend gloo", "no other backend"),
         ("--transfer read --collective gather", "no collective"),
         ("--transfer read --pairs", "do not go together"),
-        ("--transfer read --block 0", "blocks or fewer"),
+        ("--transfer read --block 0", "1 byte or more"),
+        ("--transfer read --block 1", "blocks or fewer"),
         ("--block 4K", "needs --transfer"),
     ],
 )

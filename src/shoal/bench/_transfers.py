@@ -34,6 +34,8 @@ def plan_transfers(operations: str, block: str | None, sweep: Sweep, options: Op
     if len(sizes) > MOST_TASKS:
         raise UsageError(f"the sweep has more than the limit of {MOST_TASKS} points; take larger steps")
     if (length := None if block is None else parse_size(block, "--block")) is not None:
+        if length == 0:
+            raise UsageError("--block must be 1 byte or more")
         if sizes[-1] > length * _MOST_BLOCKS:
             raise UsageError(f"--block must cut {format_size(sizes[-1])} into {_MOST_BLOCKS} blocks or fewer")
         sizes = [max(size // length, 1) * length for size in sizes]
