@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import mmap
 import os
 import pickle
 import socket
@@ -120,6 +121,8 @@ def test_errors_have_nixls_names(module):
         def theirs(length):
             return agent.get_xfer_descs(np.array([[base, length, 0]], np.uint64), "DRAM")
 
+        lists = agent.prep_xfer_dlist("", own), agent.prep_xfer_dlist(name, theirs(400))
+        handle = agent.initialize_xfer("READ", own, theirs(400), name)
         for call in (
             lambda: agent.check_xfer_state(agent.initialize_xfer("READ", own, theirs(400), name)),
             lambda: agent.initialize_xfer("READ", own, theirs(8), name),
@@ -129,6 +132,8 @@ def test_errors_have_nixls_names(module):
             lambda: agent.add_remote_agent(b"junk"),
             lambda: agent.add_remote_agent(agent.get_agent_metadata()),
             lambda: agent.deregister_memory(agent.get_reg_descs(torch.ones(3))),
+            lambda: agent.make_prepped_xfer("READ", lists[0], [], lists[1], [], b"nothing"),
+            lambda: (agent.remove_remote_agent(name), agent.transfer(handle)),
         ):
             with pytest.raises(Exception) as caught:  # noqa: PT011
                 call()
@@ -138,8 +143,14 @@ def test_errors_have_nixls_names(module):
 
     assert (
         run_with(module, program)[0]
-        == "NotPosted InvalidParam NotFound NotFound NotFound Mismatch InvalidParam NotFound"
+        == "NotPosted InvalidParam NotFound NotFound NotFound Mismatch InvalidParam NotFound InvalidParam NotFound"
     )
+
+
+def test_all_that_nixl_exports_can_be_imported():
+    errors = "Backend Cancelled NoTelemetry NotAllowed Unknown"
+    for name in ("nixl_backend_handle", *(f"nixl{error}Error" for error in errors.split())):
+        assert isinstance(getattr(nixl, name), type)
 
 
 def test_metadata_travels_over_a_listener_that_comes_up_late():
@@ -183,6 +194,25 @@ def test_metadata_travels_over_a_listener_that_comes_up_late():
         agent.invalidate_local_metadata("127.0.0.1", port)
 
     run_with("shoal.compat.nixl", program)
+
+
+def test_the_listener_outlasts_a_default_timeout_and_a_forked_child():
+    port = free_port()
+
+    def program(place):
+        socket.setdefaulttimeout(0.01)
+        agent = nixl.nixl_agent("target", nixl.nixl_agent_config(True, True, port))
+        socket.setdefaulttimeout(None)
+        if not (child := os.fork()):
+            del agent
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.05)
+        caller = nixl.nixl_agent("caller")
+        caller.fetch_remote_metadata("target", "127.0.0.1", port)
+        eventually(lambda: caller.check_remote_metadata("target"))
+
+    run_ranks(program, 1)
 
 
 def test_a_handle_under_way_cannot_be_posted_but_can_be_released_and_an_exit_is_err():
@@ -237,6 +267,39 @@ def test_vram_by_address(device):
         assert tensor.eq(1).all()
 
     run_with("shoal.compat.nixl", program)
+
+
+@pytest.fixture
+def pair():
+    """Two agents of this process, and 64 registered bytes of the first."""
+    here, there, own = nixl.nixl_agent("here"), nixl.nixl_agent("there"), torch.ones(64, dtype=torch.uint8)
+    with here.agent, there.agent:
+        yield here, there, here.register_memory(own).trim()
+
+
+def test_a_read_only_mapping_can_be_read_but_not_written(pair):
+    here, there, own = pair
+    weights = np.frombuffer(mmap.mmap(-1, 64, prot=mmap.PROT_READ), np.uint8)
+    theirs = there.register_memory([(weights.ctypes.data, 64, 0, "")], "DRAM").trim()
+    here.add_remote_agent(there.get_agent_metadata())
+    assert finish(here, here.initialize_xfer("READ", own, theirs, "there")) == "DONE"
+    with pytest.raises(nixl.nixlInvalidParamError, match="read-only"):
+        here.initialize_xfer("WRITE", own, theirs, "there")
+
+
+def test_a_range_that_is_registered_twice_lasts_until_it_is_deregistered_twice(pair):
+    here, there, own = pair
+    tied = torch.zeros(64, dtype=torch.uint8)
+    first, second = there.register_memory([tied, tied]), there.register_memory(tied)
+    here.add_remote_agent(there.get_agent_metadata())
+    handle = here.initialize_xfer("WRITE", own, second.trim(), "there")
+    there.deregister_memory(first)
+    assert finish(here, handle) == "DONE"
+    assert tied.all()
+    there.deregister_memory(second)
+    assert finish(here, handle) == "ERR"
+    with pytest.raises(nixl.nixlNotFoundError):
+        there.deregister_memory(second)
 
 
 def test_descriptor_lists_are_edited_and_serialized_without_pickle():
