@@ -48,7 +48,7 @@ def test_a_late_sampler_gets_the_trainers_weights_too():
     assert versions == {1: list("12345"), 2: list("345")}
 
 
-@pytest.mark.parametrize("page", ["transfers.md"])
+@pytest.mark.parametrize("page", ["transfers.md", "experts.md"])
 def test_a_pages_first_program_runs(page):
     program = (EXAMPLES.parent / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
     assert "assert" in program

@@ -12,8 +12,6 @@
 namespace shoal {
 namespace {
 
-using Numbers = nb::ndarray<const int64_t, nb::c_contig>;
-using HopArrays = std::tuple<Numbers, Numbers, Numbers, std::optional<Numbers>>;
 using ColumnRow = std::tuple<uintptr_t, uintptr_t, size_t>;
 
 template <class T = std::byte>
@@ -21,12 +19,29 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-std::shared_ptr<RowExchange> start(const HopArrays& arrays, const std::vector<ColumnRow>& columns) {
-  const auto span = [](const Numbers& numbers) { return std::span(numbers.data(), numbers.size()); };
-  const auto& [sent, sent_counts, arrival_counts, places] = arrays;
+// Of a contiguous array, which the caller keeps alive.
+Bytes memory_of(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  const Bytes memory(static_cast<std::byte*>(view.buf), view.len);
+  PyBuffer_Release(&view);
+  return memory;
+}
+
+std::span<const int64_t> numbers_in(nb::handle array) {
+  const Bytes memory = memory_of(array);
+  return {reinterpret_cast<const int64_t*>(memory.data()), memory.size() / sizeof(int64_t)};
+}
+
+// `hop` is a shoal.ep._hop.Hop.
+std::shared_ptr<RowExchange> start(const nb::tuple& hop, const std::vector<ColumnRow>& columns) {
   auto job = std::make_shared<RowExchange>();
-  job->hop = {span(sent), span(sent_counts), span(arrival_counts), places ? places->data() : nullptr,
-              places ? places->shape(1) : 0};
+  job->tokens = nb::cast<size_t>(hop[0]);
+  job->hop = {numbers_in(hop[1]), numbers_in(hop[2]), numbers_in(hop[3])};
+  if (const nb::object places = hop[5]; !places.is_none()) {
+    job->hop.places = numbers_in(places).data();
+    job->hop.fanout = nb::cast<size_t>(places.attr("shape")[1]);
+  }
   for (const auto& [tokens, rows, width] : columns) job->columns.push_back({at(tokens), at(rows), width});
   return job;
 }
@@ -44,38 +59,44 @@ nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExc
 
 }  // namespace
 
-void bind_experts(nb::class_<GroupHandle>& type) {
+void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
+  using namespace nb::literals;
+  module.def("address_of",
+             [](nb::handle array) { return reinterpret_cast<uintptr_t>(memory_of(array).data()); });
   // An even all_to_all under another name, which its errors then bear.
   type.def("_announce", [](GroupHandle& group, std::string_view operation, nb::handle output,
                            nb::handle input, bool async_op) {
-    Operands operands(group.raw);
+    Operands operands(false);
     Array<Bytes> inputs = operands.blocks(input, Access::read, group.size);
     Array<Bytes> outputs = operands.blocks(output, Access::write, group.size);
     Call call = Call::all_to_all(group.rank, std::move(outputs), std::move(inputs), operands.dtype());
     call.signature.operation = Operation(index_named(kOperationNames, operation));
     return group.issue(std::move(call), operands, async_op);
   });
-  type.def("_dispatch",
-           [](GroupHandle& group, const HopArrays& hop, const std::vector<ColumnRow>& columns,
-              std::tuple<uintptr_t, uintptr_t, size_t, size_t> wishes, nb::handle keep, bool async_op) {
-             const auto [sent, received, size, experts] = wishes;
-             std::shared_ptr<RowExchange> job = start(hop, columns);
-             job->wishes = {{at(sent), size}, {at(received), size}, experts};
-             return issue(group, Operation::dispatch, std::move(job), keep, async_op);
-           });
-  type.def("_combine",
-           [](GroupHandle& group, const HopArrays& hop, const ColumnRow& column, int dtype, size_t tokens,
-              uintptr_t row_weights, uintptr_t sent_weights, const std::vector<uintptr_t>& biases,
-              bool is_wide, nb::handle keep, bool async_op) {
-             std::shared_ptr<RowExchange> job = start(hop, {column});
-             job->dtype = Dtype(dtype);
-             job->tokens = tokens;
-             job->row_weights = at<float>(row_weights);
-             job->sent_weights = at<float>(sent_weights);
-             for (uintptr_t bias : biases) job->biases.push_back(at(bias));
-             job->is_wide = is_wide;
-             return issue(group, Operation::combine, std::move(job), keep, async_op);
-           });
+  type.def(
+      "_dispatch",
+      [](GroupHandle& group, const nb::tuple& hop, const std::vector<ColumnRow>& columns,
+         std::optional<std::tuple<uintptr_t, uintptr_t, size_t, size_t>> wishes, nb::handle keep,
+         bool async_op) {
+        std::shared_ptr<RowExchange> job = start(hop, columns);
+        if (wishes) {
+          const auto [sent, received, size, experts] = *wishes;
+          job->wishes = {{at(sent), size}, {at(received), size}, experts};
+        }
+        return issue(group, Operation::dispatch, std::move(job), keep, async_op);
+      },
+      "hop"_a, "columns"_a, "wishes"_a.none(), "keep"_a.none(), "async_op"_a);
+  type.def("_combine", [](GroupHandle& group, const nb::tuple& hop, const ColumnRow& column, int dtype,
+                          uintptr_t row_weights, uintptr_t sent_weights, const std::vector<uintptr_t>& biases,
+                          bool is_wide, nb::handle keep, bool async_op) {
+    std::shared_ptr<RowExchange> job = start(hop, {column});
+    job->dtype = Dtype(dtype);
+    job->row_weights = at<float>(row_weights);
+    job->sent_weights = at<float>(sent_weights);
+    for (uintptr_t bias : biases) job->biases.push_back(at(bias));
+    job->is_wide = is_wide;
+    return issue(group, Operation::combine, std::move(job), keep, async_op);
+  });
 }
 
 }  // namespace shoal

@@ -4,6 +4,6 @@
 
 namespace shoal {
 
-void bind_experts(nb::class_<GroupHandle>& type);
+void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type);
 
 }  // namespace shoal

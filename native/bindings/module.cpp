@@ -231,7 +231,7 @@ void bind_group(nb::module_& module) {
     return std::tuple(name_of(choice.up), name_of(choice.out));
   });
   bind_collectives(type);
-  bind_experts(type);
+  bind_experts(module, type);
 }
 
 }  // namespace

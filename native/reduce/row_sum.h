@@ -12,59 +12,91 @@ namespace {
 constexpr size_t kRowLine = 64;
 constexpr size_t kVectorsInLine = kRowLine / kWidth;
 
-// Where a vector's part lies in the two lines that a line widens to. It is the same at every SIMD level.
+// Where a vector's part lies in the lines that it and its neighbours widen to. It is the same at every SIMD
+// level.
 template <class Format>
 constexpr size_t wide_offset(size_t vector, size_t part) {
-  return std::is_same_v<Format, Bfloat16> ? part * kRowLine + vector * kWidth
-                                          : (vector * Format::kParts + part) * kWidth;
+  if (!std::is_same_v<Format, Bfloat16>) return (vector * Format::kParts + part) * kWidth;
+  return (vector / kVectorsInLine * 2 + part) * kRowLine + vector % kVectorsInLine * kWidth;
 }
 
-// Only `size` bytes of the line at `at` are there, except in wide rows, which are padded.
-template <class Format, bool kWhole>
-[[gnu::always_inline]] inline void sum_line(const RowSum& job, size_t at, size_t size, bool streaming) {
-  Floats total[kVectorsInLine][Format::kParts] = {};
-  for (const Term* term = job.terms; term != job.terms + job.term_count; ++term) {
-    const std::byte* from = term->row + (term->is_wide ? Format::kParts * at : at);
-    __builtin_prefetch(from + 1024);
-    std::byte padded[kRowLine] = {};
-    if (!kWhole && !term->is_wide) from = static_cast<std::byte*>(__builtin_memcpy(padded, from, size));
+template <class Format, size_t kVectors>
+struct Totals {
+  Floats values[kVectors][Format::kParts] = {};
+
+  template <bool kIsWide, bool kIsWeighted>
+  [[gnu::always_inline]] void add(const std::byte* from, float weight) {
 #pragma GCC unroll 4
-    for (size_t vector = 0; vector < kVectorsInLine; ++vector) {
-      Floats values[Format::kParts];
-      if (term->is_wide) {
-        for (int part = 0; part < Format::kParts; ++part)
-          values[part] = read<Floats>(from + wide_offset<Format>(vector, part));
-      } else {
-        Format::load(from + vector * kWidth, values);
+    for (size_t vector = 0; vector < kVectors; ++vector) {
+      if (vector % kVectorsInLine == 0) {
+        for (int part = 0; part < (kIsWide ? Format::kParts : 1); ++part)
+          __builtin_prefetch(from + 2048 + (part * kVectors + vector) * kWidth);
       }
-      for (int part = 0; part < Format::kParts; ++part) total[vector][part] += values[part] * term->weight;
+      Floats term[Format::kParts];
+      if (!kIsWide) Format::load(from + vector * kWidth, term);
+      for (int part = 0; part < Format::kParts; ++part) {
+        if (kIsWide) term[part] = read<Floats>(from + wide_offset<Format>(vector, part));
+        values[vector][part] += kIsWeighted ? term[part] * weight : term[part];
+      }
     }
   }
-  std::byte line[kRowLine];
+
+  [[gnu::always_inline]] void store_wide(std::byte* to) const {
 #pragma GCC unroll 4
-  for (size_t vector = 0; vector < kVectorsInLine; ++vector) {
-    if (job.is_wide) {
+    for (size_t vector = 0; vector < kVectors; ++vector) {
       for (int part = 0; part < Format::kParts; ++part)
-        write(job.to + Format::kParts * at + wide_offset<Format>(vector, part), total[vector][part]);
-      continue;
+        write(to + wide_offset<Format>(vector, part), values[vector][part]);
     }
-    for (Floats& value : total[vector]) value = value != value ? Floats{} + __builtin_nanf("") : value;
-    Format::store(line + vector * kWidth, total[vector]);
-    if (!kWhole) continue;
-    std::byte* const to = job.to + at + vector * kWidth;
-    const Words result = read<Words>(line + vector * kWidth);
-    streaming ? stream(to, result) : write(to, result);
   }
-  if (!kWhole && !job.is_wide) __builtin_memcpy(job.to + at, line, size);
-}
+
+  [[gnu::always_inline]] void store(std::byte* to, bool streaming) {
+#pragma GCC unroll 4
+    for (size_t vector = 0; vector < kVectors; ++vector) {
+      for (Floats& value : values[vector]) value = value != value ? Floats{} + __builtin_nanf("") : value;
+      std::byte rounded[kWidth];
+      Format::store(rounded, values[vector]);
+      streaming ? stream(to + vector * kWidth, read<Words>(rounded))
+                : write(to + vector * kWidth, read<Words>(rounded));
+    }
+  }
+};
 
 template <class Format>
 void sum_rows_of(const RowSum job) {
+  constexpr size_t kVectors = 4, kStep = kVectors * kWidth;
   const bool streaming = job.streaming && reinterpret_cast<uintptr_t>(job.to) % kRowLine == 0;
+  const Term* const end = job.terms + job.term_count;
   size_t at = 0;
-  for (; at + kRowLine <= job.size; at += kRowLine) sum_line<Format, true>(job, at, kRowLine, streaming);
-  if (at < job.size) sum_line<Format, false>(job, at, job.size - at, false);
+  for (; at + kStep <= job.size; at += kStep) {
+    Totals<Format, kVectors> totals;
+    for (const Term* term = job.terms; term != end; ++term) {
+      if (term->is_wide) {
+        totals.template add<true, true>(term->row + Format::kParts * at, term->weight);
+      } else if (term->weight == 1) {
+        totals.template add<false, false>(term->row + at, 1);
+      } else {
+        totals.template add<false, true>(term->row + at, term->weight);
+      }
+    }
+    job.is_wide ? totals.store_wide(job.to + Format::kParts * at) : totals.store(job.to + at, streaming);
+  }
   if (streaming) end_streaming();
+  // The last lines take the same code, padded with zeros.
+  for (; at < job.size; at += kRowLine) {
+    const size_t size = job.size - at < kRowLine ? job.size - at : kRowLine;
+    Totals<Format, kVectorsInLine> totals;
+    std::byte padded[kRowLine] = {};
+    for (const Term* term = job.terms; term != end; ++term) {
+      if (term->is_wide) {
+        totals.template add<true, true>(term->row + Format::kParts * at, term->weight);
+      } else {
+        __builtin_memcpy(padded, term->row + at, size);
+        totals.template add<false, true>(padded, term->weight);
+      }
+    }
+    job.is_wide ? totals.store_wide(job.to + Format::kParts * at) : totals.store(padded, false);
+    if (!job.is_wide) __builtin_memcpy(job.to + at, padded, size);
+  }
 }
 
 void sum_rows(const RowSum& job) {

@@ -6,6 +6,7 @@
 #include <barrier>
 #include <numeric>
 
+#include "collectives/rows.h"
 #include "endpoint.h"
 
 namespace shoal {
@@ -229,6 +230,38 @@ TEST_P(Engines, AnAbortFromAnotherThreadEndsAWait) {
       EXPECT_EQ(me.run(*group, me.sum(data)), "stop");
     }
     all.arrive_and_wait();
+  });
+}
+
+// Every token goes to every rank, and to two rows there. Its width takes two strips.
+TEST_P(Engines, DispatchAndCombineRows) {
+  constexpr size_t kRanks = 3, kTokens = 21, kHidden = 9001, kArrivals = kRanks * kTokens;
+  run_ranks({0, 0, 0}, [](Rank& me) {
+    const auto group = me.group(1);
+    const auto tokens_of = [](int rank) {
+      const Values values = values_of(rank, kTokens * kHidden);
+      return std::vector<float>(values.begin(), values.end());
+    };
+    std::vector<float> tokens = tokens_of(me.rank), rows(2 * kArrivals * kHidden);
+    std::vector<int64_t> sent, places, counts(kRanks, kTokens);
+    for (int64_t index = 0; index < int64_t{kArrivals}; ++index) {
+      sent.push_back(index % kTokens);
+      places.insert(places.end(), {index, -1, index + int64_t{kArrivals}});
+    }
+    const Column column{reinterpret_cast<std::byte*>(tokens.data()),
+                        reinterpret_cast<std::byte*>(rows.data()), 4 * kHidden};
+    const auto job =
+        std::make_shared<RowExchange>(RowExchange{.hop = {sent, counts, counts, places.data(), 3},
+                                                  .columns = {column},
+                                                  .dtype = Dtype::float32,
+                                                  .tokens = kTokens});
+    ASSERT_EQ(me.run(*group, {.signature = {.operation = Operation::dispatch}, .rows = job}), "");
+    for (size_t block = 0; block < 2 * kRanks; ++block)
+      EXPECT_TRUE(std::ranges::equal(std::span(rows).subspan(block * tokens.size(), tokens.size()),
+                                     tokens_of(block % kRanks)));
+    ASSERT_EQ(me.run(*group, {.signature = {.operation = Operation::combine}, .rows = job}), "");
+    EXPECT_TRUE(std::ranges::equal(tokens, tokens_of(me.rank),
+                                   [](float sum, float one) { return sum == 2 * kRanks * one; }));
   });
 }
 

@@ -118,5 +118,26 @@ TEST(StreamCopy, TakesAnyAlignmentAndSize) {
   }
 }
 
+// A wide row is written at one level and read at another, as between ranks whose CPUs differ.
+TEST(RowSums, GiveTheSameBitsAtEverySimdLevelAlsoThroughWideRows) {
+  for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) {
+    for (size_t size : {4, 64, 252, 1000}) {
+      std::vector<Data> rows(3, Data(size));
+      for (size_t at = 0; at < 3 * size; ++at) rows[at / size][at % size] = std::byte(mix(size, at));
+      const Term terms[] = {{rows[0].data(), 0.3f}, {rows[1].data()}, {rows[2].data(), -2}};
+      Data expected(size), result(size), wide(wide_size(size));
+      sum_rows({dtype, expected.data(), false, false, terms, 3, size}, baseline_level);
+      for (const SimdLevel& writer : supported_simd_levels()) {
+        for (const SimdLevel& reader : supported_simd_levels()) {
+          sum_rows({dtype, wide.data(), true, false, terms, 2, size}, writer);
+          const Term rest[] = {{wide.data(), 1, true}, terms[2]};
+          sum_rows({dtype, result.data(), false, true, rest, 2, size}, reader);
+          EXPECT_TRUE(result == expected) << info(dtype).name << size << writer.name << reader.name;
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shoal

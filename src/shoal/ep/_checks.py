@@ -44,9 +44,9 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise UsageError(f"{name} must be {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}")
     actual = tensor.shape
-    if len(actual) != len(shape) or any(
-        wanted != length and type(wanted) is int for wanted, length in zip(shape, actual, strict=True)
-    ):
+    if len(actual) != len(shape) or False in [
+        wanted == length or type(wanted) is str for wanted, length in zip(shape, actual, strict=True)
+    ]:
         raise UsageError(f"{name} must have the shape [{', '.join(map(str, shape))}], not {list(actual)}")
     if beside is not None and tensor.device != beside.device:
         raise UsageError(f"{name} is on {tensor.device}, but x is on {beside.device}")
@@ -99,7 +99,7 @@ def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = 
             f"{name}[{token}, {slot}] is {numbers[token, slot]}, but the experts are 0 to {num_experts - 1}, "
             "and -1 for none"
         )
-    return numbers.astype(np.int32)
+    return numbers.astype(np.int32, "C")
 
 
 def check_routing(routing: Any, kind: type[Kind], group: object) -> Kind:

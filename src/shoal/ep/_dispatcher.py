@@ -1,5 +1,6 @@
 """The public calls. T is this rank's tokens, N its rows, L its experts, H the hidden size and K the top-k."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -16,16 +17,23 @@ from shoal.ep._routing import Routing
 from shoal.ep._throughput import Choices, experts_of_rows
 from shoal.errors import UsageError
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _never_compiled(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """torch.compiler.disable would import the compiler, which takes seconds."""
-    return wraps(method)(torch._disable_dynamo(method))
+    disabled = torch._disable_dynamo(method)
+
+    @wraps(method)
+    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        return (disabled if "torch._dynamo" in sys.modules else method)(*arguments, **named)
+
+    return call
 
 
 def _needs_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+    return torch.is_grad_enabled() and True in [getattr(tensor, "requires_grad", False) for tensor in tensors]
 
 
 class Dispatcher:
@@ -66,12 +74,13 @@ class Dispatcher:
             with mode.wire.checking("dispatch"):
                 raise UsageError("align needs grouped=True")
         how = experts if is_repeat else Choices(experts, self.num_experts, grouped, align)
-        routing, needs_gradient = mode.route(x, scales, weights, how, _needs_gradient(x, weights))
-        if needs_gradient and torch.is_grad_enabled():
+        planned = mode.route(x, scales, weights, how, _needs_gradient(x, weights))
+        routing = planned.routing
+        if planned.needs_gradient and torch.is_grad_enabled():
             anchor = torch.empty(0, requires_grad=True)
-            rows, scales, weights = DispatchNode.apply(mode, routing, x, scales, weights, anchor)
+            rows, scales, weights = DispatchNode.apply(mode, planned, x, scales, weights, anchor)
         else:
-            rows, scales, weights = DispatchNode.forward(None, mode, routing, x, scales, weights)
+            rows, scales, weights = DispatchNode.forward(None, mode, planned, x, scales, weights)
         offsets = x.new_tensor(routing.grouping.ends, dtype=torch.int32) if routing.grouping else None
         return Dispatched(
             rows, scales, experts_of_rows(routing, x), weights, routing.counts.tolist(), offsets, routing

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ep._planning import Plan
 from shoal.ep._routing import ThroughputRouting
-from shoal.ep._throughput import Throughput, terms_of
+from shoal.ep._throughput import Throughput, terms_of, weights_of_rows
 
 
 class DispatchNode(torch.autograd.Function):
@@ -19,19 +20,19 @@ class DispatchNode(torch.autograd.Function):
     def forward(
         ctx: Any,
         mode: Throughput,
-        routing: ThroughputRouting,
+        planned: Plan,
         x: Tensor,
         scales: Tensor | None,
         weights: Tensor | None,
         anchor: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The `anchor` puts the node into the graph of a rank whose own inputs need no gradient."""
+        routing = planned.routing
         rows = mode.spread(routing, x) if scales is None else mode.spread(routing, x, scales)
         if ctx is not None:
             ctx.mode, ctx.routing, ctx.is_fp8 = mode, routing, scales is not None
             ctx.mark_non_differentiable(*(rows if ctx.is_fp8 else ()))
-        row_weights = None if weights is None else mode.spread_weights(routing, weights)
-        return rows[0], None if scales is None else rows[1], row_weights
+        return rows[0], None if scales is None else rows[1], weights_of_rows(planned, x)
 
     @staticmethod
     @once_differentiable

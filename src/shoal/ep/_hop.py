@@ -4,8 +4,7 @@ A rank sends some of its *tokens* to each rank. What it gets, in the order of th
 each has some *places* among its *rows*. A dispatch copies along these paths, and a combine sums back along them.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,8 +12,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 
-@dataclass(frozen=True)
-class Hop:
+class Hop(NamedTuple):
     """Its arrays are contiguous int64."""
 
     tokens: int
@@ -37,13 +35,10 @@ class Hop:
         return is_used.nonzero()[0], self.places[is_used]
 
 
-def hop_for(wanted: Array, arrival_counts: Array, crosses_hosts: bool) -> Hop:
-    """`wanted` says for each rank and token whether it is sent there."""
-    tokens = wanted.shape[1]
-    ranks, sent = np.divmod(wanted.ravel().nonzero()[0], max(tokens, 1))
-    sent_counts = np.bincount(ranks, minlength=len(wanted))
-    arrival_counts = np.ascontiguousarray(arrival_counts, np.int64)
-    return Hop(tokens, sent, sent_counts, arrival_counts, int(arrival_counts.sum()), None, crosses_hosts)
+def sends_for(wanted: Array) -> tuple[Array, Array]:
+    """A hop's `sent` and `sent_counts`. `wanted` says for each rank and token whether it is sent there."""
+    ranks, sent = np.divmod(wanted.ravel().nonzero()[0], wanted.shape[1] or 1)
+    return sent, np.bincount(ranks, minlength=len(wanted))
 
 
 def places_by_expert(experts: Array, counts: Array, starts: Array) -> Array:

@@ -7,7 +7,7 @@ that cannot make the call can stand in. Any other call first waits for the notic
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,8 @@ from shoal.ep._checks import (
     check_tokens,
     read_experts,
 )
-from shoal.ep._hop import Array, Hop, hop_for, returning_hop
+from shoal.ep._hop import Array, Hop, returning_hop, sends_for
 from shoal.ep._mover import Finish, Sum
-from shoal.ep._planning import ranks_wanting
 from shoal.ep._results import Batched, Combined, Pending
 from shoal.ep._routing import Routing
 from shoal.ep._throughput import plain, terms_of
@@ -96,7 +95,7 @@ class LowLatency:
             self._send(tensors, np.empty((0, 1), np.int32), num_experts, max_tokens)[0].settle()
         elif self._last_combine:
             routing, like = self._uncombined[0], self._last_combine[1]
-            hop = replace(routing.settle(), places=None)
+            hop = routing.settle()._replace(places=None)
             rows, tokens = (like.new_zeros((count, like.shape[1])) for count in (hop.arrivals, hop.tokens))
             self._return(routing, hop, Sum(rows, tokens))()
 
@@ -107,7 +106,7 @@ class LowLatency:
         sent, received = np.zeros((2, wire.size, max_tokens, num_experts // wire.size), bool)
         routing = LowLatencyRouting(wire.group, wire.new_name(), len(experts), experts, sent, received)
         sent.ravel()[routing.wishes_for(experts)] = True
-        hop = hop_for(ranks_wanting(experts, num_experts, wire.size), np.zeros(wire.size), False)
+        hop = Hop(len(experts), *sends_for(np.logical_or.reduce(sent, 2)), np.zeros(wire.size, np.int64), 0)
         batches = [wire.pool.empty((*routing.shape, each.shape[1]), each, is_sparse=True) for each in tensors]
         columns = [(tokens, rows.flatten(0, 1)) for tokens, rows in zip(tensors, batches, strict=True)]
         routing.arrive = wire.mover(tensors[0].device).spread_by_wishes(hop, columns, sent, received)
@@ -178,7 +177,7 @@ class LowLatency:
         sums = np.bincount(order, weights.float().numpy(force=True)[experts >= 0], len(hop.sent))
         rows = x.detach().flatten(0, 1)
         if copies or not rows.is_contiguous():
-            places, hop = torch.from_numpy(hop.pairs()[1]).to(x.device), replace(hop, places=None)
+            places, hop = torch.from_numpy(hop.pairs()[1]).to(x.device), hop._replace(places=None)
             rows = torch.index_select(rows, 0, places, out=wire.pool.empty((len(places), x.shape[2]), x))
         tokens = wire.pool.empty((hop.tokens, x.shape[2]), x)
         finish = self._return(routing, hop, Sum(plain(rows), tokens, None, sums.astype(np.float32)))

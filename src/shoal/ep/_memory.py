@@ -25,6 +25,7 @@ class Pool:
         self._spares: list[mmap.mmap] = []
         # The collector may return a block at any moment, even while the lock is held.
         self._returned: deque[mmap.mmap] = deque(maxlen=_MOST_SPARES)
+        self._lent: dict[int, tuple[object, mmap.mmap]] = {}
 
     def _take(self, size: int, is_sparse: bool) -> mmap.mmap:
         with self._lock:
@@ -48,6 +49,8 @@ class Pool:
             return like.new_empty(shape)
         block = self._take(size, is_sparse)
         lease = np.frombuffer(block, np.uint8, size)
-        weakref.finalize(lease, self._returned.append, block)
+        lent, returned = self._lent, self._returned
+        watcher = weakref.ref(lease, lambda gone: returned.append(lent.pop(id(gone))[1]))
+        lent[id(watcher)] = watcher, block
         # Unlike a view, a resized tensor may be changed in place after autograd has handed it out.
         return torch.frombuffer(lease, dtype=like.dtype).resize_(shape)

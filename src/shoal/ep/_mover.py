@@ -33,6 +33,9 @@ class Mover(Protocol):
     def swap(self, operation: str, sent: Array, received: Array, is_async: bool) -> Finish:
         """An all_to_all of int64 [ranks, any]."""
 
+    def carry(self, hop: Hop, table: Array) -> Array:
+        """`spread` for a small table on the host."""
+
     def spread(self, hop: Hop, columns: Sequence[tuple[Tensor, Tensor]]) -> None: ...
 
     def spread_by_wishes(

@@ -1,92 +1,79 @@
 """Moves host tensors in Shoal's core, straight between the tensors and the links."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from shoal._core import address_of
 from shoal.ep._hop import Array, Hop
 from shoal.ep._mover import Finish, Sum
 from shoal.torch._group import ShoalProcessGroup
 from shoal.torch._staging import DTYPES
 from shoal.torch._work import RowOptions
 
-_NO_WISHES = (0, 0, 0, 0)
-
-
-def _arrays(hop: Hop) -> tuple[Array, Array, Array, Array | None]:
-    return hop.sent, hop.sent_counts, hop.arrival_counts, hop.places
-
 
 def _column(tokens: Tensor, rows: Tensor) -> tuple[int, int, int]:
     return tokens.data_ptr(), rows.data_ptr(), tokens.shape[1] * tokens.element_size()
 
 
-def _raw(numbers: Array) -> tuple[int, int, int, Array]:
-    return numbers.ctypes.data, numbers.size, DTYPES[torch.int64], numbers
+def _finished() -> None:
+    pass
 
 
 class NativeMover:
     def __init__(self, group: ShoalProcessGroup) -> None:
         self._group, self._core, self._ones = group, group._native, [1] * group.size()
 
-    def _run(
-        self,
-        operation: str,
-        width: int,
-        sent: list[int],
-        received: list[int],
-        is_async: bool,
-        start: Callable[[], Any],
-    ) -> Finish:
-        return self._group._move_rows(operation, width, sent, received, RowOptions(is_async, start)).wait
+    def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Finish:
+        """`call` is a method of the core with its arguments, the last of which says whether it is asynchronous."""
+        work = self._group._move_rows(operation, width, sent, received, RowOptions(call))
+        return _finished if work is None else work.wait
 
     def swap(self, operation: str, sent: Array, received: Array, is_async: bool) -> Finish:
-        def start() -> Any:
-            return self._core._announce(operation, _raw(received), _raw(sent), is_async)
+        call = self._core._announce, operation, received, sent, is_async
+        return self._run(operation, sent.strides[0], self._ones, self._ones, *call)
 
-        return self._run(operation, sent.strides[0], self._ones, self._ones, is_async, start)
+    def _spread(self, hop: Hop, columns: list[tuple[int, int, int]]) -> None:
+        width, counts = (
+            sum([column[2] for column in columns]),
+            (hop.sent_counts.tolist(), hop.arrival_counts.tolist()),
+        )
+        self._run("dispatch", width, *counts, self._core._dispatch, hop, columns, None, None, False)
 
-    def _spread(
-        self, hop: Hop, columns: Sequence[tuple[Tensor, Tensor]], wishes: tuple[Array, Array] | None
-    ) -> Finish:
-        raw, lists = [_column(*column) for column in columns], _NO_WISHES
-        counts = hop.sent_counts.tolist(), hop.arrival_counts.tolist()
-        if wishes:
-            sent, received = wishes
-            lists = sent.ctypes.data, received.ctypes.data, sent.size, sent.shape[2]
-            counts = ([sent.shape[1]] * len(sent),) * 2  # Only this bound is known on both sides.
-
-        def start() -> Any:
-            return self._core._dispatch(_arrays(hop), raw, lists, (hop, columns, wishes), bool(wishes))
-
-        return self._run("dispatch", sum(column[2] for column in raw), *counts, bool(wishes), start)
+    def carry(self, hop: Hop, table: Array) -> Array:
+        rows = np.empty((hop.rows, table.shape[1]), table.dtype)
+        self._spread(hop, [(address_of(table), address_of(rows), table.shape[1] * table.itemsize)])
+        return rows
 
     def spread(self, hop: Hop, columns: Sequence[tuple[Tensor, Tensor]]) -> None:
-        self._spread(hop, columns, None)
+        self._spread(hop, [_column(*column) for column in columns])
 
     def spread_by_wishes(
         self, hop: Hop, columns: Sequence[tuple[Tensor, Tensor]], sent: Array, received: Array
     ) -> Finish:
-        return self._spread(hop, columns, (sent, received))
+        raw = [_column(*column) for column in columns]
+        wishes = address_of(sent), address_of(received), sent.size, sent.shape[2]
+        bound = [sent.shape[1]] * len(sent)  # Nothing closer is known on both sides.
+        call = self._core._dispatch, hop, raw, wishes, (hop, columns, sent, received), True
+        return self._run("dispatch", sum(column[2] for column in raw), bound, bound, *call)
 
     def fold(self, hop: Hop, job: Sum, is_async: bool) -> Finish:
         column, is_wide = _column(job.tokens, job.rows), job.travels_wide(hop)
-
-        def start() -> Any:
-            return self._core._combine(
-                _arrays(hop),
-                column,
-                DTYPES[job.rows.dtype],
-                hop.tokens,
-                0 if job.row_weights is None else job.row_weights.data_ptr(),
-                0 if job.sent_weights is None else job.sent_weights.ctypes.data,
-                [bias.data_ptr() for bias in job.biases],
-                is_wide,
-                (hop, job),
-                is_async,
-            )
-
-        counts = hop.arrival_counts.tolist(), hop.sent_counts.tolist()
-        return self._run("combine", column[2] * (1 + is_wide), *counts, is_async, start)
+        return self._run(
+            "combine",
+            column[2] * (1 + is_wide),
+            hop.arrival_counts.tolist(),
+            hop.sent_counts.tolist(),
+            self._core._combine,
+            hop,
+            column,
+            DTYPES[job.rows.dtype],
+            0 if job.row_weights is None else job.row_weights.data_ptr(),
+            0 if job.sent_weights is None else address_of(job.sent_weights),
+            [bias.data_ptr() for bias in job.biases],
+            is_wide,
+            (hop, job),
+            is_async,
+        )

@@ -4,14 +4,28 @@ Between hosts of several ranks a token takes two hops: once to each host that wa
 to that host's ranks. Otherwise it takes one.
 """
 
-from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from shoal.ep._hop import Array, Hop, hop_for
+from shoal.ep._hop import Array, Hop, sends_for
 from shoal.ep._routing import ThroughputRouting
 from shoal.ep._wire import Terms, Wire
+
+
+class Plan(NamedTuple):
+    routing: ThroughputRouting
+    weights: Array | None  # [received, K]
+    needs_gradient: bool  # on any rank
+
+
+@lru_cache(maxsize=8)
+def _local_numbers(num_experts: int, local: int, rank: int) -> Array:
+    """By expert, with one more for -1."""
+    numbers = np.full(num_experts + 1, -1)
+    numbers[rank * local : (rank + 1) * local] = np.arange(local)
+    return numbers
 
 
 def ranks_wanting(experts: Array, num_experts: int, ranks: int) -> Array:
@@ -21,45 +35,45 @@ def ranks_wanting(experts: Array, num_experts: int, ranks: int) -> Array:
     return wanted[:ranks]
 
 
-def _carry(wire: Wire, hop: Hop, *tables: Array) -> list[Array]:
-    sent = [torch.from_numpy(table).to(wire.device) for table in tables]
-    received = [table.new_empty((hop.rows, table.shape[1])) for table in sent]
-    wire.mover(wire.device).spread(hop, list(zip(sent, received, strict=True)))
-    return [table.numpy(force=True) for table in received]
-
-
 def _hop_from_relays(wire: Wire, wanted_bits: Array, source_counts: Array) -> Hop:
     hosts = wire.hosts
     wanted = np.unpackbits(wanted_bits, 1, wire.size).view(bool).T & hosts.is_local[:, None]
     relays = np.repeat(hosts.relays_here, source_counts)
-    hop = hop_for(wanted, np.bincount(relays, minlength=wire.size), crosses_hosts=False)
-    return replace(hop, places=np.argsort(relays, kind="stable")[:, None])
+    counts, places = np.bincount(relays, minlength=wire.size), np.argsort(relays, kind="stable")[:, None]
+    return Hop(len(wanted_bits), *sends_for(wanted), counts, len(relays), places)
 
 
 def plan(
-    wire: Wire, experts: Array, num_experts: int, wanted: Array | None, terms: Terms, flag: bool
-) -> tuple[ThroughputRouting, bool]:
-    """Also says whether any rank has raised its `flag`."""
-    tokens, hosts, local = len(experts), wire.hosts, num_experts // wire.size
+    wire: Wire,
+    experts: Array,
+    weights: Array | None,
+    num_experts: int,
+    wanted: Array | None,
+    terms: Terms,
+    needs_gradient: bool,
+) -> Plan:
+    (tokens, top_k), hosts, local = experts.shape, wire.hosts, num_experts // wire.size
     wanted = ranks_wanting(experts, num_experts, wire.size) if wanted is None else wanted
-    first = hosts.wanted_of_relays(wanted) if hosts.need_relays else wanted
-    numbers = np.empty((wire.size, 3), np.int64)
-    numbers[:, 0], numbers[:, 1], numbers[:, 2] = first.sum(1), wanted.sum(1), flag
-    arrival_counts, source_counts, flags = wire.agree("dispatch", terms, numbers).T
+    sent, sent_counts = sends_for(hosts.wanted_of_relays(wanted) if hosts.need_relays else wanted)
+    final_counts = wanted.sum(1) if hosts.need_relays else sent_counts
+    numbers = [
+        (*counts, needs_gradient) for counts in zip(sent_counts.tolist(), final_counts.tolist(), strict=True)
+    ]
+    arrivals, sources, flags = zip(*wire.agree("dispatch", terms, numbers), strict=True)
+    arrival_counts, source_counts = np.array((arrivals, sources))
+    hops = [Hop(tokens, sent, sent_counts, arrival_counts, sum(arrivals), None, hosts.are_several)]
 
-    labels = np.empty((tokens, 1 + experts.shape[1]), np.int32)
-    labels[:, 0], labels[:, 1:] = np.arange(tokens), experts
-    hops = [hop_for(first, arrival_counts, hosts.are_several)]
+    # A token's label is its position, its experts and the bits of its weights.
+    parts = [np.arange(tokens, dtype=np.int32)[:, None], experts]
+    labels = np.concatenate(parts if weights is None else [*parts, weights.view(np.int32)], 1)
     if hosts.need_relays:
-        labels, bits = _carry(wire, hops[0], labels, np.ascontiguousarray(np.packbits(wanted.T, 1)))
-        hops.append(_hop_from_relays(wire, bits, source_counts))
-    (labels,) = _carry(wire, hops[-1], labels)
+        labels = wire.carry(hops, labels)
+        hops.append(_hop_from_relays(wire, wire.carry(hops, np.packbits(wanted.T, 1)), source_counts))
+    labels = wire.carry(hops[-1:], labels)
 
-    own = labels[:, 1:].astype(np.int64)
-    own -= wire.rank * local
-    own = np.where(own.view(np.uint64) < local, own, -1)
+    own = _local_numbers(num_experts, local, wire.rank).take(labels[:, 1 : 1 + top_k])
     counts = np.bincount(own.ravel() + 1, minlength=local + 1)[1:]
     routing = ThroughputRouting(
         wire.group, wire.new_name(), tokens, hops, source_counts, labels[:, 0], own, counts
     )
-    return routing, bool(flags.any())
+    return Plan(routing, None if weights is None else labels[:, 1 + top_k :].view(np.float32), any(flags))

@@ -85,6 +85,12 @@ class PortableMover:
 
         return finish
 
+    def carry(self, hop: Hop, table: Array) -> Array:
+        tokens = self._upload(table)
+        rows = tokens.new_empty((hop.rows, table.shape[1]))
+        self.spread(hop, [(tokens, rows)])
+        return rows.numpy(force=True)
+
     def spread(self, hop: Hop, columns: Sequence[tuple[Tensor, Tensor]]) -> None:
         for tokens, rows in columns:
             if not tokens.shape[1]:

@@ -1,6 +1,6 @@
 """Where one batch's tokens go."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -72,4 +72,4 @@ class ThroughputRouting(Routing):
         places = last.places
         if self.grouping:
             places = self.grouping.places if places is None else self.grouping.places[places[:, 0]]
-        return [*earlier, replace(last, places=places, rows=self.rows)]
+        return [*earlier, last._replace(places=places, rows=self.rows)]

@@ -1,8 +1,7 @@
 """The throughput mode, without gradients. Methods that take checked arguments say so."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +20,13 @@ from shoal.ep._checks import (
 )
 from shoal.ep._hop import Array, Hop
 from shoal.ep._mover import Sum
-from shoal.ep._planning import plan
+from shoal.ep._planning import Plan, plan
 from shoal.ep._routing import Grouping, ThroughputRouting
 from shoal.ep._wire import Wire
 from shoal.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     """What a new routing is made from."""
 
     experts: Any
@@ -40,7 +38,8 @@ class Choices:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().resolve_neg().contiguous()
+    if tensor.requires_grad or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_neg().contiguous()
     # A last dimension of length 1 counts as contiguous with any stride, but cannot be viewed as bytes.
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -51,19 +50,15 @@ def terms_of(call: str, x: Tensor, scales: Tensor | None = None) -> dict[str, ob
 
 
 def _upload(numbers: Array, like: Tensor) -> Tensor:
-    return torch.from_numpy(numbers).to(like.device)
+    return torch.from_numpy(numbers) if like.is_cpu else torch.from_numpy(numbers).to(like.device)
 
 
 class Throughput:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
 
-    def route(
-        self, x: Any, scales: Any, weights: Any, how: Any, needs_gradient: bool = False
-    ) -> tuple[ThroughputRouting, bool]:
-        """Checks a dispatch with all ranks. `how` is Choices or a routing. Says whether any rank needs a
-        gradient.
-        """
+    def route(self, x: Any, scales: Any, weights: Any, how: Any, needs_gradient: bool = False) -> Plan:
+        """Checks a dispatch with all ranks, and delivers its weights. `how` is Choices or a routing."""
         wire, is_new = self.wire, isinstance(how, Choices)
         with wire.checking("dispatch"):
             if is_new:
@@ -77,17 +72,22 @@ class Throughput:
                 experts = routing.experts
             if weights is not None:
                 check_tensor("weights", weights, (len(x), experts.shape[1]), FLOATS, x)
+                weights = weights.float().numpy(force=True)
         terms = terms_of("dispatch", x, scales) | {"use of weights": weights is not None}
         if not is_new:
-            flags = wire.agree("dispatch", terms | {"routing": routing._name}, needs_gradient)
-            return routing, bool(flags.any())
+            flags = wire.agree(
+                "dispatch", terms | {"routing": routing._name}, [(needs_gradient, 0, 0)] * wire.size
+            )
+            received = None if weights is None else wire.carry(routing.hops, weights)
+            return Plan(routing, received, any(flag for flag, _, _ in flags))
         terms |= {
             "number of experts": num_experts,
             "top-k": experts.shape[1],
             "grouping": bool(how.grouped),
             "use of spare rows": how.capacity is not None,
         }
-        routing, needs_gradient = plan(wire, experts, num_experts, how.wanted, terms, needs_gradient)
+        planned = plan(wire, experts, weights, num_experts, how.wanted, terms, needs_gradient)
+        routing = planned.routing
         if how.grouped:
             routing.grouping = Grouping.of(routing.experts, routing.counts, align)
         if how.capacity is not None:
@@ -98,14 +98,7 @@ class Throughput:
                     )
             wire.agree("dispatch", {})
             routing.capacity = how.capacity
-        return routing, needs_gradient
-
-    def _spread(self, hops: Sequence[Hop], tensors: Sequence[Tensor]) -> list[Tensor]:
-        mover, rows = self.wire.mover(tensors[0].device), list(map(plain, tensors))
-        for hop in hops:
-            tokens, rows = rows, [self.wire.pool.empty((hop.rows, each.shape[1]), each) for each in rows]
-            mover.spread(hop, list(zip(tokens, rows, strict=True)))
-        return rows
+        return planned
 
     def _fold(
         self, hops: Sequence[Hop], rows: Tensor, weights: Tensor | None, biases: Sequence[Tensor]
@@ -121,25 +114,14 @@ class Throughput:
     # ---- These take checked arguments
 
     def spread(self, routing: ThroughputRouting, *tensors: Tensor) -> list[Tensor]:
-        rows = self._spread(routing.row_hops, tensors)
+        mover, rows = self.wire.mover(tensors[0].device), list(map(plain, tensors))
+        for hop in routing.row_hops:
+            tokens, rows = rows, [self.wire.pool.empty((hop.rows, each.shape[1]), each) for each in rows]
+            mover.spread(hop, list(zip(tokens, rows, strict=True)))
         if routing.grouping and len(padding := routing.grouping.padding):
             for each in rows:
                 each.view(torch.uint8).index_fill_(0, _upload(padding, each), 0)
         return rows
-
-    def spread_weights(
-        self, routing: ThroughputRouting, weights: Tensor, keep_foreign: bool = False
-    ) -> Tensor:
-        (received,) = self._spread(routing.hops, [weights.float()])
-        is_own, grouping = routing.experts >= 0, routing.grouping
-        if grouping:
-            slots = np.zeros(routing.rows, np.int64)
-            slots[grouping.places[is_own]] = is_own.ravel().nonzero()[0] + 1
-            return torch.cat([received.new_zeros(1), received.ravel()])[_upload(slots, received)]
-        if not keep_foreign:
-            received.masked_fill_(_upload(~is_own, received), 0)
-        spare = routing.rows - routing.received
-        return torch.cat([received, received.new_zeros((spare, received.shape[1]))]) if spare else received
 
     def fold(
         self,
@@ -180,8 +162,24 @@ class Throughput:
         return checked
 
 
+def _for_all_rows(routing: ThroughputRouting, used: Array, filler: int, like: Tensor) -> Tensor:
+    if spare := routing.rows - len(used):
+        used = np.concatenate([used, np.full((spare, *used.shape[1:]), filler, used.dtype)])
+    return _upload(used, like)
+
+
 def experts_of_rows(routing: ThroughputRouting, like: Tensor) -> Tensor:
-    used = routing.grouping.experts if routing.grouping else routing.experts
-    experts = np.full((routing.rows, *used.shape[1:]), -1)
-    experts[: len(used)] = used
-    return _upload(experts, like)
+    return _for_all_rows(routing, (routing.grouping or routing).experts.copy(), -1, like)
+
+
+def weights_of_rows(planned: Plan, like: Tensor, keep_foreign: bool = False) -> Tensor | None:
+    routing, weights, _ = planned
+    if weights is None:
+        return None
+    if grouping := routing.grouping:
+        of_rows = np.zeros(routing.used_rows + 1, np.float32)  # The last takes those of other ranks' experts.
+        of_rows[grouping.places] = weights
+        return _for_all_rows(routing, of_rows[:-1], 0, like)
+    return _for_all_rows(
+        routing, np.where(keep_foreign or routing.experts >= 0, weights, np.float32(0)), 0, like
+    )

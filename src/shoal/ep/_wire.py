@@ -5,8 +5,9 @@ this rank cannot go on. So a rank's bad argument raises on all of them, and the 
 """
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shoal.ep._hop import Array
+from shoal.ep._hop import Array, Hop
 from shoal.ep._hosts import Hosts, guess_host_label
 from shoal.ep._memory import Pool
 from shoal.ep._mover import Mover
@@ -24,8 +25,10 @@ from shoal.errors import MismatchError, UsageError
 from shoal.torch._group import ShoalProcessGroup
 
 Terms = Mapping[str, object]
+Numbers = Sequence[tuple[int, int, int]]  # for or from each rank
 
-_STATE, _NUMBERS, _TEXT, _WORDS = 0, slice(1, 4), 4, 48
+_ROOM = 352
+_NOTICE = struct.Struct(f"4q{_ROOM}s")  # the state, the numbers and the text
 _WAITING, _SENDING, _FAILED = range(3)
 _CPU = torch.device("cpu")
 
@@ -37,8 +40,23 @@ def _device_for_notices(group: dist.ProcessGroup) -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else _CPU
 
 
-def _text_of(notice: Array) -> str:
-    return notice[_TEXT:].tobytes().rstrip(b"\0").decode(errors="ignore")
+def _text_of(notice: tuple[Any, ...]) -> str:
+    return str(notice[-1].rstrip(b"\0").decode(errors="ignore"))
+
+
+class _Checking:
+    """If the checks inside fail, that is this rank's notice."""
+
+    def __init__(self, wire: "Wire", operation: str) -> None:
+        self._wire, self._operation = wire, operation
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            with suppress(MismatchError):
+                self._wire._post(self._operation, _FAILED, str(error), None)()
 
 
 class Wire:
@@ -63,9 +81,8 @@ class Wire:
             if self.device == _CPU and "cpu" not in chosen._carried_devices:
                 self._movers[_CPU] = NativeMover(chosen)
         own = guess_host_label() if label is None else label, secrets.randbits(32), 0
-        numbers = self.agree("dispatch", {"call": "set-up"}, own)
-        self.hosts = Hosts(numbers[:, 0].tolist(), self.rank)
-        self._name = f"{numbers[0, 1]:x}"
+        labels, nonces, _ = zip(*self.agree("dispatch", {"call": "set-up"}, [own] * self.size), strict=True)
+        self.hosts, self._name = Hosts(labels, self.rank), f"{nonces[0]:x}"
 
     def new_name(self) -> str:
         return f"{self._name}#{next(self._serials)}"
@@ -82,18 +99,25 @@ class Wire:
         self.mover(self.device).swap("dispatch", sent, received, False)()
         return received
 
+    def carry(self, hops: Sequence[Hop], table: Array) -> Array:
+        """From a row for each token to one for each that this rank receives."""
+        for hop in hops:
+            table = self.mover(self.device).carry(hop, np.ascontiguousarray(table))
+        return table
+
     def _name_of(self, rank: int) -> str:
         with suppress(ValueError, KeyError, RuntimeError):
             rank = dist.get_global_rank(self.group, rank)
         return f"rank {rank}"
 
-    def _complaint(self, operation: str, notices: Array) -> str:
-        for rank in (notices[:, _STATE] == _FAILED).nonzero()[0].tolist():
-            return f"{self._name_of(rank)} could not {operation}: {_text_of(notices[rank])}"
-        other = int((notices[:, _TEXT:] != notices[0, _TEXT:]).any(1).argmax())
+    def _complaint(self, operation: str, notices: list[tuple[Any, ...]]) -> str:
+        texts = list(map(_text_of, notices))
+        for rank, notice in enumerate(notices):
+            if notice[0] == _FAILED:
+                return f"{self._name_of(rank)} could not {operation}: {texts[rank]}"
+        other = next(rank for rank, text in enumerate(texts) if text != texts[0])
         first, second = (
-            dict(term.partition("=")[::2] for term in _text_of(notices[rank]).split(";"))
-            for rank in (0, other)
+            dict(term.partition("=")[::2] for term in texts[rank].split(";")) for rank in (0, other)
         )
         topic = next(topic for topic in first | second if first.get(topic) != second.get(topic))
         return (
@@ -101,40 +125,36 @@ class Wire:
             f"but {self._name_of(other)} has {second.get(topic, 'none')}"
         )
 
-    def _post(self, operation: str, state: int, text: str, numbers: Any) -> Callable[[], Array]:
-        room = 8 * (_WORDS - _TEXT)
-        words = text.encode(errors="replace")[:room].ljust(room, b"\0")
-        sent, notices = np.empty((2, self.size, _WORDS), np.int64)
-        sent[:, _STATE], sent[:, _NUMBERS], sent[:, _TEXT:] = state, numbers, np.frombuffer(words, np.int64)
-        arrive = self.mover(self.device).swap(operation, sent, notices, state == _SENDING)
+    def _post(self, operation: str, state: int, text: str, numbers: Numbers | None) -> Callable[[], Numbers]:
+        words = text.encode(errors="replace").ljust(_ROOM, b"\0")
+        memory = bytearray().join(
+            [_NOTICE.pack(state, *each, words) for each in numbers or [(0, 0, 0)] * self.size]
+        )
+        sent = np.ndarray((self.size, _NOTICE.size // 8), np.int64, memory)
+        received = sent.copy()
+        arrive = self.mover(self.device).swap(operation, sent, received, state == _SENDING)
 
-        def read() -> Array:
+        def read() -> Numbers:
             arrive()
-            states = notices[:, _STATE].tolist()
-            if _FAILED not in states and notices[:, _TEXT:].tobytes() == words * self.size:
-                return notices[:, _NUMBERS]
-            if state != _SENDING and _SENDING in states:
-                self.stand_in(_text_of(notices[states.index(_SENDING)]))
+            notices = list(_NOTICE.iter_unpack(received.data))
+            agreed = [notice[1:4] for notice in notices if notice[0] != _FAILED and notice[4] == words]
+            if len(agreed) == self.size:
+                return agreed
+            if state != _SENDING and (begun := [notice for notice in notices if notice[0] == _SENDING]):
+                self.stand_in(_text_of(begun[0]))
             raise MismatchError(self._complaint(operation, notices))
 
         return read
 
     def announce(
-        self, operation: str, terms: Terms, numbers: Any = 0, *, is_sending: bool
-    ) -> Callable[[], Array]:
-        """`numbers` are three for each rank. The result waits for those of all ranks, or raises."""
+        self, operation: str, terms: Terms, numbers: Numbers | None = None, *, is_sending: bool
+    ) -> Callable[[], Numbers]:
+        """The result waits for the notices of all ranks, and gives their numbers or raises."""
         text = ";".join([f"{topic}={value}" for topic, value in terms.items()])
         return self._post(operation, _SENDING if is_sending else _WAITING, text, numbers)
 
-    def agree(self, operation: str, terms: Terms, numbers: Any = 0) -> Array:
+    def agree(self, operation: str, terms: Terms, numbers: Numbers | None = None) -> Numbers:
         return self.announce(operation, terms, numbers, is_sending=False)()
 
-    @contextmanager
-    def checking(self, operation: str) -> Iterator[None]:
-        """If the checks inside fail, that is this rank's notice."""
-        try:
-            yield
-        except Exception as error:
-            with suppress(MismatchError):
-                self._post(operation, _FAILED, str(error), 0)()
-            raise
+    def checking(self, operation: str) -> _Checking:
+        return _Checking(self, operation)

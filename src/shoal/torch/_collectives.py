@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch._subclasses import FakeTensor
+from torch.autograd import profiler
 
 from shoal import _core
 from shoal.errors import UsageError
@@ -319,10 +320,13 @@ class Collectives(dist.ProcessGroup):
 
     def _move_rows(
         self, operation: str, width: int, sent: list[int], received: list[int], opts: RowOptions
-    ) -> dist.Work:
+    ) -> Any:
         """Profilers and traces see the calls of shoal.ep here: rows of `width` bytes, to and from each rank."""
+        method, *arguments = opts.call
+        if not (opts.asyncOp or profiler._is_profiler_enabled):
+            return method(*arguments)
         call = Call(self, operation, [], opts)
-        return call.work([], opts.start())
+        return call.work([], method(*arguments))
 
     # Their names up to torch 2.12.
     _allgather_base = all_gather_single

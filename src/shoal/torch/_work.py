@@ -1,7 +1,7 @@
 """One call on its way from a process group's method to the Work that torch gets back."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,13 +21,13 @@ _NO_TIMEOUT = timedelta(0)
 
 
 class RowOptions:
-    """For an exchange that shoal.ep has prepared, and that `start` gives to the core."""
+    """For an exchange of shoal.ep: a method of the core and its arguments, which end with `async_op`."""
 
-    __slots__ = ("asyncOp", "start")
+    __slots__ = ("asyncOp", "call")
     timeout = None
 
-    def __init__(self, is_async: bool, start: Callable[[], Any]) -> None:
-        self.asyncOp, self.start = is_async, start
+    def __init__(self, call: tuple[Any, ...]) -> None:
+        self.asyncOp, self.call = call[-1], call
 
 
 class Call(Staging):

@@ -86,10 +86,8 @@ class _Experts:
         self._tally, self._results = Tally(), list[Any]()
 
     def _open(self) -> None:
-        self._group: Any = self._session.driver.open(
-            self._name, self._task.placement, self._members, self._device
-        )
-        self._dispatcher = ep.Dispatcher(self._task.experts, self._group)
+        group: Any = self._session.driver.open(self._name, self._task.placement, self._members, self._device)
+        self._group, self._dispatcher = group, ep.Dispatcher(self._task.experts, group)
 
     def prepare(self) -> None:
         self._session.together(self._open)

@@ -20,7 +20,7 @@ from shoal.compat.deep_ep._events import (
 from shoal.compat.deep_ep._low_latency import LowLatencyCalls
 from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens, read_experts
 from shoal.ep._planning import ranks_wanting
-from shoal.ep._throughput import Choices, experts_of_rows
+from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
 from shoal.errors import UsageError
 
 Handle = tuple[Any, ...]
@@ -167,13 +167,13 @@ class Buffer(LowLatencyCalls):
                     capacity=check_count("num_worst_tokens", num_worst_tokens, least=0) or None,
                 )
                 loads = num_tokens_per_expert.numpy(force=True)
-        routing, _ = mode.route(tokens, scales, topk_weights, how)
+        planned = mode.route(tokens, scales, topk_weights, how)
+        routing, weights = planned.routing, weights_of_rows(planned, tokens)
         rows = mode.spread(routing, tokens) if scales is None else mode.spread(routing, tokens, scales)
         received = rows[0] if scales is None else (rows[0], rows[1])
         if handle is not None:
             return received, None, None, None, None, event_after(async_finish)
 
-        weights = None if topk_weights is None else mode.spread_weights(routing, topk_weights)
         experts = None if topk_idx is None else experts_of_rows(routing, tokens).to(topk_idx.dtype)
         counts = wire.swap(
             np.hstack([np.tile(how.wanted.sum(1), (wire.size, 1)), loads.reshape(wire.size, -1)])

@@ -20,7 +20,7 @@ from shoal.compat.deep_ep._events import (
 )
 from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens
 from shoal.ep._routing import ThroughputRouting
-from shoal.ep._throughput import Choices, experts_of_rows
+from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
 from shoal.errors import UsageError
 
 _SMS = 20
@@ -211,11 +211,9 @@ class ElasticBuffer(OnGroup):
             if statistics is not None:
                 local = (handle or how).num_experts // self.num_ranks
                 check_tensor("cumulative_local_expert_recv_stats", statistics, (local,), INDICES, tokens)
-        routing, _ = mode.route(tokens, scales, topk_weights, how)
+        planned = mode.route(tokens, scales, topk_weights, how)
+        routing, weights = planned.routing, weights_of_rows(planned, tokens, keep_foreign=True)
         rows = mode.spread(routing, tokens) if scales is None else mode.spread(routing, tokens, scales)
-        weights = (
-            None if topk_weights is None else mode.spread_weights(routing, topk_weights, keep_foreign=True)
-        )
         if handle is None:
             assert topk_idx is not None
             handle = self._handle(
