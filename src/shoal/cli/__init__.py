@@ -9,6 +9,7 @@ from shoal import __version__
 from shoal.cli.bench import bench
 from shoal.cli.diagnose import diagnose
 from shoal.cli.doctor import doctor
+from shoal.cli.predict import predict
 from shoal.cli.replay import replay
 from shoal.cli.report import report
 from shoal.cli.watch import watch
@@ -17,6 +18,7 @@ from shoal.errors import ShoalError, UsageError
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _app.command()(bench)
 _app.command()(report)
+_app.command()(predict)
 _app.command(context_settings={"allow_interspersed_args": False})(watch)
 _app.command()(diagnose)
 _app.command()(replay)

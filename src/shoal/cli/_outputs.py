@@ -13,7 +13,8 @@ from shoal.errors import UsageError
 from shoal.files import check_writable, is_stream, write_text
 
 if TYPE_CHECKING:
-    from shoal.results._compare import Comparison
+    from shoal.predict._model import LatencyModel
+    from shoal.report._tables import Table
     from shoal.results._model import Results
 
 FINDING = 3
@@ -51,7 +52,7 @@ def _marks_in(path: Path) -> set[bytes]:
         if not head.startswith((b"<!doctype", b"source,")):
             return {
                 mark
-                for mark in (b"nThread", b"busbw", b"message_size", b"PAR1", b"shoal-results")
+                for mark in (b"nThread", b"busbw", b"message_size", b"time_us", b"PAR1", b"shoal-results")
                 if mark in head
             }
     return set()
@@ -65,7 +66,9 @@ class Outputs:
     baselines: list[Path]
     tolerance: float
 
-    def check(self, inputs: Sequence[Path], json: Path | None = None) -> None:
+    def check(
+        self, inputs: Sequence[Path], json: Path | None = None, json_mark: bytes = b"shoal-results"
+    ) -> None:
         """Before any work, and so that no file is written over one that is needed."""
         if not self.tolerance < float("inf"):
             raise UsageError("--tolerance must be a number")
@@ -74,7 +77,7 @@ class Outputs:
             (self.html, b""),
             (self.csv, b""),
             (self.nccl_perf, b"message_size"),
-            (json, b"shoal-results"),
+            (json, json_mark),
         ):
             if path is None:
                 continue
@@ -92,22 +95,53 @@ class Outputs:
 
         return [results for path in self.baselines for results in read_results(path, operation, ranks)]
 
-    def deliver(self, runs: Sequence["Results"], baselines: Sequence["Results"]) -> bool:
-        """Whether there is a regression."""
+    def _compare(
+        self, runs: Sequence["Results"], baselines: Sequence["Results"], models: Sequence["LatencyModel"]
+    ) -> tuple[list["Table"], bool]:
+        """Rows that the baseline has too are compared with those, and all with the `models`."""
+        from shoal.predict._check import judge
+        from shoal.report._prediction import normality_table
         from shoal.report._tables import comparison_table
-        from shoal.report._terminal import as_text, table_lines
         from shoal.results._compare import compare
 
-        comparison = None
+        judged, tolerance = [judge(runs, model) for model in models], self.tolerance / 100
+        tables = list(map(normality_table, judged))
         try:
-            comparison = compare(runs, baselines, self.tolerance / 100) if baselines else None
-        finally:
-            self._write(runs, comparison)
-        if comparison:
-            print(as_text(table_lines(comparison_table(comparison))), end="")
-        return bool(comparison and comparison.regressions)
+            comparison = compare(runs, baselines, tolerance)
+        except UsageError as error:
+            if not any(each.judged for each in judged):
+                whys = [why for each in judged for why in each.unjudged]
+                raise UsageError(". And ".join([str(error), *whys[:1]])) from None
+            return tables, all(each.has_slow_rows(tolerance) for each in judged if each.judged)
+        is_slow = (
+            comparison.only_here > 0
+            and bool(judged)
+            and all(each.has_slow_rows(tolerance) for each in judged)
+        )
+        return [comparison_table(comparison), *tables], is_slow or bool(comparison.regressions)
 
-    def _write(self, runs: Sequence["Results"], comparison: "Comparison | None") -> None:
+    def deliver(self, runs: Sequence["Results"], baselines: Sequence["Results"]) -> bool:
+        """Whether there is a regression."""
+        from shoal.predict._model import LatencyModel
+        from shoal.predict._network import Topology
+        from shoal.predict._systems import systems_in
+        from shoal.report._terminal import as_text, table_lines
+
+        # Shoal's own results have each row's noise, and are compared row by row.
+        foreign = [each for each in baselines if not any(row.timing for row in each.measurements)]
+        models = [LatencyModel(system, Topology()) for system in systems_in(foreign)]
+        tables: list[Table] = []
+        try:
+            tables, has_regression = self._compare(runs, baselines, models) if baselines else ([], False)
+        finally:
+            self._write(runs, tables, models)
+        for table in tables:
+            print(as_text(table_lines(table)), end="")
+        return has_regression
+
+    def _write(
+        self, runs: Sequence["Results"], findings: list["Table"], models: Sequence["LatencyModel"]
+    ) -> None:
         from shoal.report._html import format_page
         from shoal.results._csv import format_csv
         from shoal.results._perf_table import format_table
@@ -121,4 +155,4 @@ class Outputs:
             for note in notes:
                 print(f"shoal: {self.nccl_perf}: {note}", file=sys.stderr)
         if self.html:
-            write_text(self.html, format_page(runs, comparison))
+            write_text(self.html, format_page(runs, findings, models))

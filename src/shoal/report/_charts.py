@@ -13,7 +13,7 @@ from shoal.results._model import GOOD, Measurement, Results, Scan, Step
 from shoal.units import format_size
 
 Figure = dict[str, Any]
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f5fbf", "#666666")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f5fbf", "#666666")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _HEAT = [[0, "#f4f7fb"], [0.35, "#fdd49e"], [0.7, "#ef6548"], [1, "#7f0000"]]
 _MOST_HEAT_ROWS = 80
@@ -25,23 +25,23 @@ def _text(text: str) -> str:
     return escape(text, quote=False)
 
 
-def _figure(title: str, traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+def figure_of(title: str, traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
     margin = {"l": 60, "r": 20, "t": 40, "b": 50}
     title_block = {"text": _text(title), "font": {"size": 14}, "x": 0, "xref": "container", "pad": {"l": 8}}
     return {"data": traces, "layout": {"title": title_block, "height": height, "margin": margin, **layout}}
 
 
-def _axis(title: str, **more: Any) -> dict[str, Any]:
+def axis_of(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": title}, "automargin": True, **more}
 
 
-def _size_axis(sizes: Sequence[int]) -> dict[str, Any]:
+def size_axis(sizes: Sequence[int]) -> dict[str, Any]:
     first, last = min(sizes).bit_length() - 1, max(sizes).bit_length()
     ticks = [1 << power for power in range(first, last + 1, max((last - first) // 7, 1))]
-    return _axis("size", type="log", tickvals=ticks, ticktext=list(map(format_size, ticks)))
+    return axis_of("size", type="log", tickvals=ticks, ticktext=list(map(format_size, ticks)))
 
 
-def _time_axis(times: Sequence[float]) -> dict[str, Any]:
+def time_axis(times: Sequence[float]) -> dict[str, Any]:
     low, high = math.floor(math.log10(min(times))), math.ceil(math.log10(max(times)) + 1e-9)
     ticks = [
         step * 10.0**power
@@ -49,7 +49,7 @@ def _time_axis(times: Sequence[float]) -> dict[str, Any]:
         for step in ((1, 2, 5) if high - low < 4 else (1,))
     ]
     narrow = {"range": [low, high]} if high - low < 3 else {}
-    return _axis("", type="log", tickvals=ticks, ticktext=list(map(seconds, ticks)), **narrow)
+    return axis_of("", type="log", tickvals=ticks, ticktext=list(map(seconds, ticks)), **narrow)
 
 
 class _Series(NamedTuple):
@@ -123,8 +123,8 @@ def _curve(name: str, rows: list[Measurement], style: int, of_time: bool) -> dic
         "hoverinfo": "text+name",
         "hoverlabel": {"namelength": -1},
         "line": {
-            "color": _COLOURS[style % len(_COLOURS)],
-            "dash": _DASHES[style // len(_COLOURS) % len(_DASHES)],
+            "color": COLOURS[style % len(COLOURS)],
+            "dash": _DASHES[style // len(COLOURS) % len(_DASHES)],
         },
     }
 
@@ -137,11 +137,11 @@ def curves(runs: Sequence[Results]) -> Iterator[tuple[str, str, list[Figure]]]:
         names, common = _names(list(by_series))
         everything = [row for rows in by_series.values() for row in rows]
         axes = {
-            "Latency": _time_axis([row.time_seconds or 0 for row in everything]),
-            "Bus bandwidth": _axis("GB/s", rangemode="tozero"),
+            "Latency": time_axis([row.time_seconds or 0 for row in everything]),
+            "Bus bandwidth": axis_of("GB/s", rangemode="tozero"),
         }
         layout = {
-            "xaxis": _size_axis([row.size_bytes for row in everything]),
+            "xaxis": size_axis([row.size_bytes for row in everything]),
             "legend": legend,
             "showlegend": True,
         }
@@ -151,7 +151,7 @@ def curves(runs: Sequence[Results]) -> Iterator[tuple[str, str, list[Figure]]]:
                 _curve(name, rows, styles.setdefault(series, len(styles)), title == "Latency")
                 for name, (series, rows) in zip(names, by_series.items(), strict=True)
             ]
-            figures.append(_figure(title, traces, 400 + 19 * min(len(traces), 16), yaxis=axis, **layout))
+            figures.append(figure_of(title, traces, 400 + 19 * min(len(traces), 16), yaxis=axis, **layout))
         yield operation, common, figures
 
 
@@ -175,7 +175,7 @@ def _heat(z: list[list[float | None]], text: list[list[str]], title: str, **more
 
 
 def _rank_axis(ranks: int) -> dict[str, Any]:
-    return _axis("rank", showgrid=False, zeroline=False, **({"dtick": 1} if ranks <= 32 else {}))
+    return axis_of("rank", showgrid=False, zeroline=False, **({"dtick": 1} if ranks <= 32 else {}))
 
 
 def rank_maps(results: Results) -> Iterator[Figure]:
@@ -202,7 +202,7 @@ def rank_maps(results: Results) -> Iterator[Figure]:
                     for ranks, time in zip(whom, timing.by_rank_seconds, strict=True)
                 ]
             )
-        labels = _axis(
+        labels = axis_of(
             "",
             tickvals=list(range(len(rows))),
             ticktext=[label for label, _ in rows],
@@ -211,7 +211,7 @@ def rank_maps(results: Results) -> Iterator[Figure]:
             zeroline=False,
         )
         trace = _heat(z, text, "x the<br>middle rank", x0=0, dx=width, xgap=int(bins <= 64), ygap=1)
-        yield _figure(
+        yield figure_of(
             f"Time by rank: {backend}",
             [trace],
             170 + 18 * len(rows),
@@ -235,7 +235,7 @@ def pair_map(scan: Scan) -> Figure | None:
         for row in cells
     ]
     axis = _rank_axis(scan.ranks)
-    return _figure(
+    return figure_of(
         f"Time by pair: {scan.backend}",
         [_heat(z, text, "x the<br>usual link", xgap=1, ygap=1)],
         460,
@@ -263,17 +263,17 @@ def step_bars(steps: Sequence[Step]) -> Figure | None:
             "name": _text(part),
             "y": names,
             "x": [time * 1e3 for time in times],
-            "marker": {"color": _COLOURS[-1 if part == "compute" else index % 7]},
+            "marker": {"color": COLOURS[-1 if part == "compute" else index % 7]},
         }
         for index, (part, times) in enumerate(parts.items())
     ]
-    yaxis = _axis("", autorange="reversed", type="category")
-    return _figure(
+    yaxis = axis_of("", autorange="reversed", type="category")
+    return figure_of(
         "The parts of a step, each on the rank where it is largest",
         traces,
         190 + 40 * len(timed),
         barmode="stack",
-        xaxis=_axis("milliseconds"),
+        xaxis=axis_of("milliseconds"),
         yaxis=yaxis,
         showlegend=True,
     )

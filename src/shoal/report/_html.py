@@ -4,11 +4,14 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
+from shoal.predict._model import LatencyModel
+from shoal.predict._network import Topology
+from shoal.predict._systems import Point, systems_in
 from shoal.report._charts import Figure, curves, pair_map, rank_maps, step_bars
+from shoal.report._model_charts import model_charts
 from shoal.report._page import page, tag
 from shoal.report._tables import (
     Table,
-    comparison_table,
     environment_facts,
     measurement_tables,
     path_tables,
@@ -17,10 +20,9 @@ from shoal.report._tables import (
     setup_line,
     step_table,
 )
-from shoal.results._compare import Comparison
 from shoal.results._model import Results
 
-_BAD = ("WRONG", "FAILED", "SKIPPED")
+_BAD = ("WRONG", "FAILED", "SKIPPED", "SLOW")
 
 
 def _table(table: Table) -> Iterator[str]:
@@ -71,20 +73,41 @@ def _of_one_file(results: Results) -> Iterator[str]:
         yield "</details>"
 
 
-def _body(runs: Sequence[Results], comparison: Comparison | None) -> Iterator[str]:
+def _of_model(title: str, model: LatencyModel, points: Sequence[Point]) -> Iterator[str]:
+    for index, (name, figures) in enumerate(model_charts(model, points)):
+        yield tag("h2", title) * (index == 0) + tag("h3", name)
+        yield from _charts(figures)
+
+
+def _body(
+    runs: Sequence[Results], findings: Sequence[Table], baselines: Sequence[LatencyModel]
+) -> Iterator[str]:
     for results in runs:
         lines = problems(results) + ["The run did not reach its end."] * (not results.complete)
         yield from (tag("p", f"{results.source}: {line}".removeprefix(": "), "problem") for line in lines)
-    if comparison:
-        yield from _table(comparison_table(comparison))
+    for table in findings:
+        yield from _table(table)
     for operation, common, figures in curves(runs):
         yield tag("h2", operation) + tag("p", common, "note")
         yield from _charts(figures)
+    for system in systems_in(runs):
+        yield from _of_model(f"The model of {system}", LatencyModel(system, Topology()), system.points)
+        for baseline in baselines:
+            yield from _of_model(f"{system}, over the model of {baseline.system}", baseline, system.points)
     for results in runs:
         yield from _of_one_file(results)
 
 
-def format_page(runs: Sequence[Results], comparison: Comparison | None) -> str:
+def format_page(runs: Sequence[Results], findings: Sequence[Table], baselines: Sequence[LatencyModel]) -> str:
     from plotly.offline import get_plotlyjs
 
-    return page("Shoal report", _body(runs, comparison), get_plotlyjs())
+    return page("Shoal report", _body(runs, findings, baselines), get_plotlyjs())
+
+
+def format_prediction(tables: Sequence[Table], models: Sequence[LatencyModel]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    parts = [part for table in tables for part in _table(table)]
+    for model in models:
+        parts += _of_model(f"The model of {model.system}", model, model._system.points)
+    return page("Shoal prediction", parts, get_plotlyjs())

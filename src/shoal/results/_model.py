@@ -63,6 +63,7 @@ class Measurement(Record):
     host_copy_seconds: Seconds | None = None
     timing: Timing | None = None
     setup_seconds: dict[str, Seconds] = {}
+    place: str = Field(default="", exclude=True)  # in the table that it was read from
 
     @computed_field  # type: ignore[prop-decorator]
     @property

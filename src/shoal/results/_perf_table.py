@@ -58,16 +58,17 @@ def _measurement(cells: Cells, where: str, mark: str) -> Measurement:
         ranks=ranks,
         status="unchecked",
         time_seconds=milliseconds / 1e3 or None,
+        place=where.rpartition(", ")[2],
     )
 
 
-def _results(rows: Iterable[tuple[str, Cells]], path: Path) -> list[Results]:
+def _results(rows: Iterable[tuple[str, Cells]], path: Path, header: str = "") -> list[Results]:
     """One for each device and library version, so that they are never mixed."""
     kept: list[tuple[str, Cells]] = []
     for where, cells in rows:
         if missing := [name for name in _NEEDED if folded(name) not in cells]:
             raise UsageError(
-                f"{path}: the header lacks the column {missing[0]}; it needs {', '.join(_NEEDED)}"
+                f"{path}{header}: the header lacks the column {missing[0]}; it needs {', '.join(_NEEDED)}"
             )
         kept.append((where, cells))
     if not kept:
@@ -96,7 +97,8 @@ def _results(rows: Iterable[tuple[str, Cells]], path: Path) -> list[Results]:
 def parse_table(text: str, path: Path) -> list[Results]:
     if text.count("\n") > MOST_ROWS + 1:
         raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
-    return _results(((f"{path}, line {line}", cells) for line, cells in rows_of(text, path, _NEEDED)), path)
+    rows = ((f"{path}, line {line}", cells) for line, cells in rows_of(text, path, _NEEDED))
+    return _results(rows, path, f", line {(find_header(text, _NEEDED) or (0,))[0] + 1}")
 
 
 def parse_parquet(content: bytes, path: Path) -> list[Results]:

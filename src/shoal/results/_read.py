@@ -8,6 +8,7 @@ from shoal.results._json import parse_results
 from shoal.results._model import Results
 from shoal.results._nccl_log import parse_log
 from shoal.results._perf_table import looks_like_a_table, parse_parquet, parse_table
+from shoal.results._timings import looks_like_timings, parse_timings
 from shoal.units import MIB
 
 MOST_BYTES = 256 * MIB
@@ -25,6 +26,8 @@ def read_results(path: Path, operation: str | None = None, ranks: int | None = N
         return [parse_results(text, path)]
     if looks_like_a_table(text):
         return parse_table(text, path)
+    if looks_like_timings(text):
+        return parse_timings(text, path)
     if runs := parse_log(text, path, operation, ranks):
         return runs
     raise UsageError(

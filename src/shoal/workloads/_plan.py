@@ -155,11 +155,15 @@ def _value(key: str, text: str) -> Any:
     return int(text)
 
 
-def make_workload(model: Model, settings: Mapping[str, str], ranks: int | None) -> Workload:
-    """Unless it is given, dp takes up the job's remaining ranks."""
-    values = {
+def plan_values(settings: Mapping[str, str]) -> dict[str, Any]:
+    return {
         (key := _KEYS.get(name, "the plan")): _value(key, text.strip()) for name, text in settings.items()
     }
+
+
+def make_workload(model: Model, settings: Mapping[str, str], ranks: int | None) -> Workload:
+    """Unless it is given, dp takes up the job's remaining ranks."""
+    values = plan_values(settings)
     model = replace(model, layers=values.pop("layers", model.layers))
     plan = Plan(**values)
     if "dp" not in values:

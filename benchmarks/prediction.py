@@ -1,0 +1,149 @@
+"""The model's error on held-out rows, beside aiconfigurator's rule. Usage: prediction.py FOLDER...
+
+Each file in the folders, or below them, is a table. A trial runs on every table that has its rows.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.predict._holdout import Split, every_second_size, largest_sizes, run_trial, split
+from shoal.predict._network import Topology
+from shoal.predict._systems import Point, System, read_systems
+
+
+class Machine(NamedTuple):
+    """What a user would state, and the bandwidths in GB/s that aiconfigurator's system files would."""
+
+    topology: Topology
+    within: float = 1
+    across: float = 1
+
+
+# By a word in the file's name. All others are taken to be one node. The GB200's nodes share an NVLink domain.
+MACHINES = {
+    "gb200": Machine(Topology(4)),
+    "xxrjun": Machine(Topology(8, 8, 400), 450, 50),
+}
+
+
+def rule(kept: list[Point], held: list[Point], machine: Machine) -> np.ndarray:
+    """Its errors. Of rows that repeat the first counts, and beyond the data time is in proportion to size."""
+    curves: dict[tuple[object, ...], dict[int, float]] = defaultdict(dict)
+    for point in kept:
+        curves[point.operation, point.dtype, point.ranks, point.nodes].setdefault(
+            point.size_bytes, point.seconds
+        )
+
+    def bandwidth(ranks: int) -> float:
+        return machine.within if ranks <= (machine.topology.ranks_per_node or ranks) else machine.across
+
+    errors = []
+    for point in held:
+        key = (point.operation, point.dtype, point.ranks, point.nodes)
+        if key not in curves:
+            key = max((other for other in curves if other[:2] == key[:2]), key=lambda other: other[2])
+        sizes, times = np.array(sorted(curves[key].items())).T
+        nearest, ranks = np.clip(point.size_bytes, sizes[0], sizes[-1]), key[2]
+        time = np.interp(nearest, sizes, times) * point.size_bytes / nearest
+        time *= (1 - 1 / point.ranks) / (1 - 1 / ranks) * bandwidth(ranks) / bandwidth(point.ranks)
+        errors.append(abs(time / point.seconds - 1))
+    return np.array(errors)
+
+
+def of_ranks(kept: range, held: range) -> Callable[[list[Point]], Split]:
+    return lambda points: split(
+        [point for point in points if point.ranks in kept or point.ranks in held],
+        lambda point: point.ranks in held,
+    )
+
+
+def from_one_node(points: list[Point]) -> Split:
+    return [point for point in points if point.nodes == 1], [point for point in points if point.ranks == 80]
+
+
+def is_a_table(name: str, system: System) -> bool:
+    return not system.points[0].nodes
+
+
+def is_one_node(name: str, system: System) -> bool:
+    return {point.ranks for point in system.points} == {2, 4, 8}
+
+
+# Which tables, the split, and the most that our median error may be: as a share of the rule's, or by itself.
+TRIALS = {
+    "every second size": (is_a_table, every_second_size, 1, None),
+    "the 4 largest sizes": (is_a_table, largest_sizes, 1 / 3, None),
+    "8 GPUs, from 2 and 4": (is_one_node, of_ranks(range(5), range(8, 9)), 0.4, None),
+    "GB200 at 32 to 64 GPUs, from 16 and fewer": (
+        lambda name, _: "gb200" in name,
+        of_ranks(range(17), range(32, 65)),
+        1 / 3,
+        None,
+    ),
+    "ABCI at 64 and 128 GPUs, from 32 and fewer": (
+        lambda name, _: "abci" in name,
+        of_ranks(range(33), range(64, 129)),
+        1 / 2,
+        None,
+    ),
+    "80 H100s, from one node and the topology": (lambda name, _: "xxrjun" in name, from_one_node, None, 0.4),
+}
+
+
+def tables_in(folders: list[Path]) -> Iterator[tuple[str, System]]:
+    """Without those that repeat another's rows in a different format."""
+    seen: list[set[tuple[object, ...]]] = []
+    paths = [
+        path
+        for folder in folders
+        for path in folder.rglob("*")
+        if path.suffix in (".csv", ".txt", ".parquet")
+    ]
+    for path in sorted(paths, key=lambda path: (path.suffix != ".csv", path.name)):
+        for system in read_systems([path]):
+            rows = {(*point[:5], f"{point.seconds:.4g}") for point in system.points}
+            if not any(2 * len(rows & other) > len(rows) for other in seen):
+                seen.append(rows)
+                yield path.stem, system
+
+
+def row(name: str, ours: np.ndarray, is_inside: np.ndarray, theirs: np.ndarray, verdict: str = "") -> None:
+    errors = (f"{np.median(each):.1%} / {np.quantile(each, 0.9):.1%}" for each in (ours, theirs))
+    ratio = f"{np.median(ours) / np.median(theirs):.2f}{verdict}"
+    print(f"| {' | '.join([name, str(len(ours)), *errors, ratio, f'{is_inside.mean():.0%}'])} |")
+
+
+def results_of(tables: list[tuple[str, System]], title: str) -> dict[str, tuple[np.ndarray, ...]]:
+    applies, hold_out, *_ = TRIALS[title]
+    results = {}
+    for name, system in tables:
+        machine = next((known for word, known in MACHINES.items() if word in name), Machine(Topology()))
+        kept, held = hold_out(system.points)
+        if applies(name, system) and (trial := run_trial(system, machine.topology, kept, held)):
+            results[name] = trial.errors, trial.is_inside, rule(kept, held, machine)
+    return results
+
+
+def main(folders: list[Path]) -> None:
+    tables, all_inside = list(tables_in(folders)), []
+    print("\nMedian / p90 error on held-out rows\n")
+    print(f"| held out | rows | Shoal | aiconfigurator's rule | ratio | in the 80% interval |\n{'|---' * 6}|")
+    for title, (_, _, most_ratio, most_error) in TRIALS.items():
+        if not (results := results_of(tables, title)):
+            continue
+        ours, is_inside, theirs = map(np.concatenate, zip(*results.values(), strict=True))
+        limit = most_error or most_ratio * np.median(theirs)
+        row(f"**{title}**", ours, is_inside, theirs, f" (MISSES {limit:.1%})" * bool(np.median(ours) > limit))
+        all_inside.append(is_inside)
+        for name, result in results.items() if len(results) > 1 else ():
+            row(name, *result)
+    print(f"\nThe 80% interval holds {np.concatenate(all_inside).mean():.0%} of all held-out rows.")
+
+
+if __name__ == "__main__":
+    main(list(map(Path, sys.argv[1:])) or sys.exit(__doc__))

@@ -1,0 +1,187 @@
+"""The forms of `shoal predict`."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from shoal.cli._outputs import FINDING, Outputs
+from shoal.errors import UsageError
+from shoal.files import write_text
+from shoal.names import Names, as_dict, folded, printable, quoted
+from shoal.ops import OPERATIONS
+from shoal.predict._check import hold_outs, suspects_in
+from shoal.predict._devices import USUAL_UTILISATION, known_device
+from shoal.predict._layouts import rank_layouts
+from shoal.predict._model import LatencyModel
+from shoal.predict._network import MOST_RANKS, Topology
+from shoal.predict._queries import answer
+from shoal.predict._step import Pricer
+from shoal.predict._systems import EXAMPLE, choose_system, matching, read_systems
+from shoal.report import _prediction as tables
+from shoal.report._html import format_prediction
+from shoal.report._tables import Table
+from shoal.report._terminal import as_text, table_lines
+from shoal.units import format_size, parse_size
+from shoal.workloads._hugging_face import find_model
+from shoal.workloads._model import Model
+from shoal.workloads._plan import make_workload
+
+Outcome = tuple[list[Table], dict[str, Any]]
+
+
+@dataclass
+class Request:
+    arguments: list[str]
+    ranks: str | None
+    dtype: str | None
+    tables: list[Path]
+    system: str | None
+    mix: bool
+    ranks_per_node: int | None
+    nics_per_node: int | None
+    nic_gbps: float | None
+    model: str | None
+    tflops: float | None
+    memory: str | None
+    global_batch: int | None
+    top: int
+    json: Path | None
+    html: Path | None
+
+    def refuse(self, form: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise UsageError(f"--{name.replace('_', '-')} does not go with {form}")
+
+    def counts(self) -> list[int]:
+        items = [] if self.ranks is None else [item.strip() for item in self.ranks.split(",")]
+        for item in items:
+            if not (item.isascii() and item.isdecimal() and len(item) < 10 and 1 <= int(item) <= MOST_RANKS):
+                raise UsageError(f"-n: {quoted(item)} is not a number of ranks from 1 to {MOST_RANKS}")
+        return list(map(int, items))
+
+    def one_count(self) -> int | None:
+        if len(counts := self.counts()) > 1:
+            raise UsageError("-n takes one number here")
+        return counts[0] if counts else None
+
+
+def _note(text: str) -> None:
+    print(f"shoal: {printable(text)}", file=sys.stderr)
+
+
+def _estimates(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
+    request.refuse("an estimate of collectives", "tflops", "memory", "global_batch")
+    items = [item.strip() for word in words for item in word.split(",")]
+    for size, unit in zip(items, items[1:], strict=False):
+        if size.isdecimal() and len(unit) == 3 and unit.isdecimal():
+            raise UsageError(
+                f'"{size},{unit}" reads two ways; write sizes without separators, or with a unit'
+            )
+    sizes = [parse_size(item) for item in items if item[:1].isdigit() or item[:1] == "."]
+    names = Names([*OPERATIONS, "plan", "check"], bcast="broadcast")
+    operations = [names.get(item) for item in items if not (item[:1].isdigit() or item[:1] == ".")]
+    answers = answer(latencies, operations, sizes, request.counts(), request.dtype)
+    return [tables.answers_table(latencies.system, answers)], {"estimates": list(map(asdict, answers))}
+
+
+def _model_of(request: Request, words: list[str]) -> tuple[Model, dict[str, str]]:
+    if request.model is None:
+        raise UsageError("a step or a plan needs --model: a preset such as llama3-8b, or a config.json")
+    if others := [word for word in words if "=" not in word]:
+        raise UsageError(f"{quoted(others[0])} is not a setting of the plan, such as tp=2")
+    request.refuse("--model; write dtype=", "dtype")
+    notes: list[str] = []
+    model = find_model(request.model, notes)
+    for note in notes:
+        _note(note)
+    return model, as_dict(words)
+
+
+def _step(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
+    request.refuse("one step; it is for plan", "memory", "global_batch")
+    workload = make_workload(*_model_of(request, words), request.one_count())
+    if workload.plan.ranks > MOST_RANKS:
+        raise UsageError(
+            f"dp x tp x pp x cp is {workload.plan.ranks}, which is over the limit of {MOST_RANKS}"
+        )
+    price = Pricer(latencies, workload, request.tflops and request.tflops * 1e12).price()
+    return [tables.step_price_table(latencies.system, price)], {"step": asdict(price)}
+
+
+def _plan(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
+    model, settings = _model_of(request, words)
+    if (devices := request.one_count()) is None:
+        raise UsageError("plan needs the number of devices, as in -n 512")
+    rate = request.tflops and request.tflops * 1e12
+    memory = None if request.memory is None else parse_size(request.memory, "--memory")
+    if rate is None or memory is None:
+        if not (device := known_device(latencies._system.device)):
+            raise UsageError(
+                f"plan needs --tflops and --memory, as those of {latencies.system} are not known"
+            )
+        if rate is None:
+            rate = device.peak_flops * USUAL_UTILISATION
+            _note(f"taking --tflops {rate / 1e12:.0f}, which is {USUAL_UTILISATION:.0%} of the device's peak")
+        if memory is None:
+            memory = device.memory_bytes
+            _note(f"taking --memory {format_size(memory).replace(' ', '')}")
+    ranking = rank_layouts(
+        latencies, model, settings, devices, request.global_batch, rate, memory, request.top
+    )
+    return [tables.ranking_table(latencies.system, ranking)], {"plan": asdict(ranking)}
+
+
+def _check(request: Request, models: list[LatencyModel]) -> Outcome:
+    request.refuse("check", "ranks", "dtype", "model", "tflops", "memory", "global_batch")
+    shown, saved = [], []
+    for model in models:
+        points = model._system.points
+        suspects, trials = suspects_in(points), hold_outs(model)
+        shown += [tables.suspects_table(model.system, len(points), suspects), tables.hold_out_table(trials)]
+        rows = [
+            {**each.point._asdict(), "expected_seconds": each.expected_seconds, "why": each.why}
+            for each in suspects
+        ]
+        saved.append({"system": model.system, "suspects": rows, "hold_outs": list(map(asdict, trials))})
+    return shown, {"checks": saved}
+
+
+def run(request: Request) -> None:
+    form, *words = request.arguments or [""]
+    if (form := folded(form)) not in ("plan", "check", "step"):
+        has_model = request.model is not None or any("=" in word for word in request.arguments)
+        form, words = "step" if has_model else "", request.arguments
+    if request.tflops is not None and not 1e-6 <= request.tflops <= 1e9:
+        raise UsageError("--tflops must be more than 0, such as 400")
+    paths = request.tables + list(map(Path, words if form == "check" else []))
+    Outputs(request.html, None, None, [], 0).check(paths or [EXAMPLE], request.json, b"shoal-prediction")
+    topology = Topology(request.ranks_per_node, request.nics_per_node, request.nic_gbps)
+    systems = read_systems(paths or [EXAMPLE])
+    if not paths:
+        _note(
+            "using the example table, from NVIDIA's aiconfigurator (Apache-2.0); give your own with --table"
+        )
+    if form == "check" and not request.mix:
+        models = [LatencyModel(system, topology) for system in matching(systems, request.system)]
+    else:
+        models = [LatencyModel(choose_system(systems, request.system, request.mix), topology)]
+    if form == "check":
+        shown, saved = _check(request, models)
+    else:
+        shown, saved = {"plan": _plan, "step": _step, "": _estimates}[form](request, models[0], words)
+        saved = {"system": models[0].system} | saved
+    for table in shown:
+        print(as_text(table_lines(table)), end="", flush=True)
+    if request.json:
+        write_text(
+            request.json, json.dumps({"format": "shoal-prediction", "version": 1} | saved, indent=1) + "\n"
+        )
+    if request.html:
+        write_text(request.html, format_prediction(shown, models))
+    if any(check["suspects"] for check in saved.get("checks", ())):
+        raise typer.Exit(FINDING)

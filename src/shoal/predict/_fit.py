@@ -1,0 +1,86 @@
+"""Turns points into families of curves."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+import numpy as np
+
+from shoal.ops import ELEMENT_BYTES
+from shoal.predict._curve import Curve
+from shoal.predict._family import Family
+from shoal.predict._structure import USUAL_NORM, joined, rest_of, traffic
+from shoal.predict._systems import Point
+
+# Whose curves stand in for an operation that has none, the likest first.
+_GATHERING = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
+_STAND_INS = {
+    "all_reduce": ("reduce_scatter",),
+    "reduce": ("broadcast",),
+    "broadcast": ("reduce",),
+    "barrier": ("all_reduce",),
+}
+_STAND_INS |= {
+    "reduce_scatter": ("all_gather",),
+    "gather": ("scatter",),
+    "scatter": ("gather",),
+    "send_recv": ("all_to_all",),
+}
+STAND_IN_DOUBT = 0.4
+
+
+def stand_ins_for(operation: str) -> list[str]:
+    return list(dict.fromkeys([operation, *_STAND_INS.get(operation, ()), *_GATHERING, "gather", "scatter"]))
+
+
+def _noise_of(points: Iterable[Point]) -> float:
+    """From rows that repeat, and from their own iterations."""
+    repeats, spreads = defaultdict(list), []
+    for point in points:
+        repeats[point.ranks, point.dtype, point.size_bytes].append(point.seconds)
+        spreads.append(point.spread)
+    differences = [np.log(times[0] / times[-1]) for times in repeats.values() if len(times) > 1]
+    between_runs = float(np.quantile(np.abs(differences), 0.8)) if len(differences) >= 5 else 0.0
+    return max(between_runs / 2**0.5, min(median(spreads), 0.5))
+
+
+def _likest_dtype(points: Sequence[Point], dtype: str | None) -> str:
+    """Some devices reduce int8 more slowly, so dtypes are not averaged. Training mostly moves 16 bits."""
+    counts, width = Counter(point.dtype for point in points), ELEMENT_BYTES.get(dtype or "", 2)
+    return max(
+        counts, key=lambda own: (own == dtype, ELEMENT_BYTES.get(own) == width, "float" in own, counts[own])
+    )
+
+
+def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve:
+    """Other dtypes count by their bytes, where the one that is asked for has nothing near."""
+    dtype = _likest_dtype(points, dtype)
+    own = [point.size_bytes for point in points if point.dtype == dtype]
+    least, most = min(own), max(own)
+    by_size = defaultdict(list)
+    for point in points:
+        if point.dtype == dtype or not least <= point.size_bytes <= most:
+            by_size[point.size_bytes].append(point.seconds)
+    sizes = sorted(by_size)
+    return Curve(sizes, [median(by_size[size]) for size in sizes], noise)
+
+
+def _standing_in(curve: Curve, theirs: str, ours: str, ranks: int) -> Curve:
+    if ours == "barrier":
+        return Curve([0], [curve.floor], curve.noise)
+    passes = [1 + (operation == "all_reduce") / 2 for operation in (ours, theirs)]
+    rest = rest_of(curve.times, curve.floor, USUAL_NORM) * traffic(ours, ranks) / traffic(theirs, ranks)
+    return Curve(curve.sizes, joined(curve.floor * passes[0] / passes[1], rest, USUAL_NORM), curve.noise)
+
+
+def family_of(
+    points: Sequence[Point], operation: str, dtype: str | None, ranks_per_node: float | None
+) -> Family:
+    """The `points` are all of one operation, which may be a stand-in."""
+    by_ranks, noise, theirs = defaultdict(list), _noise_of(points), points[0].operation
+    for point in points:
+        by_ranks[point.ranks].append(point)
+    curves = {ranks: _curve_of(own, dtype, noise) for ranks, own in by_ranks.items()}
+    if theirs != operation:
+        curves = {ranks: _standing_in(curve, theirs, operation, ranks) for ranks, curve in curves.items()}
+    return Family(operation, curves, ranks_per_node)

@@ -1,0 +1,117 @@
+"""Ranks the ways to spread a model over some devices. All do the same work: one global batch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+
+from shoal.errors import UsageError
+from shoal.names import folded
+from shoal.predict._memory import USABLE_SHARE, bytes_needed
+from shoal.predict._model import LatencyModel
+from shoal.predict._step import Pricer, StepPrice
+from shoal.units import format_size
+from shoal.workloads._model import Model
+from shoal.workloads._plan import Plan, Workload, plan_values
+
+MOST_DEVICES = 100_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    settings: str  # as `shoal bench --model` takes them
+    memory_bytes: int
+    tokens_per_second: float
+    step: StepPrice
+
+
+@dataclass(frozen=True)
+class Ranking:
+    model: str
+    devices: int
+    global_batch: int
+    valid: int
+    fitting: int
+    best: list[Layout]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _candidates(
+    model: Model, given: Mapping[str, object], devices: int, global_batch: int
+) -> Iterator[Workload]:
+    base = Plan(**given)  # type: ignore[arg-type]
+    is_training = base.step == "train"
+    choices = {
+        "tp": _divisors(math.gcd(devices, model.heads)),
+        "pp": [each for each in _divisors(devices) if each <= model.layers],
+        "ep": _divisors(math.gcd(devices, model.experts or 1)),
+        "sharding": ["ddp", "zero1", "fsdp"] if is_training else ["ddp"],
+    }
+    for tp, pp, ep, sharding in product(
+        *([given[key]] if key in given else values for key, values in choices.items())
+    ):  # type: ignore[call-overload]
+        dp, rest = divmod(devices, tp * pp * base.cp)
+        if rest or given.get("dp", dp) != dp or global_batch % (dp * base.batch):
+            continue
+        if dp * base.cp == 1 and sharding != "ddp" and "sharding" not in given:
+            continue
+        splits_positions = is_training and tp > 1 and base.seq // base.cp % tp == 0
+        plan = replace(
+            base, dp=dp, tp=tp, pp=pp, ep=ep, sharding=sharding, sp=bool(given.get("sp", splits_positions))
+        )
+        with suppress(UsageError):
+            Workload(model, plan).check()
+            yield Workload(model, replace(plan, microbatches=global_batch // (dp * base.batch)))
+
+
+def rank_layouts(
+    latencies: LatencyModel,
+    model: Model,
+    settings: Mapping[str, str],
+    devices: int,
+    global_batch: int | None,
+    flops_per_second: float,
+    memory_bytes: int,
+    top: int,
+) -> Ranking:
+    """`settings` fix parts of the plan."""
+    if devices > MOST_DEVICES:
+        raise UsageError(f"plans are ranked for up to {MOST_DEVICES} devices, not {devices}")
+    if "microbatches" in map(folded, settings):
+        raise UsageError("the microbatches follow from --global-batch, so that all layouts do the same work")
+    given = plan_values(settings)
+    model = replace(model, layers=given.pop("layers", model.layers))
+    global_batch = global_batch or max(devices // given.get("cp", 1), 1) * given.get("batch", 1)
+    needs = {
+        workload: bytes_needed(workload) for workload in _candidates(model, given, devices, global_batch)
+    }
+    if not needs:
+        raise UsageError(
+            f"no layout of {model.name} is valid on {devices} devices with these settings: dp x tp x pp x "
+            "cp must be "
+            f"{devices}, tp must divide the {model.heads} heads, and dp x batch the global batch of {global_batch}"
+        )
+    if not (fitting := [workload for workload, need in needs.items() if need <= USABLE_SHARE * memory_bytes]):
+        least = min(needs, key=needs.__getitem__)
+        raise UsageError(
+            f"none of the {len(needs)} layouts fits in {USABLE_SHARE:.0%} of {format_size(memory_bytes)}; "
+            "the smallest, "
+            f"{least.plan}, needs {format_size(needs[least])}. Take more devices, or a smaller seq or batch"
+        )
+    fitting.sort(
+        key=lambda workload: (Pricer(latencies, workload, flops_per_second).seconds(), needs[workload])
+    )
+    best = []
+    for workload in fitting[:top]:
+        step, plan = Pricer(latencies, workload, flops_per_second).price(), workload.plan
+        tokens = global_batch * (1 if plan.step == "decode" else plan.seq)
+        # Both have defaults that depend on the rest.
+        words = [word for word in str(plan).split() if not word.startswith(("dp=", "microbatches="))]
+        settings_text = " ".join([f"dp={plan.dp}", *words, f"microbatches={plan.microbatches}"])
+        best.append(Layout(settings_text, needs[workload], tokens / step.seconds, step))
+    return Ranking(model.name, devices, global_batch, len(needs), len(fitting), best)

@@ -1,0 +1,126 @@
+"""Sorts measurements by the system that they are of, so that none are mixed by accident."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.errors import UsageError
+from shoal.names import folded, quoted
+from shoal.ops import DTYPES, OPERATIONS
+from shoal.results._model import GOOD, Measurement, Results
+from shoal.results._read import read_results
+
+EXAMPLE = Path(str(files("shoal.predict").joinpath("l40s_2.27.3.csv")))
+_MOST_LISTED = 8
+
+
+class Point(NamedTuple):
+    operation: str
+    dtype: str
+    size_bytes: int
+    ranks: int
+    nodes: int | None
+    seconds: float
+    spread: float = 0.0  # of its own iterations
+    place: str = ""
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        return self.nodes and -(-self.ranks // self.nodes)
+
+    @property
+    def known_dtype(self) -> str | None:
+        return DTYPES.find(self.dtype)
+
+
+@dataclass
+class System:
+    backend: str
+    version: str
+    device: str
+    sources: dict[str, None] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.version}".strip() + f" on {self.device or 'an unnamed device'}"
+
+
+def operation_of(name: str) -> str:
+    """An uneven all_to_all is priced as an even one of its size."""
+    return "all_to_all" if name == "all_to_all_v" else name
+
+
+def point_of(row: Measurement, source: str = "") -> Point | None:
+    """None for what says nothing about a collective."""
+    if not (row.status in GOOD and row.time_seconds and row.ranks > 1 and row.operation in OPERATIONS):
+        return None
+    if row.size_bytes == 0 and row.operation != "barrier":  # NCCL returns from such a call at once.
+        return None
+    place = f"{source}, {row.place}" if row.place else source
+    spread = row.timing.spread if row.timing else 0.0
+    return Point(
+        row.operation, row.dtype, row.size_bytes, row.ranks, row.nodes, row.time_seconds, spread, place
+    )
+
+
+def systems_in(runs: Iterable[Results]) -> list[System]:
+    found: dict[tuple[str, ...], System] = {}
+    for results in runs:
+        versions = results.environment.versions
+        # Chosen algorithms and uneven splits count only where nothing usual was measured.
+        usual = [row for row in results.measurements if not row.variant and row.operation != "all_to_all_v"]
+        covered = {(row.backend, row.operation) for row in usual}
+        others = [
+            row for row in results.measurements if (row.backend, operation_of(row.operation)) not in covered
+        ]
+        for row in usual + others:
+            if point := point_of(row, results.source):
+                version = versions.get(row.backend) or (
+                    f"(torch {versions['torch']})" if "torch" in versions else ""
+                )
+                key = row.backend, version, row.device
+                system = found.setdefault(tuple(map(folded, key)), System(*key))
+                system.sources[results.source] = None
+                system.points.append(point._replace(operation=operation_of(point.operation)))
+    return list(found.values())
+
+
+def read_systems(paths: Sequence[Path]) -> list[System]:
+    if systems := systems_in(results for path in paths for results in read_results(path)):
+        return systems
+    raise UsageError(
+        f"{', '.join(map(str, paths)) or 'no file'}: no good measurement of a collective on 2 ranks or more"
+    )
+
+
+def _listing(systems: Sequence[System]) -> str:
+    names = [f"{system} ({', '.join(list(system.sources)[:2])})" for system in systems[:_MOST_LISTED]]
+    return "; ".join(names + ["and more"] * (len(systems) > _MOST_LISTED))
+
+
+def matching(systems: Sequence[System], words: str | None) -> list[System]:
+    """Those whose name has all the words."""
+    if found := [
+        each for each in systems if all(folded(word) in folded(str(each)) for word in (words or "").split())
+    ]:
+        return found
+    raise UsageError(f"no system matches {quoted(words)}; there is {_listing(systems)}")
+
+
+def choose_system(systems: Sequence[System], words: str | None, mix: bool) -> System:
+    first, *others = found = matching(systems, words)
+    if not others:
+        return first
+    if not mix:
+        raise UsageError(
+            f"the measurements are of different devices, backends or versions: {_listing(found)}. "
+            "Choose one with --system WORDS (system=), or pool them with --mix (mix=True)"
+        )
+    backend, version, device = (
+        " + ".join(dict.fromkeys(filter(None, names)))
+        for names in zip(*((each.backend, each.version, each.device) for each in found), strict=True)
+    )
+    sources = {source: None for each in found for source in each.sources}
+    return System(backend, version, device, sources, [point for each in found for point in each.points])
