@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from shoal import ep
 from support.experts import BOTH_PATHS, Case
@@ -66,5 +67,20 @@ def test_weights_get_their_gradient_beside_fp8_tokens():
         got = dispatcher.dispatch(payload, torch.tensor([[0, 1]] * 3), weights, scales=scales, grouped=True)
         dispatcher.combine(ep.dequantize(got.x, got.scales), got.routing, got.weights).x.sum().backward()
         assert (weights.grad == 8).all()
+
+    run_ranks(body, 2)
+
+
+def test_a_gradient_may_be_sparse_or_come_from_a_functional_collective():
+    def body(place):
+        place.init(timeout=20)
+        dispatcher = ep.Dispatcher(2)
+        x, weights = torch.ones(3, 8, requires_grad=True), torch.ones(3, 2, requires_grad=True)
+        for wrap in (AsyncCollectiveTensor, torch.Tensor.to_sparse):
+            got = dispatcher.dispatch(x, torch.tensor([[0, 1]] * 3), weights)
+            combined = dispatcher.combine(got.x, got.routing).x
+            for result, source, expected in [(combined, x, 2), (got.x, x, 2), (got.weights, weights, 1)]:
+                (gradient,) = torch.autograd.grad(result, source, wrap(torch.ones_like(result)), True)
+                assert (gradient == expected).all()
 
     run_ranks(body, 2)

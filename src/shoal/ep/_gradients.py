@@ -15,6 +15,14 @@ from shoal.ep._routing import ThroughputRouting
 from shoal.ep._throughput import Throughput, terms_of, weights_of_rows
 
 
+def _dense(gradient: Tensor) -> Tensor:
+    """No check has seen a gradient. It may be sparse, or a wrapper with no memory of its own."""
+    if type(gradient) is Tensor and gradient.layout is torch.strided:
+        return gradient
+    dense = torch.empty(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return dense.copy_(gradient if gradient.layout is torch.strided else gradient.to_dense())
+
+
 class DispatchNode(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -39,13 +47,13 @@ class DispatchNode(torch.autograd.Function):
     def backward(ctx: Any, of_rows: Tensor, _: None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
         mode, routing = ctx.mode, ctx.routing
         mode.wire.agree("combine", {"call": "backward of dispatch", "routing": routing._name})
-        of_x = None if ctx.is_fp8 else mode.fold(routing, of_rows)
+        of_x = None if ctx.is_fp8 else mode.fold(routing, _dense(of_rows))
         return (
             None,
             None,
             of_x,
             None,
-            None if of_weights is None else mode.fold_weights(routing, of_weights),
+            None if of_weights is None else mode.fold_weights(routing, _dense(of_weights)),
             None,
         )
 
@@ -70,7 +78,7 @@ class CombineNode(torch.autograd.Function):
     def backward(ctx: Any, of_tokens: Tensor) -> tuple[Tensor | None, ...]:
         mode, routing, (x, weights) = ctx.mode, ctx.routing, ctx.saved_tensors
         mode.wire.agree("dispatch", terms_of("backward of combine", of_tokens) | {"routing": routing._name})
-        (of_rows,), of_weights = mode.spread(routing, of_tokens), None
+        (of_rows,), of_weights = mode.spread(routing, _dense(of_tokens)), None
         if x is not None:
             of_weights = (of_rows.float() * x).sum(1)
             if routing.grouping:  # Padding may hold anything.
