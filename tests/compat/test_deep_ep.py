@@ -233,3 +233,28 @@ def test_refusals_name_their_cause_on_every_rank():
                 call()
 
     run_ranks(body, 2)
+
+
+def test_torch_compile_leaves_the_calls_and_their_hooks_alone():
+    def body(place):
+        group = place.init("gloo", timeout=20)
+        buffer, elastic = deep_ep.Buffer(group), deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=256)
+        experts, weights = torch.zeros(256, 1, dtype=torch.int64), torch.ones(256, 1)
+        dispatcher = ep.Dispatcher(1)
+
+        def layers(x):
+            rows, *_, handle, _ = buffer.dispatch(x, **routed(buffer, experts, 1))
+            x = buffer.combine(2 * rows, handle)[0]
+            rows, _, _, handle, _ = elastic.dispatch(x, experts, num_experts=1)
+            x = elastic.combine(2 * rows, handle)[0]
+            rows, _, handle, _, hook = buffer.low_latency_dispatch(
+                x, experts, 256, 1, use_fp8=False, return_recv_hook=True
+            )
+            hook()
+            x = buffer.low_latency_combine(2 * rows, experts, weights, handle)[0]
+            got = dispatcher.low_latency_dispatch(x, experts, max_tokens=256).wait()
+            return dispatcher.low_latency_combine(2 * got.x, got.routing, weights).wait().x
+
+        assert (torch.compile(layers, backend="eager")(torch.ones(256, 256)) == 16).all()
+
+    run_ranks(body, 1)

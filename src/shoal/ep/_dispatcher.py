@@ -1,35 +1,19 @@
 """The public calls. T is this rank's tokens, N its rows, L its experts, H the hidden size and K the top-k."""
 
-import sys
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shoal.ep._checks import check_num_experts
+from shoal.ep._eager import never_compiled
 from shoal.ep._gradients import CombineNode, DispatchNode
 from shoal.ep._modes import Modes
 from shoal.ep._results import Batched, Combined, Dispatched, Pending
 from shoal.ep._routing import Routing
 from shoal.ep._throughput import Choices, experts_of_rows
 from shoal.errors import UsageError
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def _never_compiled(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """torch.compiler.disable would import the compiler, which takes seconds."""
-    disabled = torch._disable_dynamo(method)
-
-    @wraps(method)
-    def call(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        return (disabled if "torch._dynamo" in sys.modules else method)(*arguments, **named)
-
-    return call
 
 
 def _needs_gradient(*tensors: Any) -> bool:
@@ -51,7 +35,7 @@ class Dispatcher:
         local = self.num_experts // wire.size
         self.local_experts = range(wire.rank * local, (wire.rank + 1) * local)
 
-    @_never_compiled
+    @never_compiled
     def dispatch(
         self,
         x: Tensor,
@@ -86,7 +70,7 @@ class Dispatcher:
             rows, scales, experts_of_rows(routing, x), weights, routing.counts.tolist(), offsets, routing
         )
 
-    @_never_compiled
+    @never_compiled
     def combine(
         self, x: Tensor, routing: Routing, weights: Tensor | None = None, *, bias: Tensor | None = None
     ) -> Combined:
@@ -102,7 +86,7 @@ class Dispatcher:
             with self._modes.wire.checking(operation):
                 raise UsageError("the low-latency mode has no gradients; call it under torch.no_grad()")
 
-    @_never_compiled
+    @never_compiled
     def low_latency_dispatch(
         self, x: Tensor, experts: Tensor, *, max_tokens: int, scales: Tensor | None = None
     ) -> Pending[Batched]:
@@ -110,7 +94,7 @@ class Dispatcher:
         self._refuse_gradients("dispatch", x)
         return self._modes.low_latency.dispatch(x, scales, experts, self.num_experts, max_tokens)
 
-    @_never_compiled
+    @never_compiled
     def low_latency_combine(self, x: Tensor, routing: Routing, weights: Tensor) -> Pending[Combined]:
         """Starts to sum the rows of `x` [L, ranks * max_tokens, H], times the `weights` [T, K] of this rank's
         tokens.

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from shoal.ep._eager import never_compiled
 from shoal.ep._routing import Routing
 
 Result = TypeVar("Result")
@@ -43,6 +44,7 @@ class Pending(Generic[Result]):
         self._finish: Callable[[], None] | None = finish
         self._error: Exception | None = None
 
+    @never_compiled
     def wait(self) -> Result:
         if self._finish is not None:
             try:

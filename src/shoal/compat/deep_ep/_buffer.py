@@ -19,6 +19,7 @@ from shoal.compat.deep_ep._events import (
 )
 from shoal.compat.deep_ep._low_latency import LowLatencyCalls
 from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens, read_experts
+from shoal.ep._eager import never_compiled
 from shoal.ep._planning import ranks_wanting
 from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
 from shoal.errors import UsageError
@@ -103,6 +104,7 @@ class Buffer(LowLatencyCalls):
             )
         return tensor if size is None else tensor[: torch.Size(size).numel()].view(size)
 
+    @never_compiled
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -126,6 +128,7 @@ class Buffer(LowLatencyCalls):
             event_after(async_finish),
         )
 
+    @never_compiled
     def dispatch(
         self,
         x: Tokens,
@@ -186,6 +189,7 @@ class Buffer(LowLatencyCalls):
         handle = totals, None, None, positions, is_token_in_rank, routing
         return received, experts, weights, per_expert, handle, event_after(async_finish)
 
+    @never_compiled
     def combine(
         self,
         x: Tensor,

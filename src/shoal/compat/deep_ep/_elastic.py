@@ -19,6 +19,7 @@ from shoal.compat.deep_ep._events import (
     wait_for,
 )
 from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens
+from shoal.ep._eager import never_compiled
 from shoal.ep._routing import ThroughputRouting
 from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
 from shoal.errors import UsageError
@@ -115,6 +116,7 @@ class ElasticBuffer(OnGroup):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return num_sms
 
+    @never_compiled
     def barrier(self, *_: object, **__: object) -> None:
         self._modes.wire.agree("dispatch", {"call": "barrier"})
 
@@ -163,6 +165,7 @@ class ElasticBuffer(OnGroup):
             _routing=routing,
         )
 
+    @never_compiled
     def dispatch(
         self,
         x: Tokens,
@@ -227,6 +230,7 @@ class ElasticBuffer(OnGroup):
         received = rows[0] if scales is None else (rows[0], rows[1])
         return received, experts, weights, handle, event_after(async_with_compute_stream)
 
+    @never_compiled
     def combine(
         self,
         x: Tensor,

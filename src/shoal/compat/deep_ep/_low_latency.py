@@ -11,6 +11,7 @@ from shoal.compat.deep_ep._arguments import OnGroup, Tokens, refuse
 from shoal.compat.deep_ep._config import TOKEN_SIZE
 from shoal.compat.deep_ep._events import EventOverlap, event_after
 from shoal.ep._checks import INDICES, check_num_experts, check_rows, check_tensor
+from shoal.ep._eager import never_compiled
 from shoal.ep._fp8 import quantize
 from shoal.ep._results import Pending
 from shoal.errors import UsageError
@@ -70,6 +71,7 @@ class LowLatencyCalls(OnGroup):
     ) -> None:
         """The modes share no memory, so there is nothing to clean."""
 
+    @never_compiled
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -123,6 +125,7 @@ class LowLatencyCalls(OnGroup):
         received = batch.x if swapped is None else (batch.x, swapped)
         return received, batch.counts, handle, event_after(async_finish), hook
 
+    @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         like = handle[0].new_empty(0, dtype=torch.bfloat16)
         self._combine_buffer = None
@@ -131,6 +134,7 @@ class LowLatencyCalls(OnGroup):
         )
         return self._combine_buffer
 
+    @never_compiled
     def low_latency_combine(
         self,
         x: Tensor,
