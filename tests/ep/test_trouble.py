@@ -173,3 +173,15 @@ def test_a_token_crosses_to_a_host_once():
 
     # Ranks 1 and 3 share the other host, and the first passes the tokens on.
     assert run_ranks(body, 4, "mixed") == [(0, 1), (100, 1), (0, 0), (100, 0)]
+
+
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_a_call_begun_in_inference_mode_may_end_outside_it(backend):
+    def body(place):
+        place.init(backend)
+        dispatcher = ep.Dispatcher(6)
+        got = torch.inference_mode()(dispatcher.low_latency_dispatch)(X, EXPERTS, max_tokens=4).wait()
+        pending = torch.inference_mode()(dispatcher.low_latency_combine)(got.x, got.routing, WEIGHTS)
+        assert torch.equal(pending.wait().x, 2 * X)
+
+    run_ranks(body, 1)

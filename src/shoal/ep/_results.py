@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from shoal.ep._eager import never_compiled
@@ -43,9 +44,13 @@ class Pending(Generic[Result]):
         self._result = result  # its tensors are there at once, and filled by `finish`
         self._finish: Callable[[], None] | None = finish
         self._error: Exception | None = None
+        self._is_for_inference = torch.is_inference_mode_enabled()
 
     @never_compiled
     def wait(self) -> Result:
+        if self._is_for_inference and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():  # Tensors that were made in it can be filled only in it.
+                return self.wait()
         if self._finish is not None:
             try:
                 self._finish()
