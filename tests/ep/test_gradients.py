@@ -84,3 +84,14 @@ def test_a_gradient_may_be_sparse_or_come_from_a_functional_collective():
                 assert (gradient == expected).all()
 
     run_ranks(body, 2)
+
+
+def test_a_rank_whose_experts_are_frozen_or_idle_still_gives_the_others_their_gradients():
+    def body(place):
+        place.init(timeout=20)
+        dispatcher, factor = ep.Dispatcher(2), torch.ones((), requires_grad=place.rank == 0)
+        got = dispatcher.dispatch(torch.ones(3, 8), torch.tensor([[0, 1]] * 3))
+        dispatcher.combine(got.x * factor, got.routing).x.sum().backward()
+        assert place.rank or factor.grad == 2 * 3 * 8
+
+    run_ranks(body, 2)

@@ -75,10 +75,15 @@ class Dispatcher:
         self, x: Tensor, routing: Routing, weights: Tensor | None = None, *, bias: Tensor | None = None
     ) -> Combined:
         """Gives each token the sum of `bias` [T, H] and of its rows in `x` [N, H], times their `weights` [N]."""
-        mode = self._modes.throughput
-        checked = mode.agree_to_combine(x, routing, weights, [] if bias is None else [bias])
-        if _needs_gradient(x, weights, bias):
-            return Combined(CombineNode.apply(mode, checked, x, weights, bias))
+        mode, biases, needs_here = (
+            self._modes.throughput,
+            [] if bias is None else [bias],
+            _needs_gradient(x, weights, bias),
+        )
+        checked, needs_anywhere = mode.agree_to_combine(x, routing, weights, biases, None, needs_here)
+        if needs_anywhere and torch.is_grad_enabled():
+            anchor = None if needs_here else torch.empty(0, requires_grad=True)
+            return Combined(CombineNode.apply(mode, checked, x, weights, bias, anchor))
         return Combined(CombineNode.forward(None, mode, checked, x, weights, bias))
 
     def _refuse_gradients(self, operation: str, *tensors: Any) -> None:

@@ -67,6 +67,7 @@ class CombineNode(torch.autograd.Function):
         x: Tensor,
         weights: Tensor | None,
         bias: Tensor | None,
+        anchor: Tensor | None = None,
     ) -> Tensor:
         if ctx is not None:
             ctx.mode, ctx.routing = mode, routing
@@ -85,4 +86,4 @@ class CombineNode(torch.autograd.Function):
                 of_weights[torch.from_numpy(routing.grouping.padding)] = 0
         if weights is not None:
             of_rows.mul_(weights[:, None])
-        return None, None, of_rows, of_weights, of_tokens if ctx.needs_input_grad[4] else None
+        return None, None, of_rows, of_weights, of_tokens if ctx.needs_input_grad[4] else None, None

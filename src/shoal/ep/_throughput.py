@@ -143,9 +143,18 @@ class Throughput:
     # ----
 
     def agree_to_combine(
-        self, x: Any, routing: Any, weights: Any = None, biases: Sequence[Any] = (), slot_weights: Any = None
-    ) -> ThroughputRouting:
-        """`weights` scale the rows, and `slot_weights` are those of a dispatch on their way back."""
+        self,
+        x: Any,
+        routing: Any,
+        weights: Any = None,
+        biases: Sequence[Any] = (),
+        slot_weights: Any = None,
+        needs_gradient: bool = False,
+    ) -> tuple[ThroughputRouting, bool]:
+        """Also says whether any rank needs a gradient.
+
+        `weights` scale the rows, and `slot_weights` are those of a dispatch on their way back.
+        """
         wire = self.wire
         with wire.checking("combine"):
             checked = check_routing(routing, ThroughputRouting, wire.group)
@@ -158,8 +167,8 @@ class Throughput:
             for bias in biases:
                 check_tensor("bias", bias, (checked._tokens, x.shape[1]), (x.dtype,), x)
         uses = {"use of weights": weights is not None, "use of top-k weights": slot_weights is not None}
-        wire.agree("combine", terms_of("combine", x) | uses | {"routing": checked._name})
-        return checked
+        terms = terms_of("combine", x) | uses | {"routing": checked._name}
+        return checked, (1, 0, 0) in wire.agree("combine", terms, [(needs_gradient, 0, 0)] * wire.size)
 
 
 def _for_all_rows(routing: ThroughputRouting, used: Array, filler: int, like: Tensor) -> Tensor:

@@ -203,7 +203,7 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         mode, biases = self._modes.throughput, biases_in(bias)
         wait_for(previous_event)
-        routing = mode.agree_to_combine(x, _routing_in(handle), None, biases, topk_weights)
+        routing, _ = mode.agree_to_combine(x, _routing_in(handle), None, biases, topk_weights)
         combined = mode.fold(routing, x, None, biases)
         weights = (
             None if topk_weights is None else mode.fold_weights(routing, topk_weights, keep_foreign=True)

@@ -246,7 +246,7 @@ class ElasticBuffer(OnGroup):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         mode, biases = self._modes.throughput, biases_in(bias)
         wait_for(previous_event, previous_event_before_epilogue)
-        routing = mode.agree_to_combine(x, getattr(handle, "_routing", handle), None, biases, topk_weights)
+        routing, _ = mode.agree_to_combine(x, getattr(handle, "_routing", handle), None, biases, topk_weights)
         combined = mode.fold(routing, x, None, biases)
         weights = None if topk_weights is None else mode.fold_weights(routing, topk_weights)
         return combined, weights, event_after(async_with_compute_stream)
