@@ -258,3 +258,21 @@ def test_torch_compile_leaves_the_calls_and_their_hooks_alone():
         assert (torch.compile(layers, backend="eager")(torch.ones(256, 256)) == 16).all()
 
     run_ranks(body, 1)
+
+
+def test_the_combine_buffer_may_be_asked_for_once_for_each_expert():
+    def body(place):
+        buffer = deep_ep.Buffer(place.init())
+        x, experts = torch.randn(4, 128).bfloat16(), torch.tensor([[0, 1]] * 4)
+        for is_for_inference in (True, False):
+            with torch.inference_mode(is_for_inference):
+                rows, _, handle, *_ = buffer.low_latency_dispatch(x, experts, 4, 2, use_fp8=False)
+                parts = [buffer.get_next_low_latency_combine_buffer(handle)[expert] for expert in range(2)]
+                for part, results in zip(parts, rows, strict=True):
+                    part.copy_(results)
+                combined, *_ = buffer.low_latency_combine(
+                    rows, experts, torch.ones(4, 2), handle, zero_copy=True
+                )
+                assert same_bits(combined, 2 * x)
+
+    run_ranks(body, 1)

@@ -66,6 +66,10 @@ class LowLatencyCalls(OnGroup):
     ) -> int:
         return TOKEN_SIZE
 
+    def destroy(self) -> None:
+        super().destroy()
+        self._combine_buffer = None
+
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
@@ -127,12 +131,13 @@ class LowLatencyCalls(OnGroup):
 
     @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        like = handle[0].new_empty(0, dtype=torch.bfloat16)
-        self._combine_buffer = None
-        self._combine_buffer = self._modes.wire.pool.empty(
-            (*handle[0].shape, handle[3]), like, is_sparse=True
-        )
-        return self._combine_buffer
+        """One serves all combines of a shape, since each has read it by the time it returns."""
+        shape, kept = (*handle[0].shape, handle[3]), self._combine_buffer
+        if kept is None or kept.shape != shape or kept.device != handle[0].device:
+            with torch.inference_mode(False):  # It may be filled in either mode.
+                like = torch.empty(0, dtype=torch.bfloat16, device=handle[0].device)
+                kept = self._combine_buffer = self._modes.wire.pool.empty(shape, like, is_sparse=True)
+        return kept.detach()
 
     @never_compiled
     def low_latency_combine(
