@@ -4,6 +4,7 @@ import torch
 import shoal
 from shoal import ep
 from shoal.compat import deep_ep
+from shoal.compat.deep_ep.utils import EventHandle, EventOverlap
 from support.experts import BOTH_PATHS, Case, assert_rounded, same_bits
 from support.ranks import run_ranks
 
@@ -65,7 +66,9 @@ def test_buffer(backend, layout, ranks):
             sent = torch.stack([case.share(other, is_in_rank).sum(0) for other in range(ranks)])
             assert same_bits(handle[0], sent.cumsum(0).int())
 
-            combined, summed, event = buffer.combine(rows, handle, row_weights, bias=(x, x))
+            combined, summed, event = buffer.combine(
+                rows, handle, row_weights, bias=(x, x), previous_event=EventOverlap(EventHandle())
+            )
             with event:
                 assert_rounded(combined, x.double() * (2 + case.ranks_reached(rank))[:, None], 2)
             assert same_bits(summed, weights.where(experts >= 0, 0))

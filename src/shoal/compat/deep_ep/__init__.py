@@ -2,6 +2,7 @@
 
 import torch
 
+from shoal.compat.deep_ep import utils
 from shoal.compat.deep_ep._buffer import Buffer
 from shoal.compat.deep_ep._config import Config
 from shoal.compat.deep_ep._elastic import ElasticBuffer, EPHandle
@@ -9,4 +10,13 @@ from shoal.compat.deep_ep._events import EventHandle, EventOverlap
 
 topk_idx_t = torch.int64
 
-__all__ = ["Buffer", "Config", "EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+    "utils",
+]

@@ -1,0 +1,5 @@
+"""Where Megatron and others import DeepEP's events from."""
+
+from shoal.compat.deep_ep._events import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]
