@@ -189,9 +189,14 @@ def test_elastic_buffer(backend, layout, ranks):
             assert scales.stride(0) == 1
             assert same_bits(scales[: len(tokens)], ep.quantize(rows[: len(tokens)])[1])
 
+            unexpanded = rows[: len(tokens)], len(rows)
             rows, local, row_weights, handle, _ = buffer.dispatch(
                 x, experts, weights, do_expand=True, **options
             )
+            again = buffer.dispatch(x, handle=handle)[0]
+            assert same_bits(again[: len(tokens)], unexpanded[0])
+            assert len(again) == unexpanded[1]
+            assert buffer.dispatch(x, handle=handle, do_expand=True)[0].shape == rows.shape
             assert local is None
             ends = handle.psum_num_recv_tokens_per_expert
             assert same_bits(ends, (aligned.cumsum(0) - aligned + counts).int())

@@ -1,6 +1,6 @@
 """DeepEP's ElasticBuffer, of its second version."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -205,10 +205,14 @@ class ElasticBuffer(OnGroup):
                 how: Any = self._choices(len(tokens), topk_idx, num_experts, most, align, do_expand, syncs)
             elif not isinstance(handle, EPHandle):
                 raise UsageError(f"handle must be an EPHandle, not {type(handle).__name__}")
-            elif topk_idx is not None or (do_expand and not handle.do_expand):
-                raise UsageError(
-                    "with a handle, topk_idx must be None, and do_expand as in the handle's dispatch"
-                )
+            elif topk_idx is not None:
+                raise UsageError("with a handle, topk_idx must be None")
+            elif do_expand and not handle.do_expand:
+                raise UsageError("do_expand needs a handle from a dispatch with do_expand")
+            elif handle.do_expand and not do_expand:
+                how = replace(handle._routing, grouping=None, capacity=None)
+                if handle._routing.capacity is not None:
+                    how.capacity = max(handle.num_recv_tokens, how.received)
             else:
                 how = handle._routing
             if statistics is not None:
