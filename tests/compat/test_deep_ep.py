@@ -65,6 +65,7 @@ def test_buffer(backend, layout, ranks):
             assert aligned == [-(-count // 8) * 8 for count in counts]
             sent = torch.stack([case.share(other, is_in_rank).sum(0) for other in range(ranks)])
             assert same_bits(handle[0], sent.cumsum(0).int())
+            assert layout != "mixed" or same_bits(handle[-4], sent[:, rank].cumsum(0).int())
 
             combined, summed, event = buffer.combine(
                 rows, handle, row_weights, bias=(x, x), previous_event=EventOverlap(EventHandle())

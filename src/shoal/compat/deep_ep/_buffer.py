@@ -186,7 +186,9 @@ class Buffer(LowLatencyCalls):
             _int32(counts[:, : wire.size].cumsum(0), tokens),
             _int32(routing.positions, tokens),
         )
-        handle = totals, None, None, positions, is_token_in_rank, routing
+        # Between nodes DeepEP has this rank's column fourth from the end.
+        column = totals[:, wire.rank] if wire.hosts.are_several else None
+        handle = totals, None, column, positions, is_token_in_rank, routing
         return received, experts, weights, per_expert, handle, event_after(async_finish)
 
     @never_compiled
