@@ -1,5 +1,7 @@
 """Bad input, ranks that leave, and memory."""
 
+from functools import partial
+
 import psutil
 import pytest
 import torch
@@ -53,6 +55,8 @@ def test_one_ranks_bad_call_raises_on_all_and_the_group_goes_on(backend, layout,
             (lambda: combine(got.x, got.routing, bias=X[1:]), "bias must have the shape"),
         ]:
             fails_everywhere(place, lambda: combine(got.x, got.routing), bad, words)
+        regroup = partial(dispatch, X, got.routing, grouped=True)
+        fails_everywhere(place, lambda: dispatch(X, got.routing), regroup, "routing of a grouped dispatch")
         fails_everywhere(place, lambda: ep.Dispatcher(6), lambda: ep.Dispatcher(7), "cannot be shared evenly")
         assert torch.equal(combine(got.x, got.routing).x, 2 * X)
 

@@ -11,7 +11,7 @@ from shoal.ep._eager import never_compiled
 from shoal.ep._gradients import CombineNode, DispatchNode
 from shoal.ep._modes import Modes
 from shoal.ep._results import Batched, Combined, Dispatched, Pending
-from shoal.ep._routing import Routing
+from shoal.ep._routing import Routing, ThroughputRouting
 from shoal.ep._throughput import Choices, experts_of_rows
 from shoal.errors import UsageError
 
@@ -57,6 +57,9 @@ class Dispatcher:
         if align != 1 and not grouped and not is_repeat:
             with mode.wire.checking("dispatch"):
                 raise UsageError("align needs grouped=True")
+        if grouped and isinstance(experts, ThroughputRouting) and not experts.grouping:
+            with mode.wire.checking("dispatch"):
+                raise UsageError("grouped=True needs the routing of a grouped dispatch")
         how = experts if is_repeat else Choices(experts, self.num_experts, grouped, align)
         planned = mode.route(x, scales, weights, how, _needs_gradient(x, weights))
         routing = planned.routing
