@@ -4,6 +4,7 @@ import torch
 import shoal
 from shoal import ep
 from shoal.compat import deep_ep
+from shoal.compat.deep_ep.utils import EventHandle, EventOverlap
 from support.experts import BOTH_PATHS, Case, assert_rounded, same_bits
 from support.ranks import run_ranks
 
@@ -64,8 +65,11 @@ def test_buffer(backend, layout, ranks):
             assert aligned == [-(-count // 8) * 8 for count in counts]
             sent = torch.stack([case.share(other, is_in_rank).sum(0) for other in range(ranks)])
             assert same_bits(handle[0], sent.cumsum(0).int())
+            assert layout != "mixed" or same_bits(handle[-4], sent[:, rank].cumsum(0).int())
 
-            combined, summed, event = buffer.combine(rows, handle, row_weights, bias=(x, x))
+            combined, summed, event = buffer.combine(
+                rows, handle, row_weights, bias=(x, x), previous_event=EventOverlap(EventHandle())
+            )
             with event:
                 assert_rounded(combined, x.double() * (2 + case.ranks_reached(rank))[:, None], 2)
             assert same_bits(summed, weights.where(experts >= 0, 0))
@@ -186,9 +190,14 @@ def test_elastic_buffer(backend, layout, ranks):
             assert scales.stride(0) == 1
             assert same_bits(scales[: len(tokens)], ep.quantize(rows[: len(tokens)])[1])
 
+            unexpanded = rows[: len(tokens)], len(rows)
             rows, local, row_weights, handle, _ = buffer.dispatch(
                 x, experts, weights, do_expand=True, **options
             )
+            again = buffer.dispatch(x, handle=handle)[0]
+            assert same_bits(again[: len(tokens)], unexpanded[0])
+            assert len(again) == unexpanded[1]
+            assert buffer.dispatch(x, handle=handle, do_expand=True)[0].shape == rows.shape
             assert local is None
             ends = handle.psum_num_recv_tokens_per_expert
             assert same_bits(ends, (aligned.cumsum(0) - aligned + counts).int())
@@ -233,3 +242,46 @@ def test_refusals_name_their_cause_on_every_rank():
                 call()
 
     run_ranks(body, 2)
+
+
+def test_torch_compile_leaves_the_calls_and_their_hooks_alone():
+    def body(place):
+        group = place.init("gloo", timeout=20)
+        buffer, elastic = deep_ep.Buffer(group), deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=256)
+        experts, weights = torch.zeros(256, 1, dtype=torch.int64), torch.ones(256, 1)
+        dispatcher = ep.Dispatcher(1)
+
+        def layers(x):
+            rows, *_, handle, _ = buffer.dispatch(x, **routed(buffer, experts, 1))
+            x = buffer.combine(2 * rows, handle)[0]
+            rows, _, _, handle, _ = elastic.dispatch(x, experts, num_experts=1)
+            x = elastic.combine(2 * rows, handle)[0]
+            rows, _, handle, _, hook = buffer.low_latency_dispatch(
+                x, experts, 256, 1, use_fp8=False, return_recv_hook=True
+            )
+            hook()
+            x = buffer.low_latency_combine(2 * rows, experts, weights, handle)[0]
+            got = dispatcher.low_latency_dispatch(x, experts, max_tokens=256).wait()
+            return dispatcher.low_latency_combine(2 * got.x, got.routing, weights).wait().x
+
+        assert (torch.compile(layers, backend="eager")(torch.ones(256, 256)) == 16).all()
+
+    run_ranks(body, 1)
+
+
+def test_the_combine_buffer_may_be_asked_for_once_for_each_expert():
+    def body(place):
+        buffer = deep_ep.Buffer(place.init())
+        x, experts = torch.randn(4, 128).bfloat16(), torch.tensor([[0, 1]] * 4)
+        for is_for_inference in (True, False):
+            with torch.inference_mode(is_for_inference):
+                rows, _, handle, *_ = buffer.low_latency_dispatch(x, experts, 4, 2, use_fp8=False)
+                parts = [buffer.get_next_low_latency_combine_buffer(handle)[expert] for expert in range(2)]
+                for part, results in zip(parts, rows, strict=True):
+                    part.copy_(results)
+                combined, *_ = buffer.low_latency_combine(
+                    rows, experts, torch.ones(4, 2), handle, zero_copy=True
+                )
+                assert same_bits(combined, 2 * x)
+
+    run_ranks(body, 1)

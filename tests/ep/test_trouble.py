@@ -1,5 +1,7 @@
 """Bad input, ranks that leave, and memory."""
 
+from functools import partial
+
 import psutil
 import pytest
 import torch
@@ -53,6 +55,8 @@ def test_one_ranks_bad_call_raises_on_all_and_the_group_goes_on(backend, layout,
             (lambda: combine(got.x, got.routing, bias=X[1:]), "bias must have the shape"),
         ]:
             fails_everywhere(place, lambda: combine(got.x, got.routing), bad, words)
+        regroup = partial(dispatch, X, got.routing, grouped=True)
+        fails_everywhere(place, lambda: dispatch(X, got.routing), regroup, "routing of a grouped dispatch")
         fails_everywhere(place, lambda: ep.Dispatcher(6), lambda: ep.Dispatcher(7), "cannot be shared evenly")
         assert torch.equal(combine(got.x, got.routing).x, 2 * X)
 
@@ -173,3 +177,15 @@ def test_a_token_crosses_to_a_host_once():
 
     # Ranks 1 and 3 share the other host, and the first passes the tokens on.
     assert run_ranks(body, 4, "mixed") == [(0, 1), (100, 1), (0, 0), (100, 0)]
+
+
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_a_call_begun_in_inference_mode_may_end_outside_it(backend):
+    def body(place):
+        place.init(backend)
+        dispatcher = ep.Dispatcher(6)
+        got = torch.inference_mode()(dispatcher.low_latency_dispatch)(X, EXPERTS, max_tokens=4).wait()
+        pending = torch.inference_mode()(dispatcher.low_latency_combine)(got.x, got.routing, WEIGHTS)
+        assert torch.equal(pending.wait().x, 2 * X)
+
+    run_ranks(body, 1)

@@ -1,6 +1,6 @@
 """DeepEP's ElasticBuffer, of its second version."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from shoal.compat.deep_ep._events import (
     wait_for,
 )
 from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens
+from shoal.ep._eager import never_compiled
 from shoal.ep._routing import ThroughputRouting
 from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
 from shoal.errors import UsageError
@@ -115,6 +116,7 @@ class ElasticBuffer(OnGroup):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return num_sms
 
+    @never_compiled
     def barrier(self, *_: object, **__: object) -> None:
         self._modes.wire.agree("dispatch", {"call": "barrier"})
 
@@ -163,6 +165,7 @@ class ElasticBuffer(OnGroup):
             _routing=routing,
         )
 
+    @never_compiled
     def dispatch(
         self,
         x: Tokens,
@@ -202,10 +205,14 @@ class ElasticBuffer(OnGroup):
                 how: Any = self._choices(len(tokens), topk_idx, num_experts, most, align, do_expand, syncs)
             elif not isinstance(handle, EPHandle):
                 raise UsageError(f"handle must be an EPHandle, not {type(handle).__name__}")
-            elif topk_idx is not None or (do_expand and not handle.do_expand):
-                raise UsageError(
-                    "with a handle, topk_idx must be None, and do_expand as in the handle's dispatch"
-                )
+            elif topk_idx is not None:
+                raise UsageError("with a handle, topk_idx must be None")
+            elif do_expand and not handle.do_expand:
+                raise UsageError("do_expand needs a handle from a dispatch with do_expand")
+            elif handle.do_expand and not do_expand:
+                how = replace(handle._routing, grouping=None, capacity=None)
+                if handle._routing.capacity is not None:
+                    how.capacity = max(handle.num_recv_tokens, how.received)
             else:
                 how = handle._routing
             if statistics is not None:
@@ -227,6 +234,7 @@ class ElasticBuffer(OnGroup):
         received = rows[0] if scales is None else (rows[0], rows[1])
         return received, experts, weights, handle, event_after(async_with_compute_stream)
 
+    @never_compiled
     def combine(
         self,
         x: Tensor,
@@ -242,7 +250,7 @@ class ElasticBuffer(OnGroup):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         mode, biases = self._modes.throughput, biases_in(bias)
         wait_for(previous_event, previous_event_before_epilogue)
-        routing = mode.agree_to_combine(x, getattr(handle, "_routing", handle), None, biases, topk_weights)
+        routing, _ = mode.agree_to_combine(x, getattr(handle, "_routing", handle), None, biases, topk_weights)
         combined = mode.fold(routing, x, None, biases)
         weights = None if topk_weights is None else mode.fold_weights(routing, topk_weights)
         return combined, weights, event_after(async_with_compute_stream)

@@ -11,6 +11,7 @@ from shoal.compat.deep_ep._arguments import OnGroup, Tokens, refuse
 from shoal.compat.deep_ep._config import TOKEN_SIZE
 from shoal.compat.deep_ep._events import EventOverlap, event_after
 from shoal.ep._checks import INDICES, check_num_experts, check_rows, check_tensor
+from shoal.ep._eager import never_compiled
 from shoal.ep._fp8 import quantize
 from shoal.ep._results import Pending
 from shoal.errors import UsageError
@@ -65,11 +66,16 @@ class LowLatencyCalls(OnGroup):
     ) -> int:
         return TOKEN_SIZE
 
+    def destroy(self) -> None:
+        super().destroy()
+        self._combine_buffer = None
+
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """The modes share no memory, so there is nothing to clean."""
 
+    @never_compiled
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -123,14 +129,17 @@ class LowLatencyCalls(OnGroup):
         received = batch.x if swapped is None else (batch.x, swapped)
         return received, batch.counts, handle, event_after(async_finish), hook
 
+    @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        like = handle[0].new_empty(0, dtype=torch.bfloat16)
-        self._combine_buffer = None
-        self._combine_buffer = self._modes.wire.pool.empty(
-            (*handle[0].shape, handle[3]), like, is_sparse=True
-        )
-        return self._combine_buffer
+        """One serves all combines of a shape, since each has read it by the time it returns."""
+        shape, kept = (*handle[0].shape, handle[3]), self._combine_buffer
+        if kept is None or kept.shape != shape or kept.device != handle[0].device:
+            with torch.inference_mode(False):  # It may be filled in either mode.
+                like = torch.empty(0, dtype=torch.bfloat16, device=handle[0].device)
+                kept = self._combine_buffer = self._modes.wire.pool.empty(shape, like, is_sparse=True)
+        return kept.detach()
 
+    @never_compiled
     def low_latency_combine(
         self,
         x: Tensor,
