@@ -34,6 +34,7 @@ def main(names: list[str]) -> None:
             "training": torchrun(2, "training.py"),
             "multipath": [sys.executable, str(HERE / "multipath.py")],
             "transfers": [sys.executable, str(HERE / "transfers.py")],
+            "predicted_steps": [sys.executable, str(HERE / "predicted_steps.py")],
             "experts": torchrun(2, "experts.py"),
         }
         if unknown := set(names) - set(commands):

@@ -19,16 +19,20 @@ PROCESS_BYTES = 96 * MIB
 _ROUND_BYTES = {"cpu": 8 * MIB, "gpu": 256 * MIB}
 
 
+def buffers_in_turn(size_bytes: int, device: str) -> int:
+    return min(max(_ROUND_BYTES[device] // max(size_bytes, 1), 1), MOST_CALLS_IN_A_ROUND)
+
+
 def calls_in_a_round(task: CallTask) -> int:
     """A checked call needs buffers of its own, so large ones cannot run back to back."""
     if task.barrier:
         return 1
+    fitting = buffers_in_turn(task.traffic.size_bytes, task.device)
     if isinstance(task, ExpertTask):  # Their results are kept until they have been checked.
-        return min(max(_ROUND_BYTES[task.device] // task.traffic.size_bytes, 1), 4, task.iterations or 4)
-    fitting = (
-        _ROUND_BYTES[task.device] // max(task.traffic.size_bytes, 1) if task.verify else MOST_CALLS_IN_A_ROUND
-    )
-    return min(max(fitting, 1), MOST_CALLS_IN_A_ROUND, task.iterations or MOST_CALLS_IN_A_ROUND)
+        fitting = min(fitting, 4)
+    elif not task.verify:
+        fitting = MOST_CALLS_IN_A_ROUND
+    return min(fitting, task.iterations or fitting)
 
 
 def buffer_bytes(traffic: Traffic, ranks: int) -> int:
@@ -62,7 +66,8 @@ def _step_bytes(task: StepTask) -> int:
     )
     return matmul + max(
         sum(
-            count * buffer_bytes(traffic_of(transfer), groups[transfer.group].size)
+            (count + buffers_in_turn(transfer.size_bytes, task.device) - 1)
+            * buffer_bytes(traffic_of(transfer), groups[transfer.group].size)
             for transfer, count in most.items()
         )
         for most in map(_most_at_once, steps_of(task.workload))

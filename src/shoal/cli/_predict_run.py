@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def _note(text: str) -> None:
 def _estimates(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
     request.refuse("an estimate of collectives", "tflops", "memory", "global_batch")
     items = [item.strip() for word in words for item in word.split(",")]
-    for size, unit in zip(items, items[1:], strict=False):
+    for size, unit in pairwise(items):
         if size.isdecimal() and len(unit) == 3 and unit.isdecimal():
             raise UsageError(
                 f'"{size},{unit}" reads two ways; write sizes without separators, or with a unit'

@@ -60,6 +60,11 @@ class Normality:
         )
 
 
+def _at_the_neighbours_rate(sizes: list[int], times: list[float], index: int) -> float:
+    near = [other for other in range(max(index - 2, 0), min(index + 2, len(sizes))) if other != index]
+    return max(times[other] * sizes[index] / max(sizes[other], 1) for other in near)
+
+
 def _suspects_in_curve(points: list[Point]) -> Iterator[Suspect]:
     by_size = defaultdict(list)
     for point in points:
@@ -76,11 +81,8 @@ def _suspects_in_curve(points: list[Point]) -> Iterator[Suspect]:
                 yield Suspect(point, min(before), "faster than smaller sizes")
             elif point.seconds > SPIKE * (least := min(other.seconds for other in by_size[size])):
                 yield Suspect(point, least, "slower than its repeat")
-            elif index and point.seconds > SPIKE * (
-                bound := max(before[-1] * size / max(sizes[index - 1], 1), *before)
-            ):
-                if not after or point.seconds > SPIKE * after[0] * size / sizes[index + 1]:
-                    yield Suspect(point, bound, "grows faster than its size")
+            elif index and point.seconds > SPIKE * (bound := _at_the_neighbours_rate(sizes, times, index)):
+                yield Suspect(point, bound, "slower by the byte than its neighbours")
 
 
 def suspects_in(points: Sequence[Point]) -> list[Suspect]:

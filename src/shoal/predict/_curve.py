@@ -111,7 +111,7 @@ class Curve:
             doublings = np.log2(sizes[is_above] / max(self.sizes[-1], 1))
             # A curve that has hardly begun to rise says little about the bandwidth.
             doubt[is_above] = (
-                _GAP_DOUBT * self._lost_by_gap(doublings) + (_TAIL_DOUBT + self._gap**8 / 2) * doublings**0.5
+                _GAP_DOUBT * self._lost_by_gap(doublings) + (_TAIL_DOUBT + self._gap**3 / 2) * doublings**0.5
             )
             basis[is_above] = EXTRAPOLATED
         seconds[is_measured], doubt[is_measured], basis[is_measured] = (

@@ -1,5 +1,6 @@
 """Turns points into families of curves."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
@@ -26,7 +27,7 @@ _STAND_INS |= {
     "scatter": ("gather",),
     "send_recv": ("all_to_all",),
 }
-STAND_IN_DOUBT = 0.4
+STAND_IN_DOUBT, _DTYPE_DOUBT = 0.4, 0.06
 
 
 def stand_ins_for(operation: str) -> list[str]:
@@ -54,7 +55,9 @@ def _likest_dtype(points: Sequence[Point], dtype: str | None) -> str:
 
 def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve:
     """Other dtypes count by their bytes, where the one that is asked for has nothing near."""
-    dtype = _likest_dtype(points, dtype)
+    asked, dtype = dtype, _likest_dtype(points, dtype)
+    if asked and ELEMENT_BYTES[asked] != ELEMENT_BYTES.get(dtype):
+        noise = math.hypot(noise, _DTYPE_DOUBT)
     own = [point.size_bytes for point in points if point.dtype == dtype]
     least, most = min(own), max(own)
     by_size = defaultdict(list)

@@ -1,5 +1,6 @@
 """Tests the model on points that it has not seen."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ class Trial:
 
 def _octave(point: Point) -> int:
     """Sizes that differ only by their rounding to whole blocks are one."""
-    return round(8 * np.log2(max(point.size_bytes, 1)))
+    return round(8 * math.log2(max(point.size_bytes, 1)))
 
 
 def _by_size(points: Sequence[Point], pick: Callable[[list[int]], list[int]]) -> Split:

@@ -1,6 +1,7 @@
 """Ranks the ways to spread a model over some devices. All do the same work: one global batch."""
 
 import math
+from bisect import insort
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -69,6 +70,19 @@ def _candidates(
             yield Workload(model, replace(plan, microbatches=global_batch // (dp * base.batch)))
 
 
+def _fastest(
+    latencies: LatencyModel, workloads: list[Workload], rate: float, needs: Mapping[Workload, int], top: int
+) -> list[Workload]:
+    """Only those are priced in full whose bound does not rule them out."""
+    bounds = {workload: Pricer(latencies, workload, rate).least_seconds() for workload in workloads}
+    priced: list[tuple[float, int, int, Workload]] = []
+    for workload in sorted(workloads, key=bounds.__getitem__):
+        if len(priced) >= top and bounds[workload] > priced[top - 1][0]:
+            break
+        insort(priced, (Pricer(latencies, workload, rate).seconds(), needs[workload], len(priced), workload))
+    return [workload for *_, workload in priced[:top]]
+
+
 def rank_layouts(
     latencies: LatencyModel,
     model: Model,
@@ -103,11 +117,8 @@ def rank_layouts(
             "the smallest, "
             f"{least.plan}, needs {format_size(needs[least])}. Take more devices, or a smaller seq or batch"
         )
-    fitting.sort(
-        key=lambda workload: (Pricer(latencies, workload, flops_per_second).seconds(), needs[workload])
-    )
     best = []
-    for workload in fitting[:top]:
+    for workload in _fastest(latencies, fitting, flops_per_second, needs, top):
         step, plan = Pricer(latencies, workload, flops_per_second).price(), workload.plan
         tokens = global_batch * (1 if plan.step == "decode" else plan.seq)
         # Both have defaults that depend on the rest.

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,8 @@ class LatencyModel:
     def __init__(self, system: System, topology: Topology) -> None:
         self._system, self._topology = system, topology
         self._node = topology.ranks_per_node or self._node_of_measurements()
+        self._has_large_table = any(point.ranks > USUAL_NODE and not point.nodes for point in system.points)
+        self._estimate_one = lru_cache(1 << 16)(self._estimate)
         self._layouts = cache(self._sort_by_layout)
         self._family = cache(self._fit_family)
 
@@ -95,13 +97,13 @@ class LatencyModel:
             return None
         return max(point.ranks_per_node or 1 for point in labelled)
 
-    @property
+    @cached_property
     def _largest_node(self) -> int:
         alone = [point.ranks for point in self._system.points if point.nodes == 1]
         return self._node or max([USUAL_NODE, *alone])
 
     def _sort_by_layout(self, node: int) -> dict[str, dict[float, list[Point]]]:
-        """By operation and ranks per node. Tables record no nodes, so theirs are taken to be full ones of `node`."""
+        """By operation and ranks per node. Tables record no nodes, so theirs count as full ones."""
         layouts: dict[str, dict[float, list[Point]]] = defaultdict(lambda: defaultdict(list))
         for point in self._system.points:
             if point.nodes:
@@ -118,8 +120,7 @@ class LatencyModel:
 
     def _node_of_tables(self, asked: int | None) -> int:
         """A table that goes past one node of the usual size is taken to have the nodes that are asked about."""
-        is_large = any(point.ranks > USUAL_NODE and not point.nodes for point in self._system.points)
-        return self._node or (asked if asked and is_large and asked > 1 else USUAL_NODE)
+        return self._node or (asked if asked and self._has_large_table and asked > 1 else USUAL_NODE)
 
     def _within(self, operation: str, dtype: str | None, node: int) -> tuple[Family, bool] | None:
         """And whether it is a stand-in's."""

@@ -27,7 +27,7 @@ _RATE_DOUBT, _FLOOR_DOUBT, _LAYOUT_DOUBT = 0.5, 1.0, 0.25
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and 1 <= value <= MOST_RANKS
+    return isinstance(value, int | np.integer) and 1 <= int(value) <= MOST_RANKS
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class Pricer:
         per_node = ranks_on_a_node(group, self._plan.ranks, self._node)
         layout = self._node if per_node == group.size else per_node
         # All groups of a kind send at once, and share their node's NICs.
-        estimate = self._model._estimate(
+        estimate = self._model._estimate_one(
             transfer.operation, transfer.size_bytes, group.size, layout, transfer.dtype, self._node
         )
         self._bases[transfer.group].add(estimate.basis)
@@ -165,6 +165,29 @@ class Pricer:
         filling = sum(passes) + (plan.pp - 1) * (1 if plan.step == "decode" else 2) * hand_over
         busiest = max(tally[_STEP] + tally["pp", "exposed"] for tally in tallies)
         return max(filling + (count - 1) * max(paces) + max(tails), busiest), tallies
+
+    def least_seconds(self) -> float:
+        """A bound that is quick to find: the layers alone, without data parallelism."""
+        plan, model, layers = self._plan, self._workload.model, Layers(self._workload)
+
+        @cache
+        def of_layer(layer: int) -> float:
+            passes = (False, True) if plan.step == "train" else (False,)
+            actions = [
+                each
+                for back in passes
+                for each in (*layers.attention(back), *layers.feed_forward(layer, back))
+            ]
+            return _play(actions, lambda transfer: self._estimate(transfer).seconds, self._rate, False)[_STEP]
+
+        stages = [
+            sum(
+                of_layer(model.dense_layers * model.has_experts(layer))
+                for layer in self._workload.layers_of(stage)
+            )
+            for stage in range(plan.pp)
+        ]
+        return sum(stages) + (plan.microbatches - 1) * max(stages)
 
     def seconds(self) -> float:
         return self._run("seconds")[0]

@@ -111,7 +111,7 @@ def _by_ranks(model: LatencyModel, points: list[Point]) -> Figure | None:
 
 
 def model_charts(model: LatencyModel, points: Sequence[Point]) -> Iterator[tuple[str, list[Figure | None]]]:
-    """For each operation of the `points`, which need not be the model's own, in the dtype that most of them have."""
+    """For each operation, in its commonest dtype. The `points` need not be the model's own."""
     kinds: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
         if 0 < point.size_bytes < 1 << 50:

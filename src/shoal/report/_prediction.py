@@ -32,7 +32,7 @@ def answers_table(system: str, answers: Sequence[Answer]) -> Table:
             seconds(each.seconds),
             interval(each.low_seconds, each.high_seconds),
             f"{bus_bandwidth(each.operation, each.size_bytes, each.ranks, each.seconds) / 1e9:.3g}"
-            if each.seconds
+            if each.seconds and each.size_bytes
             else "",
         ]
         for each in answers
@@ -161,7 +161,8 @@ def normality_table(normality: Normality) -> Table:
     ]
     footer = _and_more(worst_first) + ["about one in five lies outside by chance"] * bool(rows)
     footer += [f"{count} not judged: {why}" for why, count in list(normality.unjudged.items())[:5]]
-    title = f"Is it normal for {normality.system}? {(len(rows) and len(worst_first)) or 'None'} of {normality.judged} outside the 80% interval"
+    outside = f"{len(worst_first) or 'None'} of {normality.judged} outside the 80% interval"
+    title = f"Is it normal for {normality.system}? {outside}"
     return Table(
         title, ["measurement", "", "basis", "time", "80% interval", "of the\nestimate"], rows, 3, footer
     )

@@ -1,15 +1,16 @@
 """One rank's step of a workload, as calls that are ready to run.
 
-Transfers of one kind share buffers unless they are under way together. So a step that is timed cannot be checked:
-the same calls run again, in the same order and with the same overlap, with a fill before each and a check after.
+Transfers of one kind take turns with a few buffers. So a step that is timed cannot be checked: the same calls run
+again, in the same order and with the same overlap, with a fill before each and a check after.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from shoal.bench._memory import buffers_in_turn
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._matmul import Matmuls
 from shoal.bench.ranks._stopwatch import Call
@@ -24,9 +25,11 @@ class Slot:
     buffers: Buffers
 
 
-def assign_slots(actions: list[Action], allocate: Callable[[Transfer], Buffers]) -> list[Slot | None]:
-    """Each action's slot."""
-    free: dict[Transfer, list[Slot]] = defaultdict(list)
+def assign_slots(
+    actions: list[Action], device: str, allocate: Callable[[Transfer], Buffers]
+) -> list[Slot | None]:
+    """Each action's slot. A kind has as many as a sweep's round, since a single one would stay in the cache."""
+    free: dict[Transfer, deque[Slot]] = defaultdict(deque)
     running: dict[Start, Slot] = {}
     slots: list[Slot | None] = []
     for action in actions:
@@ -37,7 +40,8 @@ def assign_slots(actions: list[Action], allocate: Callable[[Transfer], Buffers])
             slot = running.pop(action.start)
         else:
             transfer = action.transfer if isinstance(action, Start) else action
-            slot = free[transfer].pop() if free[transfer] else Slot(transfer, allocate(transfer))
+            has_enough = len(free[transfer]) >= buffers_in_turn(transfer.size_bytes, device)
+            slot = free[transfer].popleft() if has_enough else Slot(transfer, allocate(transfer))
         if isinstance(action, Start):
             running[action] = slot
         else:

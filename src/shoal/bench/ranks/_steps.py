@@ -196,7 +196,7 @@ def measure_step(session: Session, task: StepTask) -> list[Outcome]:
         matmuls = (
             Matmuls(plan.tokens, task.workload.model.hidden, plan.dtype, device) if task.compute else None
         )
-        return assign_slots(actions, partial(buffers_for, device)), matmuls, device
+        return assign_slots(actions, task.device, partial(buffers_for, device)), matmuls, device
 
     def enter(names: Sequence[str]) -> list[_Backend]:
         shared = session.together(allocate)
