@@ -6,7 +6,7 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CXX_FILES := $(shell find native tests/native -name '*.h' -o -name '*.cpp')
 JOBS ?= $(shell nproc)
 
-.PHONY: bench test lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
+.PHONY: bench test soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
 
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
@@ -15,6 +15,10 @@ bench: $(VENV)/installed
 test: $(VENV)/tools
 	$(BIN)/python -m pytest --ignore tests/diagnose
 	$(BIN)/python -m pytest --numprocesses 2 tests/diagnose
+
+# Needs libfabric. It takes 10 minutes.
+soak: $(VENV)/tools
+	PYTHONPATH=tests timeout 900 $(BIN)/python -m soak.run
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -86,6 +86,10 @@ struct EventLog {
     }
   }
 
+  void stamp_end(int64_t number) const {
+    if (Record* record = at(number); record && record->end == 0) record->end = now_ns();
+  }
+
   static nb::object cached(nb::handle self, nb::handle cache, nb::handle key, const char* ask) {
     if (const nb::handle found = find(cache, key)) return nb::borrow(found);
     nb::object answer = self.attr(ask)(key);
@@ -172,6 +176,7 @@ void bind_event_log(nb::module_& module) {
       .def("map", &EventLog::map)
       .def("append", &EventLog::append)
       .def("update", &EventLog::update)
+      .def("stamp_end", &EventLog::stamp_end)
       .def("set_match",
            [](const EventLog& log, int64_t serial, int64_t position, int64_t sender) {
              if (Record* record = log.at(serial)) record->ref = sender, record->position = position;

@@ -1,17 +1,17 @@
 """How much memory a task takes on a rank, and how much there is."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from shoal.bench._tasks import CallTask, ExpertTask, ScanTask, StepTask, Task, Traffic
+from shoal.bench._tasks import CallTask, ExpertTask, ReplayTask, ScanTask, StepTask, Task, Traffic
 from shoal.bench._workload import MATMUL_COLUMNS, steps_of, traffic_of
 from shoal.errors import UsageError
 from shoal.units import MIB, format_size
-from shoal.workloads._actions import Action, Start, Transfer, Wait
+from shoal.workloads._actions import Action, Start, Transfer, Wait, transfers_in
 
 MOST_CALLS_IN_A_ROUND = 32
 # Of the process, besides what it shares with the others of its host.
@@ -58,20 +58,22 @@ def _most_at_once(actions: list[Action]) -> Counter[Transfer]:
     return most
 
 
+def _program_bytes(actions: list[Action], ranks_of: Mapping[str, int], device: str) -> int:
+    calls = Counter(transfers_in(actions))
+    return sum(
+        min(count + buffers_in_turn(transfer.size_bytes, device) - 1, calls[transfer])
+        * buffer_bytes(traffic_of(transfer), ranks_of[transfer.group])
+        for transfer, count in _most_at_once(actions).items()
+    )
+
+
 def _step_bytes(task: StepTask) -> int:
     plan, hidden = task.workload.plan, task.workload.model.hidden
-    groups = plan.groups()
+    ranks_of = {name: group.size for name, group in plan.groups().items()}
     matmul = (
         4 * ((plan.tokens + MATMUL_COLUMNS) * hidden + plan.tokens * MATMUL_COLUMNS) if task.compute else 0
     )
-    return matmul + max(
-        sum(
-            (count + buffers_in_turn(transfer.size_bytes, task.device) - 1)
-            * buffer_bytes(traffic_of(transfer), groups[transfer.group].size)
-            for transfer, count in most.items()
-        )
-        for most in map(_most_at_once, steps_of(task.workload))
-    )
+    return matmul + max(_program_bytes(step, ranks_of, task.device) for step in steps_of(task.workload))
 
 
 def _expert_bytes(task: ExpertTask) -> int:
@@ -86,6 +88,9 @@ def bytes_per_rank(task: Task) -> int:
     """The buffers. A library's own scratch memory is not known."""
     if isinstance(task, StepTask):
         return _step_bytes(task)
+    if isinstance(task, ReplayTask):
+        ranks_of = {name: len(members) for name, members in task.groups.items()}
+        return max(_program_bytes(program, ranks_of, task.device) for program in task.programs)
     if isinstance(task, ScanTask):
         return buffer_bytes(task.traffic, 2) * scan_calls(task)
     if isinstance(task, ExpertTask):

@@ -10,6 +10,7 @@ from shoal.names import Names
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS
 from shoal.results._model import Measurement, Scan, Status, Step
 from shoal.units import format_size
+from shoal.workloads._actions import Action
 from shoal.workloads._plan import Workload
 
 MOST_ITERATIONS = 1_000_000
@@ -33,6 +34,7 @@ class Traffic:
     as_lists: bool = False
     send_to: tuple[int, ...] = (1,)
     receive_from: tuple[int, ...] = (-1,)
+    tag: int = 0
 
     @property
     def elements(self) -> int:
@@ -131,13 +133,15 @@ class ExpertTask(CallTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepTask(Task):
-    workload: Workload
+class ProgramTask(Task):
+    """Many calls, which are timed as one step."""
+
     compute: bool
 
     def outcome(self, backend: str, status: Status, detail: str = "") -> Step:
         return Step(
             compute=self.compute,
+            is_replay=isinstance(self, ReplayTask),
             task=self.name,
             backend=backend,
             device=self.device,
@@ -145,6 +149,17 @@ class StepTask(Task):
             status=status,
             detail=detail,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTask(ProgramTask):
+    workload: Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayTask(ProgramTask):
+    programs: list[list[Action]]  # by rank
+    groups: dict[str, list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ def traffic_of(transfer: Transfer) -> Traffic:
         transfer.dtype,
         transfer.size_bytes,
         transfer.reduction,
+        transfer.root,
+        tag=transfer.tag,
         send_to=transfer.send_to,
         receive_from=transfer.receive_from,
     )

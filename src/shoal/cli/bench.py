@@ -56,12 +56,17 @@ def _plan(
     options: "Options",
 ) -> "Run":
     from shoal.bench._experts import plan_experts
+    from shoal.bench._replay import plan_replay
     from shoal.bench._sweep import Sweep, plan_sweep
     from shoal.bench._transfers import plan_transfers
     from shoal.bench._workload import plan_workload
     from shoal.bench.config._plan import plan_config
 
-    kinds = {"a config": config, "--model": model is not None, "a sweep's flags": sweep != Sweep() or pairs}
+    kinds = {
+        "a config or trace": config,
+        "--model": model is not None,
+        "a sweep's flags": sweep != Sweep() or pairs,
+    }
     if transfer is not None:
         kinds |= {"a sweep's flags": False, "--pairs": pairs, "--transfer": True}
     elif block is not None:
@@ -70,8 +75,12 @@ def _plan(
         kinds |= {"a sweep's flags": False, "--pairs": pairs, "--dispatch": True}
     if len(given := [kind for kind, value in kinds.items() if value]) > 1:
         raise UsageError(f"{' and '.join(given)} do not go together")
+    if config and config.is_dir():
+        if settings:
+            raise UsageError(f"a trace takes no settings, such as {quoted(settings[0])}")
+        return plan_replay(config, options, compute)
     if compute and model is None:
-        raise UsageError("--compute needs --model; a config has add_mxm_compute")
+        raise UsageError("--compute needs --model or a trace; a config has add_mxm_compute")
     if config:
         return plan_config(config, settings, options)
     if model is not None:
@@ -89,8 +98,8 @@ def bench(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[CONFIG.yaml] [KEY=VALUE]...",
-            help="A DLComm config and its overrides, or a model's plan: tp=2 dp=4.",
+            metavar="[CONFIG.yaml | TRACE_DIR] [KEY=VALUE]...",
+            help="A DLComm config and its overrides, a job's trace to replay, or a model's plan: tp=2 dp=4.",
         ),
     ] = None,
     ranks: Annotated[
@@ -165,7 +174,9 @@ def bench(
             _OTHER, "A preset such as llama3-8b, or a Hugging Face config.json.", "--model", metavar="MODEL"
         ),
     ] = None,
-    compute: Annotated[bool, _option(_OTHER, "Run the model's matmuls too.", "--compute")] = False,
+    compute: Annotated[
+        bool, _option(_OTHER, "Run the model's matmuls, or keep a trace's gaps.", "--compute")
+    ] = False,
     iters: Annotated[
         int | None, _option(_TIMING, "Timed calls. Default: as many as fit a second.", min=1, max=1_000_000)
     ] = None,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shoal.cli._outputs import FINDING, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
+from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
 
 if TYPE_CHECKING:
@@ -25,10 +26,30 @@ def _lines(results: "Results") -> Iterator[str]:
         yield "The run did not reach its end."
 
 
+def _report_trace(folders: list[Path], outputs: Outputs) -> None:
+    from shoal.files import write_text
+    from shoal.report._html import format_profile
+    from shoal.report._profile import profile_tables, summary_lines
+    from shoal.report._terminal import as_text, table_lines
+    from shoal.trace._open import files_among, open_trace
+    from shoal.trace._profile import profile_of
+
+    if outputs.csv or outputs.nccl_perf or outputs.baselines or not all(path.is_dir() for path in folders):
+        raise UsageError("a trace is reported by itself, and of the other flags takes only --html")
+    outputs.check(files_among(folders))
+    profile = profile_of(open_trace(folders))
+    lines = [line for table in profile_tables(profile) for line in table_lines(table)]
+    print(as_text(iter([*summary_lines(profile), "", *lines])), end="", flush=True)
+    if outputs.html:
+        write_text(outputs.html, format_profile(profile))
+
+
 def report(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Shoal's JSON, nccl-tests logs or nccl_perf tables."),
+        typer.Argument(
+            metavar="PATH...", help="Shoal's JSON, nccl-tests logs or nccl_perf tables; or a job's trace."
+        ),
     ],
     html: Html = None,
     csv: Csv = None,
@@ -43,12 +64,17 @@ def report(
         typer.Option("-n", "--ranks", min=1, max=1 << 24, help="For a log that lacks its list of ranks."),
     ] = None,
 ) -> None:
-    """Show results as tables, compare them with a baseline, and turn them into a page or another format."""
+    """Show results as tables, compare them with a baseline, and turn them into a page or another format.
+
+    Of a SHOAL_TRACE folder, show where the job's communication time went, and which rank is late.
+    """
     from shoal.report._terminal import as_text
     from shoal.results._read import read_results
 
     operation = None if collective is None else OPERATIONS.get(collective, "--collective")
     outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
+    if any(path.is_dir() for path in paths):
+        return _report_trace(paths, outputs)
     outputs.check(paths)
     runs = []
     for path in paths:
@@ -61,3 +87,4 @@ def report(
         print(as_text(_lines(results)), end="")
     if outputs.deliver(runs, baselines):
         raise typer.Exit(FINDING)
+    return None

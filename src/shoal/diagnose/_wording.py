@@ -10,7 +10,7 @@ def group_name(trace: Trace, key: str) -> str:
     group = trace.groups[key]
     if group.label == "default_pg":
         return "the default group"
-    return f'group "{group.label or group.name[:8]}" ({format_ranks(group.members)})'
+    return f'group "{group.title}" ({format_ranks(group.members)})'
 
 
 def _data(call: Call) -> str:

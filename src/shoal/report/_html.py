@@ -10,6 +10,7 @@ from shoal.predict._systems import Point, systems_in
 from shoal.report._charts import Figure, curves, pair_map, rank_maps, step_bars
 from shoal.report._model_charts import model_charts
 from shoal.report._page import page, tag
+from shoal.report._profile import profile_tables, site_bars, summary_lines
 from shoal.report._tables import (
     Table,
     environment_facts,
@@ -21,6 +22,7 @@ from shoal.report._tables import (
     step_table,
 )
 from shoal.results._model import Results
+from shoal.trace._profile import Profile
 
 _BAD = ("WRONG", "FAILED", "SKIPPED", "SLOW")
 
@@ -111,3 +113,12 @@ def format_prediction(tables: Sequence[Table], models: Sequence[LatencyModel]) -
     for model in models:
         parts += _of_model(f"The model of {model.system}", model, model._system.points)
     return page("Shoal prediction", parts, get_plotlyjs())
+
+
+def format_profile(profile: Profile) -> str:
+    from plotly.offline import get_plotlyjs
+
+    parts = [tag("p", line) for line in summary_lines(profile)]
+    parts += _charts([site_bars(profile)])
+    parts += (part for table in profile_tables(profile) for part in _table(table))
+    return page("Shoal report", parts, get_plotlyjs())

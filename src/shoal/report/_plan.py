@@ -22,7 +22,7 @@ def _row(task: Task, phase: int) -> list[str]:
     traffic = task.traffic if isinstance(task, CallTask | ScanTask) else None
     moves = traffic and traffic.operation != "barrier"
     return [
-        task.name if traffic else "the whole step",
+        "the whole step" if isinstance(task, StepTask) else task.name,
         f"{traffic.operation} {traffic.reduction}".strip() if traffic else "",
         traffic.dtype if traffic and moves else "",
         _groups(task.placement),

@@ -179,7 +179,8 @@ def step_table(step: Step) -> Table:
     footer = []
     if timing := step.timing:
         footer.append(
-            f"step: median {seconds(step.time_seconds)}, min {seconds(timing.min_seconds)}, "
+            f"{'time' if step.is_replay else 'step'}: median {seconds(step.time_seconds)}, min "
+            f"{seconds(timing.min_seconds)}, "
             f"p99 {seconds(timing.p99_seconds)}, spread {timing.spread:.0%}, slowest rank {_straggler(timing)}"
         )
     if step.compute_alone_seconds is not None:
@@ -187,8 +188,10 @@ def step_table(step: Step) -> Table:
             f"compute: {seconds(step.compute_alone_seconds)} alone, "
             f"{seconds(step.compute_in_step_seconds)} in the step"
         )
+    elif step.compute_in_step_seconds is not None:
+        footer.append(f"the job's gaps: {seconds(step.compute_in_step_seconds)}")
     header = ["group", "ranks", "calls", "size", "alone", "in series", "exposed", "hidden by\ncompute"]
-    return Table(f"A step of {step.task} on {step.backend}: {_status(step)}", header, rows, 1, footer)
+    return Table(f"{describe(step)[0].upper()}{describe(step)[1:]}: {_status(step)}", header, rows, 1, footer)
 
 
 def scan_table(scan: Scan) -> Table:

@@ -32,7 +32,7 @@ class Comparison:
 
 def describe(row: Timed) -> str:
     if isinstance(row, Step):
-        return f"a step of {row.task} on {row.backend}"
+        return f"{'' if row.is_replay else 'a step of '}{row.task} on {row.backend}"
     size = "" if row.operation == "barrier" else f" of {format_size(row.size_bytes)} {row.dtype}"
     return f"{row.task + ': ' if row.task else ''}{row.operation}{size} on {row.backend}, {row.ranks} ranks"
 

@@ -105,6 +105,7 @@ class Step(Record):
     status: Status
     detail: str = ""
     compute: bool = False
+    is_replay: bool = False  # of a job's trace, all of which is then the step
     time_seconds: Duration | None = None
     compute_alone_seconds: Seconds | None = None
     compute_in_step_seconds: Seconds | None = None

@@ -83,7 +83,16 @@ class Group(BaseModel):
     name: str
     label: str = ""
     members: tuple[int, ...]
-    backend: str
+    backend: str  # as the job asked for it
+    is_replaced: bool = False
+
+    @property
+    def server(self) -> str:
+        return "shoal" if self.is_replaced else self.backend
+
+    @property
+    def title(self) -> str:
+        return "default" if self.label == "default_pg" else self.label or self.name[:8]
 
 
 class ThreadStatus(BaseModel):

@@ -15,6 +15,8 @@ class Transfer:
     # For send_recv: the peers, as distances round the group. All the messages go together.
     send_to: tuple[int, ...] = ()
     receive_from: tuple[int, ...] = ()
+    tag: int = 0
+    root: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Wait:
 @dataclass(frozen=True)
 class Compute:
     flops: int
+    seconds: float = 0  # in place of those, for a gap in a trace
 
 
 Action = Transfer | Start | Wait | Compute

@@ -4,6 +4,7 @@ Transfers of one kind take turns with a few buffers. So a step that is timed can
 again, in the same order and with the same overlap, with a fill before each and a check after.
 """
 
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ def assign_slots(
     return slots
 
 
+def _pause(seconds: float) -> None:
+    """A sleep is too coarse for the last moment."""
+    end = time.perf_counter() + seconds
+    time.sleep(max(seconds - 0.001, 0))
+    while time.perf_counter() < end:
+        pass
+
+
 class Program:
     def __init__(
         self, actions: list[Action], slots: list[Slot | None], groups: dict[str, Any], matmuls: Matmuls | None
@@ -65,8 +74,9 @@ class Program:
         self.calls: list[Call] = []
         for action, slot in zip(actions, slots, strict=True):
             if isinstance(action, Compute):
-                assert matmuls
-                self.calls.append(matmuls.call_for(action.flops))
+                self.calls.append(
+                    matmuls.call_for(action.flops) if matmuls else partial(_pause, action.seconds)
+                )
             elif isinstance(action, Wait):
                 self.calls.append(partial(self._wait, slot))
             elif slot:
@@ -94,9 +104,9 @@ class Program:
     def _fill(self, slot: Slot, base: int) -> None:
         """Both ends number a message alike: by the group's calls, or by the messages in its direction."""
         transfer = slot.transfer
-        sent = self._next(transfer.group, "to", transfer.send_to)
+        sent = self._next(transfer.group, "to", transfer.send_to, transfer.tag)
         expected = (
-            self._next(transfer.group, "from", transfer.receive_from)
+            self._next(transfer.group, "from", transfer.receive_from, transfer.tag)
             if transfer.operation == "send_recv"
             else sent
         )
@@ -106,6 +116,8 @@ class Program:
         """The first wrong result, if any. Iterations are numbered from `base` on."""
         first_error = ""
         for action, slot, call in zip(self._actions, self._slots, self.calls, strict=True):
+            if isinstance(action, Compute) and action.seconds:
+                continue
             if slot and not isinstance(action, Wait):
                 self._fill(slot, base)
             call()

@@ -1,4 +1,4 @@
-"""Measures a workload's step, and how much of each group's communication the compute hid."""
+"""Measures a workload's step or a trace's replay, and how much of each group's communication the compute hid."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shoal.bench._tasks import Outcome, StepTask
+from shoal.bench._tasks import Outcome, ProgramTask, ReplayTask, StepTask
 from shoal.bench._workload import by_itself, steps_of, traffic_of
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._driver import Calls
@@ -65,8 +65,9 @@ class _Backend:
     def __init__(
         self,
         session: Session,
-        task: StepTask,
+        task: ProgramTask,
         name: str,
+        groups: dict[str, list[int]],
         actions: list[Action],
         slots: list[Slot | None],
         matmuls: Matmuls | None,
@@ -74,17 +75,16 @@ class _Backend:
     ) -> None:
         self._session, self._task, self._name, self._device = session, task, name, device
         self._actions, self._slots, self._matmuls = actions, slots, matmuls
-        self._tally = Tally()
+        self._groups, self._tally = groups, Tally()
         self._times: list[list[float]] = []
         self._serial_times: list[list[float]] = []
 
     def _bind(self) -> None:
         session, driver = self._session, self._session.driver
         assert isinstance(driver, TorchDriver)
-        patterns = self._task.workload.plan.groups()
         groups = {
-            name: driver.open(self._name, pattern, pattern.members(session.rank), self._device)
-            for name, pattern in patterns.items()
+            name: driver.open(self._name, (session.serial, name), members, self._device)
+            for name, members in self._groups.items()
         }
         everyone = driver.open(
             self._name, self._task.placement, list(range(session.control.size)), self._device
@@ -107,7 +107,7 @@ class _Backend:
 
     def run_round(self, iterations: int, timed: bool) -> None:
         times = self._time(self._calls)
-        serial_times = self._time(self._serial) if self._task.compute else times
+        serial_times = self._time(self._serial) if self._matmuls else times
         if timed:
             self._times.append(times)
             self._serial_times.append(serial_times)
@@ -126,6 +126,8 @@ class _Backend:
     def _alone(self) -> Seconds:
         """From the calls' own measurements. A group is left out if one of its calls has none."""
         session = self._session
+        if not isinstance(self._task, StepTask):
+            return {}
         kinds = list(
             dict.fromkeys(
                 transfer for step in steps_of(self._task.workload) for transfer in transfers_in(step)
@@ -150,13 +152,13 @@ class _Backend:
         return {
             group: GroupCost(
                 group=group,
-                ranks=self._task.workload.plan.groups()[group].size,
+                ranks=len(self._groups[group]),
                 calls=sum(transfer.group == group for transfer in transfers),
                 size_bytes=sum(transfer.size_bytes for transfer in transfers if transfer.group == group),
                 alone_seconds=alone.get(group),
                 exposed_seconds=exposed[group],
-                serial_seconds=serial[group] if self._task.compute else None,
-                hidden_share=hidden[group] / serial[group] if self._task.compute and serial[group] else None,
+                serial_seconds=serial[group] if self._matmuls else None,
+                hidden_share=hidden[group] / serial[group] if self._matmuls and serial[group] else None,
             ).model_dump()
             for group in exposed
         }
@@ -169,22 +171,31 @@ class _Backend:
         step = task.outcome(self._name, *verdict(summary, task.verify))
         step.time_seconds, step.timing = timing_of(summary, session.control.size, session.host_of)
         step.device = session.driver.device_name(self._device)
-        step.groups = [GroupCost(**costs[group]) for group in task.workload.plan.groups() if group in costs]
+        step.groups = [GroupCost(**costs[group]) for group in self._groups if group in costs]
         if task.compute:
-            step.compute_alone_seconds, step.compute_in_step_seconds = (
-                summary["apart"]["alone"],
-                summary["apart"]["in_step"],
-            )
+            step.compute_in_step_seconds = summary["apart"]["in_step"]
+            step.compute_alone_seconds = summary["apart"]["alone"] if self._matmuls else None
         return step
 
 
-def measure_step(session: Session, task: StepTask) -> list[Outcome]:
-    plan, patterns = task.workload.plan, task.workload.plan.groups()
-    actions = steps_of(task.workload)[session.rank * plan.pp // plan.ranks]
-    actions = [action for action in actions if task.compute or not isinstance(action, Compute)]
+def _own_program(task: ProgramTask, rank: int) -> tuple[list[Action], dict[str, list[int]]]:
+    """The actions, and the members of each group; none for a group that the rank is not in."""
+    if isinstance(task, ReplayTask):
+        return task.programs[rank], {
+            name: members * (rank in members) for name, members in task.groups.items()
+        }
+    assert isinstance(task, StepTask)
+    plan = task.workload.plan
+    actions = steps_of(task.workload)[rank * plan.pp // plan.ranks]
+    groups = {name: pattern.members(rank) for name, pattern in plan.groups().items()}
+    return [action for action in actions if task.compute or not isinstance(action, Compute)], groups
+
+
+def measure_step(session: Session, task: ProgramTask) -> list[Outcome]:
+    actions, groups = _own_program(task, session.rank)
 
     def buffers_for(device: torch.device, transfer: Transfer) -> Buffers:
-        members = patterns[transfer.group].members(session.rank)
+        members = groups[transfer.group]
         buffers = Buffers(
             traffic_of(transfer), members.index(session.rank), len(members), session.seed(members), 1, device
         )
@@ -193,13 +204,14 @@ def measure_step(session: Session, task: StepTask) -> list[Outcome]:
 
     def allocate() -> tuple[list[Slot | None], Matmuls | None, torch.device]:
         device = session.device(task, task.placement)
-        matmuls = (
-            Matmuls(plan.tokens, task.workload.model.hidden, plan.dtype, device) if task.compute else None
-        )
+        matmuls = None
+        if task.compute and isinstance(task, StepTask):
+            plan = task.workload.plan
+            matmuls = Matmuls(plan.tokens, task.workload.model.hidden, plan.dtype, device)
         return assign_slots(actions, task.device, partial(buffers_for, device)), matmuls, device
 
     def enter(names: Sequence[str]) -> list[_Backend]:
         shared = session.together(allocate)
-        return [_Backend(session, task, name, actions, *shared) for name in names]
+        return [_Backend(session, task, name, groups, actions, *shared) for name in names]
 
     return race(session, task, 1, enter)

@@ -77,7 +77,13 @@ def _send_and_receive(group: Any, buffers: Buffers, copy: int) -> Call:
         for index, step in enumerate(steps):
             block = flat[copy].narrow(0, index * traffic.elements, traffic.elements)
             operations.append(
-                dist.P2POp(function, block, group=group, group_peer=(buffers.rank + step) % buffers.ranks)
+                dist.P2POp(
+                    function,
+                    block,
+                    group=group,
+                    tag=traffic.tag,
+                    group_peer=(buffers.rank + step) % buffers.ranks,
+                )
             )
     return partial(_exchange, operations)
 

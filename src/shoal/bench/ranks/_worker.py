@@ -13,7 +13,7 @@ import torch.distributed as dist
 import shoal.torch  # noqa: F401  (in case torch does not load it)
 from shoal.bench._libraries import logging_variables
 from shoal.bench._memory import check_device_memory, check_host_memory
-from shoal.bench._tasks import CallTask, ExpertTask, Outcome, Run, ScanTask, StepTask, Task, TransferTask
+from shoal.bench._tasks import CallTask, ExpertTask, Outcome, ProgramTask, Run, ScanTask, Task, TransferTask
 from shoal.bench.ranks import _survey
 from shoal.bench.ranks._calls import measure_calls
 from shoal.bench.ranks._control import Control
@@ -108,7 +108,7 @@ def _survey_job(session: Session, run: Run, neighbours: int, seconds: dict[str, 
 def _execute(session: Session, task: Task) -> list[Outcome]:
     if shortfall := task.placement.shortfall(session.topology):
         return [task.outcome(backend, "skipped", shortfall) for backend in task.backends]
-    if isinstance(task, StepTask):
+    if isinstance(task, ProgramTask):
         return measure_step(session, task)
     if isinstance(task, ScanTask):
         return scan_pairs(session, task)

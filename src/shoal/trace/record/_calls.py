@@ -185,12 +185,26 @@ def _traced_look(recorder: Recorder, original: Any) -> Any:
     return look
 
 
+def _traced_end(recorder: Recorder, original: Any) -> Any:
+    """A Shoal Work ends here, also one that C++ waits for through its future."""
+
+    @functools.wraps(original)
+    def end(work: Any) -> None:
+        if recorder.is_on and (watcher := recorder.works.get(id(work))):
+            recorder.stamp_end(watcher.issued.serial)
+        original(work)
+
+    return end
+
+
 def trace_classes(recorder: Recorder, group_type: type, work_type: Any) -> None:
     for name, describe in METHODS.items():
         if name in vars(group_type):
             is_shoal = group_type is not dist.ProcessGroup
             setattr(group_type, name, _traced_method(recorder, getattr(group_type, name), describe, is_shoal))
     work_type.wait = _traced_wait(recorder, work_type.wait)
+    if hasattr(work_type, "_end"):
+        work_type._end = _traced_end(recorder, work_type._end)
     for name in ("is_completed", "get_future"):
         setattr(work_type, name, _traced_look(recorder, getattr(work_type, name)))
 

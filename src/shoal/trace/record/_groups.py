@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shoal.settings import replaces_gloo
 from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
 from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder
 from shoal.trace.record._threads import current
@@ -21,10 +22,13 @@ class Groups:
         self._recorder, self._rank, self._size = recorder, rank, size
         self._made: Counter[str] = Counter()
 
-    def _add(self, key: str, name: str, members: Sequence[int], backend: str, label: str) -> GroupInfo:
+    def _add(
+        self, key: str, name: str, members: Sequence[int], backend: str, label: str, is_replaced: bool
+    ) -> GroupInfo:
         with self._recorder.lock:
             self._recorder.add_group(
                 {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
+                | ({"is_replaced": True} if is_replaced and backend == "gloo" else {})
             )
         return GroupInfo(key, tuple(members), backend not in _WITHOUT_TAGS, {})
 
@@ -37,10 +41,13 @@ class Groups:
             dist.BackendConfig(asked).get_device_backend_map(),
         )
         first = backends.get("cpu") or next(iter(backends.values()))
-        info = self._add(key, name, members, first, label)
+        is_replaced = replaces_gloo() and "nccl" not in backends.values()
+        info = self._add(key, name, members, first, label, is_replaced)
         for device, backend in backends.items():
             if backend != first:
-                info.by_device[device] = self._add(f"{key}/{backend}", name, members, backend, label)
+                info.by_device[device] = self._add(
+                    f"{key}/{backend}", name, members, backend, label, is_replaced
+                )
         return info
 
     def create(self, given: dict[str, Any], original: Callable[[], Any]) -> Any:
