@@ -191,3 +191,21 @@ def test_on_real_tables_the_errors_and_intervals_hold():
         assert np.median(ours) <= (most_error or most_ratio * np.median(theirs)), title
         inside.append(is_inside)
     assert 0.7 < np.concatenate(inside).mean() < 0.9
+
+
+def test_more_nodes_do_not_go_on_making_a_call_faster(tmp_path):
+    def seconds(size, ranks, nodes):
+        return ring_seconds("all_gather", size, ranks, nodes * 1e9)
+
+    model = LatencyModel.from_files(write_timings(tmp_path / "t.csv", [(16, 2), (32, 4)], seconds))
+    assert (np.diff(model.estimate("all_gather", 1 << 30, [32, 64, 1024]).seconds) > 0).all()
+
+
+def test_a_bump_does_not_grow_with_the_ranks(tmp_path):
+    def seconds(size, *_):
+        return (2.9e-5 if size == 4096 else 2e-5) + size / 1e11
+
+    table = write_timings(tmp_path / "t.csv", [(16, 2)], seconds)
+    table.write_text(table.read_text().replace("all_gather", "all_reduce"))
+    times = LatencyModel.from_files(table).estimate("all_reduce", SIZES, 65536).seconds
+    assert (times[1:] > 0.9 * times[:-1]).all()

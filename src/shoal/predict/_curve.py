@@ -41,6 +41,7 @@ class Curve:
         self._is_flat = np.diff(np.log(self._smooth), prepend=0) < _FLAT * np.diff(
             np.log1p(self.sizes), prepend=0
         )
+        self._rising = np.minimum.accumulate(self._smooth[::-1])[::-1]
         self._bends = self._bends_by_point()
         self.floor, self.is_floor_seen = self._find_floor()
         self._gap = self._find_gap()
@@ -91,6 +92,11 @@ class Curve:
             ratio = sizes[is_above] / last
             times[is_above] *= ratio * np.exp(-self._lost_by_gap(np.log2(ratio)))
         return times
+
+    def bumps(self, sizes: Array) -> Array:
+        """How many times slower the trend is than at any larger size, and 1 at least."""
+        ratios: Array = np.interp(sizes, self.sizes, self._smooth / self._rising)
+        return ratios
 
     def at(self, sizes: Array) -> Guess:
         seconds, last = self.trend(sizes), len(self.sizes) - 1

@@ -64,7 +64,9 @@ class Family:
             curve.floor + per_step * (self._steps(ranks) - self._steps(own)), curve.floor / own
         )
         finer = (ranks / own) ** _SLICING
-        rest = rest_of(curve.trend(sizes / finer), curve.floor, norm) * finer
+        # A bump above the floor would count as bytes, and grow with the ranks. So it fades instead.
+        times = curve.trend(sizes / finer) / curve.bumps(sizes / finer) ** np.maximum(1 - 1 / finer**2, 0)
+        rest = rest_of(times, curve.floor, norm) * finer
         return joined(floor, rest * self._traffic(ranks) / self._traffic(own), norm)
 
     def _fit_pair(self, low: int, high: int) -> tuple[float, float, Array]:
@@ -102,6 +104,8 @@ class Family:
         # By doubling, and smoothed, since a protocol's bump lies elsewhere at another number of ranks.
         drift = running_median(drift, 3) / max(np.log2(self.ranks[high] / self.ranks[low]), 1)
         trend = drift * drift**2 / (drift**2 + _CHANCE_DRIFT**2)
+        if self.ranks_per_node and ranks[0] > self.ranks[-1]:
+            trend = np.maximum(trend, 0)  # More nodes do not go on making a call faster.
         powers, doublings = np.log2(np.maximum(sizes, 1)), np.log2(ranks / self.ranks[anchor])
         reach = _DRIFT_KEPT * (1 - _DRIFT_FADING ** np.abs(doublings)) / (1 - _DRIFT_FADING)
         seconds = self._moved(anchor, sizes, ranks, per_step, norm)
