@@ -209,3 +209,9 @@ def test_a_bump_does_not_grow_with_the_ranks(tmp_path):
     table.write_text(table.read_text().replace("all_gather", "all_reduce"))
     times = LatencyModel.from_files(table).estimate("all_reduce", SIZES, 65536).seconds
     assert (times[1:] > 0.9 * times[:-1]).all()
+
+
+@pytest.mark.parametrize("operation", ["all_to_all", "all_reduce"])
+def test_fast_nics_do_not_hide_slow_links_inside_a_node(operation):
+    model = LatencyModel.from_files(EXAMPLE, **NETWORK)
+    assert (np.diff(model.estimate(operation, 1 << 28, [8, 16, 256]).seconds) > 0).all()

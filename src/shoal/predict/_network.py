@@ -69,12 +69,9 @@ def from_the_nics(
     empty, doubled = inside.at(np.zeros(2), np.array([local, 2 * local])).seconds
     guess = inside.at(sizes, np.full(len(sizes), local))
     if per_node > 1:
-        stays = (
-            per_node / ranks
-            if operation == "all_to_all"
-            else traffic(operation, ranks) / traffic(operation, local)
-        )
-        rest = np.maximum(rest, rest_of(guess.seconds, empty, USUAL_NORM) * stays)
+        # What leaves a node passes its links too.
+        more = traffic(operation, ranks) / traffic(operation, local)
+        rest = np.maximum(rest, rest_of(guess.seconds, empty, USUAL_NORM) * more)
     if operation in IN_BLOCKS:  # a step for each rank
         floor = empty + (doubled - empty) / local * (ranks - local) + _HOP_SECONDS * (nodes - 1)
     else:
