@@ -215,3 +215,9 @@ def test_a_bump_does_not_grow_with_the_ranks(tmp_path):
 def test_fast_nics_do_not_hide_slow_links_inside_a_node(operation):
     model = LatencyModel.from_files(EXAMPLE, **NETWORK)
     assert (np.diff(model.estimate(operation, 1 << 28, [8, 16, 256]).seconds) > 0).all()
+
+
+def test_across_nodes_an_all_to_all_does_not_get_the_rate_of_a_ring(tmp_path):
+    table = write_timings(tmp_path / "t.csv", [(64, 8)], lambda size, *_: 1e-5 + size * 63 / 64 / 80e9)
+    found = LatencyModel.from_files(table).estimate("all_to_all", 1 << 28, 64)
+    assert found.seconds == pytest.approx((1 << 28) * 7 / 8 / 10e9, rel=0.05)

@@ -10,7 +10,7 @@ import numpy as np
 from shoal.ops import ELEMENT_BYTES
 from shoal.predict._curve import Curve
 from shoal.predict._family import Family
-from shoal.predict._structure import USUAL_NORM, joined, rest_of, traffic
+from shoal.predict._structure import PAIRWISE, USUAL_NORM, joined, rest_of, traffic, traffic_between_nodes
 from shoal.predict._systems import Point
 
 # Whose curves stand in for an operation that has none, the likest first.
@@ -68,11 +68,23 @@ def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve
     return Curve(sizes, [median(by_size[size]) for size in sizes], noise)
 
 
-def _standing_in(curve: Curve, theirs: str, ours: str, ranks: int) -> Curve:
+def _load(operation: str, ranks: int, per_node: float | None) -> float:
+    """The share of the size that passes the slowest link. Across nodes that is a NIC, and a ring shares out its bytes."""
+    if per_node is None:
+        return float(traffic(operation, ranks))
+    leaving = traffic_between_nodes(operation, ranks, max(ranks / per_node, 2))
+    return float(leaving if operation in PAIRWISE else leaving / per_node)
+
+
+def _standing_in(curve: Curve, theirs: str, ours: str, ranks: int, per_node: float | None) -> Curve:
     if ours == "barrier":
         return Curve([0], [curve.floor], curve.noise)
     passes = [1 + (operation == "all_reduce") / 2 for operation in (ours, theirs)]
-    rest = rest_of(curve.times, curve.floor, USUAL_NORM) * traffic(ours, ranks) / traffic(theirs, ranks)
+    rest = (
+        rest_of(curve.times, curve.floor, USUAL_NORM)
+        * _load(ours, ranks, per_node)
+        / _load(theirs, ranks, per_node)
+    )
     return Curve(curve.sizes, joined(curve.floor * passes[0] / passes[1], rest, USUAL_NORM), curve.noise)
 
 
@@ -85,5 +97,8 @@ def family_of(
         by_ranks[point.ranks].append(point)
     curves = {ranks: _curve_of(own, dtype, noise) for ranks, own in by_ranks.items()}
     if theirs != operation:
-        curves = {ranks: _standing_in(curve, theirs, operation, ranks) for ranks, curve in curves.items()}
+        curves = {
+            ranks: _standing_in(curve, theirs, operation, ranks, ranks_per_node)
+            for ranks, curve in curves.items()
+        }
     return Family(operation, curves, ranks_per_node)
