@@ -221,3 +221,11 @@ def test_across_nodes_an_all_to_all_does_not_get_the_rate_of_a_ring(tmp_path):
     table = write_timings(tmp_path / "t.csv", [(64, 8)], lambda size, *_: 1e-5 + size * 63 / 64 / 80e9)
     found = LatencyModel.from_files(table).estimate("all_to_all", 1 << 28, 64)
     assert found.seconds == pytest.approx((1 << 28) * 7 / 8 / 10e9, rel=0.05)
+
+
+@pytest.mark.parametrize("sizes", [[512], SIZES[:4]])
+def test_small_sizes_alone_give_a_wide_interval_around_a_likely_time(tmp_path, sizes):
+    found = LatencyModel.from_files(write_table(tmp_path / "t.csv", sizes=sizes)).estimate(
+        "all_reduce", 1 << 30, 2
+    )
+    assert found.low < ring_seconds("all_reduce", 1 << 30, 2) < found.high

@@ -14,6 +14,7 @@ _TAIL_DOUBT, _GAP_DOUBT = 0.03, 0.45
 SPIKE = 1.5  # times the median of a point and its neighbours
 _FLAT = 0.05  # a slope
 _BEND_DOUBT = 0.65
+_USUAL_KNEE = 1 << 17  # the size whose bytes take as long as the floor, within a factor of ten or so
 _USUAL_BEND = 0.15  # for a curve too short to show its own
 
 
@@ -89,7 +90,9 @@ class Curve:
         if (is_below := sizes < first).any():
             times[is_below] = self.floor + (self._smooth[0] - self.floor) * sizes[is_below] / first
         if (is_above := sizes > last).any():
-            ratio = sizes[is_above] / last
+            # A curve that ends while it is flat need not begin to rise just there.
+            knee = last * max(_USUAL_KNEE / last, 1) ** self._gap**3
+            ratio = np.maximum(sizes[is_above] / knee, 1)
             times[is_above] *= ratio * np.exp(-self._lost_by_gap(np.log2(ratio)))
         return times
 
