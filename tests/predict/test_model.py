@@ -229,3 +229,15 @@ def test_small_sizes_alone_give_a_wide_interval_around_a_likely_time(tmp_path, s
         "all_reduce", 1 << 30, 2
     )
     assert found.low < ring_seconds("all_reduce", 1 << 30, 2) < found.high
+
+
+def test_a_run_that_does_not_fill_its_nodes_leaves_a_tables_rows_within_one(tmp_path):
+    def seconds(size, ranks, nodes):
+        return ring_seconds("all_gather", size, ranks, 1e9 * ranks / nodes)
+
+    files = write_table(tmp_path / "t.csv", version=""), write_timings(tmp_path / "u.csv", [(2, 2)], seconds)
+    assert LatencyModel.from_files(files).estimate(
+        "all_gather", 1 << 28, [2, 8, 64]
+    ).seconds == pytest.approx(
+        [*(ring_seconds("all_gather", 1 << 28, ranks) for ranks in (2, 8)), seconds(1 << 28, 64, 8)], rel=0.05
+    )

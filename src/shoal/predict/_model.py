@@ -55,8 +55,8 @@ class LatencyModel:
 
     def __init__(self, system: System, topology: Topology) -> None:
         self._system, self._topology = system, topology
-        self._node = topology.ranks_per_node or self._node_of_measurements()
         self._has_large_table = any(point.ranks > USUAL_NODE and not point.nodes for point in system.points)
+        self._node = topology.ranks_per_node or self._node_of_measurements()
         self._estimate_one = lru_cache(1 << 16)(self._estimate)
         self._layouts = cache(self._sort_by_layout)
         self._family = cache(self._fit_family)
@@ -91,11 +91,14 @@ class LatencyModel:
         return self._system.backend in ("shoal", "gloo")
 
     def _node_of_measurements(self) -> int | None:
-        """Only a run on several nodes shows where one ends."""
+        """Only a run on several nodes shows where one ends. It need not fill them, so a table may show more."""
         labelled = [point for point in self._system.points if point.nodes]
         if not any(point.nodes != 1 for point in labelled):
             return None
-        return max(point.ranks_per_node or 1 for point in labelled)
+        most = max(point.ranks_per_node or 1 for point in labelled)
+        if self._has_large_table:
+            return most if most > 1 else None
+        return max([most, *(point.ranks for point in self._system.points if not point.nodes)])
 
     @cached_property
     def _largest_node(self) -> int:
