@@ -241,3 +241,13 @@ def test_a_run_that_does_not_fill_its_nodes_leaves_a_tables_rows_within_one(tmp_
     ).seconds == pytest.approx(
         [*(ring_seconds("all_gather", 1 << 28, ranks) for ranks in (2, 8)), seconds(1 << 28, 64, 8)], rel=0.05
     )
+
+
+def test_tables_that_name_no_device_are_not_mixed_silently(tmp_path):
+    paths = [tmp_path / name / "nccl_perf.txt" for name in ("b200", "gb200")]
+    for path in paths:
+        path.parent.mkdir()
+        write_table(path, device="", version="")
+    with pytest.raises(UsageError, match="different devices"):
+        LatencyModel.from_files(paths)
+    assert LatencyModel.from_files(paths, system="b200").system == f"nccl on the device of {paths[0]}"

@@ -91,9 +91,9 @@ class Outputs:
             taken.add(path.resolve())
 
     def read_baselines(self, operation: str | None = None, ranks: int | None = None) -> list["Results"]:
-        from shoal.results._read import read_results
+        from shoal.results._read import read_files
 
-        return [results for path in self.baselines for results in read_results(path, operation, ranks)]
+        return read_files(self.baselines, operation, ranks)
 
     def _compare(
         self, runs: Sequence["Results"], baselines: Sequence["Results"], models: Sequence["LatencyModel"]

@@ -1,5 +1,6 @@
 """Sorts measurements by the system that they are of, so that none are mixed by accident."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -10,7 +11,7 @@ from shoal.errors import UsageError
 from shoal.names import folded, quoted
 from shoal.ops import DTYPES, OPERATIONS
 from shoal.results._model import GOOD, Measurement, Results
-from shoal.results._read import read_results
+from shoal.results._read import read_files
 
 EXAMPLE = Path(str(files("shoal.predict").joinpath("l40s_2.27.3.csv")))
 _MOST_LISTED = 8
@@ -42,9 +43,11 @@ class System:
     device: str
     sources: dict[str, None] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
+    unnamed_in: str = ""  # the file, if it does not name the device
 
     def __str__(self) -> str:
-        return f"{self.backend} {self.version}".strip() + f" on {self.device or 'an unnamed device'}"
+        unnamed = f"the device of {self.unnamed_in}" if self.unnamed_in else "an unnamed device"
+        return f"{self.backend} {self.version}".strip() + f" on {self.device or unnamed}"
 
 
 def operation_of(name: str) -> str:
@@ -80,15 +83,17 @@ def systems_in(runs: Iterable[Results]) -> list[System]:
                 version = versions.get(row.backend) or (
                     f"(torch {versions['torch']})" if "torch" in versions else ""
                 )
+                # The older tables name no device, and nothing says that two of them are of one system.
+                unnamed = "" if row.device else re.sub(r" \(run \d+\)$", "", results.source)
                 key = row.backend, version, row.device
-                system = found.setdefault(tuple(map(folded, key)), System(*key))
+                system = found.setdefault((*map(folded, key), unnamed), System(*key, unnamed_in=unnamed))
                 system.sources[results.source] = None
                 system.points.append(point._replace(operation=operation_of(point.operation)))
     return list(found.values())
 
 
 def read_systems(paths: Sequence[Path]) -> list[System]:
-    if systems := systems_in(results for path in paths for results in read_results(path)):
+    if systems := systems_in(read_files(paths)):
         return systems
     raise UsageError(
         f"{', '.join(map(str, paths)) or 'no file'}: no good measurement of a collective on 2 ranks or more"
@@ -101,11 +106,11 @@ def _listing(systems: Sequence[System]) -> str:
 
 
 def matching(systems: Sequence[System], words: str | None) -> list[System]:
-    """Those whose name has all the words."""
-    if found := [
-        each for each in systems if all(folded(word) in folded(str(each)) for word in (words or "").split())
-    ]:
-        return found
+    """Those whose name has all the words. Whole words go first, so that b200 is not also gb200."""
+    wanted = (words or "").split()
+    if found := [each for each in systems if all(folded(word) in folded(str(each)) for word in wanted)]:
+        patterns = [rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in wanted]
+        return [each for each in found if all(re.search(word, str(each)) for word in patterns)] or found
     raise UsageError(f"no system matches {quoted(words)}; there is {_listing(systems)}")
 
 

@@ -1,5 +1,6 @@
 """Opens a file of results, whichever tool wrote it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.errors import UsageError
@@ -33,3 +34,16 @@ def read_results(path: Path, operation: str | None = None, ranks: int | None = N
     raise UsageError(
         f"{path}: no measurements found; expected Shoal's JSON, an nccl-tests log or an nccl_perf table"
     )
+
+
+def read_files(
+    paths: Sequence[Path], operation: str | None = None, ranks: int | None = None
+) -> list[Results]:
+    """Files of one name are told apart by their folders."""
+    runs = []
+    for path in paths:
+        for results in read_results(path, operation, ranks):
+            if any(other.name == path.name and other != path for other in paths):
+                results.source = str(path.parent / results.source)
+            runs.append(results)
+    return runs
