@@ -158,3 +158,12 @@ def test_the_page_has_points_curves_bands_and_scaling(tmp_path):
     assert "<img" not in dom
     assert shoal("report", table, "--html", page).code == 0
     assert "Scaling with ranks" in page.read_text()
+
+
+def test_bench_takes_a_baseline_that_only_the_model_can_use(tmp_path):
+    table = write_table(tmp_path / "t.csv", [4], operations=["all_reduce"], seconds=lambda *_: 100)
+    flags = ["-b", "3K", "-e", "3K", "--iters", 2, "--backend", "shoal", "--baseline", table]
+    result = shoal("bench", *flags)
+    assert (result.code, "1 of 1 outside the 80% interval" in result.out) == (0, True), result
+    write_table(table, operations=["all_gather"])
+    assert "the baseline has no all_reduce" in refusal("bench", *flags, "--dry-run")

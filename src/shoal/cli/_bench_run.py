@@ -21,7 +21,6 @@ from shoal.launch import Launch
 from shoal.names import printable
 from shoal.report._plan import plan_lines
 from shoal.report._terminal import as_text, results_lines
-from shoal.results._compare import compare
 from shoal.results._model import GOOD, Results
 
 _SECONDS_FOR_RANK_0 = 20
@@ -47,7 +46,7 @@ def _checked_baselines(run: Run, json: Path | None, outputs: Outputs, inputs: li
         for task in run.tasks:
             for backend in task.backends:
                 planned.add(task.outcome(backend, "skipped"))
-        compare([planned], baselines, 0)
+        outputs.check_comparable(planned, baselines)
     return baselines
 
 

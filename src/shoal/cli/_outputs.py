@@ -58,6 +58,16 @@ def _marks_in(path: Path) -> set[bytes]:
     return set()
 
 
+def _models_of(baselines: Sequence["Results"]) -> list["LatencyModel"]:
+    from shoal.predict._model import LatencyModel
+    from shoal.predict._network import Topology
+    from shoal.predict._systems import systems_in
+
+    # Shoal's own results have each row's noise, and are compared row by row.
+    foreign = [each for each in baselines if not any(row.timing for row in each.measurements)]
+    return [LatencyModel(system, Topology()) for system in systems_in(foreign)]
+
+
 @dataclass
 class Outputs:
     html: Path | None
@@ -120,16 +130,19 @@ class Outputs:
         )
         return [comparison_table(comparison), *tables], is_slow or bool(comparison.regressions)
 
+    def check_comparable(self, planned: "Results", baselines: Sequence["Results"]) -> None:
+        """Refuses baselines that will have nothing to say about the `planned` rows."""
+        rows = [
+            row.model_copy(update={"status": "unchecked", "time_seconds": 1.0})
+            for row in planned.measurements
+        ]
+        self._compare([planned.model_copy(update={"measurements": rows})], baselines, _models_of(baselines))
+
     def deliver(self, runs: Sequence["Results"], baselines: Sequence["Results"]) -> bool:
         """Whether there is a regression."""
-        from shoal.predict._model import LatencyModel
-        from shoal.predict._network import Topology
-        from shoal.predict._systems import systems_in
         from shoal.report._terminal import as_text, table_lines
 
-        # Shoal's own results have each row's noise, and are compared row by row.
-        foreign = [each for each in baselines if not any(row.timing for row in each.measurements)]
-        models = [LatencyModel(system, Topology()) for system in systems_in(foreign)]
+        models = _models_of(baselines)
         tables: list[Table] = []
         try:
             tables, has_regression = self._compare(runs, baselines, models) if baselines else ([], False)
