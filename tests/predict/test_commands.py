@@ -167,3 +167,9 @@ def test_bench_takes_a_baseline_that_only_the_model_can_use(tmp_path):
     assert (result.code, "1 of 1 outside the 80% interval" in result.out) == (0, True), result
     write_table(table, operations=["all_gather"])
     assert "the baseline has no all_reduce" in refusal("bench", *flags, "--dry-run")
+
+
+def test_report_asks_for_no_flags_that_it_lacks(tmp_path, table):
+    now = write_timings(tmp_path / "now.csv", [(16, 2)], lambda *_: 1e-3)
+    message = refusal("report", now, "--baseline", table)
+    assert ("within one node" in message, "--nics-per-node" in message) == (True, False)

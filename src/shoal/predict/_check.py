@@ -10,7 +10,7 @@ import numpy as np
 from shoal.errors import UsageError
 from shoal.predict._curve import SPIKE
 from shoal.predict._holdout import every_second_size, largest_sizes, most_ranks, run_trial
-from shoal.predict._model import Estimate, LatencyModel
+from shoal.predict._model import BeyondOneNodeError, Estimate, LatencyModel
 from shoal.predict._systems import Point, operation_of, point_of
 from shoal.results._model import Measurement, Results
 
@@ -114,7 +114,13 @@ def judge(runs: Sequence[Results], baseline: LatencyModel) -> Normality:
                 row.operation, row.size_bytes, row.ranks, point.ranks_per_node, dtype=point.known_dtype
             )
         except UsageError as error:
-            normality.unjudged[str(error)] = normality.unjudged.get(str(error), 0) + 1
+            is_beyond = isinstance(error, BeyondOneNodeError)  # Its remedy names flags of `shoal predict`.
+            why = (
+                "the baseline was measured within one node, and these ranks span several"
+                if is_beyond
+                else str(error)
+            )
+            normality.unjudged[why] = normality.unjudged.get(why, 0) + 1
             continue
         normality.judged += 1
         if not estimate.low <= point.seconds <= estimate.high:

@@ -27,6 +27,10 @@ _WITHIN = 0.0  # in place of the ranks per node
 File = str | os.PathLike[str]
 
 
+class BeyondOneNodeError(UsageError):
+    """Neither a measurement nor the topology says what lies between nodes."""
+
+
 @dataclass(frozen=True)
 class Estimate:
     """Numbers and a string if all arguments were scalars, and else arrays of their common shape."""
@@ -165,7 +169,7 @@ class LatencyModel:
         elif self._topology.has_network:
             guess = from_the_nics(found[0], self._topology, sizes, ranks, per_node, busy or per_node)
         else:
-            raise UsageError(
+            raise BeyondOneNodeError(
                 f"{ranks.min():.0f} ranks at {per_node} per node span several nodes, but {self.system} "
                 "was measured within "
                 "one. Add a measurement across nodes, or give the topology: --ranks-per-node, --nics-per-node and "
