@@ -173,3 +173,8 @@ def test_report_asks_for_no_flags_that_it_lacks(tmp_path, table):
     now = write_timings(tmp_path / "now.csv", [(16, 2)], lambda *_: 1e-3)
     message = refusal("report", now, "--baseline", table)
     assert ("within one node" in message, "--nics-per-node" in message) == (True, False)
+
+
+def test_sizes_may_be_separate_words_and_so_may_their_units(tmp_path):
+    rows = saved(tmp_path, "256", "512", "64", "MiB", "-n", 2)["estimates"]
+    assert [row["size_bytes"] for row in rows] == [256, 512, 64 << 20]

@@ -1,9 +1,9 @@
 """The forms of `shoal predict`."""
 
 import json
+import re
 import sys
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -77,12 +77,15 @@ def _note(text: str) -> None:
 
 def _estimates(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
     request.refuse("an estimate of collectives", "tflops", "memory", "global_batch")
-    items = [item.strip() for word in words for item in word.split(",")]
-    for size, unit in pairwise(items):
-        if size.isdecimal() and len(unit) == 3 and unit.isdecimal():
-            raise UsageError(
-                f'"{size},{unit}" reads two ways; write sizes without separators, or with a unit'
-            )
+    for word in words:
+        if re.search(r"(^|,)\d+,\d{3}(,|$)", word):
+            raise UsageError(f"{quoted(word)} reads two ways; write sizes without separators, or with a unit")
+    items: list[str] = []
+    for item in (item.strip() for word in words for item in word.split(",")):
+        if items and items[-1][-1:].isdigit() and re.fullmatch(r"(?i)([kmgt]i?)?b|[kmgt]", item):
+            items[-1] += item
+        else:
+            items.append(item)
     sizes = [parse_size(item) for item in items if item[:1].isdigit() or item[:1] == "."]
     names = Names([*OPERATIONS, "plan", "check"], bcast="broadcast")
     operations = [names.get(item) for item in items if not (item[:1].isdigit() or item[:1] == ".")]
