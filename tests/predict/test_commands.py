@@ -178,3 +178,9 @@ def test_report_asks_for_no_flags_that_it_lacks(tmp_path, table):
 def test_sizes_may_be_separate_words_and_so_may_their_units(tmp_path):
     rows = saved(tmp_path, "256", "512", "64", "MiB", "-n", 2)["estimates"]
     assert [row["size_bytes"] for row in rows] == [256, 512, 64 << 20]
+
+
+def test_it_says_when_a_tables_rows_stand_for_the_network(table):
+    assert not shoal("predict", "--table", table, *NETWORK).err
+    notes = shoal("predict", "--table", table, *NETWORK[2:], "--ranks-per-node", 4).err
+    assert re.search(r"(?s)more than 4 ranks count as across nodes.*--nic-gbps is not used", notes)

@@ -155,6 +155,17 @@ def _check(request: Request, models: list[LatencyModel]) -> Outcome:
     return shown, {"checks": saved}
 
 
+def _note_how_nodes_count(request: Request, model: LatencyModel) -> None:
+    """Where the topology's flags do not do what they seem to."""
+    points, node = model._system.points, model._largest_node
+    if any(not point.nodes and point.ranks > node for point in points):
+        _note(
+            f"the table records no nodes; rows of more than {node} ranks count as across nodes (--ranks-per-node)"
+        )
+    if request.nic_gbps and any(point.nodes > 1 if point.nodes else point.ranks > node for point in points):
+        _note("--nic-gbps is not used, since the rate across nodes was measured")
+
+
 def run(request: Request) -> None:
     form, *words = request.arguments or [""]
     if (form := folded(form)) not in ("plan", "check", "step"):
@@ -174,6 +185,8 @@ def run(request: Request) -> None:
         models = [LatencyModel(system, topology) for system in matching(systems, request.system)]
     else:
         models = [LatencyModel(choose_system(systems, request.system, request.mix), topology)]
+    for model in models:
+        _note_how_nodes_count(request, model)
     if form == "check":
         shown, saved = _check(request, models)
     else:
