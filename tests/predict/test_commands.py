@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from shoal.predict import LatencyModel
+from shoal.report._model_charts import model_charts
 from support.bench import refusal, shoal
 from support.browser import in_a_browser
 from support.timings import SIZES, ring_seconds, write_table, write_timings
@@ -184,3 +186,12 @@ def test_it_says_when_a_tables_rows_stand_for_the_network(table):
     assert not shoal("predict", "--table", table, *NETWORK).err
     notes = shoal("predict", "--table", table, *NETWORK[2:], "--ranks-per-node", 4).err
     assert re.search(r"(?s)more than 4 ranks count as across nodes.*--nic-gbps is not used", notes)
+
+
+def test_the_scaling_chart_shows_only_points_of_the_layout_that_it_draws(tmp_path):
+    layouts = [(4, 1), (2, 2), (8, 2), (16, 4)]
+    model = LatencyModel.from_files(
+        write_timings(tmp_path / "t.csv", layouts, lambda size, *_: 1e-5 + size / 1e9)
+    )
+    ((_, (_, scaling)),) = model_charts(model, model._system.points)
+    assert {tuple(trace["x"]) for trace in scaling["data"] if trace["mode"] == "markers"} == {(4, 8, 16)}

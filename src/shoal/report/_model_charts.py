@@ -97,12 +97,14 @@ def _by_ranks(model: LatencyModel, points: list[Point]) -> Figure | None:
         with suppress(UsageError):
             model.estimate(operation, 1, count, dtype=dtype)
             counts.append(count)
+    node = model._largest_node  # The curves are those of full nodes, so other layouts would not lie on them.
+    full = [point for point in points if point.nodes in (None, -(-point.ranks // node))]
     widest = sorted({point.size_bytes for point in points if point.ranks == most})
     traces = []
     for style, size in enumerate(
         dict.fromkeys(widest[index] for index in (0, 2 * len(widest) // 3, -1)) if counts else ()
     ):
-        near = [(point.ranks, point.seconds) for point in points if abs(point.size_bytes - size) <= size / 50]
+        near = [(point.ranks, point.seconds) for point in full if abs(point.size_bytes - size) <= size / 50]
         traces += _traces(
             format_size(size), style, counts, model.estimate(operation, size, counts, dtype=dtype), near
         )
