@@ -1,17 +1,18 @@
 """The model's error on held-out rows, beside aiconfigurator's rule. Usage: prediction.py FOLDER...
 
-Each file in the folders, or below them, is a table. A trial runs on every table that has its rows.
+Tables are found in the folders and below them, and other files are skipped. A trial runs on every table that has its rows.
 """
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from shoal.predict._holdout import Split, every_second_size, largest_sizes, run_trial, split
+from shoal import UsageError
+from shoal.predict._holdout import Split, every_second_size, largest_sizes, most_ranks, run_trial, split
 from shoal.predict._network import Topology
 from shoal.predict._systems import Point, System, read_systems
 
@@ -24,7 +25,7 @@ class Machine(NamedTuple):
     across: float = 1
 
 
-# By a word in the file's name. All others are taken to be one node. The GB200's nodes share an NVLink domain.
+# By a word in the file's path or the device's name. All others are taken to be one node. The GB200's nodes share an NVLink domain.
 MACHINES = {
     "gb200": Machine(Topology(4)),
     "xxrjun": Machine(Topology(8, 8, 400), 450, 50),
@@ -71,7 +72,19 @@ def is_a_table(name: str, system: System) -> bool:
 
 
 def is_one_node(name: str, system: System) -> bool:
-    return {point.ranks for point in system.points} == {2, 4, 8}
+    ranks = {point.ranks for point in system.points if point.nodes in (None, 1)}
+    return ranks >= {2, 4, 8} and all(
+        point.ranks <= 8 and point.nodes in (None, 1) for point in system.points
+    )
+
+
+def is_of(word: str) -> Callable[[str, System], bool]:
+    return lambda name, system: word in f"{name} {system.device}".lower()
+
+
+def is_another_cluster(name: str, system: System) -> bool:
+    is_known = any(is_of(word)(name, system) for word in (*MACHINES, "abci"))
+    return not is_known and any(point.ranks > 8 or point.nodes not in (None, 1) for point in system.points)
 
 
 # Which tables, the split, and the most that our median error may be: as a share of the rule's, or by itself.
@@ -80,36 +93,44 @@ TRIALS = {
     "the 4 largest sizes": (is_a_table, largest_sizes, 1 / 3, None),
     "8 GPUs, from 2 and 4": (is_one_node, of_ranks(range(5), range(8, 9)), 0.4, None),
     "GB200 at 32 to 64 GPUs, from 16 and fewer": (
-        lambda name, _: "gb200" in name,
+        is_of("gb200"),
         of_ranks(range(17), range(32, 65)),
         1 / 3,
         None,
     ),
     "ABCI at 64 and 128 GPUs, from 32 and fewer": (
-        lambda name, _: "abci" in name,
+        is_of("abci"),
         of_ranks(range(33), range(64, 129)),
         1 / 2,
         None,
     ),
-    "80 H100s, from one node and the topology": (lambda name, _: "xxrjun" in name, from_one_node, None, 0.4),
+    "80 H100s, from one node and the topology": (is_of("xxrjun"), from_one_node, None, 0.4),
 }
+UNTARGETED = {"other clusters at their most ranks, from fewer": (is_another_cluster, most_ranks, None, None)}
 
 
 def tables_in(folders: list[Path]) -> Iterator[tuple[str, System]]:
-    """Without those that repeat another's rows in a different format."""
+    """Without those that repeat another's rows in a different format. No two have the same name."""
     seen: list[set[tuple[object, ...]]] = []
-    paths = [
-        path
+    names = {
+        path: path.relative_to(folder).with_suffix("")
         for folder in folders
         for path in folder.rglob("*")
-        if path.suffix in (".csv", ".txt", ".parquet")
-    ]
-    for path in sorted(paths, key=lambda path: (path.suffix != ".csv", path.name)):
-        for system in read_systems([path]):
+        if path.suffix.lower() in (".csv", ".tsv", ".txt", ".parquet") and path.is_file()
+    }
+    counts: Counter[str] = Counter()
+    for path in sorted(names, key=lambda path: (path.suffix != ".csv", names[path])):
+        try:
+            systems = read_systems([path])
+        except UsageError as error:
+            print(f"skipped: {error}", file=sys.stderr)
+            continue
+        for system in systems:
             rows = {(*point[:5], f"{point.seconds:.4g}") for point in system.points}
             if not any(2 * len(rows & other) > len(rows) for other in seen):
                 seen.append(rows)
-                yield path.stem, system
+                counts[name := f"{names[path]}" + f" ({system})" * (len(systems) > 1)] += 1
+                yield name + f" ({counts[name]})" * (counts[name] > 1), system
 
 
 def row(name: str, ours: np.ndarray, is_inside: np.ndarray, theirs: np.ndarray, verdict: str = "") -> None:
@@ -119,11 +140,16 @@ def row(name: str, ours: np.ndarray, is_inside: np.ndarray, theirs: np.ndarray, 
 
 
 def results_of(tables: list[tuple[str, System]], title: str) -> dict[str, tuple[np.ndarray, ...]]:
-    applies, hold_out, *_ = TRIALS[title]
+    applies, hold_out, *_ = (TRIALS | UNTARGETED)[title]
     results = {}
     for name, system in tables:
-        machine = next((known for word, known in MACHINES.items() if word in name), Machine(Topology()))
+        machine = next(
+            (known for word, known in MACHINES.items() if is_of(word)(name, system)), Machine(Topology())
+        )
         kept, held = hold_out(system.points)
+        # The rule has no answer for an operation or dtype that it has not seen.
+        kinds = {point[:2] for point in kept}
+        held = [point for point in held if point[:2] in kinds]
         if applies(name, system) and (trial := run_trial(system, machine.topology, kept, held)):
             results[name] = trial.errors, trial.is_inside, rule(kept, held, machine)
     return results
@@ -133,15 +159,17 @@ def main(folders: list[Path]) -> None:
     tables, all_inside = list(tables_in(folders)), []
     print("\nMedian / p90 error on held-out rows\n")
     print(f"| held out | rows | Shoal | aiconfigurator's rule | ratio | in the 80% interval |\n{'|---' * 6}|")
-    for title, (_, _, most_ratio, most_error) in TRIALS.items():
+    for title, (_, _, most_ratio, most_error) in (TRIALS | UNTARGETED).items():
         if not (results := results_of(tables, title)):
             continue
         ours, is_inside, theirs = map(np.concatenate, zip(*results.values(), strict=True))
-        limit = most_error or most_ratio * np.median(theirs)
+        limit = most_error or (most_ratio * np.median(theirs) if most_ratio else np.inf)
         row(f"**{title}**", ours, is_inside, theirs, f" (MISSES {limit:.1%})" * bool(np.median(ours) > limit))
         all_inside.append(is_inside)
-        for name, result in results.items() if len(results) > 1 else ():
+        for name, result in results.items() if len(results) > 1 or title in UNTARGETED else ():
             row(name, *result)
+    if not all_inside:
+        sys.exit(f"no table in {', '.join(map(str, folders))} has rows to hold out")
     print(f"\nThe 80% interval holds {np.concatenate(all_inside).mean():.0%} of all held-out rows.")
 
 

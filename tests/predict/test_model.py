@@ -1,8 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prediction import TRIALS, results_of, tables_in
+from prediction import TRIALS, main, results_of, tables_in
 
 from shoal import UsageError
 from shoal.ops import OPERATIONS
@@ -251,3 +253,18 @@ def test_tables_that_name_no_device_are_not_mixed_silently(tmp_path):
     with pytest.raises(UsageError, match="different devices"):
         LatencyModel.from_files(paths)
     assert LatencyModel.from_files(paths, system="b200").system == f"nccl on the device of {paths[0]}"
+
+
+def test_the_benchmark_takes_any_folder_of_tables(tmp_path, capsys):
+    (tmp_path / "README.txt").write_text("Our tables")
+    with pytest.raises(SystemExit, match="no table"):
+        main([tmp_path])
+    for name, rate in (("one", 1e9), ("two", 1e11)):
+        (tmp_path / name).mkdir()
+        path = write_table(tmp_path / name / "nccl_perf.txt", seconds=partial(ring_seconds, rate=rate))
+        with path.open("a") as file:
+            file.write("1,X1,alltoall,half,8,128,0.01\n")
+    write_timings(tmp_path / "far.csv", [(8, 2), (16, 4)], lambda size, ranks, _: ranks * 1e-6 + size / 1e9)
+    main([tmp_path])
+    out = capsys.readouterr().out
+    assert [out.count(f"| {name} |") for name in ("one/nccl_perf", "two/nccl_perf", "far")] == [3, 3, 1]
