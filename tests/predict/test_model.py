@@ -268,3 +268,11 @@ def test_the_benchmark_takes_any_folder_of_tables(tmp_path, capsys):
     main([tmp_path])
     out = capsys.readouterr().out
     assert [out.count(f"| {name} |") for name in ("one/nccl_perf", "two/nccl_perf", "far")] == [3, 3, 1]
+
+
+def test_a_bump_is_not_scaled_into_another_operation(tmp_path):
+    table = write_timings(
+        tmp_path / "t.csv", [(64, 8)], lambda size, *_: (2.9e-5 if size == 4096 else 2e-5) + size / 1e11
+    )
+    times = LatencyModel.from_files(table).estimate("all_to_all", SIZES, 64).seconds
+    assert (times[1:] > 0.9 * times[:-1]).all()

@@ -64,8 +64,10 @@ class Family:
             curve.floor + per_step * (self._steps(ranks) - self._steps(own)), curve.floor / own
         )
         finer = (ranks / own) ** _SLICING
-        # A bump above the floor would count as bytes, and grow with the ranks. So it fades instead.
-        times = curve.trend(sizes / finer) / curve.bumps(sizes / finer) ** np.maximum(1 - 1 / finer**2, 0)
+        # A bump above the floor would count as bytes, and be carried to other ranks. So it fades instead.
+        times = curve.trend(sizes / finer) / curve.bumps(sizes / finer) ** (
+            1 - np.minimum(finer, 1 / finer) ** 2
+        )
         rest = rest_of(times, curve.floor, norm) * finer
         return joined(floor, rest * self._traffic(ranks) / self._traffic(own), norm)
 

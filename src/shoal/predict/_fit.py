@@ -79,9 +79,10 @@ def _load(operation: str, ranks: int, per_node: float | None) -> float:
 def _standing_in(curve: Curve, theirs: str, ours: str, ranks: int, per_node: float | None) -> Curve:
     if ours == "barrier":
         return Curve([0], [curve.floor], curve.noise)
+    times = curve.trend(curve.sizes) / curve.bumps(curve.sizes)  # A bump would be scaled as if it were bytes.
     passes = [1 + (operation == "all_reduce") / 2 for operation in (ours, theirs)]
     rest = (
-        rest_of(curve.times, curve.floor, USUAL_NORM)
+        rest_of(times, curve.floor, USUAL_NORM)
         * _load(ours, ranks, per_node)
         / _load(theirs, ranks, per_node)
     )
