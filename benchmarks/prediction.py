@@ -135,7 +135,7 @@ def tables_in(folders: list[Path]) -> Iterator[tuple[str, System]]:
 
 def row(name: str, ours: np.ndarray, is_inside: np.ndarray, theirs: np.ndarray, verdict: str = "") -> None:
     errors = (f"{np.median(each):.1%} / {np.quantile(each, 0.9):.1%}" for each in (ours, theirs))
-    ratio = f"{np.median(ours) / np.median(theirs):.2f}{verdict}"
+    ratio = (f"{np.median(ours) / np.median(theirs):.2f}" if np.median(theirs) else "-") + verdict
     print(f"| {' | '.join([name, str(len(ours)), *errors, ratio, f'{is_inside.mean():.0%}'])} |")
 
 
