@@ -276,3 +276,19 @@ def test_a_bump_is_not_scaled_into_another_operation(tmp_path):
     )
     times = LatencyModel.from_files(table).estimate("all_to_all", SIZES, 64).seconds
     assert (times[1:] > 0.9 * times[:-1]).all()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "backend,version,device,op,dtype,num_gpus,bytes,time_us",
+        "kernel_source,version,device,op_name,nccl_dtype,num_gpus,message_size,latency",
+    ],
+)
+def test_every_backend_of_a_table_keeps_its_versions_apart(tmp_path, header):
+    rows = [
+        f"{backend},{version},X1,all_reduce,half,2,64,1" for version in "12" for backend in ("nccl", "mpi")
+    ]
+    (path := tmp_path / "t.csv").write_text("\n".join([header, *rows]))
+    with pytest.raises(UsageError, match=r"mpi 1 on X1.*mpi 2 on X1"):
+        LatencyModel.from_files(path, system="mpi")

@@ -82,11 +82,11 @@ def _results(rows: Iterable[tuple[str, Cells]], path: Path, header: str = "") ->
         measurement = _measurement(cells, where, mark)
         device, version = key = measurement.device, cells.get("version", "")
         if key not in systems:
-            versions = {measurement.backend: version} if version else {}
             systems[key] = Results(
-                source=path.name,
-                environment=Environment(devices=[device] if device else [], versions=versions),
+                source=path.name, environment=Environment(devices=[device] if device else [])
             )
+        if version:
+            systems[key].environment.versions[measurement.backend] = version
         systems[key].add(measurement)
     if len(systems) > 1:
         for key, results in systems.items():

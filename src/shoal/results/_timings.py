@@ -71,9 +71,9 @@ def parse_timings(text: str, path: Path) -> list[Results]:
     for line, cells in rows:
         row, version = _measurement(cells, path, line, mark), cells.get("version", "")
         if (row.device, version) not in systems:
-            environment = Environment(
-                devices=[row.device] if row.device else [], versions={row.backend: version} if version else {}
-            )
+            environment = Environment(devices=[row.device] if row.device else [])
             systems[row.device, version] = Results(source=path.name, environment=environment)
+        if version:
+            systems[row.device, version].environment.versions[row.backend] = version
         systems[row.device, version].add(row)
     return list(systems.values())
