@@ -1,6 +1,7 @@
 """The model's error on held-out rows, beside aiconfigurator's rule. Usage: prediction.py FOLDER...
 
-Tables are found in the folders and below them, and other files are skipped. A trial runs on every table that has its rows.
+Tables are found in the folders and below them, and other files are skipped. A trial runs on every
+table that has its rows.
 """
 
 import sys
@@ -25,7 +26,8 @@ class Machine(NamedTuple):
     across: float = 1
 
 
-# By a word in the file's path or the device's name. All others are taken to be one node. The GB200's nodes share an NVLink domain.
+# By a word in the file's path or the device's name. All others get the model's default nodes.
+# The GB200's nodes share an NVLink domain.
 MACHINES = {
     "gb200": Machine(Topology(4)),
     "xxrjun": Machine(Topology(8, 8, 400), 450, 50),

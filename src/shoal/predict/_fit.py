@@ -69,7 +69,7 @@ def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve
 
 
 def _load(operation: str, ranks: int, per_node: float | None) -> float:
-    """The share of the size that passes the slowest link. Across nodes that is a NIC, and a ring shares out its bytes."""
+    """The share of the size that passes the slowest link. Across nodes that is a NIC, and a ring uses them all."""
     if per_node is None:
         return float(traffic(operation, ranks))
     leaving = traffic_between_nodes(operation, ranks, max(ranks / per_node, 2))
