@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from shoal.predict import LatencyModel
+from shoal.report._model_charts import model_charts
 from support.bench import refusal, shoal
 from support.browser import in_a_browser
 from support.timings import SIZES, ring_seconds, write_table, write_timings
@@ -158,3 +160,38 @@ def test_the_page_has_points_curves_bands_and_scaling(tmp_path):
     assert "<img" not in dom
     assert shoal("report", table, "--html", page).code == 0
     assert "Scaling with ranks" in page.read_text()
+
+
+def test_bench_takes_a_baseline_that_only_the_model_can_use(tmp_path):
+    table = write_table(tmp_path / "t.csv", [4], operations=["all_reduce"], seconds=lambda *_: 100)
+    flags = ["-b", "3K", "-e", "3K", "--iters", 2, "--backend", "shoal", "--baseline", table]
+    result = shoal("bench", *flags)
+    assert (result.code, "1 of 1 outside the 80% interval" in result.out) == (0, True), result
+    write_table(table, operations=["all_gather"])
+    assert "the baseline has no all_reduce" in refusal("bench", *flags, "--dry-run")
+
+
+def test_report_asks_for_no_flags_that_it_lacks(tmp_path, table):
+    now = write_timings(tmp_path / "now.csv", [(16, 2)], lambda *_: 1e-3)
+    message = refusal("report", now, "--baseline", table)
+    assert ("within one node" in message, "--nics-per-node" in message) == (True, False)
+
+
+def test_sizes_may_be_separate_words_and_so_may_their_units(tmp_path):
+    rows = saved(tmp_path, "256", "512", "64", "MiB", "-n", 2)["estimates"]
+    assert [row["size_bytes"] for row in rows] == [256, 512, 64 << 20]
+
+
+def test_it_says_when_a_tables_rows_stand_for_the_network(table):
+    assert not shoal("predict", "--table", table, *NETWORK).err
+    notes = shoal("predict", "--table", table, *NETWORK[2:], "--ranks-per-node", 4).err
+    assert re.search(r"(?s)more than 4 ranks count as across nodes.*--nic-gbps is not used", notes)
+
+
+def test_the_scaling_chart_shows_only_points_of_the_layout_that_it_draws(tmp_path):
+    layouts = [(4, 1), (2, 2), (8, 2), (16, 4)]
+    model = LatencyModel.from_files(
+        write_timings(tmp_path / "t.csv", layouts, lambda size, *_: 1e-5 + size / 1e9)
+    )
+    ((_, (_, scaling)),) = model_charts(model, model._system.points)
+    assert {tuple(trace["x"]) for trace in scaling["data"] if trace["mode"] == "markers"} == {(4, 8, 16)}

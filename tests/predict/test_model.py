@@ -1,8 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prediction import TRIALS, results_of, tables_in
+from prediction import TRIALS, main, results_of, tables_in
 
 from shoal import UsageError
 from shoal.ops import OPERATIONS
@@ -191,3 +193,102 @@ def test_on_real_tables_the_errors_and_intervals_hold():
         assert np.median(ours) <= (most_error or most_ratio * np.median(theirs)), title
         inside.append(is_inside)
     assert 0.7 < np.concatenate(inside).mean() < 0.9
+
+
+def test_more_nodes_do_not_go_on_making_a_call_faster(tmp_path):
+    def seconds(size, ranks, nodes):
+        return ring_seconds("all_gather", size, ranks, nodes * 1e9)
+
+    model = LatencyModel.from_files(write_timings(tmp_path / "t.csv", [(16, 2), (32, 4)], seconds))
+    assert (np.diff(model.estimate("all_gather", 1 << 30, [32, 64, 1024]).seconds) > 0).all()
+
+
+def test_a_bump_does_not_grow_with_the_ranks(tmp_path):
+    def seconds(size, *_):
+        return (2.9e-5 if size == 4096 else 2e-5) + size / 1e11
+
+    table = write_timings(tmp_path / "t.csv", [(16, 2)], seconds)
+    table.write_text(table.read_text().replace("all_gather", "all_reduce"))
+    times = LatencyModel.from_files(table).estimate("all_reduce", SIZES, 65536).seconds
+    assert (times[1:] > 0.9 * times[:-1]).all()
+
+
+@pytest.mark.parametrize("operation", ["all_to_all", "all_reduce"])
+def test_fast_nics_do_not_hide_slow_links_inside_a_node(operation):
+    model = LatencyModel.from_files(EXAMPLE, **NETWORK)
+    assert (np.diff(model.estimate(operation, 1 << 28, [8, 16, 256]).seconds) > 0).all()
+
+
+def test_across_nodes_an_all_to_all_does_not_get_the_rate_of_a_ring(tmp_path):
+    table = write_timings(tmp_path / "t.csv", [(64, 8)], lambda size, *_: 1e-5 + size * 63 / 64 / 80e9)
+    found = LatencyModel.from_files(table).estimate("all_to_all", 1 << 28, 64)
+    assert found.seconds == pytest.approx((1 << 28) * 7 / 8 / 10e9, rel=0.05)
+
+
+@pytest.mark.parametrize("sizes", [[512], SIZES[:4]])
+def test_small_sizes_alone_give_a_wide_interval_around_a_likely_time(tmp_path, sizes):
+    found = LatencyModel.from_files(write_table(tmp_path / "t.csv", sizes=sizes)).estimate(
+        "all_reduce", 1 << 30, 2
+    )
+    assert found.low < ring_seconds("all_reduce", 1 << 30, 2) < found.high
+
+
+def test_a_run_that_does_not_fill_its_nodes_leaves_a_tables_rows_within_one(tmp_path):
+    def seconds(size, ranks, nodes):
+        return ring_seconds("all_gather", size, ranks, 1e9 * ranks / nodes)
+
+    files = write_table(tmp_path / "t.csv", version=""), write_timings(tmp_path / "u.csv", [(2, 2)], seconds)
+    assert LatencyModel.from_files(files).estimate(
+        "all_gather", 1 << 28, [2, 8, 64]
+    ).seconds == pytest.approx(
+        [*(ring_seconds("all_gather", 1 << 28, ranks) for ranks in (2, 8)), seconds(1 << 28, 64, 8)], rel=0.05
+    )
+
+
+def test_tables_that_name_no_device_are_not_mixed_silently(tmp_path):
+    paths = [tmp_path / name / "nccl_perf.txt" for name in ("b200", "gb200")]
+    for path in paths:
+        path.parent.mkdir()
+        write_table(path, device="", version="")
+    with pytest.raises(UsageError, match="different devices"):
+        LatencyModel.from_files(paths)
+    assert LatencyModel.from_files(paths, system="b200").system == f"nccl on the device of {paths[0]}"
+
+
+def test_the_benchmark_takes_any_folder_of_tables(tmp_path, capsys):
+    (tmp_path / "README.txt").write_text("Our tables")
+    with pytest.raises(SystemExit, match="no table"):
+        main([tmp_path])
+    for name, rate in (("one", 1e9), ("two", 1e11)):
+        (tmp_path / name).mkdir()
+        path = write_table(tmp_path / name / "nccl_perf.txt", seconds=partial(ring_seconds, rate=rate))
+        with path.open("a") as file:
+            file.write("1,X1,alltoall,half,8,128,0.01\n")
+    write_timings(tmp_path / "far.csv", [(8, 2), (16, 4)], lambda size, ranks, _: ranks * 1e-6 + size / 1e9)
+    main([tmp_path])
+    out = capsys.readouterr().out
+    assert [out.count(f"| {name} |") for name in ("one/nccl_perf", "two/nccl_perf", "far")] == [3, 3, 1]
+
+
+def test_a_bump_is_not_scaled_into_another_operation(tmp_path):
+    table = write_timings(
+        tmp_path / "t.csv", [(64, 8)], lambda size, *_: (2.9e-5 if size == 4096 else 2e-5) + size / 1e11
+    )
+    times = LatencyModel.from_files(table).estimate("all_to_all", SIZES, 64).seconds
+    assert (times[1:] > 0.9 * times[:-1]).all()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "backend,version,device,op,dtype,num_gpus,bytes,time_us",
+        "kernel_source,version,device,op_name,nccl_dtype,num_gpus,message_size,latency",
+    ],
+)
+def test_every_backend_of_a_table_keeps_its_versions_apart(tmp_path, header):
+    rows = [
+        f"{backend},{version},X1,all_reduce,half,2,64,1" for version in "12" for backend in ("nccl", "mpi")
+    ]
+    (path := tmp_path / "t.csv").write_text("\n".join([header, *rows]))
+    with pytest.raises(UsageError, match=r"mpi 1 on X1.*mpi 2 on X1"):
+        LatencyModel.from_files(path, system="mpi")

@@ -14,6 +14,7 @@ _TAIL_DOUBT, _GAP_DOUBT = 0.03, 0.45
 SPIKE = 1.5  # times the median of a point and its neighbours
 _FLAT = 0.05  # a slope
 _BEND_DOUBT = 0.65
+_USUAL_KNEE = 1 << 17  # the size whose bytes take as long as the floor, within a factor of ten or so
 _USUAL_BEND = 0.15  # for a curve too short to show its own
 
 
@@ -41,6 +42,7 @@ class Curve:
         self._is_flat = np.diff(np.log(self._smooth), prepend=0) < _FLAT * np.diff(
             np.log1p(self.sizes), prepend=0
         )
+        self._rising = np.minimum.accumulate(self._smooth[::-1])[::-1]
         self._bends = self._bends_by_point()
         self.floor, self.is_floor_seen = self._find_floor()
         self._gap = self._find_gap()
@@ -88,9 +90,16 @@ class Curve:
         if (is_below := sizes < first).any():
             times[is_below] = self.floor + (self._smooth[0] - self.floor) * sizes[is_below] / first
         if (is_above := sizes > last).any():
-            ratio = sizes[is_above] / last
+            # A curve that ends while it is flat need not begin to rise just there.
+            knee = last * max(_USUAL_KNEE / last, 1) ** self._gap**3
+            ratio = np.maximum(sizes[is_above] / knee, 1)
             times[is_above] *= ratio * np.exp(-self._lost_by_gap(np.log2(ratio)))
         return times
+
+    def bumps(self, sizes: Array) -> Array:
+        """How many times slower the trend is than at any larger size, and 1 at least."""
+        ratios: Array = np.interp(sizes, self.sizes, self._smooth / self._rising)
+        return ratios
 
     def at(self, sizes: Array) -> Guess:
         seconds, last = self.trend(sizes), len(self.sizes) - 1
