@@ -1,6 +1,7 @@
 """The forms of `shoal predict`."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from shoal.names import Names, as_dict, folded, printable, quoted
 from shoal.ops import OPERATIONS
 from shoal.predict._check import hold_outs, suspects_in
 from shoal.predict._devices import USUAL_UTILISATION, known_device
+from shoal.predict._job import price_job
 from shoal.predict._layouts import rank_layouts
 from shoal.predict._model import LatencyModel
 from shoal.predict._network import MOST_RANKS, Topology
@@ -24,14 +26,18 @@ from shoal.predict._step import Pricer
 from shoal.predict._systems import EXAMPLE, choose_system, matching, read_systems
 from shoal.report import _prediction as tables
 from shoal.report._html import format_prediction
+from shoal.report._profile import job_price_table
 from shoal.report._tables import Table
 from shoal.report._terminal import as_text, table_lines
+from shoal.trace._open import open_trace
+from shoal.trace._profile import profile_of
 from shoal.units import format_size, parse_size
 from shoal.workloads._hugging_face import find_model
 from shoal.workloads._model import Model
-from shoal.workloads._plan import make_workload
+from shoal.workloads._plan import make_workload, plan_values
 
 Outcome = tuple[list[Table], dict[str, Any]]
+_JOB_KEYS = Names(("dp", "group"))
 
 
 @dataclass
@@ -140,6 +146,15 @@ def _plan(request: Request, latencies: LatencyModel, words: list[str]) -> Outcom
     return [tables.ranking_table(latencies.system, ranking)], {"plan": asdict(ranking)}
 
 
+def _job(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
+    request.refuse("a trace", "dtype", "model", "tflops", "memory", "global_batch")
+    settings = {_JOB_KEYS.get(key, "a setting for a trace"): text for key, text in as_dict(words[1:]).items()}
+    dp = plan_values({"dp": settings["dp"]})["dp"] if "dp" in settings else None
+    profile = profile_of(open_trace([Path(words[0])]))
+    price = price_job(latencies, profile, dp, request.one_count(), settings.get("group"))
+    return [job_price_table(latencies.system, price)], {"job": asdict(price)}
+
+
 def _check(request: Request, models: list[LatencyModel]) -> Outcome:
     request.refuse("check", "ranks", "dtype", "model", "tflops", "memory", "global_batch")
     shown, saved = [], []
@@ -166,11 +181,22 @@ def _note_how_nodes_count(request: Request, model: LatencyModel) -> None:
         _note("--nic-gbps is not used, since the rate across nodes was measured")
 
 
+def _form_of(request: Request) -> tuple[str, list[str]]:
+    first, *rest = request.arguments or [""]
+    if folded(first) in ("plan", "check", "step"):
+        return folded(first), rest
+    if os.path.isdir(first) and not OPERATIONS.find(first):
+        return "job", request.arguments
+    if os.path.isfile(first) and not OPERATIONS.find(first):
+        raise UsageError(f"{quoted(first)} is a file; give a table with --table, and a trace as its folder")
+    if "/" in first and "=" not in first:
+        raise UsageError(f"{printable(first)}: there is no such folder")
+    has_model = request.model is not None or any("=" in word for word in request.arguments)
+    return "step" if has_model else "", request.arguments
+
+
 def run(request: Request) -> None:
-    form, *words = request.arguments or [""]
-    if (form := folded(form)) not in ("plan", "check", "step"):
-        has_model = request.model is not None or any("=" in word for word in request.arguments)
-        form, words = "step" if has_model else "", request.arguments
+    form, words = _form_of(request)
     if request.tflops is not None and not 1e-6 <= request.tflops <= 1e9:
         raise UsageError("--tflops must be more than 0, such as 400")
     paths = request.tables + list(map(Path, words if form == "check" else []))
@@ -190,7 +216,9 @@ def run(request: Request) -> None:
     if form == "check":
         shown, saved = _check(request, models)
     else:
-        shown, saved = {"plan": _plan, "step": _step, "": _estimates}[form](request, models[0], words)
+        shown, saved = {"plan": _plan, "step": _step, "job": _job, "": _estimates}[form](
+            request, models[0], words
+        )
         saved = {"system": models[0].system} | saved
     for table in shown:
         print(as_text(table_lines(table)), end="", flush=True)

@@ -69,19 +69,14 @@ def report(
     Of a SHOAL_TRACE folder, show where the job's communication time went, and which rank is late.
     """
     from shoal.report._terminal import as_text
-    from shoal.results._read import read_results
+    from shoal.results._read import read_files
 
     operation = None if collective is None else OPERATIONS.get(collective, "--collective")
     outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
     if any(path.is_dir() for path in paths):
         return _report_trace(paths, outputs)
     outputs.check(paths)
-    runs = []
-    for path in paths:
-        for results in read_results(path, operation, ranks):
-            if sum(other.name == path.name for other in paths) > 1:
-                results.source = str(path.parent / results.source)
-            runs.append(results)
+    runs = read_files(paths, operation, ranks)
     baselines = outputs.read_baselines(operation, ranks)
     for results in runs:
         print(as_text(_lines(results)), end="")

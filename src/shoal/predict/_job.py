@@ -56,7 +56,7 @@ def _data_parallel(profile: Profile, title: str | None) -> list[Group]:
     titles = dict.fromkeys(group.title for group in groups)
     if title is not None:
         if title not in titles:
-            raise UsageError(f"--group: the trace has no {quoted(title)}; {advice(title, titles)}")
+            raise UsageError(f"group: the trace has no {quoted(title)}; {advice(title, titles)}")
         chosen = next(group for group in groups if group.title == title)
         # Its like among the other ranks may have other names.
         return [group for group in groups if _pattern(group) == _pattern(chosen)]
@@ -65,7 +65,7 @@ def _data_parallel(profile: Profile, title: str | None) -> list[Group]:
         found = groups
     if len({len(group.members) for group in found}) != 1:
         raise UsageError(
-            f"say with --group which of the trace's groups is data-parallel; {advice('', titles)}"
+            f"say with group=NAME which of the trace's groups is data-parallel; {advice('', titles)}"
         )
     return found
 

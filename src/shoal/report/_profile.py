@@ -93,11 +93,12 @@ def profile_tables(profile: Profile) -> Iterator[Table]:
             each.host,
             f"{each.times_last} of {each.collectives}",
             seconds(each.lead_seconds),
+            seconds(each.usual_lead_seconds),
         ]
         for each in profile.lateness[:_MOST_RANKS]
     ]
     if rows:
-        header = ["", "host", "last in", "after the others,\nin all"]
+        header = ["", "host", "last in", "after the others,\nin all", "without the\n3 longest"]
         yield Table(
             "Who comes last to a collective", header, rows, 2, _more(len(profile.lateness), _MOST_RANKS)
         )

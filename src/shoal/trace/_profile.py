@@ -16,7 +16,8 @@ from shoal.trace._frames import Frame
 from shoal.trace._model import Trace
 
 _QUEUEING = ("nccl", "xccl")
-_FEWEST_FOR_A_HABIT = 10
+_FEWEST_FOR_A_HABIT = 8
+_ONE_OFFS = 3  # such as loading a model, or writing a checkpoint
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -57,6 +58,7 @@ class Lateness(NamedTuple):
     collectives: int
     times_last: int
     lead_seconds: float  # by which it came after all the others, in all
+    usual_lead_seconds: float  # without its longest
 
 
 @dataclass
@@ -75,19 +77,11 @@ class Profile:
 
     @property
     def habitually_late(self) -> Lateness | None:
-        """It is last far more often than chance would have it, and causes most of the delay."""
-        total, first = sum(each.lead_seconds for each in self.lateness), next(iter(self.lateness), None)
-        if not first or first.collectives < _FEWEST_FOR_A_HABIT:
+        """One-offs aside, it causes most of the delay, and enough to matter."""
+        if not self.lateness or (first := self.lateness[0]).times_last < _FEWEST_FOR_A_HABIT:
             return None
-        by_chance = sum(each.times_last for each in self.lateness) / sum(
-            each.collectives for each in self.lateness
-        )
-        return (
-            first
-            if first.times_last / first.collectives > (1 + 2 * by_chance) / 3
-            and first.lead_seconds > 2 / 3 * total
-            else None
-        )
+        total = sum(each.usual_lead_seconds for each in self.lateness)
+        return first if first.usual_lead_seconds > max(0.75 * total, 0.01 * self.seconds) else None
 
 
 def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> tuple[Any, Any, Any]:
@@ -128,11 +122,17 @@ def _lateness(exchanges: Exchanges) -> list[Lateness]:
     found = []
     for rank, numbers in collectives.items():
         last = numbers[exchanges.last_rank[numbers] == rank]
-        lead = float((exchanges.last_start[last] - second_last[last]).sum() / 1e9)
-        found += [Lateness(rank, exchanges.parts[rank].rank.host, len(numbers), len(last), lead)] * bool(
-            len(numbers)
+        leads, host = (
+            np.sort(exchanges.last_start[last] - second_last[last]) / 1e9,
+            exchanges.parts[rank].rank.host,
         )
-    return sorted(found, key=lambda each: -each.lead_seconds)
+        if len(numbers):
+            found.append(
+                Lateness(
+                    rank, host, len(numbers), len(last), float(leads.sum()), float(leads[:-_ONE_OFFS].sum())
+                )
+            )
+    return sorted(found, key=lambda each: (-each.usual_lead_seconds, -each.lead_seconds))
 
 
 def profile_of(trace: Trace) -> Profile:
