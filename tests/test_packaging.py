@@ -38,6 +38,7 @@ def check_bench(folder, *arguments):
     files = succeed([folder / "bin/python", "-c", code], cwd=folder).split()
     assert all(Path(file).is_relative_to(folder) for file in files)
     assert "correct" in succeed([folder / "bin/shoal", "bench", *arguments], cwd=folder)
+    assert "L40S" in succeed([folder / "bin/shoal", "predict"], cwd=folder)
 
 
 @pytest.fixture(scope="module")

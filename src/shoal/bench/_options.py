@@ -1,6 +1,7 @@
 """What the command line says about any kind of run."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 from shoal.bench._libraries import backend_named, only_for_gpus
 from shoal.bench._tasks import DEVICES, FRAMEWORKS
@@ -11,6 +12,12 @@ def listed(text: str, flag: str) -> list[str]:
     if items := [item.strip() for item in text.split(",") if item.strip()]:
         return list(dict.fromkeys(items))
     raise UsageError(f"{flag} is empty")
+
+
+class Timing(TypedDict):
+    iterations: int | None
+    warmup: int | None
+    verify: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,11 @@ class Options:
         return tuple(
             dict.fromkeys(backend_named(name, "--backend") for name in listed(self.backend, "--backend"))
         )
+
+    @property
+    def timing(self) -> Timing:
+        """As a Task's fields."""
+        return Timing(iterations=self.iterations, warmup=self.warmup, verify=self.verify is not False)
 
     def framework_or(self, default: str) -> str:
         return default if self.framework is None else FRAMEWORKS.get(self.framework, "--framework")

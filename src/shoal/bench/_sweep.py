@@ -132,9 +132,7 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
         framework=framework,
         device=device,
         placement=AllRanks.together(run.ranks),
-        iterations=options.iterations,
-        warmup=options.warmup,
-        verify=options.verify is not False,
+        **options.timing,
     )
     sweep = _with_collectives_moved(sweep)
     if pairs:

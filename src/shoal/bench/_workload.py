@@ -68,9 +68,7 @@ def plan_workload(model: str, settings: Mapping[str, str], options: Options, com
         backends=backends,
         device=device,
         placement=AllRanks.together(plan.ranks),
-        iterations=options.iterations,
-        warmup=options.warmup,
-        verify=options.verify is not False,
+        **options.timing,
     )
     kinds = dict.fromkeys((transfer.group, by_itself(transfer)) for transfer in transfers)
     tasks: list[Task] = []

@@ -1,9 +1,9 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
+from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance, option
 from shoal.errors import UsageError
 from shoal.launch import Launch
 from shoal.names import as_dict, is_on, quoted
@@ -19,10 +19,6 @@ _RANKS, _SWEEP, _OTHER, _TIMING = (
     "Configs and workloads",
     "Timing",
 )
-
-
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
 def _is_setting(argument: str) -> bool:
@@ -103,37 +99,35 @@ def bench(
         ),
     ] = None,
     ranks: Annotated[
-        int | None, _option(_RANKS, "Local ranks to start.", "-n", "--ranks", min=1, max=1 << 24)
+        int | None, option(_RANKS, "Local ranks to start.", "-n", "--ranks", min=1, max=1 << 24)
     ] = None,
-    ranks_per_node: Annotated[
-        int | None, _option(_RANKS, "Simulate nodes of this many ranks.", min=1)
-    ] = None,
+    ranks_per_node: Annotated[int | None, option(_RANKS, "Simulate nodes of this many ranks.", min=1)] = None,
     backend: Annotated[
-        str | None, _option(_RANKS, "Backends to compare. Default: shoal,gloo.", metavar="A,B")
+        str | None, option(_RANKS, "Backends to compare. Default: shoal,gloo.", metavar="A,B")
     ] = None,
-    framework: Annotated[str | None, _option(_RANKS, "pytorch or jax.", metavar="NAME")] = None,
+    framework: Annotated[str | None, option(_RANKS, "pytorch or jax.", metavar="NAME")] = None,
     device: Annotated[
-        str | None, _option(_RANKS, "cpu or gpu. Default: what the backend needs.", metavar="NAME")
+        str | None, option(_RANKS, "cpu or gpu. Default: what the backend needs.", metavar="NAME")
     ] = None,
     dry_run: Annotated[
-        bool, _option(_RANKS, "Check and print the plan, without ranks or GPUs.", "--dry-run")
+        bool, option(_RANKS, "Check and print the plan, without ranks or GPUs.", "--dry-run")
     ] = False,
-    shrink: Annotated[bool, _option(_RANKS, "Fit the run to this machine's CPU.", "--shrink")] = False,
+    shrink: Annotated[bool, option(_RANKS, "Fit the run to this machine's CPU.", "--shrink")] = False,
     least: Annotated[
-        str | None, _option(_SWEEP, "The smallest size.", "-b", "--minbytes", metavar="SIZE")
+        str | None, option(_SWEEP, "The smallest size.", "-b", "--minbytes", metavar="SIZE")
     ] = None,
     most: Annotated[
-        str | None, _option(_SWEEP, "The largest size.", "-e", "--maxbytes", metavar="SIZE")
+        str | None, option(_SWEEP, "The largest size.", "-e", "--maxbytes", metavar="SIZE")
     ] = None,
     factor: Annotated[
-        float | None, _option(_SWEEP, "From one size to the next. Default: 2.", "-f", "--stepfactor")
+        float | None, option(_SWEEP, "From one size to the next. Default: 2.", "-f", "--stepfactor")
     ] = None,
     step: Annotated[
-        str | None, _option(_SWEEP, "Add this in place of a factor.", "-i", "--stepbytes", metavar="SIZE")
+        str | None, option(_SWEEP, "Add this in place of a factor.", "-i", "--stepbytes", metavar="SIZE")
     ] = None,
     collective: Annotated[
         str | None,
-        _option(
+        option(
             _SWEEP,
             "all_reduce (default), all_gather, all_to_all_v, send_recv and others, or all.",
             "--collective",
@@ -141,64 +135,58 @@ def bench(
         ),
     ] = None,
     op: Annotated[
-        str | None, _option(_SWEEP, "sum (default), prod, min, max, avg or all.", "-o", "--op", metavar="A,B")
+        str | None, option(_SWEEP, "sum (default), prod, min, max, avg or all.", "-o", "--op", metavar="A,B")
     ] = None,
     dtype: Annotated[
         str | None,
-        _option(_SWEEP, "float32 (default), others or all.", "-d", "--datatype", "--dtype", metavar="A,B"),
+        option(_SWEEP, "float32 (default), others or all.", "-d", "--datatype", "--dtype", metavar="A,B"),
     ] = None,
     root: Annotated[
-        int, _option(_SWEEP, "Of broadcast, reduce, gather and scatter.", "-r", "--root", min=0)
+        int, option(_SWEEP, "Of broadcast, reduce, gather and scatter.", "-r", "--root", min=0)
     ] = 0,
     gpus: Annotated[int, typer.Option("-g", "--ngpus", hidden=True)] = 1,
-    pairs: Annotated[
-        bool, _option(_SWEEP, "Scan pairs of ranks for a slow link or rank.", "--pairs")
-    ] = False,
+    pairs: Annotated[bool, option(_SWEEP, "Scan pairs of ranks for a slow link or rank.", "--pairs")] = False,
     transfer: Annotated[
-        str | None, _option(_SWEEP, "Sweep one-sided transfers: read, write or all.", metavar="A,B")
+        str | None, option(_SWEEP, "Sweep one-sided transfers: read, write or all.", metavar="A,B")
     ] = None,
     block: Annotated[
-        str | None, _option(_SWEEP, "Scatter a transfer in blocks of this size.", metavar="SIZE")
+        str | None, option(_SWEEP, "Scatter a transfer in blocks of this size.", metavar="SIZE")
     ] = None,
     dispatch: Annotated[
         str | None,
-        _option(_OTHER, "Expert dispatch and combine, with routing uniform, skewed or all.", metavar="A,B"),
+        option(_OTHER, "Expert dispatch and combine, with routing uniform, skewed or all.", metavar="A,B"),
     ] = None,
     config_path: Annotated[
-        Path | None, _option(_OTHER, "The folder of a DLComm config.", metavar="DIR")
+        Path | None, option(_OTHER, "The folder of a DLComm config.", metavar="DIR")
     ] = None,
-    config_name: Annotated[str | None, _option(_OTHER, "Its name. Default: config.", metavar="NAME")] = None,
+    config_name: Annotated[str | None, option(_OTHER, "Its name. Default: config.", metavar="NAME")] = None,
     model: Annotated[
         str | None,
-        _option(
+        option(
             _OTHER, "A preset such as llama3-8b, or a Hugging Face config.json.", "--model", metavar="MODEL"
         ),
     ] = None,
     compute: Annotated[
-        bool, _option(_OTHER, "Run the model's matmuls, or keep a trace's gaps.", "--compute")
+        bool, option(_OTHER, "Run the model's matmuls, or keep a trace's gaps.", "--compute")
     ] = False,
     iters: Annotated[
-        int | None, _option(_TIMING, "Timed calls. Default: as many as fit a second.", min=1, max=1_000_000)
+        int | None, option(_TIMING, "Timed calls. Default: as many as fit a second.", min=1, max=1_000_000)
     ] = None,
     warmup: Annotated[
         int | None,
-        _option(_TIMING, "Calls before those.", "-w", "--warmup", "--warmup_iters", min=0, max=1_000_000),
+        option(_TIMING, "Calls before those.", "-w", "--warmup", "--warmup_iters", min=0, max=1_000_000),
     ] = None,
     check: Annotated[
-        str | None, _option(_TIMING, "0 turns verification off.", "-c", "--check", metavar="0|1")
+        str | None, option(_TIMING, "0 turns verification off.", "-c", "--check", metavar="0|1")
     ] = None,
     barrier: Annotated[
-        bool | None, _option(_TIMING, "Line the ranks up before every call.", "--barrier/--no-barrier")
+        bool | None, option(_TIMING, "Line the ranks up before every call.", "--barrier/--no-barrier")
     ] = None,
     timeout: Annotated[
         float,
-        _option(
-            _TIMING, "Give a call up after this long. Default: 300.", min=0.1, max=1e6, metavar="SECONDS"
-        ),
+        option(_TIMING, "Give a call up after this long. Default: 300.", min=0.1, max=1e6, metavar="SECONDS"),
     ] = 300.0,
-    json: Annotated[
-        Path | None, _option(PANEL, "Save the results, after every task.", metavar="FILE")
-    ] = None,
+    json: Annotated[Path | None, option(PANEL, "Save the results, after every task.", metavar="FILE")] = None,
     html: Html = None,
     csv: Csv = None,
     nccl_perf: NcclPerf = None,

@@ -1,13 +1,11 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from shoal.cli._outputs import option
+
 _DATA, _NODES, _STEPS, _FILES = "Measurements", "Topology", "Steps and plans", "Results"
-
-
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
 def predict(
@@ -28,7 +26,7 @@ def predict(
     ] = None,
     table: Annotated[
         list[Path] | None,
-        _option(
+        option(
             _DATA,
             "Shoal's JSON, an nccl-tests log or a table. May be repeated. Default: an example.",
             metavar="FILE",
@@ -36,7 +34,7 @@ def predict(
     ] = None,
     system: Annotated[
         str | None,
-        _option(
+        option(
             _DATA,
             "Of several backends, devices or versions, the one to use.",
             "--system",
@@ -44,28 +42,28 @@ def predict(
             metavar="WORDS",
         ),
     ] = None,
-    mix: Annotated[bool, _option(_DATA, "Pool them all instead.", "--mix")] = False,
-    ranks_per_node: Annotated[int | None, _option(_NODES, "Default: as measured, or up to 8.", min=1)] = None,
+    mix: Annotated[bool, option(_DATA, "Pool them all instead.", "--mix")] = False,
+    ranks_per_node: Annotated[int | None, option(_NODES, "Default: as measured, or up to 8.", min=1)] = None,
     nics_per_node: Annotated[
-        int | None, _option(_NODES, "Needed to go beyond one measured node.", min=1)
+        int | None, option(_NODES, "Needed to go beyond one measured node.", min=1)
     ] = None,
-    nic_gbps: Annotated[float | None, _option(_NODES, "A NIC's speed in Gbit/s, such as 400.")] = None,
+    nic_gbps: Annotated[float | None, option(_NODES, "A NIC's speed in Gbit/s, such as 400.")] = None,
     model: Annotated[
         str | None,
-        _option(
+        option(
             _STEPS, "A preset such as llama3-8b, or a Hugging Face config.json.", "--model", metavar="MODEL"
         ),
     ] = None,
-    tflops: Annotated[float | None, _option(_STEPS, "The TFLOP/s that a device really reaches.")] = None,
-    memory: Annotated[str | None, _option(_STEPS, "A device's memory, for plan.", metavar="SIZE")] = None,
+    tflops: Annotated[float | None, option(_STEPS, "The TFLOP/s that a device really reaches.")] = None,
+    memory: Annotated[str | None, option(_STEPS, "A device's memory, for plan.", metavar="SIZE")] = None,
     global_batch: Annotated[
         int | None,
-        _option(_STEPS, "Sequences in a step, for plan. Default: one a device.", min=1, max=1 << 40),
+        option(_STEPS, "Sequences in a step, for plan. Default: one a device.", min=1, max=1 << 40),
     ] = None,
-    top: Annotated[int, _option(_STEPS, "How many layouts plan shows. Default: 10.", min=1)] = 10,
-    json: Annotated[Path | None, _option(_FILES, "Save the answer.", metavar="FILE")] = None,
+    top: Annotated[int, option(_STEPS, "How many layouts plan shows. Default: 10.", min=1)] = 10,
+    json: Annotated[Path | None, option(_FILES, "Save the answer.", metavar="FILE")] = None,
     html: Annotated[
-        Path | None, _option(_FILES, "Write a page with the answer and the model's curves.", metavar="FILE")
+        Path | None, option(_FILES, "Write a page with the answer and the model's curves.", metavar="FILE")
     ] = None,
 ) -> None:
     """Estimate a collective's time at any size and scale, a model's step, or a traced job.
