@@ -22,6 +22,10 @@ add_library(shoal_native STATIC ${sources})
 target_include_directories(shoal_native PUBLIC native)
 target_compile_options(shoal_native PRIVATE ${warnings})
 target_link_libraries(shoal_native PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing these takes much of each file's time.
+set(standard_headers <algorithm> <chrono> <condition_variable> <deque> <functional> <list> <map> <memory> <mutex>
+    <optional> <set> <span> <string> <thread> <unordered_map> <vector>)
+target_precompile_headers(shoal_native PRIVATE ${standard_headers})
 
 # Only these objects may use instructions beyond the architecture's baseline.
 function(add_kernels level)
@@ -42,6 +46,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE ${bindings})
+  target_precompile_headers(_core PRIVATE ${standard_headers} <nanobind/nanobind.h>)
   target_link_libraries(_core PRIVATE shoal_native)
   # Not the kernels: each level's instructions must stay in its own object.
   include(CheckIPOSupported)
@@ -64,5 +69,6 @@ else()
   file(GLOB tests CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(native_tests ${tests})
   target_compile_options(native_tests PRIVATE ${warnings})
+  target_precompile_headers(native_tests PRIVATE ${standard_headers} <gtest/gtest.h>)
   target_link_libraries(native_tests PRIVATE shoal_native GTest::gtest_main)
 endif()

@@ -11,10 +11,9 @@ JOBS ?= $(shell nproc)
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
 
-# The diagnosis is tested on jobs that hang, which leave the cores idle.
+# Many tests wait for timeouts and hangs, which leaves the cores idle.
 test: $(VENV)/tools
-	$(BIN)/python -m pytest --ignore tests/diagnose
-	$(BIN)/python -m pytest --numprocesses 2 tests/diagnose
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # Needs libfabric. It takes 10 minutes.
 soak: $(VENV)/tools
@@ -34,7 +33,10 @@ format: $(VENV)/tools
 
 # Needs CMake, GoogleTest and libfabric.
 sanitize: sanitize-build
-	printf '%s\n' address thread | xargs -P 2 -I {} timeout 600 setarch -R build/{}/native_tests --gtest_brief=1
+	for sanitizer in address thread; do \
+	  seq 0 1 | xargs -P 2 -I {} env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX={} \
+	    timeout 600 setarch -R build/$$sanitizer/native_tests --gtest_brief=1 || exit 1; \
+	done
 
 sanitize-build:
 	for sanitizers in address,undefined thread; do \

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "base/clock.h"
 #include "engine/roster.h"
@@ -12,7 +13,7 @@ namespace shoal {
 class RollCall {
  public:
   RollCall(Roster& roster, uint64_t collective, const std::set<int>& awaited, Time now)
-      : roster_(roster), collective_(collective), deadline_(now + std::chrono::milliseconds(700)) {
+      : roster_(roster), collective_(collective), deadline_(now + kPatience), latest_(now + 10 * kPatience) {
     for (int rank : awaited) ask(rank);
     for (int rank = 0; roster.size() <= kSmallGroup && rank < roster.size(); ++rank) ask(rank);
   }
@@ -32,13 +33,19 @@ class RollCall {
     }
   }
 
-  bool over(Time now) const { return silent.empty() || now >= deadline_; }
+  // Those who were asked late in a chain get their full time too, lest they be taken for stopped.
+  bool over(Time now) {
+    if (std::exchange(counted_, asked_.size()) != asked_.size())
+      deadline_ = std::min(now + kPatience, latest_);
+    return silent.empty() || now >= deadline_;
+  }
   bool asked_everyone() const { return asked_.size() + 1 == static_cast<size_t>(roster_.size()); }
 
   std::set<int> absent;  // alive, but not in the collective
   std::set<int> silent;
 
  private:
+  static constexpr Duration kPatience = std::chrono::milliseconds(700);
   static constexpr int kSmallGroup = 64;
   // Every rank may be asking at once, and each question takes a connection.
   static constexpr size_t kMostAsked = 256;
@@ -51,7 +58,9 @@ class RollCall {
 
   Roster& roster_;
   const uint64_t collective_;
-  const Time deadline_;
+  Time deadline_;
+  const Time latest_;
+  size_t counted_ = 0;
   std::set<int> asked_;
 };
 

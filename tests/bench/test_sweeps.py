@@ -192,7 +192,7 @@ def test_simulated_nodes_do_not_share_a_gpu():
         (["-g", 8], "-g must be 1"),
         (["--framework", "jax", "--collective", "gather"], "jax has no gather"),
         (["--model", "tiny", "-b", 8], "do not go together"),
-        (["tp=2"], "needs a config or --model"),
+        (["tp=2"], "needs a config, --model or --dispatch"),
         (["nothing.yaml"], "nothing.yaml: cannot be read"),
         (["--json", "no/such/folder.json"], "there is no folder"),
         (["--json", "same", "--csv", "same"], "named twice"),

@@ -96,7 +96,11 @@ class Work(dist.Work):
         if first:
             when_done(self._call.group, self._requests[-1], self._end)
 
+    def _on_end(self) -> None:
+        """The recorder takes this over, to time also the calls that C++ waits for through a future."""
+
     def _end(self) -> None:
+        self._on_end()
         with self._lock:
             if self._ended:
                 return

@@ -185,16 +185,14 @@ def _traced_look(recorder: Recorder, original: Any) -> Any:
     return look
 
 
-def _traced_end(recorder: Recorder, original: Any) -> Any:
-    """A Shoal Work ends here, also one that C++ waits for through its future."""
+def _end_observer(recorder: Recorder) -> Any:
+    """It is no wrapper, since a callback with the recorder in its stack would count as being in a call."""
 
-    @functools.wraps(original)
-    def end(work: Any) -> None:
+    def on_end(work: Any) -> None:
         if recorder.is_on and (watcher := recorder.works.get(id(work))):
             recorder.stamp_end(watcher.issued.serial)
-        original(work)
 
-    return end
+    return on_end
 
 
 def trace_classes(recorder: Recorder, group_type: type, work_type: Any) -> None:
@@ -203,8 +201,8 @@ def trace_classes(recorder: Recorder, group_type: type, work_type: Any) -> None:
             is_shoal = group_type is not dist.ProcessGroup
             setattr(group_type, name, _traced_method(recorder, getattr(group_type, name), describe, is_shoal))
     work_type.wait = _traced_wait(recorder, work_type.wait)
-    if hasattr(work_type, "_end"):
-        work_type._end = _traced_end(recorder, work_type._end)
+    if hasattr(work_type, "_on_end"):
+        work_type._on_end = _end_observer(recorder)
     for name in ("is_completed", "get_future"):
         setattr(work_type, name, _traced_look(recorder, getattr(work_type, name)))
 
