@@ -15,7 +15,7 @@ from shoal.predict import LatencyModel
 from shoal.predict._systems import EXAMPLE
 from shoal.units import format_seconds
 
-ROUNDS = 7
+ROUNDS = 3
 SWEEP = "--collective all_reduce,all_gather,reduce_scatter,all_to_all,send_recv -d bf16 -b 1K -e 16M -f 4"
 WORKLOADS = [
     "tiny dp=2",

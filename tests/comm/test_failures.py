@@ -366,8 +366,10 @@ def test_a_timeout_names_the_late_and_the_frozen_ranks(layout):
         place.post(f"pid{place.rank}", os.getpid())
         place.meet()
         frozen = int(place.read("pid4"))
-        # It must not be stopped while it holds the store's lock.
-        place.meet()
+        # It must not be stopped while it holds a lock that another rank needs: the store's, or the meeting's.
+        os.mkdir(f"{place.folder}/ready{place.rank}")
+        while not all(os.path.isdir(f"{place.folder}/ready{rank}") for rank in range(place.size)):
+            time.sleep(0.01)
         if place.rank == 0:
             os.kill(frozen, signal.SIGSTOP)
         if place.rank in (0, 2):

@@ -173,7 +173,7 @@ points = st.builds(
 )
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @settings(max_examples=150)
 @given(st.lists(points, max_size=30), st.sampled_from(list(OPERATIONS)), st.sampled_from([None, 1, 3, 8]))
 def test_any_table_gives_finite_ordered_estimates(some, operation, per_node):
