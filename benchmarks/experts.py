@@ -9,6 +9,7 @@ from harness import Batch, heading, race, ratio, row
 from torch import Tensor
 
 from shoal import ep
+from shoal.ep._fp8 import _quantize_in_torch
 from shoal.units import format_seconds
 
 HIDDEN, TOP_K, EXPERTS = 7168, 8, 256
@@ -81,6 +82,24 @@ def memcpy(x: Tensor, rows: int, group: dist.ProcessGroup) -> Batch:
     )
 
 
+def quantizing(quantize: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> Batch:
+    right, last = _quantize_in_torch(x, False), []
+
+    def is_correct() -> bool:
+        return all(a.view(torch.uint8).equal(b.view(torch.uint8)) for a, b in zip(last, right, strict=True))
+
+    return Batch([lambda: last.extend(quantize(x))], last.clear, is_correct, dist.barrier)
+
+
+def measure_fp8() -> None:
+    heading("Quantizing to FP8", ["tokens", "shoal.ep", "torch's operations", "speed-up"])
+    for tokens in (128, 4096):
+        x = torch.randn(tokens, HIDDEN).bfloat16()
+        ways = {"ours": ep.quantize, "torch": partial(_quantize_in_torch, power_of_two=False)}
+        ours, theirs = race({name: quantizing(way, x) for name, way in ways.items()}).values()
+        row([str(tokens), format_seconds(ours), format_seconds(theirs), ratio(theirs / ours)])
+
+
 def main() -> None:
     dist.init_process_group("gloo")
     gloo, shoal = dist.group.WORLD, dist.new_group(backend="shoal")
@@ -115,6 +134,7 @@ def main() -> None:
             )
             share = f"{times['memcpy'] / time:.0%}" if copies is reached else ""
             row([str(tokens), name, format_seconds(time), *ratios, share])
+    measure_fp8()
     dist.destroy_process_group()
 
 

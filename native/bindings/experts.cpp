@@ -8,6 +8,7 @@
 
 #include "bindings/links.h"
 #include "collectives/rows.h"
+#include "reduce/reduce.h"
 
 namespace shoal {
 namespace {
@@ -63,6 +64,11 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
   using namespace nb::literals;
   module.def("address_of",
              [](nb::handle array) { return reinterpret_cast<uintptr_t>(memory_of(array).data()); });
+  module.def("quantize", [](int dtype, uintptr_t from, uintptr_t to, uintptr_t scales, size_t rows,
+                            size_t channels, bool power_of_two) {
+    without_gil(
+        [&] { quantize({Dtype(dtype), at(from), at(to), at<float>(scales), rows, channels, power_of_two}); });
+  });
   // An even all_to_all under another name, which its errors then bear.
   type.def("_announce", [](GroupHandle& group, std::string_view operation, nb::handle output,
                            nb::handle input, bool async_op) {

@@ -39,11 +39,24 @@ struct RowSum {
   size_t size;  // of a row that is not wide, in bytes
 };
 
+constexpr size_t kScaledBlock = 128;
+
+// From a matrix of bfloat16, float16 or float32.
+struct Quantization {
+  Dtype dtype;
+  const std::byte* from;
+  std::byte* to;
+  float* scales;  // for each block of a row, of which the last may be short
+  size_t rows, channels;
+  bool power_of_two;
+};
+
 struct SimdLevel {
   const char* name;
   Kernel (*find)(Dtype, Reduction);  // null where a reduction has no meaning
   void (*stream_copy)(std::byte* to, const std::byte* from, size_t size);
   void (*sum_rows)(const RowSum&);
+  void (*quantize)(const Quantization&);
 };
 
 // kernels.cpp is compiled once for each of these, with that level's instructions.

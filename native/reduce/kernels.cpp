@@ -3,6 +3,7 @@
 
 #include "reduce/kernel.h"
 #include "reduce/lanes.h"
+#include "reduce/quantize.h"
 #include "reduce/row_sum.h"
 
 namespace shoal {
@@ -237,6 +238,6 @@ Kernel find(Dtype dtype, Reduction how) {
 
 }  // namespace
 
-constinit const SimdLevel SHOAL_LEVEL{kLevelName, find, stream_copy, sum_rows};
+constinit const SimdLevel SHOAL_LEVEL{kLevelName, find, stream_copy, sum_rows, quantize};
 
 }  // namespace shoal

@@ -86,4 +86,6 @@ void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t 
 
 void sum_rows(const RowSum& job, const SimdLevel& level) { run_in_usual_mode(level.sum_rows, job); }
 
+void quantize(const Quantization& job, const SimdLevel& level) { run_in_usual_mode(level.quantize, job); }
+
 }  // namespace shoal

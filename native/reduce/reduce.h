@@ -30,6 +30,9 @@ constexpr size_t kLeastToStream = size_t{8} << 20;
 void sum_rows(const RowSum& job, const SimdLevel& level = simd_level());
 constexpr size_t wide_size(size_t size) { return (size + 63) / 64 * 128; }
 
+// To float8_e4m3fn, with a scale for each block that brings its largest magnitude to 448.
+void quantize(const Quantization& job, const SimdLevel& level = simd_level());
+
 class Reducer {
  public:
   Reducer() = default;

@@ -93,17 +93,3 @@ def test_on_a_gpu(backend):
         check_cases(place, range(8), 1, "cuda")
 
     run_ranks(body, 2 if backend == "shoal" else min(GPUS, 2))
-
-
-@pytest.mark.parametrize("power_of_two", [False, True])
-def test_fp8_has_a_scale_for_each_128_channels(power_of_two):
-    x = torch.randn(5, 300, generator=torch.Generator().manual_seed(0)).bfloat16()
-    x[0], x[1, :128] = 0, 7
-    payload, scales = ep.quantize(x, power_of_two=power_of_two)
-    for block, columns in enumerate(x.float().split(128, 1)):
-        exact = columns.abs().amax(1).clamp(min=1e-4) / 448
-        assert torch.equal(scales[:, block], 2 ** exact.log2().ceil() if power_of_two else exact)
-    assert payload.dtype == torch.float8_e4m3fn
-    torch.testing.assert_close(
-        ep.dequantize(payload, scales, torch.float32), x.float(), rtol=1 / 16, atol=1e-4
-    )

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.ep._checks import check_num_experts
-from shoal.ep._eager import never_compiled
 from shoal.ep._gradients import CombineNode, DispatchNode
 from shoal.ep._modes import Modes
 from shoal.ep._results import Batched, Combined, Dispatched, Pending
 from shoal.ep._routing import Routing, ThroughputRouting
 from shoal.ep._throughput import Choices, experts_of_rows
 from shoal.errors import UsageError
+from shoal.torch._eager import never_compiled
 
 
 def _needs_gradient(*tensors: Any) -> bool:

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shoal import _core
 from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
+from shoal.torch._eager import is_traced
+from shoal.torch._staging import as_raw
 
 _LARGEST, _LEAST_RANGE = 448.0, 1e-4
 
@@ -17,7 +20,17 @@ def _in_blocks(x: Tensor) -> Tensor:
 def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     """Gives float8_e4m3fn [T, H] and its float32 scales [T, H / 128], with a shorter last block if need be."""
     check_tensor("x", x, ("tokens", "hidden"), SUMMABLE)
-    blocks = _in_blocks(x.detach())
+    if is_traced() or not (raw := as_raw(x)):
+        return _quantize_in_torch(x.detach(), power_of_two)
+    rows, channels = x.shape
+    payload = x.new_empty((rows, channels), dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((rows, -(-channels // BLOCK)), dtype=torch.float32)
+    _core.quantize(raw[2], raw[0], payload.data_ptr(), scales.data_ptr(), rows, channels, bool(power_of_two))
+    return payload, scales
+
+
+def _quantize_in_torch(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    blocks = _in_blocks(x)
     ranges = blocks.abs().amax(-1).float().clamp_(min=_LEAST_RANGE)
     scales, factors = ranges / _LARGEST, _LARGEST / ranges
     if power_of_two:

@@ -6,15 +6,24 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.torch._eager import never_compiled
 from shoal.units import KIB
 
 _LEAST_POOLED = 256 * KIB
 _MOST_SPARES = 8
+
+
+@never_compiled
+def _give_back(
+    lent: dict[int, tuple[object, mmap.mmap]], returned: deque[mmap.mmap], watcher: object
+) -> None:
+    returned.append(lent.pop(id(watcher))[1])
 
 
 class Pool:
@@ -49,8 +58,7 @@ class Pool:
             return like.new_empty(shape)
         block = self._take(size, is_sparse)
         lease = np.frombuffer(block, np.uint8, size)
-        lent, returned = self._lent, self._returned
-        watcher = weakref.ref(lease, lambda gone: returned.append(lent.pop(id(gone))[1]))
-        lent[id(watcher)] = watcher, block
+        watcher = weakref.ref(lease, partial(_give_back, self._lent, self._returned))
+        self._lent[id(watcher)] = watcher, block
         # Unlike a view, a resized tensor may be changed in place after autograd has handed it out.
         return torch.frombuffer(lease, dtype=like.dtype).resize_(shape)

@@ -1,0 +1,41 @@
+"""Keeps torch.compile out of Shoal.
+
+After a graph break it compiles whatever Python the eager code calls. It cannot follow raw addresses, and raises at
+any attribute of a process group that it does not know.
+"""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
+
+
+def never_compiled(function: Function) -> Function:
+    """It and all that it calls. torch.compiler.disable would take seconds to import, and time in every call."""
+    vars(function)["_torchdynamo_disable"] = True
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def methods_never_compiled(kind: Class) -> Class:
+    for member in vars(kind).values():
+        if isinstance(function := getattr(member, "fget", member), FunctionType):
+            never_compiled(function)
+    return kind
+
+
+def is_traced() -> bool:
+    """Whether something follows torch's operations, and would miss work that is done by address."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
