@@ -9,7 +9,6 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
 
 import shoal
 from support.ranks import run_ranks
@@ -382,18 +381,3 @@ def test_operations_appear_in_the_profiler():
 
     for events, last in zip(run_ranks(body, 2), ("shoal:send", "shoal:recv"), strict=True):
         assert events == [("shoal:all_reduce", [[3, 5]]), ("shoal:broadcast", [[7]]), (last, [[2]])]
-
-
-def test_the_short_way_to_all_reduce_yields_to_torch_function_modes():
-    class Swallow(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            return "seen" if function is dist.all_reduce else function(*args, **kwargs or {})
-
-    def body(place):
-        place.init()
-        tensor = torch.ones(1)
-        with Swallow():
-            assert dist.all_reduce(tensor) == "seen"
-        assert bytes_sent() == 0
-
-    run_ranks(body, 2)

@@ -58,6 +58,7 @@ def test_importing_torch_loads_next_to_nothing_of_shoal():
         "shoal._autoload",
         "shoal.errors",
         "shoal.torch",
+        "shoal.torch._eager",
         "shoal.torch._patches",
     ]
 

@@ -13,6 +13,7 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
+from shoal.torch._eager import methods_never_compiled
 from shoal.torch._sparse import sparse_all_reduce
 from shoal.torch._work import Call, Finished, RowOptions
 
@@ -61,7 +62,7 @@ def _blocks(lists: Sequence[Any]) -> list[Tensor]:
     return list(lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists)
 
 
-def _element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int] | None:
+def element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int] | None:
     length = tensor.shape[0] if tensor.dim() else 1
     if not len(rows):
         if length % ranks:
@@ -85,6 +86,7 @@ class _Nowhere:
 _NOWHERE = _Nowhere()
 
 
+@methods_never_compiled
 class Collectives(dist.ProcessGroup):
     """`_carried` is a plain torch group with the backends of the `_carried_devices`, which get their calls."""
 
@@ -277,8 +279,8 @@ class Collectives(dist.ProcessGroup):
         opts = _options(c10d.AllToAllOptions, "timeout", opts, (), named)
         if other := self._elsewhere(input):
             return other.alltoall_base(output, input, output_split_sizes, input_split_sizes, opts)
-        output_splits = _element_splits(output, output_split_sizes, self._native.size)
-        input_splits = _element_splits(input, input_split_sizes, self._native.size)
+        output_splits = element_splits(output, output_split_sizes, self._native.size)
+        input_splits = element_splits(input, input_split_sizes, self._native.size)
         call = Call(self, "all_to_all", [input], opts)
         buffers = call.write(output), call.read(input)
         return call.work(

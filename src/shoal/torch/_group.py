@@ -12,18 +12,20 @@ from shoal import _core
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.torch._collectives import Collectives
+from shoal.torch._eager import methods_never_compiled
 from shoal.torch._interrupt import watch_interrupts
 from shoal.torch._patches import (
     idle_gloo,
     replace_builtin_fp16_hook,
     route_all_gather_out,
-    speed_up_all_reduce,
+    speed_up,
     split_carried,
 )
-from shoal.torch._shortcut import with_shortcut
+from shoal.torch._shortcut import SHORTCUTS
 from shoal.torch._staging import as_raw
 
 
+@methods_never_compiled
 class ShoalProcessGroup(Collectives):
     """It is also its own backend, for the `devices` that it serves itself."""
 
@@ -197,4 +199,5 @@ class ShoalProcessGroup(Collectives):
             self._carried.shutdown()
 
 
-speed_up_all_reduce(lambda long_way: with_shortcut(long_way, ShoalProcessGroup))
+for _name, _shortcut in SHORTCUTS.items():
+    speed_up(_name, _shortcut)

@@ -5,6 +5,7 @@ imports the rest of Shoal only when a group needs it.
 """
 
 import functools
+import inspect
 import os
 import sys
 import warnings
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.errors import ShoalError
+from shoal.torch._eager import never_compiled
 
 NAME = "shoal"
 _PLUGIN = NAME.upper()
@@ -57,6 +59,7 @@ def patch_function(name: str, patch: Callable[..., Any]) -> None:
     """`patch` gets the original, and then the arguments."""
     original = getattr(_c10d, name)
 
+    @never_compiled
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return patch(original, *args, **kwargs)
@@ -66,16 +69,19 @@ def patch_function(name: str, patch: Callable[..., Any]) -> None:
             setattr(module, name, patched)
 
 
-def speed_up_all_reduce(improve: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Swaps the function inside the decorator of `dist.all_reduce`, which stays the same object for all that have
-    imported it, and for torch.compile. Only on versions whose body is known; others just go without."""
+def speed_up(name: str, improve: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Swaps the body inside the decorator of a function of torch.distributed, which stays the same object for all
+    that have imported it, and for torch.compile. Only where the body is known; other versions just go without."""
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    outer = _c10d.all_reduce
+    outer: Any = getattr(_c10d, name, None)
     for cell in getattr(outer, "__closure__", None) or ():
         inner: Any = cell.cell_contents
         is_torchs_own = getattr(getattr(inner, "__code__", None), "co_filename", None) == _c10d.__file__
         if version <= _NEWEST_KNOWN and is_torchs_own and inner is getattr(outer, "__wrapped__", None):
-            cell.cell_contents = improve(outer.__wrapped__)
+            faster = never_compiled(improve(cell.cell_contents))
+            ours, theirs = map(inspect.getfullargspec, (faster, inner))
+            if ours.args == (theirs.args[: len(ours.args)] if ours.varkw else theirs.args):
+                cell.cell_contents = faster
 
 
 def _refuse_unpatched(*_: object) -> None:
@@ -109,8 +115,6 @@ def _devices_for_shoal(backends: dict[str, str]) -> list[str]:
 
 def _new_process_group_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """torch drops all other backends once one is a Python class, so they are made first, and carried."""
-    import inspect
-
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     asked = given["backend"]
     if NAME not in str(asked).lower() and not os.environ.get("SHOAL_REPLACE"):
@@ -223,6 +227,7 @@ def route_all_gather_out() -> Any:
     name = "all_gather_into_tensor_out"
     library = torch.library.Library("_c10d_functional", "IMPL")
 
+    @never_compiled
     def kernel(
         original: Any, keys: Any, input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor
     ) -> Any:

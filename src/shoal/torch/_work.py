@@ -14,6 +14,7 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.torch._completion import when_done
+from shoal.torch._eager import methods_never_compiled
 from shoal.torch._span import Span
 from shoal.torch._staging import Staging
 
@@ -72,6 +73,7 @@ def _seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
 
 
+@methods_never_compiled
 class Work(dist.Work):
     def __init__(self, call: Call, outputs: list[Tensor], requests: Sequence[_core.Request]) -> None:
         super().__init__()
@@ -171,6 +173,7 @@ class Work(dist.Work):
         return future
 
 
+@methods_never_compiled
 class Finished(dist.Work):
     """The work of a call that is over. It is much quicker to make than a Work."""
 

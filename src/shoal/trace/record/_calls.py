@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from shoal.torch._eager import never_compiled
 from shoal.trace._format import ANY_SOURCE, AWAITED, BLOCKS, DONE, FAILED
 from shoal.trace.record._describe import METHODS, Describe, first_tensor, has_values
 from shoal.trace.record._dispatcher import backend_method, direct_device, is_watched
-from shoal.trace.record._recorder import Description, Meaning, Recorder
+from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
 
 _C10D = vars(distributed_c10d)
@@ -50,6 +51,7 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
             direct_device(kind, arguments, named) if direct else None,
         )
 
+    @never_compiled
     @functools.wraps(original)
     def method(group: Any, *arguments: Any, **named: Any) -> Any:
         thread, issued = current.state, None
@@ -101,21 +103,23 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
 
 
 def shortcut_observer(recorder: Recorder) -> Any:
-    """For the all_reduce that goes straight to Shoal's core."""
+    """For the calls that go straight to Shoal's core."""
 
-    def meaning(_: object, name: str, tensor: torch.Tensor, reduction: str) -> Meaning | None:
-        description = Description("all_reduce", tensor.dtype, (tensor.shape,), (), reduction)
-        return Meaning(info, description, BLOCKS) if (info := recorder.by_name.get(name)) else None
+    def meaning(_: object, name: str, call: tuple[Any, ...]) -> Meaning | None:
+        if not (info := recorder.by_name.get(name)):
+            return None
+        return Meaning(info.by_device.get("cpu", info), METHODS[call[0]](*call[1:]), BLOCKS)
 
-    def all_reduce(group: Any, tensor: torch.Tensor, raw: Any, reduction: str) -> None:
+    def observe(group: Any, call: tuple[Any, ...], method: Any, *arguments: Any) -> None:
         thread, issued = current.state, None
         if recorder.is_on and not thread.inside:
             try:
-                issued = recorder.record(thread, (meaning, group._name, tensor, reduction), sys._getframe(1))
+                caller = main_frame() if thread.is_stand_in else sys._getframe(1)
+                issued = recorder.record(thread, (meaning, group._name, call), caller)
             except Exception as error:
                 recorder.stop(error)
         try:
-            group._native.all_reduce(raw, reduction)
+            method(*arguments)
         except BaseException as error:
             if issued:
                 recorder.withdraw(issued) if isinstance(error, _REFUSALS) else recorder.end(issued, FAILED)
@@ -123,12 +127,13 @@ def shortcut_observer(recorder: Recorder) -> Any:
         if issued:
             recorder.update(issued.serial, BLOCKS | DONE, True)
 
-    return all_reduce
+    return observe
 
 
 def _traced_wait(recorder: Recorder, original: Any) -> Any:
     works = recorder.works
 
+    @never_compiled
     @functools.wraps(original)
     def wait(work: Any, *arguments: Any, **named: Any) -> Any:
         if id(work) not in works or (thread := current.state).inside:
@@ -172,6 +177,7 @@ def _traced_wait(recorder: Recorder, original: Any) -> Any:
 def _traced_look(recorder: Recorder, original: Any) -> Any:
     """Whoever polls a Work, or asks for its future, means to wait for it."""
 
+    @never_compiled
     @functools.wraps(original)
     def look(work: Any, *arguments: Any, **named: Any) -> Any:
         result = original(work, *arguments, **named)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
+from shoal.torch._eager import never_compiled
 from shoal.trace.record._describe import OPERATORS, describe_operator, first_tensor, has_values
 from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
@@ -79,6 +80,7 @@ def _kernel(recorder: Recorder, name: str) -> Any:
         info = info.by_device.get(tensor.device.type, info) if tensor is not None else info
         return Meaning(info, describe_operator(method, tensors, op, rest), 0, "native")
 
+    @never_compiled
     def kernel(keys: Any, *arguments: Any) -> Any:
         thread = current.state
         if not thread.inside and recorder.is_on:

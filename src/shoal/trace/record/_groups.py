@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal.settings import replaces_gloo
+from shoal.torch._eager import never_compiled
 from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
 from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder
 from shoal.trace.record._threads import current
@@ -150,6 +151,7 @@ def trace_store(recorder: Recorder) -> None:
     """A key is known without its prefix, which a store does not tell."""
 
     def traced(original: Any, operation: str) -> Any:
+        @never_compiled
         @functools.wraps(original)
         def method(store: Any, *arguments: Any, **named: Any) -> Any:
             keys = arguments[0] if arguments else ()

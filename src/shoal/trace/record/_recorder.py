@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal._core import Issued
+from shoal.torch._eager import never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, HAS_TIMEOUT, channel_of
 from shoal.trace._frames import is_library
 from shoal.trace.record._journal import Journal, warn_of_failure
@@ -197,6 +198,7 @@ class Recorder(Journal):
                 self.counters[issued.kind.channel] = issued.position
         self.update(issued.serial, DONE | FAILED, True)
 
+    @never_compiled
     def _forget(self, watcher: _Watcher) -> None:
         self.works.pop(watcher.key, None)
 

@@ -14,6 +14,7 @@ from concurrent import futures
 from types import FrameType
 from typing import Any
 
+from shoal.torch._eager import never_compiled
 from shoal.trace._frames import is_library
 
 Mark = dict[int, int]  # the serial of the latest event, by thread
@@ -86,6 +87,7 @@ def _wrap(
 ) -> None:
     original = getattr(owner, name)
 
+    @never_compiled
     @functools.wraps(original)
     def wrapped(self: Any, *arguments: Any, **named: Any) -> Any:
         if before:
@@ -110,6 +112,7 @@ def _before_start(thread: threading.Thread) -> None:
 def _follow_pools() -> None:
     original: Any = futures.ThreadPoolExecutor.submit
 
+    @never_compiled
     @functools.wraps(original)
     def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         mark, is_users = _own().mark(), _is_users(sys._getframe().f_back)
