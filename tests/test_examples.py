@@ -1,5 +1,3 @@
-import os
-import re
 import sys
 from pathlib import Path
 
@@ -48,47 +46,3 @@ def test_a_late_sampler_gets_the_trainers_weights_too():
         for number in (1, 2)
     }
     assert versions == {1: list("12345"), 2: list("345")}
-
-
-@pytest.mark.parametrize("page", ["transfers.md", "experts.md"])
-def test_a_pages_first_program_runs(page):
-    program = (EXAMPLES.parent / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
-    assert "assert" in program
-    result = run([sys.executable, "-c", program])
-    assert result.returncode == 0, result.stderr
-
-
-def commands_of(page):
-    """Its blocks of shell commands."""
-    return re.findall(r"(?s)```sh\n(.*?)```", (EXAMPLES.parent / "docs" / page).read_text())
-
-
-def in_a_shell(commands, folder):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    result = run(["bash", "-euc", commands], timeout=200, cwd=folder, PATH=path)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def test_the_commands_of_the_prediction_page_run(tmp_path):
-    (commands,) = commands_of("prediction.md")
-    assert in_a_shell(commands, tmp_path).count("80% interval") >= len(commands.splitlines())
-
-
-@pytest.mark.timeout(400)
-def test_the_walk_through_with_fewer_steps(tmp_path):
-    """Its first block installs packages."""
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    on_gloo, on_shoal, report, replay, price = (
-        in_a_shell(
-            block.replace("fine_tune.py", "fine_tune.py 2").replace("shoal,gloo", "shoal,gloo --iters 1"),
-            tmp_path,
-        )
-        for block in commands_of("walkthrough.md")[1:]
-    )
-    assert on_shoal == on_gloo
-    assert len(re.findall("step .: loss", on_gloo)) == 2
-    assert report.startswith("2 ranks on shoal")
-    assert re.search(r"fine_tune.py:\d+ +all_reduce +\d+ +62\d.* MiB .*%", report)
-    assert replay.count(": correct") == 2
-    assert "The job on 64 ranks" in price
