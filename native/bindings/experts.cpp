@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/links.h"
+#include "collectives/row_indices.h"
 #include "collectives/rows.h"
 #include "reduce/reduce.h"
 
@@ -29,9 +30,10 @@ Bytes memory_of(nb::handle array) {
   return memory;
 }
 
-std::span<const int64_t> numbers_in(nb::handle array) {
+template <class T = int64_t>
+std::span<T> numbers_in(nb::handle array) {
   const Bytes memory = memory_of(array);
-  return {reinterpret_cast<const int64_t*>(memory.data()), memory.size() / sizeof(int64_t)};
+  return {reinterpret_cast<T*>(memory.data()), memory.size() / sizeof(T)};
 }
 
 // `hop` is a shoal.ep._hop.Hop.
@@ -58,10 +60,29 @@ nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExc
   return group.issue(std::move(call), operands, async_op);
 }
 
+void bind_indices(nb::module_& module) {
+  using Numbers = nb::handle;
+  module.def("list_sends", [](Numbers experts, size_t top_k, int32_t local, Numbers sent, Numbers counts) {
+    return list_sends(numbers_in<int32_t>(experts), top_k, local, numbers_in(sent), numbers_in(counts));
+  });
+  module.def(
+      "keep_own", [](Numbers labels, size_t width, size_t top_k, int64_t first, Numbers own, Numbers counts) {
+        keep_own(numbers_in<int32_t>(labels), width, top_k, first, numbers_in(own), numbers_in(counts));
+      });
+  module.def("place_by_expert", [](Numbers experts, Numbers next, Numbers places) {
+    place_by_expert(numbers_in(experts), numbers_in(next), numbers_in(places));
+  });
+  module.def("list_wishes", [](Numbers wishes, size_t local, Numbers tokens, Numbers experts,
+                               Numbers counts) {
+    list_wishes(numbers_in<char>(wishes), local, numbers_in(tokens), numbers_in(experts), numbers_in(counts));
+  });
+}
+
 }  // namespace
 
 void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
   using namespace nb::literals;
+  bind_indices(module);
   module.def("address_of",
              [](nb::handle array) { return reinterpret_cast<uintptr_t>(memory_of(array).data()); });
   module.def("quantize", [](int dtype, uintptr_t from, uintptr_t to, uintptr_t scales, size_t rows,

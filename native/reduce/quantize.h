@@ -61,7 +61,8 @@ void quantize_of(Quantization job) {
         __builtin_memset(padded, 0, sizeof padded);
         __builtin_memcpy(padded, job.from, count * kElement);
       }
-      for (size_t line = 0; line < sizeof padded; line += 64) __builtin_prefetch(job.from + line + 2048);
+      for (size_t line = 0; line < sizeof padded; line += 64)
+        __builtin_prefetch(job.from + line + 4096, 0, 2);
       *job.scales++ =
           quantize_block<Format>(is_short ? codes : job.to, is_short ? padded : job.from, job.power_of_two);
       if (is_short) __builtin_memcpy(job.to, codes, count);

@@ -29,8 +29,9 @@ struct Totals {
 #pragma GCC unroll 4
     for (size_t vector = 0; vector < kVectors; ++vector) {
       if (vector % kVectorsInLine == 0) {
+        // To the second cache, which can wait for more lines at once than the first.
         for (int part = 0; part < (kIsWide ? Format::kParts : 1); ++part)
-          __builtin_prefetch(from + 2048 + (part * kVectors + vector) * kWidth);
+          __builtin_prefetch(from + 2048 + (part * kVectors + vector) * kWidth, 0, 2);
       }
       Floats term[Format::kParts];
       if (!kIsWide) Format::load(from + vector * kWidth, term);

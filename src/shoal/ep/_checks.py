@@ -27,6 +27,11 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 
 
+def on_host(tensor: Tensor) -> Array:
+    """`force` takes four operators, even where none has anything to do."""
+    return tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu)
+
+
 def check_tensor(
     name: str,
     tensor: Any,
@@ -92,7 +97,7 @@ def check_tokens(x: Any, scales: Any, tokens: int | str = "tokens") -> None:
 def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = "experts") -> Array:
     """A copy on the host, as int32."""
     check_tensor(name, experts, (tokens, "top-k"), INDICES)
-    numbers: Array = experts.numpy(force=True)
+    numbers: Array = on_host(experts)
     if numbers.size and (numbers.min() < -1 or numbers.max() >= num_experts):
         token, slot = np.argwhere((numbers < -1) | (numbers >= num_experts))[0]
         raise UsageError(

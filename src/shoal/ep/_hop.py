@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from shoal import _core
+
 Array = npt.NDArray[Any]
 
 
@@ -41,21 +43,26 @@ def sends_for(wanted: Array) -> tuple[Array, Array]:
     return sent, np.bincount(ranks, minlength=len(wanted))
 
 
-def places_by_expert(experts: Array, counts: Array, starts: Array) -> Array:
-    """Puts each expert's entries side by side from its start, in their order."""
-    order = np.argsort(experts.astype(np.uint16) if len(counts) <= 1 << 16 else experts, kind="stable")
-    places = np.empty(len(experts), np.int64)
-    places[order] = np.arange(len(experts)) + np.repeat(starts - (counts.cumsum() - counts), counts)
-    return places
+def sends_to(experts: Array, local: int, ranks: int) -> tuple[Array, Array]:
+    """The same for tokens that go to the ranks of their `experts`, int32 [T, K]."""
+    sent, counts = np.empty(experts.size, np.int64), np.empty(ranks, np.int64)
+    return sent[: _core.list_sends(experts, experts.shape[1], local, sent, counts)], counts
 
 
-def returning_hop(sent: Array, received: Array, tokens: int) -> Hop:
+def _listed(wishes: Array) -> tuple[Array, Array, Array]:
+    """The token and the expert of each wish, and each rank's count."""
+    total = np.count_nonzero(wishes)
+    lists = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(len(wishes), np.int64)
+    _core.list_wishes(wishes, wishes.shape[2], *lists)
+    return lists
+
+
+def returning_hop(sent: Array, received: Array, tokens: int) -> tuple[Hop, Array]:
     """For the wishes of a low-latency dispatch: a row for each token and expert, to be summed at the token's
-    rank.
+    rank. Also each expert's count of rows.
     """
     ranks, most, local = sent.shape
-    destinations, own = np.divmod(sent.ravel().nonzero()[0] // local, most)
-    theirs, experts = np.divmod(received.ravel().nonzero()[0], local)
-    places = places_by_expert(experts, np.bincount(experts, minlength=local), np.arange(local) * ranks * most)
-    counts = (np.bincount(of, minlength=ranks) for of in (destinations, theirs // most))
-    return Hop(tokens, own, next(counts), next(counts), local * ranks * most, places[:, None])
+    (own, _, sent_counts), (_, experts, arrival_counts) = _listed(sent), _listed(received)
+    rows, places = local * ranks * most, np.empty((len(experts), 1), np.int64)
+    _core.place_by_expert(experts, np.arange(0, rows, ranks * most), places)
+    return Hop(tokens, own, sent_counts, arrival_counts, rows, places), np.bincount(experts, minlength=local)

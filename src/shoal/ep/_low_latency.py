@@ -23,9 +23,10 @@ from shoal.ep._checks import (
     check_rows,
     check_tensor,
     check_tokens,
+    on_host,
     read_experts,
 )
-from shoal.ep._hop import Array, Hop, returning_hop, sends_for
+from shoal.ep._hop import Array, Hop, returning_hop, sends_to
 from shoal.ep._mover import Finish, Sum
 from shoal.ep._results import Batched, Combined, Pending
 from shoal.ep._routing import Routing
@@ -36,34 +37,38 @@ from shoal.errors import MismatchError, UsageError
 _DISPATCH, _COMBINE = "low-latency dispatch", "low-latency combine"
 
 
+def _wishes_for(experts: Array, shape: tuple[int, ...]) -> Array:
+    """Where the slots that are not -1 lie in the flattened wishes."""
+    _, most, local = shape
+    is_used = experts >= 0
+    ranks, own = np.divmod(experts[is_used].astype(np.int64), local)
+    wishes: Array = (ranks * most + is_used.nonzero()[0]) * local + own
+    return wishes
+
+
 @dataclass(eq=False, repr=False)
 class LowLatencyRouting(Routing):
     experts: Array
+    wishes: Array  # of those experts
     # bool [ranks, max_tokens, local experts]: whether a token wants an expert
     sent_wishes: Array
     received_wishes: Array
     arrive: Finish | None = None
     hop: Hop | None = None
+    counts: Array | None = None
 
     def settle(self) -> Hop:
         if self.hop is None:
             assert self.arrive
             self.arrive()
-            self.hop, self.arrive = returning_hop(self.sent_wishes, self.received_wishes, self._tokens), None
+            self.hop, self.counts = returning_hop(self.sent_wishes, self.received_wishes, self._tokens)
+            self.arrive = None
         return self.hop
 
     @property
     def shape(self) -> tuple[int, int]:
         ranks, most, local = self.sent_wishes.shape
         return local, ranks * most
-
-    def wishes_for(self, experts: Array) -> Array:
-        """Where the slots that are not -1 lie in the flattened wishes."""
-        _, most, local = self.sent_wishes.shape
-        is_used = experts >= 0
-        ranks, own = np.divmod(experts[is_used].astype(np.int64), local)
-        wishes: Array = (ranks * most + is_used.nonzero()[0]) * local + own
-        return wishes
 
 
 def _after(read_notices: Callable[[], object], finish: Finish) -> None:
@@ -104,11 +109,12 @@ class LowLatency:
     ) -> tuple[LowLatencyRouting, list[Tensor]]:
         wire = self._wire
         sent, received = np.zeros((2, wire.size, max_tokens, num_experts // wire.size), bool)
-        routing = LowLatencyRouting(wire.group, wire.new_name(), len(experts), experts, sent, received)
-        sent.ravel()[routing.wishes_for(experts)] = True
-        hop = Hop(len(experts), *sends_for(np.logical_or.reduce(sent, 2)), np.zeros(wire.size, np.int64), 0)
+        tokens, wishes = len(experts), _wishes_for(experts, sent.shape)
+        routing = LowLatencyRouting(wire.group, wire.new_name(), tokens, experts, wishes, sent, received)
+        sent.put(wishes, True)
+        hop = Hop(tokens, *sends_to(experts, sent.shape[2], wire.size), np.zeros(wire.size, np.int64), 0)
         batches = [wire.pool.empty((*routing.shape, each.shape[1]), each, is_sparse=True) for each in tensors]
-        columns = [(tokens, rows.flatten(0, 1)) for tokens, rows in zip(tensors, batches, strict=True)]
+        columns = [(each, rows.flatten(0, 1)) for each, rows in zip(tensors, batches, strict=True)]
         routing.arrive = wire.mover(tensors[0].device).spread_by_wishes(hop, columns, sent, received)
         self._uncombined.append(routing)
         return routing, batches
@@ -135,12 +141,11 @@ class LowLatency:
             empty = [each.new_empty((0, each.shape[1])) for each in tensors]
             self._last_dispatch = terms, empty, num_experts, max_tokens
         routing, batches = self._send(tensors, experts, num_experts, max_tokens)
-        local, rows = routing.shape
-        counts = x.new_empty(local, dtype=torch.int32)
+        counts = x.new_empty(routing.shape[0], dtype=torch.int32)
 
         def finish() -> None:
             _after(read_notices, routing.settle)
-            counts.copy_(torch.from_numpy(np.bincount(routing.settle().pairs()[1] // rows, minlength=local)))
+            counts.copy_(torch.from_numpy(routing.counts))
 
         return Pending(Batched(batches[0], None if scales is None else batches[1], counts, routing), finish)
 
@@ -162,9 +167,11 @@ class LowLatency:
                 routing.experts if experts is None else read_experts(experts, routing._tokens, num_experts)
             )
             check_tensor("weights", weights, experts.shape, FLOATS, x)
-            wishes = routing.wishes_for(experts)
-            if not routing.sent_wishes.ravel()[wishes].all():
-                raise UsageError("the experts are not those that were dispatched")
+            wishes = routing.wishes
+            if experts is not routing.experts:
+                wishes = _wishes_for(experts, routing.sent_wishes.shape)
+                if not routing.sent_wishes.take(wishes).all():
+                    raise UsageError("the experts are not those that were dispatched")
             hop = routing.settle()
         terms = terms_of(_COMBINE, x)
         is_oldest = bool(self._uncombined) and self._uncombined[0] is routing
@@ -174,7 +181,7 @@ class LowLatency:
 
         # A token that names an expert twice has one row there, with both weights.
         order = np.searchsorted(routing.sent_wishes.ravel().nonzero()[0], wishes)
-        sums = np.bincount(order, weights.float().numpy(force=True)[experts >= 0], len(hop.sent))
+        sums = np.bincount(order, on_host(weights.float())[experts >= 0], len(hop.sent))
         rows = x.detach().flatten(0, 1)
         if copies or not rows.is_contiguous():
             places, hop = torch.from_numpy(hop.pairs()[1]).to(x.device), hop._replace(places=None)

@@ -4,12 +4,12 @@ Between hosts of several ranks a token takes two hops: once to each host that wa
 to that host's ranks. Otherwise it takes one.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from shoal.ep._hop import Array, Hop, sends_for
+from shoal import _core
+from shoal.ep._hop import Array, Hop, sends_for, sends_to
 from shoal.ep._routing import ThroughputRouting
 from shoal.ep._wire import Terms, Wire
 
@@ -18,14 +18,6 @@ class Plan(NamedTuple):
     routing: ThroughputRouting
     weights: Array | None  # [received, K]
     needs_gradient: bool  # on any rank
-
-
-@lru_cache(maxsize=8)
-def _local_numbers(num_experts: int, local: int, rank: int) -> Array:
-    """By expert, with one more for -1."""
-    numbers = np.full(num_experts + 1, -1)
-    numbers[rank * local : (rank + 1) * local] = np.arange(local)
-    return numbers
 
 
 def ranks_wanting(experts: Array, num_experts: int, ranks: int) -> Array:
@@ -53,9 +45,12 @@ def plan(
     needs_gradient: bool,
 ) -> Plan:
     (tokens, top_k), hosts, local = experts.shape, wire.hosts, num_experts // wire.size
-    wanted = ranks_wanting(experts, num_experts, wire.size) if wanted is None else wanted
-    sent, sent_counts = sends_for(hosts.wanted_of_relays(wanted) if hosts.need_relays else wanted)
-    final_counts = wanted.sum(1) if hosts.need_relays else sent_counts
+    if hosts.need_relays:
+        wanted = ranks_wanting(experts, num_experts, wire.size) if wanted is None else wanted
+        (sent, sent_counts), final_counts = sends_for(hosts.wanted_of_relays(wanted)), wanted.sum(1)
+    else:
+        sent, sent_counts = sends_to(experts, local, wire.size) if wanted is None else sends_for(wanted)
+        final_counts = sent_counts
     numbers = [
         (*counts, needs_gradient) for counts in zip(sent_counts.tolist(), final_counts.tolist(), strict=True)
     ]
@@ -66,13 +61,13 @@ def plan(
     # A token's label is its position, its experts and the bits of its weights.
     parts = [np.arange(tokens, dtype=np.int32)[:, None], experts]
     labels = np.concatenate(parts if weights is None else [*parts, weights.view(np.int32)], 1)
-    if hosts.need_relays:
+    if hosts.need_relays and wanted is not None:
         labels = wire.carry(hops, labels)
         hops.append(_hop_from_relays(wire, wire.carry(hops, np.packbits(wanted.T, 1)), source_counts))
     labels = wire.carry(hops[-1:], labels)
 
-    own = _local_numbers(num_experts, local, wire.rank).take(labels[:, 1 : 1 + top_k])
-    counts = np.bincount(own.ravel() + 1, minlength=local + 1)[1:]
+    own, counts = np.empty((len(labels), top_k), np.int64), np.empty(local, np.int64)
+    _core.keep_own(labels, labels.shape[1], top_k, wire.rank * local, own, counts)
     routing = ThroughputRouting(
         wire.group, wire.new_name(), tokens, hops, source_counts, labels[:, 0], own, counts
     )

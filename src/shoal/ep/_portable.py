@@ -121,7 +121,7 @@ class PortableMover:
             for wait in waits:
                 wait()
             received[:] = theirs.numpy(force=True).reshape(sent.shape)
-            places = returning_hop(sent, received, hop.tokens).pairs()[1]
+            places = returning_hop(sent, received, hop.tokens)[0].pairs()[1]
             for (_, rows), arrived in zip(columns, arrivals, strict=True):
                 self._copy(arrived, received.ravel().nonzero()[0] // local, rows, places)
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.ep._hop import Array, Hop, places_by_expert
+from shoal import _core
+from shoal.ep._hop import Array, Hop
 
 
 @dataclass(eq=False, repr=False)
@@ -30,13 +31,12 @@ class Grouping:
 
     @classmethod
     def of(cls, experts: Array, counts: Array, align: int) -> "Grouping":
-        padded = -(-counts // align) * align
-        ends, is_own = padded.cumsum(), experts >= 0
-        own = experts[is_own]
-        places, of_rows = np.full(experts.shape, -1), np.full(ends[-1], -1)
-        places[is_own] = rows = places_by_expert(own, counts, ends - padded)
-        of_rows[rows] = own
-        return cls(places, ends, of_rows, (of_rows < 0).nonzero()[0])
+        padded = counts if align == 1 else -(-counts // align) * align
+        ends, places = padded.cumsum(), np.empty_like(experts)
+        _core.place_by_expert(experts, ends - padded, places)
+        of_rows = np.full(ends[-1] + 1, -1)  # The last takes those of other ranks.
+        of_rows[places] = experts
+        return cls(places, ends, of_rows[:-1], (of_rows[:-1] < 0).nonzero()[0])
 
 
 @dataclass(eq=False, repr=False)

@@ -16,6 +16,7 @@ from shoal.ep._checks import (
     check_tensor,
     check_tokens,
     name_of,
+    on_host,
     read_experts,
 )
 from shoal.ep._hop import Array, Hop
@@ -72,7 +73,7 @@ class Throughput:
                 experts = routing.experts
             if weights is not None:
                 check_tensor("weights", weights, (len(x), experts.shape[1]), FLOATS, x)
-                weights = weights.float().numpy(force=True)
+                weights = on_host(weights.float())
         terms = terms_of("dispatch", x, scales) | {"use of weights": weights is not None}
         if not is_new:
             flags = wire.agree(
