@@ -1,4 +1,4 @@
-"""The one vocabulary for operations, dtypes, reductions and sizes.
+"""The one vocabulary for operations, dtypes, reductions and sizes. Private.
 
 A size is bytes as nccl-tests counts them: the larger of one rank's send and receive buffer. For all_to_all_v,
 whose receive buffers differ, it is the send buffer.
@@ -6,7 +6,7 @@ whose receive buffers differ, it is the send buffer.
 
 from typing import Literal, get_args
 
-from shoal.names import Names
+from shoal._names import Names
 
 Operation = Literal[
     "all_reduce",

@@ -1,9 +1,9 @@
-"""The environment variables, read and checked in one place."""
+"""The environment variables, read and checked in one place. Private: the variables are the interface."""
 
 import os
 from dataclasses import dataclass
 
-from shoal.algorithms import VARIABLES, parse_choices
+from shoal._algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
 
 _TRANSPORTS = ("auto", "tcp", "spray", "fabric")

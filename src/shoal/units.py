@@ -1,12 +1,12 @@
-"""Sizes, times and rank lists as people read them."""
+"""Sizes, times and rank lists as people read them. Private."""
 
 import re
 from collections.abc import Iterable
 from decimal import Decimal
 from itertools import groupby
 
+from shoal._names import quoted
 from shoal.errors import UsageError
-from shoal.names import quoted
 
 KIB = 1024
 MIB = 1024 * KIB

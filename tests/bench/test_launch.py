@@ -9,10 +9,10 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from shoal._launch import Launch
 from shoal.bench._placement import OnNodes
 from shoal.bench.ranks import _control, _survey, _tally
 from shoal.errors import UsageError
-from shoal.launch import Launch
 from support.bench import bench, refusal, shoal, shoal_together, task, write_config
 from support.commands import SHOAL, free_port, run, torchrun
 from support.ranks import run_ranks

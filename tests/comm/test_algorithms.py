@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shoal import MismatchError, UsageError
-from shoal.algorithms import algorithms_of, parse_choices
+from shoal._algorithms import algorithms_of, parse_choices
 from support.ranks import LAYOUTS, run_ranks
 
 TUNABLE = ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from shoal._names import Names, quoted
 from shoal.bench._libraries import check_target
 from shoal.bench._options import Options, listed
 from shoal.bench._placement import AllRanks
@@ -12,7 +13,6 @@ from shoal.bench._shrink import shrink_target
 from shoal.bench._sweep import MOST_TASKS, Sweep, chosen
 from shoal.bench._tasks import ExpertTask, Run, Traffic
 from shoal.errors import UsageError
-from shoal.names import Names, quoted
 from shoal.ops import DTYPES, ELEMENT_BYTES
 
 _ROUTINGS = Names(("uniform", "skewed"))

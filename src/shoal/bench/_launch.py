@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from shoal._launch import Launch
 from shoal.bench._memory import PROCESS_BYTES, check_host_memory
 from shoal.bench._processes import Watchdog, forked, run_ranks
 from shoal.bench._tasks import Run
@@ -23,7 +24,6 @@ from shoal.bench.ranks._worker import Assignment, Report, work
 from shoal.comm._rendezvous import usable_settings
 from shoal.comm._store import did_not_meet
 from shoal.errors import ShoalError, UsageError
-from shoal.launch import Launch
 
 _LOOPBACK = "127.0.0.1"
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 
-from shoal.algorithms import COLLECTIVES, VARIABLES, Level, algorithms_of
+from shoal._algorithms import COLLECTIVES, VARIABLES, Level, algorithms_of
+from shoal._names import Names, folded, quoted
 from shoal.errors import UsageError
-from shoal.names import Names, folded, quoted
 
 _BACKENDS = ("nccl", "rccl", "xccl", "ccl", "gloo", "mpi", "shoal")
 _NCCL_ALGORITHMS = (

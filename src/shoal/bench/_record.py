@@ -4,9 +4,9 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+from shoal._files import is_stream
 from shoal.bench._tasks import Outcome, Run
 from shoal.bench.ranks._survey import SECRET, relevant_variables
-from shoal.files import is_stream
 from shoal.results._json import save
 from shoal.results._model import Environment, Results
 

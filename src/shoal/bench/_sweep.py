@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
+from shoal._names import Names
 from shoal.bench._libraries import check_target
 from shoal.bench._memory import MOST_CALLS_IN_A_ROUND
 from shoal.bench._options import Options, listed
@@ -10,7 +11,6 @@ from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import MOST_BYTES, shrink_target
 from shoal.bench._tasks import CallTask, Run, ScanTask, Task, Traffic
 from shoal.errors import UsageError
-from shoal.names import Names
 from shoal.ops import DTYPES, ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING, REDUCTIONS, ROOTED
 from shoal.units import KIB, MIB, format_size, parse_size
 

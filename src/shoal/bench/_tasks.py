@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from shoal._names import Names
 from shoal.bench._placement import OnNodes, Placement, Topology
 from shoal.errors import UsageError
-from shoal.names import Names
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS
 from shoal.results._model import Measurement, Scan, Status, Step
 from shoal.units import format_size

@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from shoal import __version__
-from shoal.cli.bench import bench
-from shoal.cli.diagnose import diagnose
-from shoal.cli.doctor import doctor
-from shoal.cli.predict import predict
-from shoal.cli.replay import replay
-from shoal.cli.report import report
-from shoal.cli.watch import watch
+from shoal.cli._bench import bench
+from shoal.cli._diagnose import diagnose
+from shoal.cli._doctor import doctor
+from shoal.cli._predict import predict
+from shoal.cli._replay import replay
+from shoal.cli._report import report
+from shoal.cli._watch import watch
 from shoal.errors import ShoalError, UsageError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

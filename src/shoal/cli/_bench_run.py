@@ -14,11 +14,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from shoal._launch import Launch
+from shoal._names import printable
 from shoal.bench._tasks import Run
 from shoal.cli._outputs import FINDING, Outputs
 from shoal.errors import ShoalError, UsageError
-from shoal.launch import Launch
-from shoal.names import printable
 from shoal.report._plan import plan_lines
 from shoal.report._terminal import as_text, results_lines
 from shoal.results._model import GOOD, Results

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from shoal._files import check_writable, is_stream, write_text
+from shoal._names import printable
 from shoal.errors import UsageError
-from shoal.files import check_writable, is_stream, write_text
-from shoal.names import printable
 
 if TYPE_CHECKING:
     from shoal.diagnose._finding import Finding

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shoal._files import check_writable, is_stream, write_text
 from shoal.errors import UsageError
-from shoal.files import check_writable, is_stream, write_text
 
 if TYPE_CHECKING:
     from shoal.predict._model import LatencyModel

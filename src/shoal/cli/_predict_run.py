@@ -10,10 +10,10 @@ from typing import Any
 
 import typer
 
+from shoal._files import write_text
+from shoal._names import Names, as_dict, folded, printable, quoted
 from shoal.cli._outputs import FINDING, Outputs
 from shoal.errors import UsageError
-from shoal.files import write_text
-from shoal.names import Names, as_dict, folded, printable, quoted
 from shoal.ops import OPERATIONS
 from shoal.predict._check import hold_outs, suspects_in
 from shoal.predict._devices import USUAL_UTILISATION, known_device

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from numbers import Real
 
 from shoal import _core
+from shoal._launch import Launch
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join
 from shoal.comm._store import Store, launcher_store
 from shoal.errors import UsageError
-from shoal.launch import Launch
 
 
 class Communicator(_core.Group):

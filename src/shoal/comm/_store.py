@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
+from shoal._launch import Launch
 from shoal.errors import PeerError
-from shoal.launch import Launch
 
 
 class Store(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shoal.names import Names
+from shoal._names import Names
 from shoal.trace._model import Group
 
 

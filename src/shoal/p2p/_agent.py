@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
+from shoal._names import quoted
 from shoal.comm._rendezvous import usable_settings
 from shoal.errors import UsageError
-from shoal.names import quoted
 from shoal.p2p._blocks import Blocks, Region, whole_number
 from shoal.p2p._links import MOST_THREADS, choose_route, listen
 from shoal.p2p._memory import memory_at, memory_of
@@ -164,7 +164,7 @@ class Agent:
             memory = memory_of(local)
             local = self.locate(memory.address, memory.nbytes, on_device=memory.device is not None)
         for device in local._devices:
-            from shoal.devices import finish_queued_work
+            from shoal._devices import finish_queued_work
 
             finish_queued_work(device)
         message = None if notify is None else _as_bytes(notify)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shoal import _core
+from shoal._names import quoted
 from shoal.errors import UsageError
-from shoal.names import quoted
 
 if TYPE_CHECKING:
     import torch

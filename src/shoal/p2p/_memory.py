@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shoal._names import quoted
 from shoal.errors import UsageError
-from shoal.names import quoted
 from shoal.p2p._blocks import whole_number
 
 if TYPE_CHECKING:

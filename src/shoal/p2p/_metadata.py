@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from shoal import _core
+from shoal._names import quoted
 from shoal.errors import UsageError
-from shoal.names import quoted
 
 MOST_BYTES = 256 << 20
 _MAGIC = b"shoalp2p"

@@ -6,8 +6,8 @@ from types import MappingProxyType
 from numpy.typing import ArrayLike
 
 from shoal import _core
+from shoal._names import advice, quoted
 from shoal.errors import UsageError
-from shoal.names import advice, quoted
 from shoal.p2p._blocks import Atlas, Blocks, Region
 from shoal.p2p._links import Route
 from shoal.p2p._metadata import Card

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shoal import _core
+from shoal._names import quoted
 from shoal.errors import UsageError, WaitTimeoutError
-from shoal.names import quoted
 from shoal.p2p._blocks import Atlas, Region
 from shoal.p2p._memory import Memory, is_read_only
 

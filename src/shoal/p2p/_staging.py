@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal import _core
-from shoal.devices import has_streams
+from shoal._devices import has_streams
 
 # From so many blocks on, one gather or scatter on the device beats a copy for each.
 _FEWEST_TO_GATHER = 4

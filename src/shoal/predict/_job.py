@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shoal._names import advice, quoted
 from shoal.errors import UsageError
-from shoal.names import advice, quoted
 from shoal.ops import DTYPES
 from shoal.predict._guess import BASES
 from shoal.predict._model import LatencyModel

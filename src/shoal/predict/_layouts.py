@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
+from shoal._names import folded
 from shoal.errors import UsageError
-from shoal.names import folded
 from shoal.predict._memory import USABLE_SHARE, bytes_needed
 from shoal.predict._model import LatencyModel
 from shoal.predict._step import Pricer, StepPrice

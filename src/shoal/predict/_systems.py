@@ -7,8 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal._names import folded, quoted
 from shoal.errors import UsageError
-from shoal.names import folded, quoted
 from shoal.ops import DTYPES, OPERATIONS
 from shoal.results._model import GOOD, Measurement, Results
 from shoal.results._read import read_files

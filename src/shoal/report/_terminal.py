@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.cells import cell_len
 
-from shoal.names import printable
+from shoal._names import printable
 from shoal.report._tables import Table, all_tables, environment_facts, problems, seconds, setup_line
 from shoal.results._compare import describe
 from shoal.results._model import Results

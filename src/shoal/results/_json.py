@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from shoal._files import write_text
+from shoal._names import printable, quoted
 from shoal.errors import UsageError
-from shoal.files import write_text
-from shoal.names import printable, quoted
 from shoal.results._model import FORMAT, VERSION, Results
 
 

@@ -8,8 +8,8 @@ import math
 from collections import Counter
 from pathlib import Path
 
+from shoal._names import folded
 from shoal.errors import UsageError
-from shoal.names import folded
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING, REDUCTIONS, ROOTED, bus_factor
 from shoal.results._model import Environment, Measurement, Results, Status
 from shoal.results._nccl_text import Row, Run, runs_in

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from shoal._names import folded, quoted
 from shoal.errors import UsageError
-from shoal.names import folded, quoted
 from shoal.ops import DTYPES, ELEMENT_BYTES, OPERATIONS
 from shoal.results._csv import as_text
 from shoal.results._model import GOOD, Environment, Measurement, Results

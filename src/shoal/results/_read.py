@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from shoal._files import decode, read_bytes
 from shoal.errors import UsageError
-from shoal.files import decode, read_bytes
 from shoal.results._json import parse_results
 from shoal.results._model import Results
 from shoal.results._nccl_log import parse_log

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from shoal._names import folded
 from shoal.errors import UsageError
-from shoal.names import folded
 
 _MOST_LINES_ABOVE_HEADER = 50
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.]\d{2,3})*[,.]\d{3}")

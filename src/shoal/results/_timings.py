@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from shoal._names import folded, quoted
 from shoal.errors import UsageError
-from shoal.names import folded, quoted
 from shoal.ops import DTYPES, OPERATIONS, REDUCING
 from shoal.results._model import Environment, Measurement, Results
 from shoal.results._perf_table import MOST_ROWS

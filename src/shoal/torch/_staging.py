@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal.devices import finish_queued_work, has_streams
+from shoal._devices import finish_queued_work, has_streams
 from shoal.errors import UsageError
 
 # Address, elements, the dtype's index, and the tensor to keep alive.

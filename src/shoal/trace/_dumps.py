@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import numpy as np
 from pydantic import BaseModel
 
+from shoal._files import decode, read_bytes
+from shoal._names import printable
 from shoal.errors import UsageError
-from shoal.files import decode, read_bytes
-from shoal.names import printable
 from shoal.ops import DTYPES, OPERATIONS
 from shoal.trace._format import BLOCKS, DONE
 from shoal.trace._frames import users_frame

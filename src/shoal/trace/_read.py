@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import psutil
 
+from shoal._files import read_bytes
+from shoal._names import quoted
 from shoal.errors import UsageError
-from shoal.files import read_bytes
-from shoal.names import quoted
 from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
 from shoal.trace._runs import MOST_RANKS, Header, Process, is_one_run, last_of_a_series, without_helpers

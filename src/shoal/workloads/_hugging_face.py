@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from shoal._files import read_text
+from shoal._names import Names, advice, is_on, printable, quoted
 from shoal.errors import UsageError
-from shoal.files import read_text
-from shoal.names import Names, advice, is_on, printable, quoted
 from shoal.units import MIB
 from shoal.workloads._model import PRESETS, Model
 

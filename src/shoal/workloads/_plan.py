@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from shoal._names import Names, is_on, quoted
 from shoal.errors import UsageError
-from shoal.names import Names, is_on, quoted
 from shoal.ops import DTYPES
 from shoal.units import MIB, format_size, parse_size
 from shoal.workloads._hugging_face import MOST_LAYERS

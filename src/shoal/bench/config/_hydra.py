@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shoal._names import advice, folded, printable, quoted
 from shoal.bench.config._yaml import MOST_DEPTH, parse_yaml, read_yaml
 from shoal.errors import UsageError
-from shoal.names import advice, folded, printable, quoted
 
 Tree = dict[str, Any]
 _MOST_FILES = 32

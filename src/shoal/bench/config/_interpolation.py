@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shoal._names import advice, printable, quoted
 from shoal.bench.config._yaml import MOST_DEPTH, MOST_VALUES
 from shoal.errors import UsageError
-from shoal.names import advice, printable, quoted
 
 _MOST_CHARACTERS = 10_000
 _INNERMOST = re.compile(r"\$\{([^${}]*)\}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.algorithms import COLLECTIVES, algorithms_of
+from shoal._algorithms import COLLECTIVES, algorithms_of
 from shoal.bench import _shrink
 from shoal.bench._libraries import algorithm_variables, check_target, describe_choice, only_for_gpus
 from shoal.bench._options import Options

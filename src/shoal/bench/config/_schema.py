@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal._names import Names, closest, folded, is_on, printable, quoted
 from shoal.bench._libraries import Wishes, backend_named
 from shoal.bench._placement import OnNodes
 from shoal.bench._tasks import DEVICES, FRAMEWORKS, MOST_ITERATIONS, MOST_RANKS
 from shoal.bench.config._hydra import compose
 from shoal.bench.config._interpolation import Interpolation
 from shoal.errors import UsageError
-from shoal.names import Names, closest, folded, is_on, printable, quoted
 from shoal.ops import DTYPES, ELEMENT_BYTES, OPERATIONS, REDUCING, REDUCTIONS
 from shoal.units import parse_size
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from shoal._files import read_text
+from shoal._names import printable, quoted
 from shoal.errors import UsageError
-from shoal.files import read_text
-from shoal.names import printable, quoted
 from shoal.units import MIB
 
 MOST_BYTES = MIB

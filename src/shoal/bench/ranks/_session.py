@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from shoal._names import printable
 from shoal.bench._placement import Placement, Topology
 from shoal.bench._tasks import Task
 from shoal.bench.ranks._control import Control
 from shoal.bench.ranks._driver import Driver
-from shoal.names import printable
 
 T = TypeVar("T")
 

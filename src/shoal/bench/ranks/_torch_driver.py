@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from shoal.algorithms import COLLECTIVES
+from shoal._algorithms import COLLECTIVES
 from shoal.bench._libraries import describe_choice
 from shoal.bench._tasks import Task
 from shoal.bench.ranks._buffers import Buffers

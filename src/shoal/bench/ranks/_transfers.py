@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from shoal._devices import finish_queued_work
 from shoal.bench._memory import calls_in_a_round
 from shoal.bench._tasks import Outcome, TransferTask
 from shoal.bench.ranks._buffers import Buffers
@@ -14,7 +15,6 @@ from shoal.bench.ranks._calls import CallContender, allocate_buffers
 from shoal.bench.ranks._driver import Calls
 from shoal.bench.ranks._rounds import race
 from shoal.bench.ranks._session import Session
-from shoal.devices import finish_queued_work
 from shoal.p2p import Agent, Blocks
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal._names import quoted
 from shoal.compat.nixl import _listener
 from shoal.compat.nixl._backends import Backends
 from shoal.compat.nixl._config import DEFAULT_COMM_PORT, nixl_agent_config
@@ -32,7 +33,6 @@ from shoal.compat.nixl._errors import (
 )
 from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 from shoal.errors import PeerError, UsageError
-from shoal.names import quoted
 from shoal.p2p import Agent, Blocks, Peer, Region
 from shoal.p2p._links import MOST_THREADS
 from shoal.p2p._memory import is_read_only, memory_at, memory_of

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from shoal._names import quoted
 from shoal.compat.nixl._errors import nixlNotSupportedError
 from shoal.compat.nixl._listener import log
-from shoal.names import quoted
 
 _PLUGINS = ("UCX", "LIBFABRIC", "UCCL", "Mooncake")
 

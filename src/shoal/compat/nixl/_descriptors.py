@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal._names import quoted
 from shoal.compat.nixl._errors import (
     nixlInvalidParamError,
     nixlMismatchError,
@@ -15,7 +16,6 @@ from shoal.compat.nixl._errors import (
     nixlNotSupportedError,
 )
 from shoal.errors import UsageError
-from shoal.names import quoted
 from shoal.p2p._blocks import check_count, whole_numbers
 from shoal.p2p._memory import memory_of
 

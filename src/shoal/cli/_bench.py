@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shoal._launch import Launch
+from shoal._names import as_dict, is_on, quoted
 from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance, option
 from shoal.errors import UsageError
-from shoal.launch import Launch
-from shoal.names import as_dict, is_on, quoted
 
 if TYPE_CHECKING:
     from shoal.bench._options import Options

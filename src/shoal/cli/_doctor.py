@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from shoal import __version__
+from shoal._launch import Launch
 from shoal.errors import ShoalError, UsageError
-from shoal.launch import Launch
 from shoal.settings import Settings, replaces_gloo
 
 
@@ -67,7 +67,9 @@ def _transport() -> str:
 
 
 def doctor(
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the other ranks.")] = 30.0,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.1, help="Seconds to wait for the other ranks.")
+    ] = 30.0,
 ) -> None:
     """Show the versions, SIMD level, interface and transport in use, and say what to fix.
 

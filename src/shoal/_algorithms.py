@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from shoal._names import Names
 from shoal.errors import UsageError
-from shoal.names import Names
 from shoal.ops import OPERATIONS
 
 Level = Literal["up", "out"]

@@ -27,7 +27,7 @@ def _lines(results: "Results") -> Iterator[str]:
 
 
 def _report_trace(folders: list[Path], outputs: Outputs) -> None:
-    from shoal.files import write_text
+    from shoal._files import write_text
     from shoal.report._html import format_profile
     from shoal.report._profile import profile_tables, summary_lines
     from shoal.report._terminal import as_text, table_lines

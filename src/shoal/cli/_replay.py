@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
+from shoal._names import Names
 from shoal.cli._findings import say
 from shoal.cli._outputs import FINDING
 from shoal.errors import UsageError
-from shoal.names import Names
 
 
 def replay(
