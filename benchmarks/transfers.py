@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,11 @@ class Pair:
 
     def ask(self, side: int, *call: object) -> Any:
         process: Any = self.processes[side]
-        print(json.dumps(call), file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline() or sys.exit(f"{self.engine} failed"))
+        with suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), json.dumps(call).encode() + b"\n")
+        if not (answer := process.stdout.readline()):
+            sys.exit(f"{self.engine} ended with status {process.wait()}")
+        return json.loads(answer)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
