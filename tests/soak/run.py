@@ -27,6 +27,7 @@ MIB = 1 << 20
 # The core keeps up to 16 MiB of spare blocks for each thread, and fills those shelves as sizes come up.
 MOST_GROWTH = 24 * MIB
 SECONDS_TO_NOTICE = 2
+_SET_CHILD_SUBREAPER = 36
 _still_serving = []
 
 
@@ -73,6 +74,7 @@ def _endure(place, seconds, seed):
 def endure(link, seconds, seed):
     with job(_endure, RANKS, link) as ranks:
         results = ranks.call(seconds, seed, timeout=seconds + 90)
+        assert ranks.finish() == [0] * RANKS, f"on {link}, the ranks do not end by themselves"
     heap, resident, threads, descriptors = map(max, zip(*(growth for _, growth in results), strict=True))
     print(
         f"{link:11}{results[0][0]:7} steps, all correct; growth on the worst rank: heap {heap / MIB:+.1f} MiB, "
@@ -111,19 +113,25 @@ def kill(rounds, seed):
         link, victim = LINKS[number % len(LINKS)], pick.randrange(RANKS)
         with job(_until_one_dies, RANKS, link) as ranks:
             results = ranks.call(victim, pick.uniform(0, 0.3), seed + number, timeout=60, may_die=[victim])
-        assert results.pop(victim) == DIED
-        for late, error in results:
+        survivors = dict(enumerate(results))
+        assert survivors.pop(victim) == DIED
+        # A group knows nothing of transfers, so a rank that leaves since one failed is named itself.
+        causes = [victim, *(rank for rank, (_, error) in survivors.items() if "agent" in error)]
+        for late, error in survivors.values():
             assert late < SECONDS_TO_NOTICE, f"round {number} on {link}: {late:.1f} s after the kill: {error}"
-            assert f"rank {victim}" in error, f"round {number} on {link}: rank {victim} is not named: {error}"
+            named = [victim] if "agent" in error else causes
+            assert any(f"rank {rank}" in error for rank in named), f"round {number} on {link}: {survivors}"
             slowest = max(slowest, late)
     print(
-        f"{rounds} kills: every other rank raised and named the dead one, the slowest after {slowest:.2f} s",
+        f"{rounds} kills: every other rank raised and named the cause, the slowest after {slowest:.2f} s",
         flush=True,
     )
 
 
 def main(seconds=420, kills=100, seed=0):
     before = set(Path("/dev/shm").iterdir())
+    # So that what a rank leaves running becomes a child of this process.
+    assert ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for link in LINKS:
         endure(link, seconds / len(LINKS), seed)
     kill(kills, seed)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor  # or the first assert_close would, for seconds that count as a death unnoticed
 
 from shoal import ep
 from shoal.bench._tasks import Traffic

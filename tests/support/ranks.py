@@ -121,6 +121,14 @@ class Job:
                 assert succeeded, f"rank {rank}: {results[rank]}"
         return [results[rank] for rank in sorted(results)]
 
+    def finish(self):
+        """Lets the ranks end by themselves, and gives their exit codes."""
+        for pipe in self.pipes:
+            pipe.send(None)
+        for process in self.processes:
+            process.join(20)
+        return [process.exitcode for process in self.processes]
+
 
 @cache
 def _has_libfabric():
@@ -141,7 +149,7 @@ def job(function, size, layout="shm", environment=None):
             for process in ranks.processes:
                 process.join()
                 # libfabric's shm provider leaves these behind when it is killed.
-                for file in Path("/dev/shm").glob(f"{process.pid}:*"):
+                for file in Path("/dev/shm").glob(f"{process.pid}:*") if layout == "fabric shm" else ():
                     file.unlink()
 
 
