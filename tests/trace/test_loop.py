@@ -10,16 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal.bench._options import Options
-from shoal.bench._replay import plan_replay
 from shoal.predict import LatencyModel
 from shoal.trace._open import open_trace
 from shoal.trace._profile import profile_of
-from shoal.workloads._actions import Compute, Start, Transfer, Wait
 from support.bench import bench, refusal, shoal
 from support.hangs import job, watched
 from support.timings import write_table
-from support.traces import Written
 
 STEPS, DELAY = 10, 0.04
 VERSION_1 = Path(__file__).with_name("trace_v1")
@@ -113,73 +109,6 @@ def test_only_the_data_parallel_groups_grow(trace, tmp_path):
             STEPS * model.estimate("all_reduce", 4 << 16, replicas).seconds
         )
     assert "a replica has 2 ranks" in refusal("predict", trace, "-n", 7)
-
-
-def written(folder, calls_of, hosts=("a", "a"), skew=0):
-    """`calls_of(rank)` gives each call's start and end in ms, and its fields."""
-    for rank, host in enumerate(hosts):
-        writer, times = Written(folder, rank, len(hosts), backend="shoal", host=host), []
-        for start, end, fields in calls_of(rank):
-            writer.call(**{"operation": "all_reduce", "dtype": "float32", "inputs": [[4]]} | fields)
-            times.append([(time + 10**6 + skew * rank) * 10**6 for time in (start, end)])
-        writer.finish()
-        (events,) = folder.glob(f"rank{rank}-*.events")
-        content = bytearray(events.read_bytes())
-        for index, pair in enumerate(times):
-            content[40 * index : 40 * index + 16] = b"".join(time.to_bytes(8, "little") for time in pair)
-        events.write_bytes(content)
-    return folder
-
-
-def test_a_clock_that_is_ahead_makes_no_rank_late(tmp_path):
-    def calls_of(rank):
-        return [(10 * step + 3 * (rank == 0), 10 * step + 5, {}) for step in range(12)]
-
-    profile = profile_of(open_trace([written(tmp_path, calls_of, ("a", "b"), skew=500)]))
-    (cost,) = profile.costs.values()
-    assert (cost.waiting_seconds, cost.moving_seconds) == pytest.approx((0.036, 0.048))
-    assert profile.habitually_late[:4] == (0, "a", 12, 12)
-
-
-def test_ranks_that_take_turns_are_not_habitually_late(tmp_path):
-    folder = written(
-        tmp_path, lambda rank: [(10 * step + 3 * (rank == step % 2), 10 * step + 5, {}) for step in range(12)]
-    )
-    assert profile_of(open_trace([folder])).habitually_late is None
-
-
-def test_buckets_overlap_the_gaps_and_their_wait_is_no_gap(tmp_path):
-    def calls_of(_):
-        buckets = [(0, 20, 1), (10, 30, 2), (20, 50, 2)]
-        return [
-            (100 * step + start, 100 * step + end, {"state": 0, "role": "native", "inputs": [[size]]})
-            for step in range(2)
-            for start, end, size in buckets
-        ]
-
-    folder = written(tmp_path, calls_of)
-    (task,) = plan_replay(folder, Options(), True).tasks
-    step = [Start, 0.01, Start, 0.01, Start, Wait, Wait, Wait]
-    assert [each.seconds if type(each) is Compute else type(each) for each in task.programs[0]] == [
-        *step,
-        0.05,
-        *step,
-    ]
-    assert sum(cost.seconds for cost in profile_of(open_trace([folder])).costs.values()) == pytest.approx(
-        4 * 0.05
-    )
-
-
-def test_a_stuck_jobs_last_call_is_left_out_and_a_mismatch_is_refused(tmp_path):
-    for name in ("stuck", "mismatch"):
-        (tmp_path / name).mkdir()
-    run = plan_replay(written(tmp_path / "stuck", lambda rank: [(1, 2, {})] * (1 + rank)), Options(), False)
-    assert run.tasks[0].programs == [[Transfer("world", "all_reduce", 16, "float32", "sum")]] * 2
-    assert "1 calls are left out" in run.notes[0]
-    folder = written(
-        tmp_path / "mismatch", lambda rank: [(1, 2, {"operation": ["all_reduce", "barrier"][rank]})]
-    )
-    assert "shoal diagnose" in refusal("bench", folder)
 
 
 @pytest.mark.parametrize("command", ["report", "bench", "predict"])

@@ -12,7 +12,7 @@ from shoal.bench._tasks import ReplayTask, Run
 from shoal.errors import UsageError
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, REDUCING, ROOTED
 from shoal.trace._exchanges import Exchanges, Parts, match_up
-from shoal.trace._format import BLOCKS, POINT_TO_POINT
+from shoal.trace._format import AWAITED, BLOCKS, POINT_TO_POINT
 from shoal.trace._model import Call, Trace
 from shoal.trace._open import open_trace
 from shoal.units import format_ranks, format_size
@@ -23,6 +23,7 @@ MOST_EXCHANGES = 20_000
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _REDUCTIONS = ("sum", "product", "min", "max")
 _LEAST_GAP_NS = 2000
+_MOST_CALLBACK_NS = 10**6
 
 
 def _names_of(trace: Trace, exchanges: Exchanges) -> dict[str, str]:
@@ -47,9 +48,10 @@ class _Script:
         self.actions: list[Action] = []
         self.transfers: dict[int, Transfer] = {}  # by exchange
         self._open: dict[int, Start] = {}  # by event
-        # Calls from C++, whose wait cannot be seen. As in DDP, it is taken to follow the last of a step.
+        # Calls whose wait cannot be seen. As in DDP, it is taken to follow the last of a run of like ones.
         self._burst: list[int] = []
-        self._now = 0
+        self._burst_end = self._now = 0
+        self.has_endless_calls = False
 
     def _transfer(self, call: Call, peer: int, size: int) -> Transfer:
         members = sorted(self._trace.groups[call.group].members)
@@ -78,9 +80,20 @@ class _Script:
     def _wait(self, *events: int) -> None:
         self.actions += [Wait(self._open.pop(event)) for event in events if event in self._open]
 
-    def _end_burst(self) -> None:
-        self._wait(*self._burst)
-        self._now, self._burst = max([self._now, *self._own.rank.events["end"][self._burst].tolist()]), []
+    def _end_burst_before(self, call: Call, start: int, blocks: bool) -> None:
+        if not self._burst or self._burst_end > start:
+            return
+        first = self._own.rank.calls[self._own.rank.events["call"][self._burst[0]]]
+        if blocks or first == call or (first.site, first.operation) != (call.site, call.operation):
+            self._wait(*self._burst)
+            self._now, self._burst = max(self._now, self._burst_end), []
+
+    def _is_callback(self, awaited: int, nanoseconds: int) -> bool:
+        """A future's callback waits once the call is over. That does not tell since when the program has."""
+        event = self._own.rank.events[awaited]
+        call = self._own.rank.calls[event["call"]]
+        has_future = call.is_collective and bool(event["state"] & AWAITED)
+        return has_future and (bool(call.role) or nanoseconds < _MOST_CALLBACK_NS)
 
     def write(self, sizes: dict[int, int]) -> None:
         """`sizes` has the exchanges to replay."""
@@ -93,18 +106,17 @@ class _Script:
         for event, (start, end, _, ref, state, number) in enumerate(rank.events.tolist()):
             call = rank.calls[number]
             if call.role == "wait" and (awaited := ref - rank.first_serial) in self._open:
-                if not call.thread:
+                if not call.thread and not self._is_callback(awaited, end - start):
                     self._pass_time(start, end)
                     self._wait(awaited)
                 continue
             if event not in exchange_of:
                 continue
             blocks = bool(state & BLOCKS) and not call.thread
-            is_unseen = (
-                call.is_collective and not blocks and bool(call.role or call.thread or self._trace.from_dumps)
+            is_unseen = call.is_collective and bool(
+                call.role or call.thread or state & AWAITED or self._trace.from_dumps
             )
-            if self._burst and (blocks or rank.calls[rank.events["call"][self._burst[0]]] == call):
-                self._end_burst()
+            self._end_burst_before(call, start, blocks)
             self._pass_time(start, end * blocks)
             transfer = self._transfer(
                 call, ref if call.is_any_source else call.peer or 0, sizes[exchange_of[event]]
@@ -112,7 +124,10 @@ class _Script:
             self.transfers[exchange_of[event]] = transfer
             if not blocks:
                 self._open[event] = Start(transfer)
-                self._burst += [event] * is_unseen
+                if is_unseen:
+                    self._burst.append(event)
+                    self._burst_end = max(self._burst_end, end)
+                    self.has_endless_calls |= not end
             self.actions.append(self._open.get(event, transfer))
         self._wait(*self._open)
 
@@ -153,13 +168,14 @@ def plan_replay(folder: Path, options: Options, has_gaps: bool) -> Run:
         notes.append(
             f"the first {len(chosen)} of {len(exchanges.last_start)} collectives and messages are replayed"
         )
-    if exchanges.unmatched:
-        notes.append(f"{exchanges.unmatched} calls are left out, as not all their ranks recorded them")
+    notes += exchanges.notes
     names, by_exchange = _names_of(trace, exchanges), dict(zip(chosen.tolist(), sizes.tolist(), strict=True))
     scripts = {rank: _Script(trace, own, names, has_gaps) for rank, own in exchanges.parts.items()}
     for script in scripts.values():
         script.write(by_exchange)
     _check_agreement(list(scripts.values()), folder)
+    if has_gaps and any(script.has_endless_calls for script in scripts.values()):
+        notes.append("the trace does not tell when some calls ended, so the gaps include the wait for them")
     task = ReplayTask(
         name=f"the replay of {folder.resolve().name}",
         backends=backends,

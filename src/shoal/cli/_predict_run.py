@@ -189,7 +189,8 @@ def _form_of(request: Request) -> tuple[str, list[str]]:
         return "job", request.arguments
     if os.path.isfile(first) and not OPERATIONS.find(first):
         raise UsageError(f"{quoted(first)} is a file; give a table with --table, and a trace as its folder")
-    if "/" in first and "=" not in first:
+    is_for_a_job = request.model is None and any(word.startswith(("dp=", "group=")) for word in rest)
+    if "=" not in first and ("/" in first or (is_for_a_job and not OPERATIONS.find(first))):
         raise UsageError(f"{printable(first)}: there is no such folder")
     has_model = request.model is not None or any("=" in word for word in request.arguments)
     return "step" if has_model else "", request.arguments

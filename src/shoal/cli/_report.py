@@ -26,7 +26,7 @@ def _lines(results: "Results") -> Iterator[str]:
         yield "The run did not reach its end."
 
 
-def _report_trace(folders: list[Path], outputs: Outputs) -> None:
+def _report_trace(folders: list[Path], outputs: Outputs, has_log_flags: bool) -> None:
     from shoal._files import write_text
     from shoal.report._html import format_profile
     from shoal.report._profile import profile_tables, summary_lines
@@ -34,7 +34,13 @@ def _report_trace(folders: list[Path], outputs: Outputs) -> None:
     from shoal.trace._open import files_among, open_trace
     from shoal.trace._profile import profile_of
 
-    if outputs.csv or outputs.nccl_perf or outputs.baselines or not all(path.is_dir() for path in folders):
+    if (
+        has_log_flags
+        or outputs.csv
+        or outputs.nccl_perf
+        or outputs.baselines
+        or not all(map(Path.is_dir, folders))
+    ):
         raise UsageError("a trace is reported by itself, and of the other flags takes only --html")
     outputs.check(files_among(folders))
     profile = profile_of(open_trace(folders))
@@ -74,7 +80,7 @@ def report(
     operation = None if collective is None else OPERATIONS.get(collective, "--collective")
     outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
     if any(path.is_dir() for path in paths):
-        return _report_trace(paths, outputs)
+        return _report_trace(paths, outputs, bool(collective or ranks))
     outputs.check(paths)
     runs = read_files(paths, operation, ranks)
     baselines = outputs.read_baselines(operation, ranks)

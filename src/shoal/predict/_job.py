@@ -16,6 +16,7 @@ from shoal.trace._format import POINT_TO_POINT
 from shoal.trace._frames import Frame
 from shoal.trace._model import Group
 from shoal.trace._profile import Cost, Kind, Profile
+from shoal.units import format_ranks
 from shoal.workloads._plan import Strided
 
 # As device meshes and Megatron describe them.
@@ -64,8 +65,11 @@ def _data_parallel(profile: Profile, title: str | None) -> list[Group]:
     if not found and all(len(group.members) == profile.trace.size for group in groups):
         found = groups
     if len({len(group.members) for group in found}) != 1:
+        # One of each shape is enough, since its like are found with it.
+        shapes = {_pattern(group): group for group in sorted(groups, key=lambda each: each.members)[::-1]}
+        choices = sorted(f"{group.title} ({format_ranks(group.members)})" for group in shapes.values())
         raise UsageError(
-            f"say with group=NAME which of the trace's groups is data-parallel; {advice('', titles)}"
+            f"say with group=NAME which of the trace's groups is data-parallel: {'; '.join(choices[:8])}"
         )
     return found
 

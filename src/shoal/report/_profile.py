@@ -9,6 +9,7 @@ from shoal.report._charts import COLOURS, Figure, axis_of, figure_of
 from shoal.report._prediction import interval
 from shoal.report._tables import Table, seconds
 from shoal.trace._frames import Frame
+from shoal.trace._lateness import ONE_OFFS
 from shoal.trace._model import Group
 from shoal.trace._profile import Cost, Kind, Profile
 from shoal.units import format_ranks, format_size
@@ -64,12 +65,15 @@ def summary_lines(profile: Profile) -> Iterator[str]:
             f"{total.waiting_seconds / total.seconds:.0%} "
             f"waiting for a late rank, {total.moving_seconds / total.seconds:.0%} moving data."
         )
-    if late := profile.habitually_late:
+    late = profile.habitually_late
+    for each in late[:_MOST_RANKS]:
         yield (
-            f"Rank {late.rank} ({late.host}) is habitually late: last in {late.times_last} of "
-            f"{late.collectives} collectives."
+            f"Rank {each.rank} ({each.host}) is habitually late: in {each.times_late} of {each.calls} calls, "
+            f"by {seconds(each.delay_seconds)} in all."
         )
-    else:
+    if rest := [each.rank for each in late[_MOST_RANKS:]]:
+        yield f"Also late: {format_ranks(rest)}."
+    if not late:
         yield "No rank is habitually late."
     yield from (f"Note: {note}" for note in profile.notes)
 
@@ -91,17 +95,14 @@ def profile_tables(profile: Profile) -> Iterator[Table]:
         [
             f"rank {each.rank}",
             each.host,
-            f"{each.times_last} of {each.collectives}",
-            seconds(each.lead_seconds),
-            seconds(each.usual_lead_seconds),
+            f"{each.times_late} of {each.calls}",
+            seconds(each.delay_seconds),
+            seconds(each.usual_delay_seconds),
         ]
         for each in profile.lateness[:_MOST_RANKS]
     ]
-    if rows:
-        header = ["", "host", "last in", "after the others,\nin all", "without the\n3 longest"]
-        yield Table(
-            "Who comes last to a collective", header, rows, 2, _more(len(profile.lateness), _MOST_RANKS)
-        )
+    header = ["", "host", "late in", "its own delay,\nin all", f"without the\n{ONE_OFFS} longest"]
+    yield Table("Who keeps the others waiting", header, rows, 2, _more(len(profile.lateness), _MOST_RANKS))
 
 
 def site_bars(profile: Profile) -> Figure | None:
@@ -150,7 +151,7 @@ def job_price_table(system: str, price: JobPrice) -> Table:
         ]
         for each in price.sites[:_MOST_ROWS]
     ]
-    footer = _more(len(price.sites), _MOST_ROWS) + price.notes
+    footer = _more(len(price.sites), _MOST_ROWS) + [f"Note: {note}" for note in price.notes]
     footer.append(
         f"moving data, for one rank: {seconds(price.seconds)}, 80% interval "
         f"{interval(price.low_seconds, price.high_seconds)}"
@@ -166,4 +167,6 @@ def job_price_table(system: str, price: JobPrice) -> Table:
         "predicted",
         "80% interval",
     ]
-    return Table(f"The job on {price.ranks} ranks, with {system}", header, rows, 3, footer)
+    return Table(
+        f"The job on {price.ranks} rank{'s' * (price.ranks > 1)}, with {system}", header, rows, 3, footer
+    )

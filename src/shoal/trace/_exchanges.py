@@ -56,10 +56,9 @@ class Exchanges:
     """Only those that all their ranks have recorded."""
 
     parts: dict[int, Parts]
-    last_start: Any  # by exchange, as are the next two
-    last_rank: Any
+    last_start: Any  # by exchange, as is the next
     size_bytes: Any  # the largest of its parts
-    unmatched: int  # calls
+    notes: list[str]
 
 
 def _parts_by_channel(trace: Trace, rank: RankTrace) -> dict[tuple[Any, ...], Any]:
@@ -121,12 +120,16 @@ def match_up(trace: Trace) -> Exchanges:
                 np.stack([own, count + np.searchsorted(whole, rank.events["position"][own])])
             )
         count += len(whole)
+    notes = [f"{unmatched} calls are left out, as not all their ranks recorded them"] * bool(unmatched)
+    if any(rank.has_failed for rank in trace.ranks.values()):
+        notes.append("the job did not reach its end; `shoal diagnose` says why")
     if not count:
-        raise UsageError(
-            "; ".join(
-                ["the trace has no collective or message that all its ranks recorded", *trace.all_notes]
-            )
+        why = (
+            "the job had one rank, so it communicated with no other"
+            if trace.size == 1
+            else "the trace has no collective or message that all its ranks recorded"
         )
+        raise UsageError("; ".join([why, *trace.all_notes, *notes]))
     parts = {}
     for number, pieces in sorted(found.items()):
         rank, (events, exchanges) = trace.ranks[number], np.concatenate(pieces, 1)
@@ -138,13 +141,12 @@ def match_up(trace: Trace) -> Exchanges:
             *(rank.events[side][events[order]] for side in ("start", "end")),
         )
     _align_clocks(parts, count)
-    last_start, last_rank, sizes = np.zeros((3, count), np.int64)
-    for number, own in parts.items():
-        is_later = own.start > last_start[own.exchanges]
-        last_start[own.exchanges[is_later]], last_rank[own.exchanges[is_later]] = own.start[is_later], number
+    last_start, sizes = np.zeros((2, count), np.int64)
+    for own in parts.values():
+        last_start[own.exchanges] = np.maximum(last_start[own.exchanges], own.start)
         of_calls = [
             size_of(call, len(trace.groups[call.group].members)) if moves_data(call) else 0
             for call in own.rank.calls
         ]
         sizes[own.exchanges] = np.maximum(sizes[own.exchanges], np.array(of_calls, np.int64)[own.calls])
-    return Exchanges(parts, last_start, last_rank, sizes, unmatched)
+    return Exchanges(parts, last_start, sizes, notes)

@@ -1,7 +1,8 @@
 """Where a job's communication time went.
 
-A call *waits* until the last rank of its exchange has made its own, and from then on *moves* data. The time of an
-asynchronous one that stands behind an earlier one of its group counts once, for the earlier.
+A call *waits* until the last rank of its exchange has made its own, and from then on *moves* data. If only a wait
+shows that it is over, it counts from that wait on. Otherwise, time behind an earlier call of its group counts once,
+for the earlier.
 """
 
 from collections import Counter, defaultdict
@@ -12,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shoal.trace._exchanges import Exchanges, Parts, match_up
+from shoal.trace._format import AWAITED
 from shoal.trace._frames import Frame
+from shoal.trace._lateness import Lateness, Times, habitually_late, lateness_of
 from shoal.trace._model import Trace
 
 _QUEUEING = ("nccl", "xccl")
-_FEWEST_FOR_A_HABIT = 8
-_ONE_OFFS = 3  # such as loading a model, or writing a checkpoint
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -52,15 +53,6 @@ class Cost:
         self.ranks |= other.ranks
 
 
-class Lateness(NamedTuple):
-    rank: int
-    host: str
-    collectives: int
-    times_last: int
-    lead_seconds: float  # by which it came after all the others, in all
-    usual_lead_seconds: float  # without its longest
-
-
 @dataclass
 class Profile:
     trace: Trace
@@ -76,32 +68,42 @@ class Profile:
         return sums
 
     @property
-    def habitually_late(self) -> Lateness | None:
-        """One-offs aside, it causes most of the delay, and enough to matter."""
-        if not self.lateness or (first := self.lateness[0]).times_last < _FEWEST_FOR_A_HABIT:
-            return None
-        total = sum(each.usual_lead_seconds for each in self.lateness)
-        return first if first.usual_lead_seconds > max(0.75 * total, 0.01 * self.seconds) else None
+    def habitually_late(self) -> list[Lateness]:
+        return habitually_late(self.lateness, self.seconds)
 
 
-def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> tuple[Any, Any, Any]:
-    """For each part: whether it is timed, and the seconds that it waited and moved."""
-    calls, begin = own.rank.calls, own.start.copy()
-    queues = np.array(
-        [call.group in trace.groups and trace.groups[call.group].backend in _QUEUEING for call in calls], bool
-    )
-    is_timed = (own.end > 0) & (trace.from_dumps | ~queues[own.calls])
+def _time_to_the_wait(own: Parts) -> Any:
+    """From each part's start to the first wait for it, or -1."""
+    events = own.rank.events
+    waits = events[np.array([call.role == "wait" for call in own.rank.calls], bool)[events["call"]]]
+    awaited, first = np.unique(waits["ref"] - own.rank.first_serial, return_index=True)
+    is_kept = (awaited >= 0) & (awaited < len(events))
+    times = np.full(len(events), -1)
+    times[awaited[is_kept]] = waits["start"][first[is_kept]] - events["start"][awaited[is_kept]]
+    return times[own.events]
+
+
+def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> Times:
+    calls = own.rank.calls
+    groups = [trace.groups.get(call.group) for call in calls]
+    queues = np.array([bool(group and group.backend in _QUEUEING) for group in groups])[own.calls]
+    is_timed = (own.end > 0) & (trace.from_dumps | ~queues)
+    # Shoal notes when a future is done, whoever waits for it.
+    is_shoal = np.array([bool(group and group.server == "shoal") for group in groups])[own.calls]
+    to_wait = _time_to_the_wait(own)
+    from_wait = (to_wait >= 0) & ~(is_shoal & (own.rank.events["state"][own.events] & AWAITED != 0))
+    begin = own.start + to_wait * from_wait
     lines = np.array([call.group * call.is_collective for call in calls])[own.calls]
     for line in filter(None, np.unique(lines)):
-        here = np.flatnonzero(lines == line)
+        here = np.flatnonzero((lines == line) & ~from_wait)
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
     waiting = np.clip(exchanges.last_start[own.exchanges] - begin, 0, length)
-    return is_timed, waiting / 1e9, (length - waiting) / 1e9
+    return Times(is_timed, waiting, length - waiting)
 
 
-def _costs(trace: Trace, exchanges: Exchanges, own: Parts) -> Iterable[tuple[Kind, Cost]]:
-    is_timed, waiting, moving = _times(trace, exchanges, own)
+def _costs(exchanges: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
+    is_timed, waiting, moving = times.is_timed, times.waiting / 1e9, times.moving / 1e9
     kinds, which = np.unique(
         np.stack([own.calls, exchanges.size_bytes[own.exchanges]]), axis=1, return_inverse=True
     )
@@ -112,34 +114,13 @@ def _costs(trace: Trace, exchanges: Exchanges, own: Parts) -> Iterable[tuple[Kin
         yield kind, Cost(count, round(untimed), count * size, waited, moved, {own.rank.rank})
 
 
-def _lateness(exchanges: Exchanges) -> list[Lateness]:
-    second_last, collectives = np.zeros_like(exchanges.last_start), {}
-    for rank, own in exchanges.parts.items():
-        is_collective = np.array([call.is_collective for call in own.rank.calls], bool)[own.calls]
-        collectives[rank] = numbers = own.exchanges[is_collective]
-        starts = own.start[is_collective] * (exchanges.last_rank[numbers] != rank)
-        second_last[numbers] = np.maximum(second_last[numbers], starts)
-    found = []
-    for rank, numbers in collectives.items():
-        last = numbers[exchanges.last_rank[numbers] == rank]
-        leads, host = (
-            np.sort(exchanges.last_start[last] - second_last[last]) / 1e9,
-            exchanges.parts[rank].rank.host,
-        )
-        if len(numbers):
-            found.append(
-                Lateness(
-                    rank, host, len(numbers), len(last), float(leads.sum()), float(leads[:-_ONE_OFFS].sum())
-                )
-            )
-    return sorted(found, key=lambda each: (-each.usual_lead_seconds, -each.lead_seconds))
-
-
 def profile_of(trace: Trace) -> Profile:
     exchanges = match_up(trace)
     costs: dict[Kind, Cost] = defaultdict(Cost)
-    for own in exchanges.parts.values():
-        for kind, cost in _costs(trace, exchanges, own) if len(own.events) else ():
+    busy = [own for own in exchanges.parts.values() if len(own.events)]
+    times = {own.rank.rank: _times(trace, exchanges, own) for own in busy}
+    for own in busy:
+        for kind, cost in _costs(exchanges, own, times[own.rank.rank]):
             costs[kind].add(cost)
     notes, untimed = list(trace.all_notes), Counter[str]()
     for kind, cost in costs.items():
@@ -155,12 +136,10 @@ def profile_of(trace: Trace) -> Profile:
             if backend != "shoal"
             else f"{count} calls were never waited for"
         )
-    if exchanges.unmatched:
-        notes.append(f"{exchanges.unmatched} calls are left out, as not all their ranks recorded them")
+    notes += exchanges.notes
     if any(rank.first_serial for rank in trace.ranks.values()):
         notes.append("the trace keeps only the job's latest calls")
-    busy = [own for own in exchanges.parts.values() if len(own.events)]
     span = max(int(max(own.start.max(), own.end.max())) for own in busy) - min(
         int(own.start.min()) for own in busy
     )
-    return Profile(trace, span / 1e9, dict(costs), _lateness(exchanges), notes)
+    return Profile(trace, span / 1e9, dict(costs), lateness_of(exchanges, times), notes)

@@ -1,0 +1,182 @@
+"""The report and the replay of traces whose times are known exactly."""
+
+import pytest
+
+from shoal.bench._options import Options
+from shoal.bench._replay import plan_replay
+from shoal.trace._format import AWAITED, DONE
+from shoal.trace._open import open_trace
+from shoal.trace._profile import profile_of
+from shoal.workloads._actions import Compute, Start, Transfer, Wait
+from support.bench import refusal, shoal
+from support.traces import Written
+
+STEPS = 12
+
+
+def written(folder, calls_of, hosts="aa", skew=0, groups=None, backend="shoal", exception=""):
+    """`calls_of(rank)` gives each call's start and end in ms, and its fields."""
+    for rank, host in enumerate(hosts):
+        writer, times = Written(folder, rank, len(hosts), groups, backend, host=host), []
+        for start, end, fields in calls_of(rank):
+            writer.call(**{"operation": "all_reduce", "dtype": "float32", "inputs": [[4]]} | fields)
+            times.append(
+                [0 if time is None else (time + 10**6 + skew * rank) * 10**6 for time in (start, end)]
+            )
+        writer.status(ending={"exception": exception})
+        (events,) = folder.glob(f"rank{rank}-*.events")
+        content = bytearray(events.read_bytes())
+        for index, pair in enumerate(times):
+            content[40 * index : 40 * index + 16] = b"".join(time.to_bytes(8, "little") for time in pair)
+        events.write_bytes(content)
+    return folder
+
+
+def late_ranks(folder):
+    return {
+        each.rank: round(each.delay_seconds * 1000 / STEPS)
+        for each in profile_of(open_trace([folder])).habitually_late
+    }
+
+
+def total_cost(folder):
+    (cost,) = profile_of(open_trace([folder])).by(lambda _: None).values()
+    return cost.waiting_seconds, cost.moving_seconds
+
+
+def replayed(folder):
+    (task,) = plan_replay(folder, Options(), True).tasks
+    return [each.seconds if type(each) is Compute else type(each) for each in task.programs[0]]
+
+
+def steps_of(calls_of):
+    """The same calls every 100 ms. A wait's `ref` counts from the step's first."""
+    return lambda rank: [
+        (
+            100 * step + start,
+            100 * step + end,
+            fields | ({"ref": fields["ref"] + step * len(calls)} if "ref" in fields else {}),
+        )
+        for calls in [calls_of(rank)]
+        for step in range(STEPS)
+        for start, end, fields in calls
+    ]
+
+
+def test_a_rank_is_not_blamed_for_a_delay_that_it_inherits(tmp_path):
+    def calls_of(rank):
+        tp, dp = {"group": f"tp{rank // 2}"}, {"group": f"dp{rank % 2}"}
+        met = 51 if rank >= 2 else 1
+        return [(50 * (rank == 3), met, tp), (met, 52, dp)]
+
+    groups = {"tp0": [0, 1], "tp1": [2, 3], "dp0": [0, 2], "dp1": [1, 3]}
+    assert late_ranks(written(tmp_path, steps_of(calls_of), "aaaa", groups=groups)) == {3: 100}
+
+
+def test_all_ranks_of_a_slow_host_are_named(tmp_path):
+    folder = written(tmp_path, steps_of(lambda rank: [([0, 0, 50, 51][rank], 52, {})]), "aabb")
+    assert late_ranks(folder) == {2: 50, 3: 51}
+    assert shoal("report", folder).out.count("(b) is habitually late: in 12 of 12 calls") == 2
+
+
+def test_a_late_sender_is_named_and_waits_for_many_messages_count_once(tmp_path):
+    def calls_of(rank):
+        fields = {"operation": ["recv", "send"][rank], "peer": 1 - rank}
+        posts = [(50 * rank, 51 + tag, fields | {"tag": tag, "state": DONE}) for tag in range(3)]
+        starts = [50 * rank, 51, 52]
+        return posts + [(starts[tag], 51 + tag, fields | {"role": "wait", "ref": tag}) for tag in range(3)]
+
+    folder = written(tmp_path, steps_of(calls_of))
+    assert late_ranks(folder) == {1: 50}
+    assert total_cost(folder) == pytest.approx((STEPS * 0.05, STEPS * 0.006))
+
+
+def test_compute_before_a_wait_is_no_communication_and_makes_no_rank_late(tmp_path):
+    def calls_of(rank):
+        start = 10 * rank
+        return [(start, start + 51, {"state": DONE}), (start + 50, start + 51, {"role": "wait", "ref": 0})]
+
+    folder = written(tmp_path, steps_of(calls_of))
+    assert (late_ranks(folder), total_cost(folder)) == ({}, pytest.approx((0, STEPS * 0.002)))
+
+
+@pytest.mark.parametrize("role", ["native", ""])
+def test_the_time_until_a_futures_callback_is_no_gap(tmp_path, role):
+    calls = [(0, 60, {"state": DONE | AWAITED, "role": role}), (60, 60, {"role": "wait", "ref": 0})]
+    folder = written(tmp_path, steps_of(lambda _: calls))
+    assert replayed(folder) == [Start, Wait, 0.04] * (STEPS - 1) + [Start, Wait]
+    assert total_cost(folder) == pytest.approx((0, STEPS * 0.12))
+
+
+def test_steps_without_ends_do_not_all_overlap_behind_a_first_call_that_never_recurs(tmp_path):
+    native = {"state": 0, "role": "native"}
+    calls = [(0, None, native | {"operation": "broadcast", "peer": 0})]
+    calls += [(100 * step, None, native) for step in (1, 2)]
+    folder = written(tmp_path, lambda _: calls, backend="gloo")
+    assert replayed(folder) == [Start, Wait, 0.1, Start, Wait, 0.1, Start, Wait]
+    assert "the gaps include" in plan_replay(folder, Options(), True).notes[0]
+
+
+@pytest.mark.parametrize(
+    "command", [["report"], ["bench", "--dry-run"], ["predict"]], ids=lambda words: words[0]
+)
+def test_a_job_that_crashed_does_not_look_healthy(tmp_path, command):
+    result = shoal(*command, written(tmp_path, lambda _: [(1, 2, {})], exception="ValueError"))
+    assert "did not reach its end; `shoal diagnose`" in result.out + result.err
+
+
+def test_refusals_name_their_cause(tmp_path):
+    assert "one rank" in refusal("report", written(tmp_path, lambda _: [(1, 2, {})], "a"))
+    assert "only --html" in refusal("report", tmp_path, "-n", 7)
+    assert "absent: there is no such folder" in refusal("predict", "absent", "dp=4")
+
+
+def test_a_clock_that_is_ahead_makes_no_rank_late(tmp_path):
+    def calls_of(rank):
+        return [(10 * step + 3 * (rank == 0), 10 * step + 5, {}) for step in range(12)]
+
+    profile = profile_of(open_trace([written(tmp_path, calls_of, ("a", "b"), skew=500)]))
+    (cost,) = profile.costs.values()
+    assert (cost.waiting_seconds, cost.moving_seconds) == pytest.approx((0.036, 0.048))
+    assert [each[:4] for each in profile.habitually_late] == [(0, "a", 12, 12)]
+
+
+def test_ranks_that_take_turns_are_not_habitually_late(tmp_path):
+    folder = written(
+        tmp_path, lambda rank: [(10 * step + 3 * (rank == step % 2), 10 * step + 5, {}) for step in range(24)]
+    )
+    assert profile_of(open_trace([folder])).habitually_late == []
+
+
+def test_buckets_overlap_the_gaps_and_their_wait_is_no_gap(tmp_path):
+    def calls_of(_):
+        buckets = [(0, 20, 1), (10, 30, 2), (20, 50, 2)]
+        return [
+            (100 * step + start, 100 * step + end, {"state": 0, "role": "native", "inputs": [[size]]})
+            for step in range(2)
+            for start, end, size in buckets
+        ]
+
+    folder = written(tmp_path, calls_of)
+    (task,) = plan_replay(folder, Options(), True).tasks
+    step = [Start, 0.01, Start, 0.01, Start, Wait, Wait, Wait]
+    assert [each.seconds if type(each) is Compute else type(each) for each in task.programs[0]] == [
+        *step,
+        0.05,
+        *step,
+    ]
+    assert sum(cost.seconds for cost in profile_of(open_trace([folder])).costs.values()) == pytest.approx(
+        4 * 0.05
+    )
+
+
+def test_a_stuck_jobs_last_call_is_left_out_and_a_mismatch_is_refused(tmp_path):
+    for name in ("stuck", "mismatch"):
+        (tmp_path / name).mkdir()
+    run = plan_replay(written(tmp_path / "stuck", lambda rank: [(1, 2, {})] * (1 + rank)), Options(), False)
+    assert run.tasks[0].programs == [[Transfer("world", "all_reduce", 16, "float32", "sum")]] * 2
+    assert "1 calls are left out" in run.notes[0]
+    folder = written(
+        tmp_path / "mismatch", lambda rank: [(1, 2, {"operation": ["all_reduce", "barrier"][rank]})]
+    )
+    assert "shoal diagnose" in refusal("bench", folder)
