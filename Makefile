@@ -15,7 +15,7 @@ bench: $(VENV)/installed
 test: $(VENV)/tools
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-# Needs libfabric. It takes 10 minutes.
+# Needs libfabric. It takes about 8 minutes.
 soak: $(VENV)/tools
 	PYTHONPATH=tests timeout 900 $(BIN)/python -m soak.run
 

@@ -1,5 +1,7 @@
 """The report and the replay of traces whose times are known exactly."""
 
+import json
+
 import pytest
 
 from shoal.bench._options import Options
@@ -98,6 +100,9 @@ def test_compute_before_a_wait_is_no_communication_and_makes_no_rank_late(tmp_pa
 
     folder = written(tmp_path, steps_of(calls_of))
     assert (late_ranks(folder), total_cost(folder)) == ({}, pytest.approx((0, STEPS * 0.002)))
+    assert "24 calls ran mostly beside other work" in shoal("report", folder).out
+    shoal("predict", folder, "--json", saved := tmp_path / "price.json")
+    assert [site["recorded_seconds"] for site in json.loads(saved.read_text())["job"]["sites"]] == [None]
 
 
 @pytest.mark.parametrize("role", ["native", ""])

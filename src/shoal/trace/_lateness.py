@@ -22,6 +22,7 @@ class Times(NamedTuple):
     is_timed: Any
     waiting: Any
     moving: Any
+    is_overlapped: Any  # Most of it went by before its wait.
 
 
 class Lateness(NamedTuple):
@@ -58,7 +59,7 @@ def _after_the_median(exchanges: Any, times: Any) -> Any:
 def _longest_wait(exchanges: Exchanges, times: Mapping[int, Times]) -> Any:
     """A collective without a time is taken to wait for all its ranks. A message need not."""
     longest = np.zeros_like(exchanges.last_start)
-    for rank, (is_timed, waiting, _) in times.items():
+    for rank, (is_timed, waiting, *_) in times.items():
         own = exchanges.parts[rank]
         is_collective = np.array([call.is_collective for call in own.rank.calls], bool)[own.calls]
         waits = np.where(is_collective & ~is_timed, exchanges.last_start[own.exchanges] - own.start, waiting)

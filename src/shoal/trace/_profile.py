@@ -36,6 +36,7 @@ class Cost:
 
     calls: int = 0
     untimed: int = 0
+    overlapped: int = 0
     size_bytes: int = 0
     waiting_seconds: float = 0
     moving_seconds: float = 0
@@ -47,6 +48,7 @@ class Cost:
 
     def add(self, other: "Cost") -> None:
         self.calls, self.untimed = self.calls + other.calls, self.untimed + other.untimed
+        self.overlapped += other.overlapped
         self.size_bytes += other.size_bytes
         self.waiting_seconds += other.waiting_seconds
         self.moving_seconds += other.moving_seconds
@@ -99,7 +101,7 @@ def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> Times:
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
     waiting = np.clip(exchanges.last_start[own.exchanges] - begin, 0, length)
-    return Times(is_timed, waiting, length - waiting)
+    return Times(is_timed, waiting, length - waiting, is_timed & from_wait & (to_wait > length))
 
 
 def _costs(exchanges: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
@@ -107,11 +109,19 @@ def _costs(exchanges: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kin
     kinds, which = np.unique(
         np.stack([own.calls, exchanges.size_bytes[own.exchanges]]), axis=1, return_inverse=True
     )
-    sums = (np.bincount(which.ravel(), weights).tolist() for weights in (None, ~is_timed, waiting, moving))
-    for (number, size), count, untimed, waited, moved in zip(kinds.T.tolist(), *sums, strict=True):
+    sums = (
+        np.bincount(which.ravel(), weights).tolist()
+        for weights in (None, ~is_timed, times.is_overlapped, waiting, moving)
+    )
+    for (number, size), count, untimed, overlapped, waited, moved in zip(
+        kinds.T.tolist(), *sums, strict=True
+    ):
         call = own.rank.calls[number]
         kind = Kind(call.site, call.group, call.operation, call.dtype, size)
-        yield kind, Cost(count, round(untimed), count * size, waited, moved, {own.rank.rank})
+        yield (
+            kind,
+            Cost(count, round(untimed), round(overlapped), count * size, waited, moved, {own.rank.rank}),
+        )
 
 
 def profile_of(trace: Trace) -> Profile:
@@ -136,6 +146,8 @@ def profile_of(trace: Trace) -> Profile:
             if backend != "shoal"
             else f"{count} calls were never waited for"
         )
+    if overlapped := sum(cost.overlapped for cost in costs.values()):
+        notes.append(f"{overlapped} calls ran mostly beside other work, and only the wait for them is timed")
     notes += exchanges.notes
     if any(rank.first_serial for rank in trace.ranks.values()):
         notes.append("the trace keeps only the job's latest calls")
