@@ -146,7 +146,9 @@ def price_job(
     for (site, operation, count), (cost, totals, bases) in sums.items():
         size, time, low, high = (total / len(cost.ranks) for total in totals)
         recorded, calls_each = (
-            None if cost.untimed or cost.overlapped else cost.moving_seconds / len(cost.ranks),
+            None
+            if cost.untimed or 2 * cost.overlapped >= cost.calls
+            else cost.moving_seconds / len(cost.ranks),
             cost.calls / len(cost.ranks),
         )
         basis = max(bases, key=BASES.index)

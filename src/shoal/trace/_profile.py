@@ -19,6 +19,7 @@ from shoal.trace._lateness import Lateness, Times, habitually_late, lateness_of
 from shoal.trace._model import Trace
 
 _QUEUEING = ("nccl", "xccl")
+_BRIEF_NS = 10**6
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -101,7 +102,7 @@ def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> Times:
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
     waiting = np.clip(exchanges.last_start[own.exchanges] - begin, 0, length)
-    return Times(is_timed, waiting, length - waiting, is_timed & from_wait & (to_wait > length))
+    return Times(is_timed, waiting, length - waiting, is_timed & from_wait & (to_wait > length + _BRIEF_NS))
 
 
 def _costs(exchanges: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
