@@ -70,8 +70,9 @@ BENCHES = [
 def test_a_bench_command(launcher, arguments):
     is_dry = bool(launcher) or "--dry-run" in arguments
     result = shoal(*arguments, *(["--dry-run"] if is_dry else ONE_CALL))
-    assert result.code == 0, result
-    assert re.search("ranks" if is_dry else "correct|no slow", result.out), result
+    # A busy machine does have slow links. A wrong result would be 1.
+    assert result.code == (3 if "slower by" in result.out and "--pairs" in arguments else 0), result
+    assert ("ranks" if is_dry else "correct") in result.out, result
 
 
 @pytest.mark.usefixtures("folder")
