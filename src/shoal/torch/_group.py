@@ -32,7 +32,8 @@ class ShoalProcessGroup(Collectives):
     supports_coalescing = False
     supports_shrinking = False
     supports_splitting = True
-    supports_time_estimate = False
+    supports_time_estimate = _supports_time_estimate = False
+    supports_reconfigure = supports_window = False
 
     def __init__(
         self,

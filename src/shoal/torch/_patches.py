@@ -21,7 +21,7 @@ from shoal.torch._eager import never_compiled
 
 NAME = "shoal"
 _PLUGIN = NAME.upper()
-_NEWEST_KNOWN = (2, 14)
+_NEWEST_KNOWN = (2, 15)
 _c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
@@ -47,6 +47,8 @@ def install() -> None:
     del dist.Backend._plugins[_PLUGIN]
     for name, patch in patches.items():
         patch_function(name, patch)
+    if hasattr(_c10d, "_maybe_attach_flight_recorder"):
+        patch_function("_maybe_attach_flight_recorder", _maybe_attach_flight_recorder)
 
 
 @functools.cache
@@ -85,7 +87,7 @@ def speed_up(name: str, improve: Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _refuse_unpatched(*_: object) -> None:
-    raise ShoalError(f"Shoal does not know torch {torch.__version__}; it is tested with 2.11 to 2.14")
+    raise ShoalError(f"Shoal does not know torch {torch.__version__}; it is tested with 2.11 to 2.16")
 
 
 def _as_shoal(group: object) -> Any:
@@ -177,6 +179,14 @@ def _forget(group: dist.ProcessGroup, name: str) -> None:
     for tagged in world.tags_to_pg.values():
         tagged[:] = [other for other in tagged if other is not group]
     _c10d._unregister_process_group(name)
+    if hook := getattr(world, "pg_flight_recorder_hooks", {}).pop(group, None):
+        hook.remove()
+
+
+def _maybe_attach_flight_recorder(original: Callable[..., Any], group: Any, *args: Any) -> None:
+    """From 2.15. The hook asks for a C++ backend, which a Python group lacks."""
+    if not _as_shoal(group):
+        original(group, *args)
 
 
 def _get_split_source(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
