@@ -167,6 +167,21 @@ void RequestHandle::wait(std::optional<double> timeout) {
   throw *request_->error;
 }
 
+void RequestHandle::check() const {
+  if (done() && request_->error) throw *request_->error;
+}
+
+void RequestHandle::set_timeout(double seconds) {
+  auto* collective = dynamic_cast<Collective*>(request_.get());
+  if (!collective) throw Error(Fault::usage, "only a collective can have a timeout of its own");
+  Engine& engine = group_.engine();
+  without_gil([&] { engine.visit([&] { collective->timeout = from_seconds(seconds); }); });
+}
+
+void RequestHandle::add_waiter() {
+  if (auto* mail = dynamic_cast<Mail*>(request_.get())) ++mail->waiters;
+}
+
 std::optional<int> RequestHandle::source() const {
   return request_->done() && request_->source >= 0 ? std::optional(request_->source) : std::nullopt;
 }

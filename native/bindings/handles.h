@@ -48,6 +48,12 @@ class RequestHandle {
   bool done() const { return request_->done(); }
   // With a `timeout` the request stays pending when that runs out. Without, the group's applies.
   void wait(std::optional<double> timeout);
+  // Raises the error that it has ended with. Unlike wait(), that fails no group.
+  void check() const;
+  // Gives a collective a timeout of its own, in place of the group's.
+  void set_timeout(double seconds);
+  // From now on a send or receive counts as waited for, as by a thread in wait().
+  void add_waiter();
   std::optional<int> source() const;
   void watch(std::shared_ptr<CompletionQueue> queue, uint64_t token);
 

@@ -208,6 +208,14 @@ void bind_group(nb::module_& module) {
   type.def("_time_out", [](GroupHandle& group, const std::string& message) {
     group.fail(Error(Fault::timeout, message));
   });
+  type.def("_check", [](GroupHandle& group) {
+    Engine& engine = group.engine();
+    without_gil([&] {
+      engine.visit([&] {
+        if (const Error* failure = group.group().failure()) throw *failure;
+      });
+    });
+  });
   type.def("_counters", [](GroupHandle& group) {
     Engine& engine = group.engine();
     return without_gil([&] {
@@ -306,6 +314,9 @@ NB_MODULE(_core, module) {
            "Wait until it has ended, and raise its error if any. After `timeout` seconds, raise but let it "
            "go on.")
       .def_prop_ro("source", &RequestHandle::source, "The sender's rank, once a recv has ended.")
+      .def("_check", &RequestHandle::check)
+      .def("_set_timeout", &RequestHandle::set_timeout)
+      .def("_add_waiter", &RequestHandle::add_waiter)
       .def("_watch", &RequestHandle::watch);
 
   bind_group(module);

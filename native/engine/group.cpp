@@ -124,6 +124,17 @@ std::set<int> Group::awaited_ranks() const {
   return ranks;
 }
 
+// A collective's own timeout also runs while it is queued behind one that stands still.
+std::optional<Duration> Group::expired_timeout(Time now) {
+  const uint64_t progress = mix(finished_, check_.progress() + data_.progress());
+  for (const auto& collective : queue_) {
+    if (!collective->timeout && collective != queue_.front()) continue;
+    const Duration limit = collective->timeout.value_or(timeout);
+    if (collective->stall.measure(progress, now) >= limit) return limit;
+  }
+  return std::nullopt;
+}
+
 void Group::check_timeouts(Time now) {
   for (const auto& mail : mailbox_.pending()) {
     if (mail->waiters == 0) {
@@ -134,8 +145,8 @@ void Group::check_timeouts(Time now) {
   }
   if (begun_ == finished_) return;
   Collective& current = *queue_.front();
-  const Duration limit = current.timeout.value_or(timeout);
-  if (current.stall.measure(check_.progress() + data_.progress(), now) < limit) return roll_call_.reset();
+  const std::optional<Duration> expired = expired_timeout(now);
+  if (!expired) return roll_call_.reset();
   if (!roll_call_) roll_call_.emplace(roster_, current.number, awaited_ranks(), now);
   if (!roll_call_->over(now)) return;
   const std::string activity = wording::activity(roster_, current.call, current.number);
@@ -143,7 +154,7 @@ void Group::check_timeouts(Time now) {
     if (!roster_.peer(rank)->loss) continue;
     return fail(Error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity)));
   }
-  fail(Error(Fault::timeout, wording::timeout(roster_, limit, activity,
+  fail(Error(Fault::timeout, wording::timeout(roster_, *expired, activity,
                                               wording::missing(roster_, *roll_call_, awaited_ranks()))));
 }
 

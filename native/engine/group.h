@@ -79,6 +79,7 @@ class Group : public Listed<Group> {
   void tell_of_trouble(std::optional<int> rank);
   std::string reason_gone(int rank) const;
   std::set<int> awaited_ranks() const;
+  std::optional<Duration> expired_timeout(Time now);
 
   Ledger& ledger_;
   Roster roster_;

@@ -19,10 +19,9 @@ def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -
 
 def register() -> None:
     try:
-        from shoal.torch._patches import install, watch_group_creation
+        from shoal.torch import _registration
 
-        install()
-        watch_group_creation(_trace_groups)
+        _registration.around_creation = _trace_groups
         if folder := os.environ.get("SHOAL_TRACE", "").strip():
             from shoal.trace.record._children import follow_children
 

@@ -81,3 +81,7 @@ class Settings:
 
 def replaces_gloo() -> bool:
     return _choice("SHOAL_REPLACE", ("gloo",), "") == "gloo"
+
+
+def wants_fast_paths() -> bool:
+    return _choice("SHOAL_FAST_PATHS", ("0", "1"), "1") == "1"

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import shoal
 from shoal import ep
 from support.experts import BOTH_PATHS
-from support.ranks import run_ranks
+from support.ranks import bytes_sent, run_ranks
 
 X, EXPERTS, WEIGHTS = torch.ones(4, 16), torch.tensor([[0, 5]] * 4), torch.ones(4, 2)
 
@@ -171,9 +171,9 @@ def test_a_token_crosses_to_a_host_once():
     def body(place):
         group = place.init()
         dispatcher, x = ep.Dispatcher(8), torch.ones(100 * (place.rank == 0), 4096)
-        before = group._native._counters()[1]
+        before = bytes_sent(group)
         got = dispatcher.dispatch(x, torch.tensor([[2, 3, 6, 7]]).repeat(len(x), 1))
-        return len(got.x), round((group._native._counters()[1] - before) / (100 * 4096 * 4), 1)
+        return len(got.x), round((bytes_sent(group) - before) / (100 * 4096 * 4), 1)
 
     # Ranks 1 and 3 share the other host, and the first passes the tokens on.
     assert run_ranks(body, 4, "mixed") == [(0, 1), (100, 1), (0, 0), (100, 0)]

@@ -11,7 +11,7 @@ import traceback
 
 import torch.distributed as dist
 
-import shoal.torch._group
+import shoal.torch._creation
 import shoal.trace.record._start  # noqa: F401
 from shoal.diagnose._follow import Follower
 from shoal.diagnose._verdict import diagnose

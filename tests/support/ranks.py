@@ -18,11 +18,15 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal.torch._backend import backend_of
+from shoal.torch._versions import HAS_PYTHON_BACKENDS
 
 FORK = multiprocessing.get_context("fork")
 LAYOUTS = ("shm", "tcp", "spray", "mixed")
 FABRICS = ("fabric tcp", "fabric shm")  # with libfabric's provider
 DIED = "died"
+needs_backends = pytest.mark.skipif(not HAS_PYTHON_BACKENDS, reason="needs torch 2.14")
+needs_adapter = pytest.mark.skipif(HAS_PYTHON_BACKENDS, reason="concerns torch 2.13 and older")
 
 
 def layout_environment(layout, rank):
@@ -34,6 +38,12 @@ def layout_environment(layout, rank):
         "two copies": {"SHOAL_SINGLE_COPY": "0"},
         "mixed": {"SHOAL_HOST_ID": str(rank % 2)},
     }.get(layout, {"SHOAL_TRANSPORT": layout})
+
+
+def bytes_sent(group=None):
+    """By Shoal on that group, or None if Shoal has no part in it."""
+    backend = backend_of(group or dist.group.WORLD, None)
+    return backend and backend._native._counters()[1]
 
 
 class Place:

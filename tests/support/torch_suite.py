@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.testing._internal import common_utils
 from torch.testing._internal.distributed import distributed_test
 
+from shoal.torch._backend import backend_of
+
 # Its test runner would set this.
 common_utils.SEED = 1234
 
@@ -31,7 +33,8 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
     def run_test(self, test_name, parent_pipe):
         world = dist.group.WORLD
         super().run_test(test_name, parent_pipe)
-        sent = world._native._counters()[1] if hasattr(world, "_native") else None
+        backend = backend_of(world, None)
+        sent = backend and backend._native._counters()[1]
         Path(self.evidence, f"{test_name}.{self.rank}").write_text(json.dumps(sent))
 
 

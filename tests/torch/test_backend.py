@@ -11,20 +11,17 @@ import torch
 import torch.distributed as dist
 
 import shoal
-from support.ranks import run_ranks
+from support.ranks import bytes_sent, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-def bytes_sent(group=None):
-    return (group or dist.group.WORLD)._native._counters()[1]
 
 
 def test_a_group_knows_its_names():
     def body(place):
         world = place.init()
         pair = dist.new_group([0, 2], group_desc="dp")
-        assert (dist.get_backend(), world.name(), world.group_desc) == ("shoal", "shoal", "default_pg")
+        assert (dist.get_backend(), world.group_desc) == ("shoal", "default_pg")
+        assert world._get_backend(torch.device("cpu")).name() == "shoal"
         if place.rank == 1:
             assert pair == dist.GroupMember.NON_GROUP_MEMBER
             return
@@ -64,13 +61,13 @@ def test_tensors_of_every_kind():
 
 def test_bad_tensors_and_reductions_are_refused():
     def body(place):
-        place.init()
+        backend = place.init()._get_backend(torch.device("cpu"))
         freed = torch.ones(4)
         freed.untyped_storage().resize_(0)
         for cause, call in {
             "without memory": lambda: dist.all_reduce(freed),
             "expanded tensor": lambda: dist.all_reduce(torch.ones(1).expand(4)),
-            "only all_reduce takes sparse": lambda: dist.broadcast(torch.ones(4).to_sparse(), 0),
+            "only all_reduce takes sparse": lambda: backend.broadcast(torch.ones(4).to_sparse(), 0),
             "only be reduced with sum": lambda: dist.all_reduce(torch.ones(4).to_sparse(), dist.ReduceOp.MAX),
             "PREMUL_SUM is not supported": lambda: dist.all_reduce(
                 torch.ones(4), dist._make_nccl_premul_sum(2.0)
@@ -208,14 +205,14 @@ def test_a_graph_can_wait_for_an_eager_collective():
 
 def test_tensors_without_values_make_no_ops():
     def body(place):
-        place.init()
+        backend = place.init()._get_backend(torch.device("cpu"))
         strided = torch.ones(3, 2).T
         dist.broadcast(torch.ones(4, device="meta"), 0)
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
             dist.all_reduce(torch.ones(2))
             dist.all_gather_into_tensor(torch.ones(4), torch.ones(2), async_op=True).wait()
             with pytest.raises(shoal.UsageError, match="FakeTensor"):
-                dist.all_reduce(strided)
+                backend.allreduce(strided)
         assert bytes_sent() == 0
 
     run_ranks(body, 2)

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import shoal
-from shoal.torch import _patches
-from support.ranks import run_ranks
+from shoal.torch import _creation
+from shoal.torch._backend import backend_of
+from support.ranks import bytes_sent, needs_adapter, needs_backends, run_ranks
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 REPLACE = {"SHOAL_REPLACE": "gloo"}
@@ -18,20 +19,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 def bytes_that_shoal_moves(group):
     """For an all_reduce of 400 bytes, whose result is checked."""
-
-    def counter():
-        return group._native._counters()[1] if hasattr(group, "_native") else 0
-
-    before, tensor = counter(), torch.ones(100)
+    before, tensor = bytes_sent(group) or 0, torch.ones(100)
     dist.all_reduce(tensor, group=group)
     assert tensor.eq(group.size()).all()
-    return counter() - before
+    return (bytes_sent(group) or 0) - before
 
 
 @pytest.mark.parametrize("asked", ["gloo", "GLOO", "cpu:gloo", None])
 def test_replace_serves_a_job_that_asks_for_gloo(asked):
-    if asked is None and torch.version.cuda:
-        pytest.skip("this build's default backend is NCCL")
+    if asked is None and "nccl" in str(dist.BackendConfig("undefined")):
+        pytest.skip("the default backend is NCCL here")
 
     def body(place, moved):
         # Other tests' imports register it, and any plugin changes what torch calls a group like "cpu:gloo".
@@ -45,10 +42,11 @@ def test_replace_serves_a_job_that_asks_for_gloo(asked):
     )
 
 
-def test_replace_leaves_groups_with_nccl_alone_and_says_so(monkeypatch):
+@pytest.mark.parametrize("nccl", ["nccl", "nccl2", "nccl-lazy", "nccl-legacy"])
+def test_replace_leaves_groups_with_nccl_alone_and_says_so(nccl, monkeypatch):
     monkeypatch.setenv("SHOAL_REPLACE", "gloo")
     with pytest.warns(UserWarning, match="leaves groups that contain NCCL alone"):
-        assert _patches._devices_for_shoal({"cpu": "gloo", "cuda": "nccl"}) == []
+        assert _creation._names_to_serve({"cpu": "gloo", "cuda": nccl}, False) == set()
 
 
 def test_a_wrong_value_of_replace_is_an_error():
@@ -97,11 +95,12 @@ def test_every_call_on_the_second_backends_device_goes_to_it():
         gives(2 * pair, lambda out: dist.all_reduce_coalesced([out.copy_(pair)]))
         gives(pair[:1], lambda out: dist.recv(out) if rank else dist.send(out.copy_(own), 1))
         dist.barrier()
-        assert world._native._counters() == (1, 0), "nothing but its set-up"
+        assert backend_of(world, "cuda")._native._counters() == (1, 0), "nothing but its set-up"
 
     run_ranks(body, 2)
 
 
+@needs_adapter
 def test_sends_to_a_second_backend_that_batches_are_batched():
     class Batching:
         """Gloo cannot batch, so this stands between it and the Shoal group, and holds operations as NCCL does."""
@@ -156,6 +155,19 @@ def test_splitting_a_group_keeps_its_backends(backends):
             assert tensor == sum(ranks)
 
     run_ranks(body, 4)
+
+
+@needs_backends
+def test_another_plugin_keeps_its_device():
+    """Both are of torch's type CUSTOM, as nccl2 is, and a group holds one backend of each type."""
+
+    def body(place):
+        dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cuda"])
+        for group in (place.init("cpu:shoal,cuda:other"), dist.new_group(backend="cuda:other,cpu:shoal")):
+            assert type(group._get_backend(CUDA)) is dist.ProcessGroupGloo
+            assert bytes_that_shoal_moves(group) == 400
+
+    run_ranks(body, 2)
 
 
 def test_a_bound_device_reaches_the_group_and_its_subgroups():

@@ -9,21 +9,37 @@ from support.ranks import run_ranks
 
 
 def check_collectives(rank, to_device, to_host, async_op):
+    """On the backend itself, since torch's dispatcher would unwrap the made-up device's tensors."""
+    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
     own, pair = torch.tensor([rank + 1.0]), torch.tensor([1.0, 2.0])
 
     def gives(expected, start, call):
         result = to_device(start.clone())
-        if work := call(result):
-            work.get_future().wait()
+        work = call(result)
+        assert async_op or work.is_completed() or call is message
+        work.get_future().wait()
         assert torch.equal(to_host(result), expected)
 
-    options = {"async_op": async_op}
-    gives(torch.tensor([3.0]), own, lambda out: dist.all_reduce(out, **options))
-    gives(pair[1:], own, lambda out: dist.broadcast(out, 1, **options))
-    gives(pair, 0 * pair, lambda out: dist.all_gather_into_tensor(out, to_device(own), **options))
-    gives(2 * own, own, lambda out: dist.reduce_scatter_tensor(out, to_device(pair), **options))
-    gives(pair, 0 * pair, lambda out: dist.all_to_all_single(out, to_device(own.repeat(2)), **options))
-    gives(pair[:1], own, lambda out: dist.irecv(out, 0) if rank else dist.isend(out, 1))
+    def options(kind, **fields):
+        made = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+        for name, value in (fields | {"asyncOp": async_op}).items():
+            setattr(made, name, value)
+        return made
+
+    def message(out):
+        return backend.recv([out], 0) if rank else backend.send([out], 1)
+
+    gives(torch.tensor([3.0]), own, lambda out: backend.allreduce([out], options("Allreduce")))
+    gives(pair[1:], own, lambda out: backend.broadcast([out], options("Broadcast", rootRank=1)))
+    gives(pair, 0 * pair, lambda out: backend.all_gather_single(out, to_device(own), options("Allgather")))
+    gives(
+        2 * own,
+        own,
+        lambda out: backend.reduce_scatter_single(out, to_device(pair), options("ReduceScatter")),
+    )
+    twice = to_device(own.repeat(2))
+    gives(pair, 0 * pair, lambda out: backend.all_to_all_single(out, twice, [], [], options("AllToAll")))
+    gives(pair[:1], own, message)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

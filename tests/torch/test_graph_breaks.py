@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal.torch._versions import HAS_PYTHON_BACKENDS
 from support.ranks import run_ranks
 
 
@@ -23,7 +24,6 @@ CALLS = [
     (lambda tensor: dist.send(tensor, 0) if dist.get_rank() else dist.recv(tensor, 1), 2),
     (exchange, 2),
     (lambda _: dist.barrier(), 1),
-    (lambda _: dist.monitored_barrier(), 1),
     (lambda _: dist.new_group([0, 1]), 1),
 ]
 
@@ -34,11 +34,13 @@ def test_calls_between_two_graphs(backend, is_traced, tmp_path, monkeypatch):
 
     if is_traced:
         monkeypatch.setenv("SHOAL_TRACE", str(tmp_path))
+    # From 2.14, torch.compile fails inside torch's own monitored_barrier on any backend, unless that is wrapped.
+    calls = CALLS + [(lambda _: dist.monitored_barrier(), 1)] * (is_traced or not HAS_PYTHON_BACKENDS)
 
     def body(place):
         place.init(backend)
         results = []
-        for call, _ in CALLS:
+        for call, _ in calls:
 
             def step(tensor, call=call):
                 tensor = tensor + place.rank
@@ -52,5 +54,5 @@ def test_calls_between_two_graphs(backend, is_traced, tmp_path, monkeypatch):
             assert [file for file in files if file.startswith(shoal.__path__[0])] == []
         return results
 
-    assert run_ranks(body, 2)[0] == [10 * right for _, right in CALLS]
+    assert run_ranks(body, 2)[0] == [10 * right for _, right in calls]
     assert bool(list(tmp_path.iterdir())) == is_traced

@@ -3,6 +3,7 @@
 import pytest
 
 from support.commands import launched, python, run
+from support.ranks import needs_backends
 
 START = """
 import os, sys, threading, time, torch, torch.distributed as dist
@@ -59,8 +60,40 @@ def test_importing_torch_loads_next_to_nothing_of_shoal():
         "shoal.errors",
         "shoal.torch",
         "shoal.torch._eager",
-        "shoal.torch._patches",
+        "shoal.torch._patching",
+        "shoal.torch._registration",
+        "shoal.torch._versions",
     ]
+
+
+def test_until_shoal_is_asked_for_torch_has_one_hook_of_it():
+    code = """
+        import types, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1))
+        owners = dist.distributed_c10d, dist.ProcessGroup, dist.ProcessGroupGloo, dist.Work, dist.Store
+        for owner in (*owners, torch.nn.parallel.DistributedDataParallel):
+            for name, value in vars(owner).items():
+                value = getattr(value, "__func__", value)
+                cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+                functions = [part for part in (value, *cells) if isinstance(part, types.FunctionType)]
+                if any(function.__globals__["__name__"].startswith("shoal") for function in functions):
+                    print(name)
+    """
+    assert run(python(code)).stdout.split() == ["_new_process_group_helper"]
+
+
+@needs_backends
+def test_torch_finds_the_backend_by_its_entry_point_and_needs_no_hook():
+    code = """
+        import sys, torch, torch.distributed as dist
+        assert "shoal" not in sys.modules
+        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(tensor := torch.ones(1))
+        print(type(dist.group.WORLD) is dist.ProcessGroup, dist.get_backend_impl().name(), tensor.item())
+    """
+    result = run(python(code), TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    assert result.stdout == "True shoal 1.0\n", result.stderr
 
 
 def test_a_failing_hook_does_not_break_import_torch():
@@ -69,18 +102,6 @@ def test_a_failing_hook_does_not_break_import_torch():
     )
     assert result.stdout == "1.0\n"
     assert "Shoal could not register" in result.stderr
-
-
-def test_a_patch_that_cannot_be_applied_raises_when_the_group_is_made():
-    code = """
-        import torch.distributed as dist
-        del dist.distributed_c10d._set_pg_timeout
-        import shoal.torch
-        dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
-    """
-    assert (
-        "ShoalError: Shoal does not know torch" in run(python(code), TORCH_DEVICE_BACKEND_AUTOLOAD="0").stderr
-    )
 
 
 def test_a_communicator_joins_the_launchers_job():

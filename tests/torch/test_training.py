@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from support.ranks import run_ranks
+from support.ranks import bytes_sent, run_ranks
 
 
 def network():
@@ -192,7 +192,7 @@ def test_gives_gloos_results(job):
         def body(place):
             world = place.init(backend)
             results = [tensor.detach().numpy().tobytes() for tensor in job(place)]
-            assert backend == "gloo" or world._native._counters()[1] > 0
+            assert backend == "gloo" or bytes_sent(world) > 0
             dist.barrier()
             return results
 

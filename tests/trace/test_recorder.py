@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from shoal.trace import _format
 from shoal.trace._open import open_trace
 from support.bench import shoal
 from support.hangs import job, watched
+from support.ranks import needs_backends
 
 both = pytest.mark.parametrize("backend", ["gloo", "shoal"])
 
@@ -119,6 +121,44 @@ def test_a_dispatch_mode_still_sees_the_call(tmp_path):
 
     seen = []
     assert [call.operation for call in calls_of(recorded(body, tmp_path))] == ["all_reduce"]
+
+
+@needs_backends
+@both
+def test_a_groups_methods_are_recorded_without_being_patched(backend, tmp_path):
+    def body(rank):
+        world, tensor = dist.group.WORLD, torch.ones(3)
+        patched = {name for name, method in methods.items() if vars(dist.ProcessGroup)[name] is not method}
+        assert patched <= {"register_pre_hook", "register_post_hook"}  # which the fast paths watch
+        world.allreduce([tensor], dist.ReduceOp.MIN).wait()
+        (world.recv if rank else world.send)([tensor], 1 - rank, 9).wait()
+
+    methods = dict(vars(dist.ProcessGroup))
+    calls = calls_of(recorded(body, tmp_path, backend))
+    assert [(call.operation, call.reduction, call.tag, call.role) for call in calls] == [
+        ("all_reduce", "min", 0, "native"),
+        ("all_reduce", "min", 0, "wait"),
+        ("send", "", 9, "native"),
+        ("send", "", 9, "wait"),
+    ]
+
+
+@both
+def test_a_refused_call_takes_no_position_and_no_tensor_is_kept(backend, tmp_path):
+    def body(rank):
+        if rank:
+            with pytest.raises((ValueError, RuntimeError)):
+                dist.all_gather([torch.ones(1)], torch.ones(1))
+        tensor = torch.ones(2)
+        memory = weakref.ref(tensor.untyped_storage())
+        dist.all_reduce(tensor, async_op=True).wait()
+        functional.all_reduce_inplace(tensor, group=dist.group.WORLD)
+        del tensor
+        deadline = time.monotonic() + 5
+        while memory():  # gloo's threads let go of it a moment later.
+            assert time.monotonic() < deadline
+
+    recorded(body, tmp_path, backend)
 
 
 def test_each_backend_of_a_group_has_its_own_order(tmp_path):

@@ -15,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 from shoal.ops import ELEMENT_BYTES
+from shoal.torch._backend import backend_of
 from shoal.workloads._actions import transfers_in
 from shoal.workloads._model import Model
 from shoal.workloads._plan import make_workload
@@ -99,8 +100,9 @@ class Recorder:
     """Stands between a process group and its core."""
 
     def __init__(self, group):
-        self.calls, self._native = [], group._native
-        group._native = self
+        backend = backend_of(group)
+        self.calls, self._native = [], backend._native
+        backend._native = self
 
     def __getattr__(self, name):
         target = getattr(self._native, name)

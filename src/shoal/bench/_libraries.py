@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from shoal._algorithms import COLLECTIVES, VARIABLES, Level, algorithms_of
+from shoal._backends import is_nccl, queues_on_a_stream
 from shoal._names import Names, folded, quoted
 from shoal.errors import UsageError
 
@@ -39,7 +40,7 @@ def backend_named(text: object, where: str) -> str:
 
 
 def only_for_gpus(backend: str) -> bool:
-    return backend in ("nccl", "rccl", "xccl")
+    return queues_on_a_stream(backend)
 
 
 def check_target(framework: str, backends: Sequence[str], device: str) -> None:
@@ -91,7 +92,7 @@ def algorithm_variables(backend: str, operation: str, wishes: Wishes, where: str
         return {}
     if backend == "shoal" and COLLECTIVES.find(operation):
         return _for_shoal(operation, wishes, where)
-    if backend in ("nccl", "rccl"):
+    if is_nccl(backend):
         variables = _for_nccl(operation, wishes, where)
         return (
             variables | {"RCCL_ALGO": variables["NCCL_ALGO"]}
@@ -103,7 +104,7 @@ def algorithm_variables(backend: str, operation: str, wishes: Wishes, where: str
 
 def logging_variables(backends: Sequence[str]) -> dict[str, str]:
     variables = {"CCL_LOG_LEVEL": "debug"} if {"ccl", "xccl"} & set(backends) else {}
-    if {"nccl", "rccl"} & set(backends):
+    if any(map(is_nccl, backends)):
         variables |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "COLL,TUNING"}
     return variables
 
@@ -115,7 +116,7 @@ def _named(text: str, names: Sequence[str]) -> str:
 def algorithm_in_log(text: str, backend: str, operation: str) -> str:
     """Barriers show up as small calls, so the largest counts."""
     wanted = folded(operation).removesuffix("v")
-    if backend in ("nccl", "rccl"):
+    if is_nccl(backend):
         calls = [call for call in _NCCL_LINE.findall(text) if folded(call[0]) in (wanted, "")]
         if not calls or operation not in _NCCL_TUNES:
             return ""

@@ -32,7 +32,27 @@ def _backend() -> str:
             "`import torch` does not register Shoal; unset TORCH_DEVICE_BACKEND_AUTOLOAD, "
             "or add `import shoal.torch` to the job"
         )
-    return 'registered as "shoal"' + (", and serves gloo's groups (SHOAL_REPLACE)" if replaces_gloo() else "")
+    from shoal.torch._versions import HAS_PYTHON_BACKENDS
+
+    how = "a torch Backend" if HAS_PYTHON_BACKENDS else "through the adapter for torch 2.13 and older"
+    replacing = ", and serves gloo's groups (SHOAL_REPLACE)" if replaces_gloo() else ""
+    return f'registered as "shoal" ({how}){replacing}'
+
+
+def _fast_paths() -> str:
+    from shoal.torch._versions import relying_on_torch
+
+    with relying_on_torch():
+        from shoal.torch._fast_paths import install_fast_paths
+
+        paths = install_fast_paths()
+    by_reason: dict[str | None, list[str]] = {}
+    for name, why_off in paths.items():
+        by_reason.setdefault(why_off, []).append(name)
+    return "; ".join(
+        f"off for {', '.join(names)} ({why})" if why else f"on for {', '.join(names)}"
+        for why, names in by_reason.items()
+    )
 
 
 def _cpu() -> str:
@@ -79,6 +99,7 @@ def doctor(
     checks: dict[str, Callable[[], str]] = {
         "versions": _versions,
         "backend": _backend,
+        "fast paths": _fast_paths,
         "cpu": _cpu,
         "interface": _interface,
         "transport": _transport,

@@ -72,10 +72,10 @@ def prepare(call: Call, group: Any, rank: int) -> Issue:
         "all_reduce": lambda _: dist.all_reduce(own, op, **how),
         "reduce": lambda _: dist.reduce(own, root, op, **how),
         "broadcast": lambda _: dist.broadcast(own, root, **how),
-        "all_gather": lambda _: dist.all_gather(many, own, **how),
+        "all_gather": lambda _: dist.all_gather(many or [], own, **how),
         "gather": lambda _: dist.gather(own, many, root, **how),
         "scatter": lambda _: dist.scatter(own, many, root, **how),
-        "reduce_scatter": lambda _: dist.reduce_scatter(own, many, op, **how),
+        "reduce_scatter": lambda _: dist.reduce_scatter(own, many or [], op, **how),
     }
     # The groups are made beforehand, so making one is a barrier too.
     return issues.get(operation, lambda _: dist.barrier(**how))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shoal._backends import queues_on_a_stream
 from shoal._names import Names
 from shoal.trace._model import Group
 
@@ -47,7 +48,7 @@ BACKENDS = Names(RULES, rccl="nccl")
 
 def rules_of(backend: str) -> Rules:
     """An unknown backend is taken to block as gloo does."""
-    return RULES.get(backend) or RULES["nccl" if "nccl" in backend else "gloo"]
+    return RULES.get(backend) or RULES["nccl" if queues_on_a_stream(backend) else "gloo"]
 
 
 def has_streams(groups: Iterable[Group]) -> bool:

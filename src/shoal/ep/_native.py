@@ -9,9 +9,9 @@ from torch import Tensor
 from shoal._core import address_of
 from shoal.ep._hop import Array, Hop
 from shoal.ep._mover import Finish, Sum
-from shoal.torch._group import ShoalProcessGroup
+from shoal.torch import _fast_paths
+from shoal.torch._backend import ShoalBackend
 from shoal.torch._staging import DTYPES
-from shoal.torch._work import RowOptions
 
 
 def _column(tokens: Tensor, rows: Tensor) -> tuple[int, int, int]:
@@ -23,12 +23,17 @@ def _finished() -> None:
 
 
 class NativeMover:
-    def __init__(self, group: ShoalProcessGroup) -> None:
-        self._group, self._core, self._ones = group, group._native, [1] * group.size()
+    def __init__(self, backend: ShoalBackend) -> None:
+        self._backend, self._core, self._ones = backend, backend._native, [1] * backend.size()
 
     def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Finish:
         """`call` is a method of the core with its arguments, the last of which says whether it is asynchronous."""
-        work = self._group._move_rows(operation, width, sent, received, RowOptions(call))
+        backend = self._backend
+        if observer := _fast_paths.observer:
+            rows = "rows", operation, width, sent, received, call[-1]
+            work = observer(backend, rows, backend._move_rows, operation, *call)
+        else:
+            work = backend._move_rows(operation, *call)
         return _finished if work is None else work.wait
 
     def swap(self, operation: str, sent: Array, received: Array, is_async: bool) -> Finish:

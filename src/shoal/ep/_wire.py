@@ -22,7 +22,7 @@ from shoal.ep._mover import Mover
 from shoal.ep._native import NativeMover
 from shoal.ep._portable import PortableMover
 from shoal.errors import MismatchError, UsageError
-from shoal.torch._group import ShoalProcessGroup
+from shoal.torch._backend import backend_of
 
 Terms = Mapping[str, object]
 Numbers = Sequence[tuple[int, int, int]]  # for or from each rank
@@ -76,10 +76,10 @@ class Wire:
         self._serials = count()
         self.device = _device_for_notices(chosen)
         label = None
-        if isinstance(chosen, ShoalProcessGroup):
-            label = chosen._paths.host
-            if self.device == _CPU and "cpu" not in chosen._carried_devices:
-                self._movers[_CPU] = NativeMover(chosen)
+        if backend := backend_of(chosen, None):
+            label = backend._paths.host
+        if self.device == _CPU and (backend := backend_of(chosen)):
+            self._movers[_CPU] = NativeMover(backend)
         own = guess_host_label() if label is None else label, secrets.randbits(32), 0
         labels, nonces, _ = zip(*self.agree("dispatch", {"call": "set-up"}, [own] * self.size), strict=True)
         self.hosts, self._name = Hosts(labels, self.rank), f"{nonces[0]:x}"

@@ -1,13 +1,11 @@
-"""A process group's collectives, in the forms in which torch and its users call them."""
+"""The backend's collectives. C++ calls them with an options object, and users also in shorter forms."""
 
-from collections.abc import Sequence
-from datetime import timedelta
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch._subclasses import FakeTensor
 from torch.autograd import profiler
 
 from shoal import _core
@@ -15,7 +13,8 @@ from shoal.errors import UsageError
 from shoal.ops import Reduction
 from shoal.torch._eager import methods_never_compiled
 from shoal.torch._sparse import sparse_all_reduce
-from shoal.torch._work import Call, Finished, RowOptions
+from shoal.torch._versions import unsupported
+from shoal.torch._work import Call
 
 T = TypeVar("T")
 REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
@@ -39,6 +38,8 @@ def _reduction(opts: Any) -> Reduction:
 def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:
     """torch's methods take an options object, or its fields one by one in the given order."""
     if type(opts) is kind:
+        if more or named:
+            raise unsupported(f"a collective has got further arguments after its {kind.__name__}")
         return opts
     options = kind()
     for name, value in (*zip(order.split(), (opts, *more), strict=False), *named.items()):
@@ -76,43 +77,18 @@ def element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int]
     return [int(count) * row for count in rows]
 
 
-class _Nowhere:
-    """Tensors without values, as in tracing and memory planning, make every call a no-op, as on gloo."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda outputs, *_: Finished([outputs] if isinstance(outputs, Tensor) else _blocks(outputs))
-
-
-_NOWHERE = _Nowhere()
-
-
 @methods_never_compiled
-class Collectives(dist.ProcessGroup):
-    """`_carried` is a plain torch group with the backends of the `_carried_devices`, which get their calls."""
-
+class Collectives:
+    NAME: str
     _native: _core.Group
-    _backend: str
-    _carried: Any
-    _carried_devices: frozenset[str]
-
-    def _elsewhere(self, tensor: Tensor) -> Any:
-        """Who takes a call on `tensor`, if Shoal does not."""
-        if tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor)):
-            return _NOWHERE
-        return (
-            self._carried
-            if self._carried is not None and tensor.device.type in self._carried_devices
-            else None
-        )
+    _group_name: str
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
         tensor = _only(tensors)
-        if other := self._elsewhere(tensor):
-            return other.allreduce([tensor], opts)
         if tensor.is_sparse:
             call = Call(self, "sparse_all_reduce", [tensor], opts)
-            sparse_all_reduce(self._native, tensor, _reduction(opts))
+            sparse_all_reduce(self._native, tensor, _reduction(opts), call.timeout)
             return call.work([tensor])
         call = Call(self, "all_reduce", [tensor], opts)
         return call.work(
@@ -121,8 +97,6 @@ class Collectives(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllreduceCoalescedOptions()
-        if tensors and (other := self._elsewhere(tensors[0])):
-            return other.allreduce_coalesced(tensors, opts)
         call = Call(self, "all_reduce", tensors, opts)
         kinds: dict[object, list[Tensor]] = {}
         for tensor in tensors:
@@ -138,8 +112,6 @@ class Collectives(dist.ProcessGroup):
     def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.ReduceOptions, "root op timeout", opts, more, named)
         tensor, root = _only(tensors), opts.rootRank
-        if other := self._elsewhere(tensor):
-            return other.reduce([tensor], opts)
         call = Call(self, "reduce", [tensor], opts)
         buffer = call.update(tensor) if root == self._native.rank else call.read(tensor)
         return call.work([tensor], self._native.reduce(buffer, root, _reduction(opts), call.is_async))
@@ -147,8 +119,6 @@ class Collectives(dist.ProcessGroup):
     def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.BroadcastOptions, "root timeout", opts, more, named)
         tensor, root = _only(tensors), opts.rootRank
-        if other := self._elsewhere(tensor):
-            return other.broadcast([tensor], opts)
         call = Call(self, "broadcast", [tensor], opts)
         buffer = call.read(tensor) if root == self._native.rank else call.write(tensor)
         return call.work([tensor], self._native.broadcast(buffer, root, call.is_async))
@@ -156,16 +126,12 @@ class Collectives(dist.ProcessGroup):
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, "timeout", opts, (), named)
         outputs, tensor = _blocks(output_tensors), _only(input_tensors)
-        if other := self._elsewhere(tensor):
-            return other.allgather([outputs], [tensor], opts)
         call = Call(self, "all_gather", [tensor], opts)
         request = self._native.all_gather(list(map(call.write, outputs)), call.read(tensor), call.is_async)
         return call.work(outputs, request)
 
     def allgather_coalesced(self, output_lists: Any, input_list: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if input_list and (other := self._elsewhere(input_list[0])):
-            return other.allgather_coalesced(output_lists, input_list, opts)
         if len(output_lists) != self._native.size or any(len(row) != len(input_list) for row in output_lists):
             raise UsageError(
                 "all_gather_coalesced needs an output list for each rank, as long as the input list"
@@ -178,8 +144,6 @@ class Collectives(dist.ProcessGroup):
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if other := self._elsewhere(input):
-            return other._allgather_base(output, input, opts)
         call = Call(self, "all_gather", [input], opts)
         return call.work(
             [output], self._native.all_gather(call.write(output), call.read(input), call.is_async)
@@ -187,8 +151,6 @@ class Collectives(dist.ProcessGroup):
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        if inputs and (other := self._elsewhere(inputs[0])):
-            return other.allgather_into_tensor_coalesced(outputs, inputs, opts)
         call = Call(self, "all_gather", inputs, opts)
         pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
         return call.work(list(outputs), *(self._native.all_gather(*pair, call.is_async) for pair in pairs))
@@ -198,8 +160,6 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.ReduceScatterOptions, "op timeout", opts, more, named)
         output, inputs = _only(output_tensors), _blocks(input_tensors)
-        if other := self._elsewhere(output):
-            return other.reduce_scatter([output], [inputs], opts)
         call = Call(self, "reduce_scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         request = self._native.reduce_scatter(call.write(output), blocks, _reduction(opts), call.is_async)
@@ -207,8 +167,6 @@ class Collectives(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
-        if other := self._elsewhere(input):
-            return other._reduce_scatter_base(output, input, opts)
         call = Call(self, "reduce_scatter", [input], opts)
         request = self._native.reduce_scatter(
             call.write(output), call.read(input), _reduction(opts), call.is_async
@@ -217,8 +175,6 @@ class Collectives(dist.ProcessGroup):
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
-        if inputs and (other := self._elsewhere(inputs[0])):
-            return other.reduce_scatter_tensor_coalesced(outputs, inputs, opts)
         call = Call(self, "reduce_scatter", inputs, opts)
         pairs = list(zip(map(call.write, outputs), map(call.read, inputs), strict=True))
         requests = [self._native.reduce_scatter(*pair, _reduction(opts), call.is_async) for pair in pairs]
@@ -229,8 +185,6 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.GatherOptions, "root timeout", opts, more, named)
         outputs, tensor = _blocks(output_tensors), _only(input_tensors)
-        if other := self._elsewhere(tensor):
-            return other.gather([outputs] if outputs else [], [tensor], opts)
         call = Call(self, "gather", [tensor], opts)
         blocks = list(map(call.write, outputs))
         return call.work(
@@ -238,8 +192,6 @@ class Collectives(dist.ProcessGroup):
         )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
-        if other := self._elsewhere(input):
-            return other.gather_single(output, input, opts)
         call = Call(self, "gather", [input], opts)
         whole = call.write(output) if opts.rootRank == self._native.rank else None
         return call.work([output], self._native.gather(whole, call.read(input), opts.rootRank, call.is_async))
@@ -249,8 +201,6 @@ class Collectives(dist.ProcessGroup):
     ) -> Any:
         opts = _options(c10d.ScatterOptions, "root timeout", opts, more, named)
         output, inputs = _only(output_tensors), _blocks(input_tensors)
-        if other := self._elsewhere(output):
-            return other.scatter([output], [inputs] if inputs else [], opts)
         call = Call(self, "scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         return call.work(
@@ -259,8 +209,6 @@ class Collectives(dist.ProcessGroup):
 
     def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllToAllOptions()
-        if input_tensors and (other := self._elsewhere(input_tensors[0])):
-            return other.alltoall(output_tensors, input_tensors, opts)
         call = Call(self, "all_to_all", input_tensors, opts)
         outputs, inputs = list(map(call.write, output_tensors)), list(map(call.read, input_tensors))
         return call.work(
@@ -277,8 +225,6 @@ class Collectives(dist.ProcessGroup):
         **named: Any,
     ) -> Any:
         opts = _options(c10d.AllToAllOptions, "timeout", opts, (), named)
-        if other := self._elsewhere(input):
-            return other.alltoall_base(output, input, output_split_sizes, input_split_sizes, opts)
         output_splits = element_splits(output, output_split_sizes, self._native.size)
         input_splits = element_splits(input, input_split_sizes, self._native.size)
         call = Call(self, "all_to_all", [input], opts)
@@ -289,50 +235,37 @@ class Collectives(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None, **named: Any) -> Any:
         opts = _options(c10d.BarrierOptions, "timeout", opts, (), named)
-        if self._carried is not None and opts.device.type in self._carried_devices:
-            return self._carried.barrier(opts)
         call = Call(self, "barrier", [], opts)
-        call.timeout = None
-        limit = opts.timeout.total_seconds() if opts.timeout > timedelta(0) else None
-        return call.work([], self._native.barrier(limit, call.is_async))
+        return call.work([], self._native.barrier(None, call.is_async))
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         tensor = _only(tensors)
-        if other := self._elsewhere(tensor):
-            return other.send([tensor], dstRank, tag)
         call = Call(self, "send", [tensor])
         return call.work([tensor], self._native.send(call.read(tensor), dstRank, tag, True))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        tensor = _only(tensors)
-        if other := self._elsewhere(tensor):
-            return other.recv([tensor], srcRank, tag)
-        return self._receive("recv", tensor, srcRank, tag)
+        return self._receive("recv", _only(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        tensor = _only(tensors)
-        if other := self._elsewhere(tensor):
-            return other.recv_anysource([tensor], tag)
-        return self._receive("recvAnySource", tensor, None, tag)
+        return self._receive("recvAnySource", _only(tensors), None, tag)
 
     def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
         call = Call(self, operation, [tensor])
         # A shorter message leaves the rest as it was, so a staged copy needs the old values.
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 
-    def _move_rows(
-        self, operation: str, width: int, sent: list[int], received: list[int], opts: RowOptions
-    ) -> Any:
-        """Profilers and traces see the calls of shoal.ep here: rows of `width` bytes, to and from each rank."""
-        method, *arguments = opts.call
-        if not (opts.asyncOp or profiler._is_profiler_enabled):
+    def _move_rows(self, operation: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        """For shoal.ep: a method of the core, and its arguments, which end with `async_op`."""
+        if not (arguments[-1] or profiler._is_profiler_enabled):
             return method(*arguments)
-        call = Call(self, operation, [], opts)
+        call = Call(self, operation, [], is_async=arguments[-1])
         return call.work([], method(*arguments))
 
-    # Their names up to torch 2.12.
+    allreduce_sparse = allreduce
+    # The older names.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
+    gather_into_tensor = gather_single
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single

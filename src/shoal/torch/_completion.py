@@ -21,7 +21,7 @@ Callback = Callable[[], None]
 Lane = tuple[_core.Group, int]
 _STOP = 0
 _MOST_SECONDS_TO_STOP = 10
-_SECONDS_PER_INTERRUPT_CHECK = 0.1
+_SECONDS_PER_CHECK = 0.1
 
 
 class _Completions:
@@ -31,6 +31,8 @@ class _Completions:
         self._waiting: dict[int, tuple[Lane, Callback]] = {}
         self._running: dict[Lane, deque[Callback]] = {}
         self._depth = threading.local()
+        self.polled: dict[Callback, _core.Request] = {}
+        self._next_poll = 0.0
         self._listening = threading.Lock()
         self._lock = threading.Lock()
         self._free_threads = 0
@@ -47,6 +49,12 @@ class _Completions:
         token = next(self._tokens)
         self._waiting[token] = (group, getattr(self._depth, "value", 0)), callback
         request._watch(self._queue, token)
+
+    def poll(self, request: _core.Request, callback: Callback) -> None:
+        self.polled[callback] = request
+        if not self._free_threads:
+            with self._lock:
+                self._keep_one_thread_free()
 
     def stop(self) -> None:
         """Parks the threads for good. One that is inside torch while Python ends aborts the process, and so may
@@ -88,7 +96,9 @@ class _Completions:
 
     def _listen(self) -> Lane:
         """The next lane that has a callback to run, and no thread."""
-        while (token := self._queue.pop(_SECONDS_PER_INTERRUPT_CHECK)) != _STOP:
+        while (token := self._queue.pop(_SECONDS_PER_CHECK)) != _STOP:
+            if self.polled and time.monotonic() > self._next_poll:
+                self._poll()
             if token is None:
                 self._abort_if_interrupted()
                 continue
@@ -100,6 +110,12 @@ class _Completions:
         self._parked = True
         while True:  # It keeps the lock, and so the other threads, too.
             threading.Event().wait()
+
+    def _poll(self) -> None:
+        self._next_poll = time.monotonic() + _SECONDS_PER_CHECK / 2
+        for callback, request in self.polled.copy().items():
+            if request.done() and self.polled.pop(callback, None) is not None:
+                callback()
 
     def _enqueue(self, lane: Lane, callback: Callback) -> Lane | None:
         callbacks = self._running.setdefault(lane, deque())
@@ -123,3 +139,13 @@ atexit.register(lambda: _instances[-1].stop())
 def when_done(group: _core.Group, request: _core.Request, callback: Callback) -> None:
     """`callback` must not raise."""
     _instances[-1].add(group, request, callback)
+
+
+def soon_after(request: _core.Request, callback: Callback) -> None:
+    """Up to 0.1 s later than when_done, but no thread wakes for it. `callback` must neither raise nor block."""
+    _instances[-1].poll(request, callback)
+
+
+def cancel(callback: Callback) -> None:
+    """Undoes soon_after."""
+    _instances[-1].polled.pop(callback, None)

@@ -5,6 +5,7 @@ any attribute of a process group that it does not know.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -17,8 +18,8 @@ Class = TypeVar("Class", bound=type)
 def never_compiled(function: Function) -> Function:
     """It and all that it calls. torch.compiler.disable would take seconds to import, and time in every call."""
     vars(function)["_torchdynamo_disable"] = True
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    with suppress(AttributeError):  # Without it, torch.compile raises where it cannot follow.
+        frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -38,4 +39,5 @@ def is_traced() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )

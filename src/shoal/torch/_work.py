@@ -1,7 +1,8 @@
-"""One call on its way from a process group's method to the Work that torch gets back."""
+"""One call on its way from a backend's method to the Work that torch gets back."""
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,50 +13,78 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal import _core
-from shoal.errors import UsageError
-from shoal.torch._completion import when_done
+from shoal.errors import UsageError, WaitTimeoutError
+from shoal.torch._completion import cancel, soon_after, when_done
 from shoal.torch._eager import methods_never_compiled
 from shoal.torch._span import Span
 from shoal.torch._staging import Staging
+from shoal.torch._versions import unsupported
 
 _NO_TIMEOUT = timedelta(0)
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
+_OPTION_TYPES = (
+    "Allgather Allreduce AllreduceCoalesced AllToAll Barrier Broadcast Gather Reduce ReduceScatter Scatter"
+)
+# `config` holds hints for particular backends, which gloo ignores too.
+_KNOWN_OPTIONS = {
+    "asyncOp",
+    "config",
+    "device",
+    "device_ids",
+    "reduceOp",
+    "rootRank",
+    "rootTensor",
+    "timeout",
+}
+# What a later torch has added may change a call's meaning, so it is refused unless it has its default.
+_NEW_OPTIONS = [
+    (kind, name, getattr(kind(), name))
+    for kind in (getattr(c10d, f"{name}Options") for name in _OPTION_TYPES.split())
+    for name, field in vars(kind).items()
+    if isinstance(field, property) and name not in _KNOWN_OPTIONS
+]
 
 
-class RowOptions:
-    """For an exchange of shoal.ep: a method of the core and its arguments, which end with `async_op`."""
-
-    __slots__ = ("asyncOp", "call")
-    timeout = None
-
-    def __init__(self, call: tuple[Any, ...]) -> None:
-        self.asyncOp, self.call = call[-1], call
+def _seconds(timeout: timedelta | None) -> float | None:
+    """torch says "no limit of its own" with 0 or -1 ms."""
+    return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
 
 
 class Call(Staging):
-    __slots__ = ("_span", "group", "is_async", "timeout")
+    __slots__ = ("_blocks", "_span", "group", "is_async", "timeout")
 
-    def __init__(self, group: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None) -> None:
-        self.group: _core.Group = group._native
+    def __init__(
+        self, backend: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None, is_async: bool = True
+    ) -> None:
+        self.group: _core.Group = backend._native
         self.results = []
-        self.is_async: bool = opts is None or opts.asyncOp
-        self.timeout: timedelta | None = opts.timeout if opts is not None and self.is_async else None
+        self.timeout = None
+        if opts is not None:
+            is_async, self.timeout = opts.asyncOp, _seconds(opts.timeout)
+            for kind, name, default in _NEW_OPTIONS:
+                if type(opts) is kind and getattr(opts, name) != default:
+                    raise unsupported(f"{operation} has the new option {name}")
+        self._blocks = not is_async
+        # For the core, where only a request can take a timeout.
+        self.is_async = is_async or self.timeout is not None
         self._span = None
         if profiler._is_profiler_enabled:
-            backend = group._backend
             # Tools that read gloo's spans expect them all to be asynchronous.
-            self._span = Span(f"{backend}:{operation}", inputs, self.is_async or backend == "gloo")
+            self._span = Span(f"{backend.NAME}:{operation}", inputs, self.is_async or backend.NAME == "gloo")
 
     def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
         """For a call that the core has been given."""
-        if self.is_async:
-            work = Work(self, outputs, requests)
-            if c10d._allow_inflight_collective_as_graph_input():  # then a compiled graph may wait for it
-                for output in outputs:
-                    c10d._register_work(output, work)
-            return work
-        if self.results or self._span is not None:
-            self.end(succeeded=True)
-        return Finished(outputs)
+        if not self.is_async:
+            if self.results or self._span is not None:
+                self.end(succeeded=True)
+            return Finished(outputs)
+        if self.timeout:
+            for request in requests:
+                request._set_timeout(self.timeout)
+        work = Work(self, outputs, requests)
+        if self._blocks:
+            work.wait()
+        return work
 
     def end(self, *, succeeded: bool) -> None:
         if succeeded and self.results:
@@ -68,15 +97,60 @@ class Call(Staging):
         return bool(self.results) or self._span is not None
 
 
-def _seconds(timeout: timedelta | None) -> float | None:
-    """torch says "no limit of its own" with 0 or -1 ms."""
-    return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
+class _Probe(threading.local):
+    is_on = False
+    found: dist.Work | None = None
+
+
+_probe = _Probe()
+_get_future = dist.Work.get_future
+
+
+def _completed(value: Any) -> torch.futures.Future[Any]:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(value)
+    return future
+
+
+_SUCCEEDED = _completed(_SUCCESS)
+
+
+def find_own_work(wrapper: dist.Work) -> dist.Work | None:
+    """Shoal's Work inside one that has come through torch's C++. Only a call of a method can reach it."""
+    _probe.is_on = True
+    try:
+        with suppress(RuntimeError):  # Another backend's may have no future.
+            _get_future(wrapper)
+        return _probe.found
+    finally:
+        _probe.is_on, _probe.found = False, None
 
 
 @methods_never_compiled
-class Work(dist.Work):
+class _OwnWork(dist.Work):
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        if not _probe.is_on:
+            return self._future_of_outputs()
+        _probe.found = self
+        return _SUCCEEDED
+
+    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+        raise NotImplementedError
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def _source_rank(self) -> int:
+        raise UsageError("only the work of a recv has a source rank")
+
+    def source_rank(self) -> int:
+        return self._source_rank()
+
+
+@methods_never_compiled
+class Work(_OwnWork):
     def __init__(self, call: Call, outputs: list[Tensor], requests: Sequence[_core.Request]) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._call = call
         self._outputs = outputs
         self._requests = requests
@@ -85,7 +159,9 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._trigger: torch.futures.Future[None] | None = None
         self._future: torch.futures.Future[list[Tensor]] | None = None
+        self._outcome: torch.futures.Future[int] | None = None
         self._watched = False
+        self._on_start()
         if not requests:
             self._end()
         elif call.has_last_step:
@@ -98,8 +174,12 @@ class Work(dist.Work):
         if first:
             when_done(self._call.group, self._requests[-1], self._end)
 
+    # The recorder takes these over, to time also the calls that C++ waits for.
+    def _on_start(self) -> None:
+        pass
+
     def _on_end(self) -> None:
-        """The recorder takes this over, to time also the calls that C++ waits for through a future."""
+        pass
 
     def _end(self) -> None:
         self._on_end()
@@ -108,7 +188,7 @@ class Work(dist.Work):
                 return
             try:
                 for request in self._requests:
-                    request.wait()
+                    request._check() if request.done() else request.wait()
             except Exception as error:
                 self._error = error.with_traceback(None)
             try:
@@ -116,15 +196,19 @@ class Work(dist.Work):
             except Exception as error:
                 self._error = error
             self._ended = True
-            trigger, self._trigger = self._trigger, None
+            trigger, self._trigger, outcome = self._trigger, None, self._outcome
+        if outcome is not None:
+            cancel(self._watch)
+            outcome.set_result(self._outcome_code())
         if trigger is not None:
             trigger.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._ended:
+        # Also after an error: a send or receive that has failed alone fails its group once it is waited for.
+        if self._requests and (not self._ended or self._error is not None):
             last = self._requests[-1]
             try:
-                last.wait(_seconds(timeout) or _seconds(self._call.timeout))
+                last.wait(_seconds(timeout))
             except RuntimeError:
                 if not last.done():
                     raise
@@ -138,9 +222,6 @@ class Work(dist.Work):
             self._end()
         return self._ended
 
-    def is_success(self) -> bool:
-        return self.exception() is None
-
     def exception(self) -> Exception | None:
         return self._error if self.is_completed() else None
 
@@ -150,13 +231,10 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         self.wait()
-        if not self._requests or (source := self._requests[-1].source) is None:
-            raise UsageError("only the work of a recv has a source rank")
-        return source
+        source = self._requests[-1].source if self._requests else None
+        return super()._source_rank() if source is None else source
 
-    source_rank = _source_rank
-
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
         devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
         with self._lock:
             if self._future is not None:
@@ -169,16 +247,34 @@ class Work(dist.Work):
         if ended:
             trigger.set_result(None)
         else:
+            self._requests[
+                -1
+            ]._add_waiter()  # A wait for the future cannot be seen, so the timeout starts now.
             self._watch()
         return future
 
+    def _outcome_code(self) -> int:
+        if self._error is None:
+            return _SUCCESS
+        return _TIMEOUT if isinstance(self._error, WaitTimeoutError) else _COMM_ERROR
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        """The flight recorder asks on every call, so this must not cost a thread's waking."""
+        with self._lock:
+            if self._outcome is None:
+                if self._ended:
+                    return _completed(self._outcome_code())
+                self._outcome = torch.futures.Future()
+                soon_after(self._requests[-1], self._watch)
+            return self._outcome
+
 
 @methods_never_compiled
-class Finished(dist.Work):
+class Finished(_OwnWork):
     """The work of a call that is over. It is much quicker to make than a Work."""
 
     def __init__(self, outputs: list[Tensor]) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -187,10 +283,14 @@ class Finished(dist.Work):
     def is_completed(self) -> bool:
         return True
 
+    def exception(self) -> None:
+        return None
+
     def result(self) -> list[Tensor]:
         return self._outputs
 
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
+    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+        return _completed(self._outputs)
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        return _SUCCEEDED

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shoal._backends import queues_on_a_stream
 from shoal.trace._exchanges import Exchanges, Parts, match_up
 from shoal.trace._format import AWAITED
 from shoal.trace._frames import Frame
 from shoal.trace._lateness import Lateness, Times, habitually_late, lateness_of
 from shoal.trace._model import Trace
 
-_QUEUEING = ("nccl", "xccl")
 _BRIEF_NS = 10**6
 Key = TypeVar("Key", bound=Hashable)
 
@@ -89,7 +89,7 @@ def _time_to_the_wait(own: Parts) -> Any:
 def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> Times:
     calls = own.rank.calls
     groups = [trace.groups.get(call.group) for call in calls]
-    queues = np.array([bool(group and group.backend in _QUEUEING) for group in groups])[own.calls]
+    queues = np.array([bool(group and queues_on_a_stream(group.backend)) for group in groups])[own.calls]
     is_timed = (own.end > 0) & (trace.from_dumps | ~queues)
     # Shoal notes when a future is done, whoever waits for it.
     is_shoal = np.array([bool(group and group.server == "shoal") for group in groups])[own.calls]
@@ -139,7 +139,7 @@ def profile_of(trace: Trace) -> Profile:
     for backend, count in (+untimed).items():
         why = (
             "only queues its calls"
-            if backend in _QUEUEING
+            if queues_on_a_stream(backend)
             else "does not tell when a call from C++, such as DDP's, ends"
         )
         notes.append(

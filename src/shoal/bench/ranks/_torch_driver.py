@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 
 from shoal._algorithms import COLLECTIVES
+from shoal._backends import queues_on_a_stream
 from shoal.bench._libraries import describe_choice
 from shoal.bench._tasks import Task
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._driver import Calls
 from shoal.bench.ranks._stopwatch import Call
 from shoal.errors import UsageError
+from shoal.torch._backend import backend_of
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
@@ -89,7 +91,7 @@ def _send_and_receive(group: Any, buffers: Buffers, copy: int) -> Call:
 
 
 def barrier_of(group: Any, device: torch.device) -> Call:
-    on_device = device.type != "cpu" and dist.get_backend(group) in ("nccl", "xccl")
+    on_device = device.type != "cpu" and queues_on_a_stream(dist.get_backend(group))
     return (
         partial(dist.barrier, group, device_ids=[device.index]) if on_device else partial(dist.barrier, group)
     )
@@ -198,8 +200,8 @@ class TorchDriver:
         return calls
 
     def algorithm(self, group: Any, operation: str) -> str:
-        native, collective = getattr(group, "_native", None), COLLECTIVES.find(operation)
-        return describe_choice(*native._taken(collective)) if native and collective else ""
+        backend, collective = backend_of(group, None), COLLECTIVES.find(operation)
+        return describe_choice(*backend._native._taken(collective)) if backend and collective else ""
 
     def abandon(self) -> None:
         for group in self._groups.values():

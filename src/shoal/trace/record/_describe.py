@@ -1,163 +1,34 @@
-"""Reads a call's arguments, in the forms of a process group's methods. The dispatcher's are brought into those."""
+"""Turns a call's arguments into what a trace keeps of them."""
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from shoal.trace._format import ANY_SOURCE
 from shoal.trace.record._recorder import Description
 
-_REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_SUM = dist.ReduceOp.SUM
-
-Describe = Callable[..., Description]
+REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
-def first_tensor(arguments: Sequence[Any]) -> Tensor | None:
-    for first in arguments[:2]:
-        while type(first) is list and first:
-            first = first[0]
-        if type(first) is Tensor or isinstance(first, Tensor):
-            return first
-    return None
-
-
-def has_values(tensor: Tensor | None) -> bool:
-    """Not while a program is being compiled, or its memory planned."""
-    return tensor is None or not (
-        tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))
-    )
-
-
-def _flat(tensors: Any) -> Sequence[Tensor]:
-    if type(tensors) is not list and isinstance(tensors, Tensor):  # isinstance alone is slow on a list
-        return (tensors,)
-    if tensors and type(tensors[0]) in (list, tuple):
-        return [tensor for inner in tensors for tensor in inner]
-    return tensors
-
-
-def _shapes(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return (tensors[0].shape,) if len(tensors) == 1 else tuple([tensor.shape for tensor in tensors])
-
-
-def _reduction(options: Any) -> str:
-    op = getattr(options, "reduceOp", options)
-    if op is None or type(op) is str:
-        return op or "sum"
-    return "sum" if op == _SUM else _REDUCTIONS.get(getattr(getattr(op, "op", op), "value", -1), "sum")
-
-
-def _root(options: Any) -> int:
-    return int(getattr(options, "rootRank", options) or 0)
-
-
-def _in_place(operation: str, reduces: bool, rooted: bool) -> Describe:
-    def describe(
-        tensors: Any, options: Any = None, op: Any = None, *_: Any, root: int | None = None, **named: Any
-    ) -> Description:
-        tensors, options = _flat(tensors), named.get("opts", options)
-        reduction = (
-            _reduction(options if op is None and not isinstance(options, int) else op) if reduces else ""
-        )
-        peer = _root(options if root is None else root) if rooted else None
-        return Description(operation, tensors[0].dtype, _shapes(tensors), (), reduction, peer)
-
-    return describe
-
-
-def _two_sided(operation: str, reduces: bool = False, rooted: bool = False) -> Describe:
-    def describe(outputs: Any, inputs: Any, options: Any = None, *_: Any, **named: Any) -> Description:
-        outputs, inputs = _flat(outputs), _flat(inputs)
-        options = named.get("opts", named.get("root", named.get("op", options)))
-        reduction, root = _reduction(options) if reduces else "", _root(options) if rooted else None
-        return Description(
-            operation, (inputs or outputs)[0].dtype, _shapes(inputs), _shapes(outputs), reduction, root
-        )
-
-    return describe
-
-
-def _all_to_all_single(
-    output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, *_: Any, **__: Any
+def describe(
+    operation: str,
+    inputs: Sequence[Tensor] = (),
+    outputs: Sequence[Tensor] = (),
+    reduction: str = "",
+    peer: int | None = None,
+    tag: int = 0,
+    splits: Sequence[Sequence[int]] = (),
 ) -> Description:
-    splits = tuple(map(int, input_rows)), tuple(map(int, output_rows))
-    return Description("all_to_all", input.dtype, (input.shape,), (output.shape,), splits=splits)
+    """A call that works in place has only inputs, and so has a receive."""
+    shapes = [tuple(tensor.shape for tensor in tensors) for tensors in (inputs, outputs)]
+    dtype = (inputs or outputs)[0].dtype if inputs or outputs else None
+    rows = tuple(tuple(map(int, side)) for side in splits)
+    return Description(operation, dtype, shapes[0], shapes[1], reduction, peer, tag, rows)
 
 
-def _rows(operation: str, width: int, sent: list[int], received: list[int], _: Any) -> Description:
+def describe_rows(operation: str, width: int, sent: list[int], received: list[int]) -> Description:
+    """An exchange of shoal.ep: rows of `width` bytes, to and from each rank."""
     inputs, outputs = ((sum(sent), width),), ((sum(received), width),)
     return Description(
         "all_to_all", "uint8", inputs, outputs, splits=(tuple(sent), tuple(received)), keys=(operation,)
     )
-
-
-def _message(operation: str) -> Describe:
-    def describe(tensors: Any, peer: int, tag: int = 0) -> Description:
-        return Description(operation, tensors[0].dtype, (tensors[0].shape,), (), "", peer, tag)
-
-    return describe
-
-
-_BARRIER = Description("barrier")
-_all_reduce, _all_gather = _in_place("all_reduce", True, False), _two_sided("all_gather")
-_reduce_scatter, _recv = _two_sided("reduce_scatter", reduces=True), _message("recv")
-
-# A name that this version of torch lacks is passed over.
-METHODS: dict[str, Any] = {
-    **dict.fromkeys(("allreduce", "allreduce_coalesced"), _all_reduce),
-    "reduce": _in_place("reduce", True, True),
-    "broadcast": _in_place("broadcast", False, True),
-    **dict.fromkeys(
-        ("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single"), _all_gather
-    ),
-    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), _all_gather),
-    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), _reduce_scatter),
-    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), _reduce_scatter),
-    **dict.fromkeys(("gather", "gather_single"), _two_sided("gather", rooted=True)),
-    "scatter": _two_sided("scatter", rooted=True),
-    "alltoall": _two_sided("all_to_all"),
-    "alltoall_base": _all_to_all_single,
-    "all_to_all_single": _all_to_all_single,
-    "_move_rows": _rows,
-    "barrier": lambda *_, **__: _BARRIER,
-    "send": _message("send"),
-    "recv": _recv,
-    "recv_anysource": lambda tensors, tag=0: _recv(tensors, ANY_SOURCE, tag),
-}
-
-# For each operator of the dispatcher: its method, and how many arguments come before the group.
-OPERATORS = {
-    "allreduce_": ("allreduce", 1),
-    "allreduce_coalesced_": ("allreduce", 1),
-    "reduce_": ("reduce", 1),
-    "broadcast_": ("broadcast", 1),
-    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_coalesced_"), ("allgather", 2)),
-    "allgather_into_tensor_coalesced_": ("allgather", 2),
-    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_"), ("reduce_scatter", 2)),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 2),
-    "gather_": ("gather", 2),
-    "scatter_": ("scatter", 2),
-    "alltoall_": ("alltoall", 2),
-    "alltoall_base_": ("alltoall_base", 2),
-    "barrier": ("barrier", 1),
-    "send": ("send", 1),
-    "recv_": ("recv", 1),
-    "recv_any_source_": ("recv_anysource", 1),
-}
-
-
-def describe_operator(
-    method: str, tensors: Sequence[Any], op: int | None, rest: Sequence[Any]
-) -> Description:
-    """`rest` are the arguments after the group and the reduction."""
-    describe: Describe = METHODS[method]
-    if op is not None:
-        return describe(
-            *tensors, SimpleNamespace(reduceOp=_REDUCTIONS[op], rootRank=rest[0] if method == "reduce" else 0)
-        )
-    return describe(*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])

@@ -1,7 +1,6 @@
 """Catches what surrounds the collectives: making and destroying groups, batches, and the store."""
 
 import functools
-import inspect
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,13 +8,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shoal._backends import is_nccl, queues_on_a_stream
 from shoal.settings import replaces_gloo
 from shoal.torch._eager import never_compiled
+from shoal.torch._versions import HAS_PYTHON_BACKENDS
 from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
+from shoal.trace.record._hooks import hook_group
 from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder
 from shoal.trace.record._threads import current
-
-_WITHOUT_TAGS = ("nccl", "xccl")
 
 
 class Groups:
@@ -31,9 +31,12 @@ class Groups:
                 {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
                 | ({"is_replaced": True} if is_replaced and backend == "gloo" else {})
             )
-        return GroupInfo(key, tuple(members), backend not in _WITHOUT_TAGS, {})
+        is_shoal = backend == "shoal" or (is_replaced and backend == "gloo")
+        return GroupInfo(key, tuple(members), not queues_on_a_stream(backend), {}, is_shoal)
 
-    def _register(self, name: str, members: Sequence[int], asked: Any, label: str) -> GroupInfo:
+    def _register(
+        self, name: str, members: Sequence[int], asked: Any, label: str, stays_on_gloo: bool = False
+    ) -> GroupInfo:
         """torch names a group by counting, so ranks can mean different ones by a name, or use it again."""
         identity = f"{name}/{zlib.crc32(str(as_runs(members)).encode()):08x}"
         self._made[identity] += 1
@@ -42,7 +45,7 @@ class Groups:
             dist.BackendConfig(asked).get_device_backend_map(),
         )
         first = backends.get("cpu") or next(iter(backends.values()))
-        is_replaced = replaces_gloo() and "nccl" not in backends.values()
+        is_replaced = replaces_gloo() and not stays_on_gloo and not any(map(is_nccl, backends.values()))
         info = self._add(key, name, members, first, label, is_replaced)
         for device, backend in backends.items():
             if backend != first:
@@ -66,13 +69,18 @@ class Groups:
             return original()
         try:
             label = given.get("group_desc") or "undefined"
-            info = self._register(name, members, given["backend"], "" if label == "undefined" else label)
+            label = "" if label == "undefined" else label
+            info = self._register(
+                name, members, given["backend"], label, given.get("enable_reconfigure", False)
+            )
         except Exception as error:
             recorder.stop(error)
             return original()
         if self._rank in members:
             recorder.name_group(name, info)
-            return recorder.around(info, Description("new_group"), BLOCKS, original)
+            made = recorder.around(info, Description("new_group"), BLOCKS, original)
+            self._hook(made[0])
+            return made
         return recorder.around(info, Description("skip_group"), 0, original)
 
     def split(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -85,7 +93,15 @@ class Groups:
                 )
             except Exception as error:
                 self._recorder.stop(error)
+            self._hook(group)
         return group
+
+    def _hook(self, group: Any) -> None:
+        if HAS_PYTHON_BACKENDS and isinstance(group, dist.ProcessGroup):
+            try:
+                hook_group(self._recorder, group)
+            except Exception as error:
+                self._recorder.stop(error)
 
     def _info(self, group: Any) -> GroupInfo | None:
         return self._recorder.by_name.get(
@@ -121,12 +137,6 @@ class Groups:
             return original(*arguments, **named)
         finally:
             thread.batch = -1
-
-
-def arguments_of(
-    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
-) -> dict[str, Any]:
-    return dict(inspect.signature(function).bind(*arguments, **named).arguments)
 
 
 def _address(store: Any) -> object:

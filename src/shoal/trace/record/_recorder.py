@@ -31,6 +31,7 @@ class GroupInfo:
     has_tags: bool
     # Each backend of a group keeps its own order, and so counts as a group.
     by_device: dict[str, "GroupInfo"]
+    is_shoal: bool = False
 
 
 class Description(NamedTuple):
@@ -53,6 +54,7 @@ class Meaning:
     description: Description
     state: int = 0
     role: str = ""  # "native" for a call from C++, whose wait cannot be seen
+    returns_to_python: bool = True  # Else only C++ gets its Work.
     device: Any = None  # whose backend can be called directly
 
 

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from shoal.torch._patches import patch_function
+from shoal.torch import _fast_paths
+from shoal.torch._patching import arguments_of, patch_function
+from shoal.torch._versions import HAS_PYTHON_BACKENDS
 from shoal.trace._format import FORMAT, VERSION
-from shoal.trace.record._calls import shortcut_observer, trace_classes, trace_futures
-from shoal.trace.record._dispatcher import trace_dispatcher
-from shoal.trace.record._groups import Groups, arguments_of, trace_store
+from shoal.trace.record._calls import core_observer
+from shoal.trace.record._groups import Groups, trace_store
 from shoal.trace.record._heartbeat import Heartbeat
+from shoal.trace.record._hooks import trace_dispatcher
 from shoal.trace.record._journal import warn_of_failure
 from shoal.trace.record._recorder import Recorder
 from shoal.trace.record._threads import follow_threads
+from shoal.trace.record._waits import trace_waits
 
 _RUN_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PBS_JOBID", "MASTER_PORT")
 
@@ -49,13 +50,14 @@ def _start(folder: str, rank: int, size: int) -> Groups:
     Heartbeat(recorder)
     follow_threads()
     trace_store(recorder)
-    trace_classes(recorder, dist.ProcessGroup, dist.Work)
-    trace_dispatcher(recorder)
-    from shoal.torch import _collectives, _shortcut, _work
+    if HAS_PYTHON_BACKENDS:  # and so hooks
+        trace_dispatcher(recorder)
+    else:
+        from shoal.trace.record.legacy._methods import trace_groups
 
-    trace_classes(recorder, _collectives.Collectives, _work.Work)
-    _shortcut.observe(shortcut_observer(recorder))
-    trace_futures(recorder)
+        trace_groups(recorder)
+    _fast_paths.observer = core_observer(recorder)
+    trace_waits(recorder)
     patch_function("destroy_process_group", groups.destroy)
     patch_function("monitored_barrier", groups.monitored_barrier)
     patch_function("batch_isend_irecv", groups.batch)
@@ -68,7 +70,7 @@ _groups: list[Groups | None] = []
 
 def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     given, create = arguments_of(original, arguments, named), functools.partial(original, *arguments, **named)
-    if "fake" in str(given["backend"]):
+    if "fake" in str(given.get("backend")):
         return create()
     if not _groups:
         try:

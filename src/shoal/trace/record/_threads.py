@@ -24,13 +24,30 @@ _CALLBACK_THREAD = "shoal-completion"
 
 
 class ThreadState:
-    __slots__ = ("batch", "inside", "is_stand_in", "is_users", "knows", "last", "name", "news", "number")
+    __slots__ = (
+        "batch",
+        "call",
+        "held",
+        "inside",
+        "is_stand_in",
+        "is_users",
+        "issued",
+        "knows",
+        "last",
+        "name",
+        "news",
+        "number",
+    )
 
     def __init__(self, number: int, name: str, is_stand_in: bool = False) -> None:
         self.number, self.name, self.is_stand_in = number, name, is_stand_in
         self.is_users = False  # User code has started it, or given it a task.
         self.last = -1  # the serial of its latest event
         self.inside = False  # a call that is being recorded
+        # Of the call in the dispatcher: what its hooks are not told, with the calling frame, and its event.
+        self.call: Any = None
+        self.issued: Any = None
+        self.held: object = None  # the latest Work, until it is waited for
         self.batch = -1
         self.knows: Mark = {}
         self.news: Mark = {}  # what is not in the trace yet

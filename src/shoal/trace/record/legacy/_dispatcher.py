@@ -10,9 +10,10 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal.torch._eager import never_compiled
-from shoal.trace.record._describe import OPERATORS, describe_operator, first_tensor, has_values
+from shoal.torch._legacy import first_tensor, has_values
 from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
+from shoal.trace.record.legacy._arguments import OPERATORS, describe_operator
 
 # A group's methods that hand their arguments to its backend as they are, with the backend's names for them.
 _SAME = "allreduce broadcast reduce allgather gather scatter reduce_scatter alltoall barrier"
@@ -22,7 +23,6 @@ _BACKEND_METHODS = {name: name for name in _SAME.split()} | {
     "reduce_scatter_single": "_reduce_scatter_base",
     "all_to_all_single": "alltoall_base",
 }
-_NEWEST_WITHOUT_HOOKS = (2, 13)
 _modes, _transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 _graphs_may_wait = c10d._allow_inflight_collective_as_graph_input
 _libraries: list[object] = []  # Kernels last as long as their library.
@@ -42,10 +42,7 @@ def _are_plain(values: Any) -> bool:
 def backend_method(name: str) -> Any:
     """A call from Python is on record already, and the kernel would cost it more than the recording did. So it goes
     straight to the backend, unless something else at the dispatcher could have an interest in it."""
-    has_hooks = tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_WITHOUT_HOOKS
-    return (
-        None if has_hooks or name not in _BACKEND_METHODS else getattr(c10d.Backend, _BACKEND_METHODS[name])
-    )
+    return getattr(c10d.Backend, _BACKEND_METHODS[name]) if name in _BACKEND_METHODS else None
 
 
 def direct_device(kind: type, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:

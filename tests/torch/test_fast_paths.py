@@ -1,5 +1,6 @@
-"""Synchronous calls on plain tensors skip torch's Python, and must not differ from those that do not."""
+"""Synchronous calls on plain tensors skip torch's dispatcher, and must not differ from those that do not."""
 
+import inspect
 from functools import partial
 from unittest import mock
 
@@ -8,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from shoal.torch import _collectives
+from shoal.torch import _collectives, _fast_paths
+from shoal.torch._versions import TORCH
 from shoal.trace._open import open_trace
+from support.commands import SHOAL, run
 from support.hangs import job, watched
-from support.ranks import run_ranks
+from support.ranks import bytes_sent, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -65,15 +68,16 @@ def test_ranks_may_take_different_ways():
     run_ranks(body, 3)
 
 
-def test_plain_calls_take_the_short_way():
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_plain_calls_take_the_fast_path(backend):
     def body(place):
-        place.init()
-        with mock.patch.object(_collectives, "Call", side_effect=AssertionError("the long way")):
+        place.init(backend)
+        with mock.patch.object(_collectives, "Call", side_effect=AssertionError("the fallback")):
             for call, output, right in calls(place.rank):
                 call()
                 assert output.tolist() == right
 
-    run_ranks(body, 2)
+    run_ranks(body, 2, "shm", {"SHOAL_REPLACE": "gloo"})
 
 
 @pytest.mark.parametrize("backend", ["shoal", "cuda:gloo,cpu:shoal"])
@@ -93,7 +97,7 @@ def test_both_ways_are_recorded_alike(backend, tmp_path):
     assert short == long
 
 
-def test_the_short_way_yields_to_torch_function_modes():
+def test_the_fast_path_yields_to_torch_function_modes():
     class Swallow(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             return "seen" if function is dist.all_reduce else function(*args, **kwargs or {})
@@ -102,6 +106,64 @@ def test_the_short_way_yields_to_torch_function_modes():
         group, tensor = place.init(), torch.ones(1)
         with Swallow():
             assert dist.all_reduce(tensor) == "seen"
-        assert group._native._counters()[1] == 0
+        assert bytes_sent(group) == 0
 
     run_ranks(body, 2)
+
+
+def falls_back(call):
+    with mock.patch.object(_collectives, "Call", wraps=_collectives.Call) as fallback:
+        call()
+    return fallback.called
+
+
+def test_a_variable_turns_the_fast_paths_off():
+    def body(place):
+        place.init()
+        for call, output, right in calls(place.rank):
+            assert (falls_back(call), output.tolist()) == (True, right)
+
+    run_ranks(body, 2, "shm", {"SHOAL_FAST_PATHS": "0"})
+
+
+def test_a_function_that_torch_has_changed_is_left_alone(tmp_path):
+    source = inspect.getsource(dist.all_reduce).replace(
+        "    opts.reduceOp = op\n", "    opts.reduceOp = ReduceOp.MAX\n"
+    )
+    (tmp_path / "changed.py").write_text(source)
+
+    def body(place):
+        c10d = dist.distributed_c10d
+        exec(compile(source, tmp_path / "changed.py", "exec"), vars(c10d))
+        place.init()
+        c10d.all_reduce(tensor := torch.tensor([place.rank + 1]))
+        assert tensor == 2
+        assert not falls_back(dist.barrier)
+        assert "torch has changed it" in _fast_paths.install_fast_paths()["all_reduce"]
+
+    run_ranks(body, 2)
+
+
+def test_further_arguments_reach_torch():
+    def body(place):
+        place.init()
+        tensor = torch.ones(1)
+        with pytest.raises(TypeError, match="unheard_of"):
+            dist.all_reduce(tensor, unheard_of=None)
+        if TORCH >= (2, 16):
+            assert falls_back(partial(dist.all_reduce, tensor, config={"hint": 1}))
+            assert not falls_back(partial(dist.all_reduce, tensor, config=None))
+            assert tensor == 4
+
+    run_ranks(body, 2)
+
+
+@pytest.mark.parametrize(
+    ("setting", "line"), [("1", "on for all_reduce, broadcast"), ("0", "off for all_reduce")]
+)
+def test_doctor_says_which_are_on(setting, line):
+    (found,) = [
+        row for row in run([*SHOAL, "doctor"], SHOAL_FAST_PATHS=setting).stdout.splitlines() if "fast" in row
+    ]
+    assert found.startswith(f"fast paths {line}")
+    assert ";" not in found

@@ -1,0 +1,164 @@
+"""Shoal as a torch.distributed backend: its identity, its options and its life. _collectives.py has the rest."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from shoal import _core
+from shoal.comm._monitored_barrier import monitored_barrier
+from shoal.comm._rendezvous import join
+from shoal.errors import PeerError, ShoalError, WaitTimeoutError
+from shoal.torch._collectives import Collectives
+from shoal.torch._eager import methods_never_compiled
+from shoal.torch._interrupt import watch_interrupts
+from shoal.torch._staging import as_raw
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+
+# Without Python backends this is a plain object, which _legacy.py wraps in a process group.
+_Base: Any = c10d.Backend if HAS_PYTHON_BACKENDS else object
+_Wrapper: Any = getattr(c10d, "_ProcessGroupWrapper", ())
+# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only a backend's C++ half.
+_kept_for_wrappers: set["ShoalBackend"] = set()
+
+
+@methods_never_compiled
+class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
+    NAME = "shoal"
+
+    # All must be here: torch 2.14 and 2.15 recurse without end on one that is inherited.
+    supports_splitting = True
+    supports_abort_hooks = supports_coalescing = supports_reconfigure = supports_shrinking = False
+    supports_time_estimate = _supports_time_estimate = supports_window = False
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        *,
+        group_name: str = "",
+        description: str | None = None,
+        global_ranks: Sequence[int] = (),
+        options: Any = None,
+    ) -> None:
+        """`group_name` is torch's key for the group. Errors use its description, and its `global_ranks`."""
+        with relying_on_torch():
+            if HAS_PYTHON_BACKENDS:
+                _Base.__init__(self, rank, size)
+            if options is None:
+                options = self._new_options(timeout)
+                options._timeout, options.group_name = timeout, group_name
+                options.global_ranks_in_group = list(global_ranks)
+        self._options, self._group_name = options, group_name
+        self._numbers = global_ranks or range(size)
+        # For the fast paths: a hook on its group must see every call, and a second backend may get the barriers.
+        self._has_hooks = self._serves_all = False
+        watch_interrupts()
+        self._native = _core.Group.__new__(_core.Group)
+        label = group_name if description in (None, "", "undefined") else str(description)
+        self._paths = join(self._native, store, label, rank, self._numbers, timeout.total_seconds(), raw=True)
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            _kept_for_wrappers.add(self)
+
+    @staticmethod
+    def _new_options(timeout: timedelta) -> Any:
+        return _Base.Options("shoal", timeout) if HAS_PYTHON_BACKENDS else SimpleNamespace(backend="shoal")
+
+    # ---- Identity
+
+    def rank(self) -> int:
+        return self._native.rank
+
+    def size(self) -> int:
+        return self._native.size
+
+    def getBackendName(self) -> str:
+        return self.NAME
+
+    name = _get_backend_name = getBackendName
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._native._counters()[0] - 1
+
+    def get_error(self) -> Any:
+        try:
+            self._native._check()
+        except ShoalError as error:
+            kinds = {WaitTimeoutError: c10d.ErrorType.TIMEOUT, PeerError: c10d.ErrorType.REMOTE_ERROR}
+            return kinds.get(type(error), c10d.ErrorType.COMM_ERROR)
+        return c10d.ErrorType.SUCCESS
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return False
+
+    def _nothing_to_do(self, *_: object) -> None:
+        """Ranks count calls from the group's creation, connect on first use, and split without the non-members."""
+
+    _set_sequence_number_for_group = _enable_collectives_timing = _nothing_to_do
+    eager_connect_single_device = perform_nocolor_split = _nothing_to_do
+
+    # ---- Further groups
+
+    def _relative(self, store: dist.Store, rank: int, size: int, options: Any, numbers: Sequence[int]) -> Any:
+        description = getattr(options, "group_desc", None)
+        names = {"group_name": options.group_name, "description": description, "global_ranks": numbers}
+        return type(self)(store, rank, size, options._timeout, **names)
+
+    def split(self, store: dist.Store, ranks: list[int], options: Any) -> Any:
+        """None on a rank that is not in `ranks`."""
+        if self.rank() not in ranks:
+            return None
+        # The parts of a split may share a name, and with it the store's prefix.
+        store, numbers = dist.PrefixStore(f"{min(ranks)}/", store), [self._numbers[rank] for rank in ranks]
+        return self._relative(store, ranks.index(self.rank()), len(ranks), options, numbers)
+
+    def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> Any:
+        # The description is the parent's, which the other members need not share.
+        options = SimpleNamespace(
+            group_name=options.group_name, group_desc="merged", _timeout=options._timeout
+        )
+        return self._relative(store, rank, size, options, ())
+
+    # ---- Time and the end
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """C++ passes an options object for `timeout`."""
+        timeout = getattr(timeout, "timeout", timeout)
+        is_set = timeout is not None and timeout != timedelta(milliseconds=-1)
+        seconds = timeout.total_seconds() if is_set else self._native.timeout
+        empty = as_raw(torch.empty(0, dtype=torch.uint8, device="cpu"))
+        monitored_barrier(self._native, self._numbers, empty, seconds, wait_all_ranks)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._native.timeout = timeout.total_seconds()
+        self._options._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def abort(self) -> None:
+        self._native.abort()
+
+    def shutdown(self) -> None:
+        self._native.close()
+        _kept_for_wrappers.discard(self)
+
+
+def backend_of(group: Any, device: str | None = "cpu") -> ShoalBackend | None:
+    """Shoal's backend for that type of device in `group`, or for any type if `device` is None."""
+    for served in group._device_types if isinstance(group, dist.ProcessGroup) else ():
+        if device in (None, served.type):
+            backend = group._get_backend(served)
+            backend = backend.wrapped_pg if isinstance(backend, _Wrapper) else backend
+            if isinstance(backend, ShoalBackend):
+                return backend
+    return None

@@ -1,0 +1,140 @@
+"""Decides which groups Shoal serves, and makes their backends."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal._backends import is_nccl
+from shoal.errors import UsageError
+from shoal.settings import replaces_gloo
+from shoal.torch._backend import ShoalBackend
+from shoal.torch._fast_paths import install_fast_paths
+from shoal.torch._gaps import close_gaps
+from shoal.torch._gloo import GlooStandIn, protect_ddp_logger
+from shoal.torch._patching import arguments_of
+from shoal.torch._registration import DEVICES, NAME
+from shoal.torch._replace import catch_gloo_constructor, leave_gloo_alone
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+
+_TYPES = dist.ProcessGroup.BackendType
+_standalone_numbers = itertools.count()
+
+
+def new_backend(name: str, *args: Any, **kwargs: Any) -> ShoalBackend:
+    """`name` is the one that the job asked for."""
+    with relying_on_torch():
+        close_gaps()
+        install_fast_paths()
+        if name == "gloo":
+            protect_ddp_logger()
+    return (GlooStandIn if name == "gloo" else ShoalBackend)(*args, **kwargs)
+
+
+def create_backend(name: str, options: Any, description: str | None = None) -> ShoalBackend:
+    """From the options that torch gives to a backend's creator."""
+    if getattr(options, "enable_reconfigure", False):
+        raise UsageError("Shoal's groups cannot be reconfigured; leave out enable_reconfigure")
+    with relying_on_torch():
+        place = options.store, options.group_rank, options.group_size, options.timeout
+        group_name, ranks = options.group_id, options.global_ranks_in_group
+    description = description or getattr(options, "group_desc", None)
+    return new_backend(name, *place, group_name=group_name, description=description, global_ranks=ranks)
+
+
+def _names_to_serve(backends: dict[str, str], can_reconfigure: bool) -> set[str]:
+    names = set(backends.values())
+    if not replaces_gloo() or "gloo" not in names:
+        return names & {NAME}
+    if any(map(is_nccl, names)):
+        warnings.warn(
+            "SHOAL_REPLACE=gloo leaves groups that contain NCCL alone, because Shoal has not been tested on a "
+            'GPU; to use it there, ask for "cpu:shoal,cuda:nccl"',
+            stacklevel=1,
+        )
+    elif can_reconfigure:
+        warnings.warn("this group stays on gloo, because Shoal's groups cannot be reconfigured", stacklevel=1)
+    else:
+        return names & {NAME, "gloo"}
+    return names & {NAME}
+
+
+@contextmanager
+def _setting(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    before, table[key] = table[key], value
+    try:
+        yield
+    finally:
+        table[key] = before
+
+
+def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own function, with Shoal's creator under each name that Shoal serves in this group."""
+    with ExitStack() as stack:
+        with relying_on_torch():
+            given = arguments_of(original, args, kwargs)
+            backends = dist.BackendConfig(given["backend"]).get_device_backend_map()
+            names = _names_to_serve(backends, given.get("enable_reconfigure", False))
+            if replaces_gloo():
+                catch_gloo_constructor()
+            stack.enter_context(leave_gloo_alone())
+            if HAS_PYTHON_BACKENDS:
+                _offer_creators(stack, names, backends, given.get("group_desc"))
+        if HAS_PYTHON_BACKENDS or not names:
+            return original(*args, **kwargs)
+        from shoal.torch import _legacy
+
+        return _legacy.create_group(original, given, backends, names, create_backend)
+
+
+def _offer_creators(
+    stack: ExitStack, names: set[str], backends: dict[str, str], description: str | None
+) -> None:
+    def create(name: str, options: Any, _: object) -> ShoalBackend:
+        return create_backend(name, options, description)  # torch 2.14 does not pass the description on.
+
+    registry: Any = dist.Backend
+    for name in names:
+        registry._ensure_backend_registered(name)
+        plugin = registry._plugins[name.upper()]._replace(creator_fn=functools.partial(create, name))
+        stack.enter_context(_setting(registry._plugins, name.upper(), plugin))
+    # A group holds one backend of each type, and would silently use Shoal for nccl2's device too.
+    others = {registry.backend_type_map.get(name) for name in backends.values() if name != NAME}
+    if _TYPES.CUSTOM in others:
+        free = next(kind for kind in (_TYPES.UCC, _TYPES.MPI) if kind not in others)
+        stack.enter_context(_setting(registry.backend_type_map, NAME, free))
+
+
+def create_standalone_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, name: str
+) -> dist.ProcessGroup:
+    if not isinstance(store, dist.Store):
+        raise UsageError(f"the store must be a torch.distributed.Store, not {type(store).__name__}")
+    if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
+        raise UsageError(f"rank {rank!r} is not in a group of size {size!r}; ranks count from 0")
+    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+        raise UsageError(f"the timeout must be a timedelta of more than 0 seconds, not {timeout!r}")
+    # Functional collectives find a group by its name, which must therefore be unique in the process.
+    unique: Any = f"shoal:{next(_standalone_numbers)}"
+    store = dist.PrefixStore(f"{name}/", store)
+    backend = new_backend(NAME, store, rank, size, timeout, group_name=unique, description=name)
+    group: dist.ProcessGroup
+    if HAS_PYTHON_BACKENDS:
+        group = dist.ProcessGroup(store, rank, size)
+        group._set_default_backend(_TYPES.CUSTOM)
+        for device in DEVICES:
+            group._register_backend(torch.device(device), _TYPES.CUSTOM, backend)
+    else:
+        from shoal.torch import _legacy
+
+        group = _legacy.ShoalProcessGroup(backend, store, DEVICES, None)
+    group._set_group_name(unique)
+    group._set_group_desc(name)
+    dist.distributed_c10d._register_process_group(unique, group)
+    return group

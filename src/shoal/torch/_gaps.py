@@ -1,0 +1,119 @@
+"""The ways round what torch's support for Python backends lacks. Each concerns Shoal's groups only."""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal.torch._backend import ShoalBackend, backend_of
+from shoal.torch._eager import never_compiled
+from shoal.torch._patching import patch_function
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, TORCH
+from shoal.torch._work import find_own_work
+
+_lock = threading.Lock()
+_libraries: list[object] = []  # Kernels last as long as their library.
+
+
+def _forward_work_methods() -> None:
+    """torch wraps a backend's Work in one of its own, which does not pass all methods on. Before 2.16 it never
+    counts as completed, and a receive from any source cannot tell its sender."""
+    names = ["is_success", "exception"]
+    if TORCH < (2, 16):
+        names += ["is_completed", "result", "source_rank", "_source_rank"]
+
+    def forwarding(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        @functools.wraps(original)
+        def method(work: dist.Work) -> Any:
+            own = find_own_work(work) if type(work) is dist.Work else None
+            return original(work) if own is None else getattr(own, name)()
+
+        return method
+
+    for name in names:
+        if original := getattr(dist.Work, name, None):
+            setattr(dist.Work, name, forwarding(name, original))
+
+
+def _pass_lazy_views_through() -> None:
+    """The dispatcher gives a backend a copy of a lazily negated or conjugated tensor, and drops the result."""
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+
+    def kernel_for(operator: Any, place: int, key: str) -> Callable[..., Any]:
+        copying, skipped = torch.library.get_kernel(operator, key), getattr(torch._C.DispatchKey, key)
+
+        @never_compiled
+        def kernel(keys: Any, *args: Any) -> Any:
+            device = torch.utils._pytree.tree_leaves(args[:place])[0].device.type
+            if backend_of(dist.ProcessGroup.unbox(args[place]), device):
+                return operator._handle.redispatch_boxed(keys.remove(skipped), *args)
+            return copying.call_boxed(keys, *args)
+
+        return kernel
+
+    for name, operator, place in c10d_operators():
+        for key in ("Negative", "Conjugate"):
+            library.impl(name, kernel_for(operator, place, key), key, with_keyset=True)
+
+
+def c10d_operators() -> list[tuple[str, Any, int]]:
+    """The name of each collective in the dispatcher, its operator, and the place of its group argument."""
+    found = []
+    for full_name in torch._C._dispatch_get_all_op_names():
+        space, _, name = full_name.partition("::")
+        if space == "c10d" and "." not in name:
+            operator = getattr(torch.ops.c10d, name).default
+            names = [argument.name for argument in operator._schema.arguments]
+            if "process_group" in names:
+                found.append((name, operator, names.index("process_group")))
+    return found
+
+
+def _replace_builtin_fp16_hook() -> None:
+    """DDP's C++ hook raises on a future that was made in Python. The Python hook computes the same."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    original = ddp._register_builtin_comm_hook
+
+    @functools.wraps(original)
+    def register(self: Any, comm_hook_type: Any) -> Any:
+        if comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS or not backend_of(
+            self.process_group, None
+        ):
+            return original(self, comm_hook_type)
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        return self.register_comm_hook(self.process_group, fp16_compress_hook)
+
+    ddp._register_builtin_comm_hook = register
+
+
+def _keep_nccl_from_splitting_shoal() -> None:
+    """Before 2.15, a new NCCL group is split from the default group's backend, whichever that is."""
+
+    def split_source(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        source = original(*args, **kwargs)
+        return None if isinstance(source, ShoalBackend) else source
+
+    patch_function("_get_split_source", split_source)
+
+
+@functools.cache
+def _close_once() -> None:
+    steps = [_replace_builtin_fp16_hook]
+    if HAS_PYTHON_BACKENDS:
+        steps += [_forward_work_methods, _pass_lazy_views_through]
+    if TORCH < (2, 15):
+        steps.append(_keep_nccl_from_splitting_shoal)
+    for step in steps:
+        with suppress(AttributeError):  # A later torch has dropped what it mends.
+            step()
+
+
+def close_gaps() -> None:
+    with _lock:
+        _close_once()

@@ -1,0 +1,61 @@
+"""Swaps the body of a function of torch.distributed, if it is one that has been read and is known."""
+
+import ast
+import inspect
+import zlib
+from collections.abc import Callable
+from types import CellType
+from typing import Any
+
+from torch.distributed import distributed_c10d
+
+from shoal.torch._eager import never_compiled
+
+Function = Callable[..., Any]
+
+# The digests of torch 2.11 to 2.16. CONTRIBUTING.md says how to add one.
+KNOWN: dict[str, tuple[str, ...]] = {
+    "all_gather_into_tensor": ("8164f1a5",),
+    "all_gather_single": ("cc3c16e5", "d125f764", "ec1a7008"),
+    "all_reduce": ("65eae0f6", "53acc2ec", "00ad0e91"),
+    "all_to_all_single": ("57172490", "4828d887", "b458cd11", "8d08ef0f"),
+    "barrier": ("f70423e2", "9fee7b82", "e60455b8"),
+    "broadcast": ("2fb63207", "d974f370", "f8974b84", "47ec031e"),
+    "reduce_scatter_single": ("b6a42379", "46787479", "feac29bd"),
+    "reduce_scatter_tensor": ("dff5410a",),
+}
+
+
+def digest_of(function: Function) -> str:
+    """Of its source, without the docstring and the lines of comment."""
+    source = inspect.getsource(function)
+    definition: Any = ast.parse(source).body[0]
+    lines = source.splitlines()
+    if ast.get_docstring(definition):
+        del lines[definition.body[0].lineno - 1 : definition.body[0].end_lineno]
+    code = [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+    return format(zlib.crc32("\n".join(code).encode()), "08x")
+
+
+def _cell_with_body(function: Any) -> CellType | None:
+    """The variable in which the innermost decorator holds the function's body."""
+    while inner := getattr(function, "__wrapped__", None):
+        if not hasattr(inner, "__wrapped__"):
+            cells = getattr(function, "__closure__", None) or ()
+            return next((cell for cell in cells if cell.cell_contents is inner), None)
+        function = inner
+    return None
+
+
+def swap_body(name: str, improve: Callable[[Function], Function]) -> str | None:
+    """Says why not, if it does not. The function stays the same object for all that have imported it, and for
+    torch.compile, which knows it by its identity."""
+    try:
+        if (cell := _cell_with_body(getattr(distributed_c10d, name, None))) is None:
+            return "it is not torch's own, or has lost its decorator"
+        if (digest := digest_of(cell.cell_contents)) not in KNOWN[name]:
+            return f"torch has changed it, to digest {digest}"
+    except (OSError, SyntaxError, TypeError, ValueError):
+        return "its source cannot be read"
+    cell.cell_contents = never_compiled(improve(cell.cell_contents))
+    return None

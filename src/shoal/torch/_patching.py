@@ -1,0 +1,28 @@
+"""Wraps a function of torch.distributed."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.torch._eager import never_compiled
+
+
+def patch_function(name: str, patch: Callable[..., Any]) -> None:
+    """`patch` gets the original, and then the arguments."""
+    original = getattr(dist.distributed_c10d, name)
+
+    @never_compiled
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    for module in (dist.distributed_c10d, dist):
+        if getattr(module, name, None) is original:
+            setattr(module, name, patched)
+
+
+def arguments_of(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)

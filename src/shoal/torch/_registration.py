@@ -1,0 +1,63 @@
+"""All that `import torch` runs: it registers the backend's name, and leaves one hook on the creation of groups.
+
+The rest of Shoal is imported only when a group needs it.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.torch._patching import patch_function
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch, unsupported
+
+NAME = "shoal"
+DEVICES = ["cpu", "cuda"]
+_HELPER = "_new_process_group_helper"
+
+# Set by the import hook. It gets the function that makes a group, and then its arguments.
+around_creation: Callable[..., Any] | None = None
+
+
+def register() -> None:
+    """Also the entry point that torch calls when it meets the name."""
+    if not dist.is_available():
+        return
+    dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=DEVICES)
+    if not HAS_PYTHON_BACKENDS:  # There, any plugin changes the default backend of groups like "cpu:gloo".
+        del dist.Backend._plugins[NAME.upper()]
+    _install_hook()
+
+
+@functools.cache
+def _install_hook() -> None:
+    is_replacing = bool(os.environ.get("SHOAL_REPLACE"))
+    if hasattr(dist.distributed_c10d, _HELPER):
+        patch_function(_HELPER, _on_creation)
+    elif is_replacing:
+        warnings.warn(f"SHOAL_REPLACE is ignored. {unsupported(f'it has no {_HELPER}')}", stacklevel=1)
+        return
+    if is_replacing:
+        from shoal.torch._replace import catch_gloo_constructor
+
+        catch_gloo_constructor()
+
+
+def _create_backend(options: Any, _: object) -> Any:
+    with relying_on_torch():
+        from shoal.torch._creation import create_backend
+    return create_backend(NAME, options)
+
+
+def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The variables are read here, and so may be set after the import."""
+    create = original
+    names = [value.lower() for value in (*args, *kwargs.values()) if isinstance(value, str)]
+    if os.environ.get("SHOAL_REPLACE") or any(NAME in name for name in names):
+        with relying_on_torch():
+            from shoal.torch._creation import create_group
+        create = functools.update_wrapper(functools.partial(create_group, original), original)
+    return around_creation(create, *args, **kwargs) if around_creation else create(*args, **kwargs)

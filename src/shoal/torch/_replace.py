@@ -1,0 +1,87 @@
+"""Under SHOAL_REPLACE=gloo, catches a ProcessGroupGloo that is built directly, as torchft builds it."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+
+
+class _Thread(threading.local):
+    wants_real_gloo = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def leave_gloo_alone() -> Iterator[None]:
+    before, _thread.wants_real_gloo = _thread.wants_real_gloo, True
+    try:
+        yield
+    finally:
+        _thread.wants_real_gloo = before
+
+
+def _stand_in(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: Any = timedelta(minutes=30),
+    enable_reconfigure: bool = False,
+    options: Any = None,
+) -> Any:
+    """Takes the arguments of both of gloo's constructors."""
+    with relying_on_torch():
+        from shoal.torch._creation import new_backend
+    if not isinstance(timeout, timedelta | int | float):
+        options = timeout
+    if options is not None:
+        timeout = options._timeout
+    timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+    return new_backend("gloo", store, rank, size, timeout, description="gloo", options=options)
+
+
+def _why_not(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if not HAS_PYTHON_BACKENDS:
+        return f"torch {torch.__version__} takes no backend that is written in Python"
+    if kind is not dist.ProcessGroupGloo:
+        return f"{kind.__name__} is a subclass of ProcessGroupGloo"
+    given = [*args[3:], *kwargs.values()]
+    if any(value is True or getattr(value, "enable_reconfigure", False) for value in given):
+        return "Shoal's groups cannot be reconfigured"
+    if unknown := set(kwargs) - {"store", "rank", "size", "timeout", "enable_reconfigure", "options"}:
+        return f"Shoal does not know its argument {min(unknown)}"
+    return None
+
+
+@functools.cache
+def catch_gloo_constructor() -> None:
+    """On the class itself, so that it also holds for modules that have imported its name."""
+    if not dist.is_gloo_available():
+        return
+    gloo: Any = dist.ProcessGroupGloo
+    allocate = gloo.__new__
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        from shoal.settings import replaces_gloo
+
+        if _thread.wants_real_gloo or not replaces_gloo():
+            return allocate(kind)
+        if why := _why_not(kind, args, kwargs):
+            warnings.warn(
+                f"this group stays on gloo in spite of SHOAL_REPLACE, because {why}; "
+                "shoal.torch.create_process_group makes one on Shoal",
+                stacklevel=2,
+            )
+            return allocate(kind)
+        return _stand_in(*args, **kwargs)
+
+    gloo.__new__ = staticmethod(new)

@@ -1,0 +1,31 @@
+"""Which torch this is, and the error for one that has changed what Shoal needs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shoal import __version__
+from shoal.errors import ShoalError
+
+TORCH = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+# Before, a backend had to be written in C++.
+HAS_PYTHON_BACKENDS = TORCH >= (2, 14)
+_TESTED = "2.11 to 2.16"
+
+
+def unsupported(cause: object) -> ShoalError:
+    return ShoalError(
+        f"Shoal {__version__} does not work with torch {torch.__version__}: {cause}. "
+        f"Upgrade Shoal, or install torch {_TESTED}"
+    )
+
+
+@contextmanager
+def relying_on_torch() -> Iterator[None]:
+    """For code that takes no user's input, so that these errors can only mean that torch has changed."""
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        raise unsupported(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,131 @@
+"""Reads a call's arguments, in the forms of a process group's methods. The dispatcher's are brought into those."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.trace._format import ANY_SOURCE
+from shoal.trace.record._describe import REDUCTIONS, describe
+from shoal.trace.record._recorder import Description
+
+_SUM = dist.ReduceOp.SUM
+
+Describe = Callable[..., Description]
+
+
+def _flat(tensors: Any) -> Sequence[Tensor]:
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # isinstance alone is slow on a list
+        return (tensors,)
+    if tensors and type(tensors[0]) in (list, tuple):
+        return [tensor for inner in tensors for tensor in inner]
+    return tensors
+
+
+def _reduction(options: Any) -> str:
+    op = getattr(options, "reduceOp", options)
+    if op is None or type(op) is str:
+        return op or "sum"
+    return "sum" if op == _SUM else REDUCTIONS.get(getattr(getattr(op, "op", op), "value", -1), "sum")
+
+
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options) or 0)
+
+
+def _in_place(operation: str, reduces: bool, rooted: bool) -> Describe:
+    def read(
+        tensors: Any, options: Any = None, op: Any = None, *_: Any, root: int | None = None, **named: Any
+    ) -> Description:
+        tensors, options = _flat(tensors), named.get("opts", options)
+        reduction = (
+            _reduction(options if op is None and not isinstance(options, int) else op) if reduces else ""
+        )
+        peer = _root(options if root is None else root) if rooted else None
+        return describe(operation, tensors, (), reduction, peer)
+
+    return read
+
+
+def _two_sided(operation: str, reduces: bool = False, rooted: bool = False) -> Describe:
+    def read(outputs: Any, inputs: Any, options: Any = None, *_: Any, **named: Any) -> Description:
+        outputs, inputs = _flat(outputs), _flat(inputs)
+        options = named.get("opts", named.get("root", named.get("op", options)))
+        reduction, root = _reduction(options) if reduces else "", _root(options) if rooted else None
+        return describe(operation, inputs, outputs, reduction, root)
+
+    return read
+
+
+def _all_to_all_single(
+    output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, *_: Any, **__: Any
+) -> Description:
+    return describe("all_to_all", (input,), (output,), splits=(input_rows, output_rows))
+
+
+def _message(operation: str) -> Describe:
+    def read(tensors: Any, peer: int, tag: int = 0) -> Description:
+        return describe(operation, tensors[:1], (), "", peer, tag)
+
+    return read
+
+
+_BARRIER = Description("barrier")
+_all_reduce, _all_gather = _in_place("all_reduce", True, False), _two_sided("all_gather")
+_reduce_scatter, _recv = _two_sided("reduce_scatter", reduces=True), _message("recv")
+
+# A name that this version of torch lacks is passed over.
+METHODS: dict[str, Any] = {
+    **dict.fromkeys(("allreduce", "allreduce_coalesced"), _all_reduce),
+    "reduce": _in_place("reduce", True, True),
+    "broadcast": _in_place("broadcast", False, True),
+    **dict.fromkeys(
+        ("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single"), _all_gather
+    ),
+    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), _all_gather),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), _reduce_scatter),
+    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), _reduce_scatter),
+    "gather": _two_sided("gather", rooted=True),
+    "scatter": _two_sided("scatter", rooted=True),
+    "alltoall": _two_sided("all_to_all"),
+    "alltoall_base": _all_to_all_single,
+    "all_to_all_single": _all_to_all_single,
+    "barrier": lambda *_, **__: _BARRIER,
+    "send": _message("send"),
+    "recv": _recv,
+    "recv_anysource": lambda tensors, tag=0: _recv(tensors, ANY_SOURCE, tag),
+}
+
+# For each operator of the dispatcher: its method, and how many arguments come before the group.
+OPERATORS = {
+    "allreduce_": ("allreduce", 1),
+    "allreduce_coalesced_": ("allreduce", 1),
+    "reduce_": ("reduce", 1),
+    "broadcast_": ("broadcast", 1),
+    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_coalesced_"), ("allgather", 2)),
+    "allgather_into_tensor_coalesced_": ("allgather", 2),
+    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_"), ("reduce_scatter", 2)),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 2),
+    "gather_": ("gather", 2),
+    "scatter_": ("scatter", 2),
+    "alltoall_": ("alltoall", 2),
+    "alltoall_base_": ("alltoall_base", 2),
+    "barrier": ("barrier", 1),
+    "send": ("send", 1),
+    "recv_": ("recv", 1),
+    "recv_any_source_": ("recv_anysource", 1),
+}
+
+
+def describe_operator(
+    method: str, tensors: Sequence[Any], op: int | None, rest: Sequence[Any]
+) -> Description:
+    """`rest` are the arguments after the group and the reduction."""
+    read: Describe = METHODS[method]
+    if op is not None:
+        return read(
+            *tensors, SimpleNamespace(reduceOp=REDUCTIONS[op], rootRank=rest[0] if method == "reduce" else 0)
+        )
+    return read(*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])
