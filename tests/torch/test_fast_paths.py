@@ -1,6 +1,7 @@
-"""Synchronous calls on plain tensors skip torch's dispatcher, and must not differ from those that do not."""
+"""Common calls on plain tensors skip torch's dispatcher, and must not differ from those that do not."""
 
 import inspect
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -52,9 +53,12 @@ def calls(rank, dtype=torch.float32, group=None):
 
 
 def one_rank_each_way(rank, dtype=torch.float32, group=None):
-    for call, output, right in calls(rank, dtype, group):
-        call(async_op=True).wait() if rank else call()
-        assert output.to(torch.complex64).tolist() == right
+    for async_op in (False, True):
+        for call, output, right in calls(rank, dtype, group):
+            with torch.device("cpu") if rank else nullcontext():  # a function mode
+                work = call(async_op=async_op)
+            assert work.wait() if async_op else work is None
+            assert output.to(torch.complex64).tolist() == right
 
 
 def test_ranks_may_take_different_ways():
@@ -76,6 +80,10 @@ def test_plain_calls_take_the_fast_path(backend):
             for call, output, right in calls(place.rank):
                 call()
                 assert output.tolist() == right
+            for call, output, right in calls(place.rank):
+                results = call(async_op=True).get_future().wait()
+                assert [result is output for result in results] in ([True], [] if not right else None)
+                assert output.tolist() == right
 
     run_ranks(body, 2, "shm", {"SHOAL_REPLACE": "gloo"})
 
@@ -93,7 +101,7 @@ def test_both_ways_are_recorded_alike(backend, tmp_path):
         ]
         for _, rank in sorted(open_trace([tmp_path / "trace"]).ranks.items())
     )
-    assert len(short) == 8
+    assert len(short) == 16
     assert short == long
 
 

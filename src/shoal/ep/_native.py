@@ -30,8 +30,8 @@ class NativeMover:
         """`call` is a method of the core with its arguments, the last of which says whether it is asynchronous."""
         backend = self._backend
         if observer := _fast_paths.observer:
-            rows = "rows", operation, width, sent, received, call[-1]
-            work = observer(backend, rows, backend._move_rows, operation, *call)
+            rows = "rows", operation, width, sent, received
+            work = observer(backend, call[-1], rows, backend._move_rows, (operation, *call))
         else:
             work = backend._move_rows(operation, *call)
         return _finished if work is None else work.wait

@@ -1,8 +1,8 @@
 """Fast paths for the most common torch.distributed calls, straight to the core.
 
 torch's options and dispatcher take longer than a short collective, and tensor-parallel inference makes such calls
-several times per layer and token. All but a synchronous call on plain tensors that nothing observes falls back to
-torch's own function. Ranks may differ in that, so both routes must give the core the same call.
+several times per layer and token. All but a call on plain tensors that nothing observes falls back to torch's own
+function. Ranks may differ in that, so both routes must give the core the same call.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d
-from torch.overrides import has_torch_function_unary
+from torch.utils import _python_dispatch
 
 from shoal.settings import wants_fast_paths
 from shoal.torch._backend import ShoalBackend, backend_of
@@ -23,10 +23,11 @@ from shoal.torch._collectives import REDUCTION_NAMES, element_splits
 from shoal.torch._eager import never_compiled
 from shoal.torch._known_functions import Function, swap_body
 from shoal.torch._staging import DTYPES, Raw, as_raw
+from shoal.torch._work import Call
 
 # The recorder's hooks have this id. It sees the fast paths through `observer` instead.
 RECORDER_HOOK = 0x53484F414C
-# It gets the backend, what describes the call, and the core's method with its arguments.
+# It gets the backend, `async_op`, what describes the call, and the method to call with its arguments.
 observer: Function | None = None
 
 # By identity, since comparing torch's enums is slow too. The objects are kept so that their ids stay theirs.
@@ -35,13 +36,12 @@ _NAME_BY_ID = {id(op): name for name, op in _OPS.items()}
 _SUM = _OPS["sum"]
 # torch may pass these on as another dtype.
 _VIEWED = {index for dtype, index in DTYPES.items() if dtype.is_complex or "float8" in str(dtype)}
-# What tells that a mode, a transform or a tracer follows the dispatcher. torch.export's is a dispatch key.
-_C: Any = torch._C
-_modes: Any = getattr(_C, "_len_torch_dispatch_stack", None)
-_transforms: Any = getattr(_C, "_are_functorch_transforms_active", None)
-_tracing: Any = getattr(_C, "_is_tracing", None)
-_is_included: Any = getattr(_C, "_dispatch_tls_is_dispatch_key_included", None)
-_PRE_DISPATCH = getattr(_C.DispatchKey, "PreDispatch", None)
+# What tells that a mode, a transform or a tracer follows the calls on this thread.
+_function_modes: Any = getattr(torch._C, "_is_torch_function_mode_enabled", None)
+_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
+_transforms: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
+_tracing: Any = getattr(torch._C, "_is_tracing", None)
+_graphs_may_wait: Any = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", None)
 _by_group: dict[int, ShoalBackend | None] = {}  # by the id of a group that is alive
 _lock = threading.Lock()
 
@@ -63,7 +63,7 @@ def _look_up(group: Any) -> ShoalBackend | None:
     return backend
 
 
-def _unobserved(group: Any) -> Any:
+def _unobserved(group: Any, async_op: bool) -> Any:
     """Shoal's backend for the group's host tensors, if nothing else in torch has a part in the call."""
     world = distributed_c10d._world
     if group is None:
@@ -77,11 +77,12 @@ def _unobserved(group: Any) -> Any:
         or backend._has_hooks
         or profiler._is_profiler_enabled
         or world.pg_coalesce_state
-        or has_torch_function_unary(None)  # a function mode; as_raw takes no subclass
-        or _modes()
+        or _python_dispatch._is_in_torch_dispatch_mode  # also one of torch.export, which is on no thread's stack
+        or _function_modes()
+        or _dispatch_modes()
         or _transforms()
         or _tracing()
-        or _is_included(_PRE_DISPATCH)
+        or (async_op and _graphs_may_wait())
     ):
         return None
     return backend
@@ -90,6 +91,20 @@ def _unobserved(group: Any) -> Any:
 def _raw(tensor: Any) -> Raw | None:
     raw = as_raw(tensor)
     return raw if raw and raw[2] not in _VIEWED else None
+
+
+def _start(backend: ShoalBackend, call: tuple[Any, ...], method: Function, arguments: tuple[Any, ...]) -> Any:
+    operation, inputs, outputs, *_ = call
+    return Call(backend, operation, inputs).work(list(outputs or inputs), method(*arguments, async_op=True))
+
+
+def _issue(
+    backend: ShoalBackend, async_op: bool, call: tuple[Any, ...], method: Function, *arguments: Any
+) -> Any:
+    """`call` is the operation, its inputs and outputs, and what else the recorder keeps of it."""
+    if async_op:
+        method, arguments = _start, (backend, call, method, arguments)
+    return observer(backend, async_op, call, method, arguments) if observer else method(*arguments)
 
 
 def _defaults(original: Function) -> dict[str, Any]:
@@ -104,16 +119,17 @@ def _all_reduce(original: Function) -> Function:
         tensor: Any, op: Any = _SUM, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
         if (
-            async_op
-            or (more and more != usual)
-            or (own := _unobserved(group)) is None
+            (more and more != usual)
+            or (own := _unobserved(group, async_op)) is None
             or not (name := _NAME_BY_ID.get(id(op)))
             or not (raw := as_raw(tensor))
             or raw[2] in _VIEWED
         ):
             return original(tensor, op, group, async_op, **more)
-        if observer:
-            return observer(own, ("all_reduce", (tensor,), (), name), own._native.all_reduce, raw, name)
+        if async_op or observer:
+            return _issue(
+                own, async_op, ("all_reduce", (tensor,), (), name), own._native.all_reduce, raw, name
+            )
         return own._native.all_reduce(raw, name)
 
     return all_reduce
@@ -131,16 +147,17 @@ def _broadcast(original: Function) -> Function:
         **more: Any,
     ) -> Any:
         if (
-            async_op
-            or (more and more != usual)
-            or (own := _unobserved(group)) is None
+            (more and more != usual)
+            or (own := _unobserved(group, async_op)) is None
             or not (raw := _raw(tensor))
             or type(root := _root(group, src, group_src)) is not int
             or not 0 <= root < own._native.size
         ):
             return original(tensor, src, group, async_op, group_src, **more)
-        if observer:
-            return observer(own, ("broadcast", (tensor,), (), "", root), own._native.broadcast, raw, root)
+        if async_op or observer:
+            return _issue(
+                own, async_op, ("broadcast", (tensor,), (), "", root), own._native.broadcast, raw, root
+            )
         return own._native.broadcast(raw, root)
 
     return broadcast
@@ -158,16 +175,15 @@ def _all_gather(original: Function) -> Function:
         output_tensor: Any, input_tensor: Any, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
         if (
-            async_op
-            or (more and more != usual)
-            or (own := _unobserved(group)) is None
+            (more and more != usual)
+            or (own := _unobserved(group, async_op)) is None
             or not (to := _raw(output_tensor))
             or not (source := _raw(input_tensor))
         ):
             return original(output_tensor, input_tensor, group, async_op, **more)
-        if observer:
+        if async_op or observer:
             call = "all_gather", (input_tensor,), (output_tensor,)
-            return observer(own, call, own._native.all_gather, to, source)
+            return _issue(own, async_op, call, own._native.all_gather, to, source)
         return own._native.all_gather(to, source)
 
     return all_gather
@@ -180,17 +196,16 @@ def _reduce_scatter(original: Function) -> Function:
         output: Any, input: Any, op: Any = _SUM, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
         if (
-            async_op
-            or (more and more != usual)
-            or (own := _unobserved(group)) is None
+            (more and more != usual)
+            or (own := _unobserved(group, async_op)) is None
             or not (name := _NAME_BY_ID.get(id(op)))
             or not (to := _raw(output))
             or not (source := _raw(input))
         ):
             return original(output, input, op, group, async_op, **more)
-        if observer:
+        if async_op or observer:
             call = "reduce_scatter", (input,), (output,), name
-            return observer(own, call, own._native.reduce_scatter, to, source, name)
+            return _issue(own, async_op, call, own._native.reduce_scatter, to, source, name)
         return own._native.reduce_scatter(to, source, name)
 
     return reduce_scatter
@@ -209,9 +224,8 @@ def _all_to_all(original: Function) -> Function:
         **more: Any,
     ) -> Any:
         if (
-            async_op
-            or (more and more != usual)
-            or (own := _unobserved(group)) is None
+            (more and more != usual)
+            or (own := _unobserved(group, async_op)) is None
             or type(output_rows := [] if output_split_sizes is None else output_split_sizes) is not list
             or type(input_rows := [] if input_split_sizes is None else input_split_sizes) is not list
             or not (to := _raw(output))
@@ -220,9 +234,9 @@ def _all_to_all(original: Function) -> Function:
             return original(output, input, output_split_sizes, input_split_sizes, group, async_op, **more)
         ranks = own._native.size
         splits = element_splits(output, output_rows, ranks), element_splits(input, input_rows, ranks)
-        if observer:
+        if async_op or observer:
             call = "all_to_all", (input,), (output,), "", None, 0, (input_rows, output_rows)
-            return observer(own, call, own._native.all_to_all, to, source, *splits)
+            return _issue(own, async_op, call, own._native.all_to_all, to, source, *splits)
         return own._native.all_to_all(to, source, *splits)
 
     return all_to_all
@@ -231,9 +245,11 @@ def _all_to_all(original: Function) -> Function:
 def _barrier(original: Function) -> Function:
     def barrier(group: Any = None, async_op: bool = False, *further: Any, **more: Any) -> Any:
         # With a second backend, torch chooses which one gets the barrier.
-        if async_op or further or more or (own := _unobserved(group)) is None or not own._serves_all:
+        if further or more or (own := _unobserved(group, async_op)) is None or not own._serves_all:
             return original(group, async_op, *further, **more)
-        return observer(own, ("barrier",), own._native.barrier) if observer else own._native.barrier()
+        if async_op or observer:
+            return _issue(own, async_op, ("barrier", (), ()), own._native.barrier)
+        return own._native.barrier()
 
     return barrier
 
@@ -285,9 +301,12 @@ def _why_all_are_off() -> str | None:
 
 @functools.cache
 def _swap_once() -> dict[str, str | None]:
-    world = distributed_c10d._world
-    needed = [_modes, _transforms, _tracing, _is_included, _PRE_DISPATCH]
-    needed += [getattr(profiler, "_is_profiler_enabled", None), getattr(world, "pg_coalesce_state", None)]
+    needed = [
+        *(_function_modes, _dispatch_modes, _transforms, _tracing, _graphs_may_wait),
+        getattr(profiler, "_is_profiler_enabled", None),
+        getattr(distributed_c10d._world, "pg_coalesce_state", None),
+        getattr(_python_dispatch, "_is_in_torch_dispatch_mode", None),
+    ]
     if any(part is None for part in needed):
         return dict.fromkeys(_PATHS, "torch has changed how it tells that calls are observed")
     _notice_hooks()

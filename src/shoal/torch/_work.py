@@ -260,10 +260,12 @@ class Work(_OwnWork):
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """The flight recorder asks on every call, so this must not cost a thread's waking."""
+        if not self._ended and not self._call.has_last_step and self._requests[-1].done():
+            self._end()
         with self._lock:
             if self._outcome is None:
                 if self._ended:
-                    return _completed(self._outcome_code())
+                    return _SUCCEEDED if self._error is None else _completed(self._outcome_code())
                 self._outcome = torch.futures.Future()
                 soon_after(self._requests[-1], self._watch)
             return self._outcome

@@ -29,20 +29,23 @@ def record_error(recorder: Recorder, issued: Issued, error: BaseException, is_sh
 def core_observer(recorder: Recorder) -> Any:
     """For the fast paths, and for the exchanges of shoal.ep."""
 
-    def meaning(_: object, name: str, call: tuple[Any, ...]) -> Meaning | None:
+    def meaning(_: object, name: str, is_async: bool, call: tuple[Any, ...]) -> Meaning | None:
         if not (info := recorder.by_name.get(name)):
             return None
         info = info.by_device.get("cpu", info)
+        state = 0 if is_async else BLOCKS
         if call[0] == "rows":
-            return Meaning(info, describe_rows(*call[1:-1]), 0 if call[-1] else BLOCKS, "native")
-        return Meaning(info, describe(*call), BLOCKS)
+            return Meaning(info, describe_rows(*call[1:]), state, "native")
+        return Meaning(info, describe(*call), state)
 
-    def observe(backend: Any, call: tuple[Any, ...], method: Any, *arguments: Any) -> Any:
+    def observe(
+        backend: Any, is_async: bool, call: tuple[Any, ...], method: Any, arguments: tuple[Any, ...]
+    ) -> Any:
         thread, issued = current.state, None
         if recorder.is_on and not thread.inside:
             try:
                 caller = main_frame() if thread.is_stand_in else sys._getframe(1)
-                issued = recorder.record(thread, (meaning, backend._group_name, call), caller)
+                issued = recorder.record(thread, (meaning, backend._group_name, is_async, call), caller)
             except Exception as error:
                 recorder.stop(error)
         try:
@@ -51,7 +54,7 @@ def core_observer(recorder: Recorder) -> Any:
             if issued:
                 record_error(recorder, issued, error, True)
             raise
-        if issued and issued.state:
+        if issued and not is_async:
             recorder.update(issued.serial, BLOCKS | DONE, True)
         elif issued:
             recorder.remember(work, issued)
