@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := PIP_CONSTRAINT=$(abspath constraints.txt) $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find native -type f) CMakeLists.txt
 CXX_FILES := $(shell find native tests/native -name '*.h' -o -name '*.cpp')
 JOBS ?= $(shell nproc)
+# Pairs of Python and torch: every torch that Shoal supports, and the oldest and the newest Python.
+MATRIX ?= 3.10/2.11 3.11/2.12 3.11/2.13 3.11/2.14 3.11/2.15 3.15/2.16
 
-.PHONY: bench test soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
+.PHONY: bench test test-matrix test-frameworks soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
 
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
@@ -14,6 +16,15 @@ bench: $(VENV)/installed
 # Many tests wait for timeouts and hangs, which leaves the cores idle.
 test: $(VENV)/tools
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# It takes about 4 minutes and 5 GB for each pair. TESTS replaces the choice of tests.
+test-matrix: $(VENV)/tools
+	$(BIN)/python tests/matrix.py $(MATRIX) -- $(TESTS)
+
+# torchft 0.2 does not import beside a newer opentelemetry.
+test-frameworks: $(VENV)/tools
+	$(PIP) lightning deepspeed 'ray[train]' torchft 'opentelemetry-sdk<1.40'
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest tests/frameworks
 
 # Needs libfabric. It takes about 8 minutes.
 soak: $(VENV)/tools

@@ -94,7 +94,7 @@ def test_the_prediction_page(folder):
     assert 0 < found["found"].low[0] < found["found"].seconds[1] < found["found"].high[1]
 
 
-@pytest.mark.parametrize("page", ["transfers", "experts"])
+@pytest.mark.parametrize("page", ["transfers", "experts", "torch"])
 def test_a_pages_first_program(page):
     program = blocks_of(f"docs/{page}.md", "python")[0]
     assert "assert" in program

@@ -56,6 +56,7 @@ def _work_for(work, seconds):
 
 def _endure(place, seconds, seed):
     place.init(timeout=30)
+    dist.barrier(async_op=True).get_future().wait()  # starts the two completion threads
     marks, steps = [], 0
     # The first part makes the connections, and fills the caches.
     for part, share in enumerate((0.3, 0.7)):

@@ -22,6 +22,17 @@ def listen():
 threading.Thread(target=listen, daemon=True).start()
 time.sleep(0.2)
 """,
+    "in the dispatcher": """
+def listen():
+    try:
+        dist.reduce(torch.ones(1), 0, group=groups[rank])
+    except RuntimeError:
+        pass
+groups = [dist.new_group(), dist.new_group()]
+dist.reduce(torch.ones(1), 0, async_op=True)
+threading.Thread(target=listen, daemon=True).start()
+time.sleep(0.2)
+""",
     "communicating in an exit handler": """
 import atexit
 atexit.register(lambda: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
@@ -38,9 +49,13 @@ dist.barrier()
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_exit_without_destroying_the_group_is_clean(ending):
-    for result in launched(python(START + ENDINGS[ending]), 2, PYTHONWARNINGS="ignore::DeprecationWarning"):
+@pytest.mark.parametrize(
+    ("ending", "is_traced"),
+    [*((ending, False) for ending in ENDINGS), ("after forks", True), ("in the dispatcher", True)],
+)
+def test_exit_without_destroying_the_group_is_clean(ending, is_traced, tmp_path):
+    environment = {"PYTHONWARNINGS": "ignore::DeprecationWarning", "SHOAL_TRACE": str(tmp_path) * is_traced}
+    for result in launched(python(START + ENDINGS[ending]), 2, **environment):
         assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -9,14 +9,16 @@ import support
 from support.commands import run
 
 # As many pass on gloo itself with this version, and all others skip there too.
-PASSING_ON_GLOO = {"2.13": 90}
+PASSING_ON_GLOO = {"2.13": 90, "2.16": 90}
 
 
 @pytest.mark.timeout(900)
-def test_passes_with_gloo_replaced(tmp_path):
+@pytest.mark.parametrize("fast_paths", ["1", "0"])
+def test_passes_with_gloo_replaced(fast_paths, tmp_path):
     file = tmp_path / "outcomes.json"
     suite = Path(support.__file__).with_name("torch_suite.py")
-    result = run([sys.executable, suite, file], timeout=880, cwd=tmp_path, SHOAL_REPLACE="gloo", CI="")
+    environment = {"SHOAL_REPLACE": "gloo", "SHOAL_FAST_PATHS": fast_paths, "CI": ""}
+    result = run([sys.executable, suite, file], timeout=880, cwd=tmp_path, **environment)
     assert result.returncode == 0, result.stderr[-3000:]
     outcomes = json.loads(file.read_text())
     assert {

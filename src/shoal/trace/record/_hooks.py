@@ -6,6 +6,7 @@ of each of the dispatcher's collectives supplies those.
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from shoal.torch._gaps import c10d_operators
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE
 from shoal.trace.record._calls import C10D, record_error
 from shoal.trace.record._describe import REDUCTIONS, describe
+from shoal.trace.record._last_words import at_the_very_end
 from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
 
@@ -35,6 +37,7 @@ _OPERATIONS = {
 _WITH_A_PEER = ("reduce", "broadcast", "gather", "scatter", "send", "recv")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _libraries: list[object] = []  # Kernels last as long as their library.
+_hooked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # The reduction's number, the tag, the splits, and a barrier's device.
 Omitted = tuple[int | None, int, Sequence[Sequence[int]], Any]
@@ -82,7 +85,16 @@ def _kernel(recorder: Recorder, operator: Any) -> Any:
     return kernel
 
 
+def _unhook_groups() -> None:
+    """C++ frees a group that was not destroyed after Python has ended, and would crash on freeing its hooks."""
+    for group in list(_hooked):
+        dist.ProcessGroup.unregister_pre_hook(group, RECORDER_HOOK)
+        dist.ProcessGroup.unregister_post_hook(group, RECORDER_HOOK)
+
+
 def trace_dispatcher(recorder: Recorder) -> None:
+    at_the_very_end(_unhook_groups)
+    os.register_at_fork(after_in_child=_unhook_groups)
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     for name, operator, _ in c10d_operators():
         library.impl(name, _kernel(recorder, operator), "BackendSelect", with_keyset=True)
@@ -140,5 +152,6 @@ def hook_group(recorder: Recorder, group: Any) -> None:
             thread.held = work
             recorder.remember(work, issued)
 
+    _hooked.add(group)
     dist.ProcessGroup.register_pre_hook(group, RECORDER_HOOK, before)
     dist.ProcessGroup.register_post_hook(group, RECORDER_HOOK, after)
