@@ -65,9 +65,8 @@ def _look_up(group: Any) -> ShoalBackend | None:
 
 def _unobserved(group: Any, async_op: bool) -> Any:
     """Shoal's backend for the group's host tensors, if nothing else in torch has a part in the call."""
-    world = distributed_c10d._world
     if group is None:
-        group = world.default_pg
+        group = distributed_c10d._world.default_pg
     try:
         backend = _by_group[id(group)]
     except KeyError:
@@ -76,7 +75,7 @@ def _unobserved(group: Any, async_op: bool) -> Any:
         backend is None
         or backend._has_hooks
         or profiler._is_profiler_enabled
-        or world.pg_coalesce_state
+        or distributed_c10d._world._pg_coalesce_state
         or _python_dispatch._is_in_torch_dispatch_mode  # also one of torch.export, which is on no thread's stack
         or _function_modes()
         or _dispatch_modes()
@@ -304,7 +303,7 @@ def _swap_once() -> dict[str, str | None]:
     needed = [
         *(_function_modes, _dispatch_modes, _transforms, _tracing, _graphs_may_wait),
         getattr(profiler, "_is_profiler_enabled", None),
-        getattr(distributed_c10d._world, "pg_coalesce_state", None),
+        getattr(distributed_c10d._world, "_pg_coalesce_state", None),
         getattr(_python_dispatch, "_is_in_torch_dispatch_mode", None),
     ]
     if any(part is None for part in needed):
