@@ -23,6 +23,7 @@ def main(names: list[str]) -> None:
         commands = {
             "all_reduce": [*mpirun, sys.executable, str(HERE / "all_reduce.py"), f"{folder}/store"],
             "collectives": torchrun(2, "beside_gloo.py", "collectives"),
+            "routes": torchrun(1, "routes.py"),
             "crowded": torchrun(4, "beside_gloo.py", "crowded"),
             "tcp": ["env", "SHOAL_TRANSPORT=tcp", *torchrun(2, "beside_gloo.py", "tcp")],
             "harness": torchrun(2, "bench_overhead.py"),

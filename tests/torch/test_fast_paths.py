@@ -15,7 +15,7 @@ from shoal.torch._versions import TORCH
 from shoal.trace._open import open_trace
 from support.commands import SHOAL, run
 from support.hangs import job, watched
-from support.ranks import bytes_sent, run_ranks
+from support.ranks import bytes_sent, needs_backends, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -132,6 +132,45 @@ def test_a_variable_turns_the_fast_paths_off():
             assert (falls_back(call), output.tolist()) == (True, right)
 
     run_ranks(body, 2, "shm", {"SHOAL_FAST_PATHS": "0"})
+
+
+@needs_backends
+@pytest.mark.parametrize("is_observed", [False, True])
+def test_messages_and_rooted_calls_skip_the_dispatcher_unless_they_are_observed(is_observed):
+    def body(place):
+        world, own, pair = place.init(), torch.tensor([place.rank + 1.0]), [torch.zeros(1), torch.zeros(1)]
+        if is_observed:
+            world.register_post_hook(1, lambda _: None)
+        for start in (
+            lambda: dist.isend(own, 0) if place.rank else dist.irecv(pair[0]),
+            lambda: dist.reduce(own, 0, async_op=True),
+            lambda: dist.all_gather(pair, own, async_op=True),
+        ):
+            (work := start()).wait()
+            assert (type(work) is dist.Work) == is_observed  # torch's wrapper
+        assert pair == [3, 2]
+
+    run_ranks(body, 2)
+
+
+@needs_backends
+def test_a_subclass_of_process_group_keeps_its_own_methods_and_those_it_inherits():
+    class Counting(dist.ProcessGroup):
+        sends = 0
+
+        def send(self, *arguments):
+            self.sends += 1
+            return super().send(*arguments)
+
+    def body(place):
+        backend, group = place.init()._get_backend(torch.device("cpu")), Counting(place.rank, 2)
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        group.register_pre_hook(1, lambda _: None)
+        tensor = torch.tensor([place.rank])
+        (group.send if place.rank else group.recv)([tensor], 1 - place.rank, 0).wait()
+        assert (tensor, group.sends) == (1, place.rank)
+
+    run_ranks(body, 2)
 
 
 def test_a_function_that_torch_has_changed_is_left_alone(tmp_path):

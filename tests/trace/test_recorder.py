@@ -125,11 +125,13 @@ def test_a_dispatch_mode_still_sees_the_call(tmp_path):
 
 @needs_backends
 @both
-def test_a_groups_methods_are_recorded_without_being_patched(backend, tmp_path):
+def test_a_groups_methods_are_recorded_without_being_patched(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_FAST_PATHS", "0")
+
     def body(rank):
         world, tensor = dist.group.WORLD, torch.ones(3)
         patched = {name for name, method in methods.items() if vars(dist.ProcessGroup)[name] is not method}
-        assert patched <= {"register_pre_hook", "register_post_hook"}  # which the fast paths watch
+        assert not patched
         world.allreduce([tensor], dist.ReduceOp.MIN).wait()
         (world.recv if rank else world.send)([tensor], 1 - rank, 9).wait()
 

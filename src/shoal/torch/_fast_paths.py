@@ -6,28 +6,24 @@ function. Ranks may differ in that, so both routes must give the core the same c
 """
 
 import functools
-import os
+import inspect
 import threading
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd import profiler
 from torch.distributed import distributed_c10d
-from torch.utils import _python_dispatch
 
-from shoal.settings import wants_fast_paths
-from shoal.torch._backend import ShoalBackend, backend_of
+from shoal.torch._backend import ShoalBackend
 from shoal.torch._collectives import REDUCTION_NAMES, element_splits
-from shoal.torch._eager import never_compiled
 from shoal.torch._known_functions import Function, swap_body
-from shoal.torch._staging import DTYPES, Raw, as_raw
+from shoal.torch._observers import can_tell_observers, notice_hooks, unobserved, why_all_are_off
+from shoal.torch._patching import replace_method
+from shoal.torch._staging import DTYPES, PLAIN_TYPES, Raw, as_raw
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, NEWEST_TESTED, TORCH
 from shoal.torch._work import Call
 
-# The recorder's hooks have this id. It sees the fast paths through `observer` instead.
-RECORDER_HOOK = 0x53484F414C
-# It gets the backend, `async_op`, what describes the call, and the method to call with its arguments.
+# The recorder. It gets the backend, `async_op`, what describes the call, and the method to call with its arguments.
 observer: Function | None = None
 
 # By identity, since comparing torch's enums is slow too. The objects are kept so that their ids stay theirs.
@@ -36,55 +32,7 @@ _NAME_BY_ID = {id(op): name for name, op in _OPS.items()}
 _SUM = _OPS["sum"]
 # torch may pass these on as another dtype.
 _VIEWED = {index for dtype, index in DTYPES.items() if dtype.is_complex or "float8" in str(dtype)}
-# What tells that a mode, a transform or a tracer follows the calls on this thread.
-_function_modes: Any = getattr(torch._C, "_is_torch_function_mode_enabled", None)
-_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
-_transforms: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
-_tracing: Any = getattr(torch._C, "_is_tracing", None)
-_graphs_may_wait: Any = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", None)
-_by_group: dict[int, ShoalBackend | None] = {}  # by the id of a group that is alive
 _lock = threading.Lock()
-
-
-def _look_up(group: Any) -> ShoalBackend | None:
-    backend = backend_of(group)
-    if backend is None and not isinstance(group, dist.ProcessGroup):
-        return None
-    # A subclass may do anything in its methods, and the debug wrapper must see every call.
-    is_plain = type(group) is dist.ProcessGroup or type(group).__module__.startswith("shoal.")
-    if backend and (
-        not is_plain or group._get_backend(torch.device("cpu")) is not backend or _why_all_are_off()
-    ):
-        backend = None
-    if backend:
-        backend._serves_all = all(backend_of(group, device.type) for device in group._device_types)
-    _by_group[id(group)] = backend
-    weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
-    return backend
-
-
-def _unobserved(group: Any, async_op: bool) -> Any:
-    """Shoal's backend for the group's host tensors, if nothing else in torch has a part in the call."""
-    if group is None:
-        group = distributed_c10d._world.default_pg
-    try:
-        backend = _by_group[id(group)]
-    except KeyError:
-        backend = _look_up(group)
-    if (
-        backend is None
-        or backend._has_hooks
-        or profiler._is_profiler_enabled
-        or distributed_c10d._world._pg_coalesce_state
-        or _python_dispatch._is_in_torch_dispatch_mode  # also one of torch.export, which is on no thread's stack
-        or _function_modes()
-        or _dispatch_modes()
-        or _transforms()
-        or _tracing()
-        or (async_op and _graphs_may_wait())
-    ):
-        return None
-    return backend
 
 
 def _raw(tensor: Any) -> Raw | None:
@@ -119,7 +67,7 @@ def _all_reduce(original: Function) -> Function:
     ) -> Any:
         if (
             (more and more != usual)
-            or (own := _unobserved(group, async_op)) is None
+            or (own := unobserved(group, async_op)) is None
             or not (name := _NAME_BY_ID.get(id(op)))
             or not (raw := as_raw(tensor))
             or raw[2] in _VIEWED
@@ -147,7 +95,7 @@ def _broadcast(original: Function) -> Function:
     ) -> Any:
         if (
             (more and more != usual)
-            or (own := _unobserved(group, async_op)) is None
+            or (own := unobserved(group, async_op)) is None
             or not (raw := _raw(tensor))
             or type(root := _root(group, src, group_src)) is not int
             or not 0 <= root < own._native.size
@@ -175,7 +123,7 @@ def _all_gather(original: Function) -> Function:
     ) -> Any:
         if (
             (more and more != usual)
-            or (own := _unobserved(group, async_op)) is None
+            or (own := unobserved(group, async_op)) is None
             or not (to := _raw(output_tensor))
             or not (source := _raw(input_tensor))
         ):
@@ -196,7 +144,7 @@ def _reduce_scatter(original: Function) -> Function:
     ) -> Any:
         if (
             (more and more != usual)
-            or (own := _unobserved(group, async_op)) is None
+            or (own := unobserved(group, async_op)) is None
             or not (name := _NAME_BY_ID.get(id(op)))
             or not (to := _raw(output))
             or not (source := _raw(input))
@@ -224,7 +172,7 @@ def _all_to_all(original: Function) -> Function:
     ) -> Any:
         if (
             (more and more != usual)
-            or (own := _unobserved(group, async_op)) is None
+            or (own := unobserved(group, async_op)) is None
             or type(output_rows := [] if output_split_sizes is None else output_split_sizes) is not list
             or type(input_rows := [] if input_split_sizes is None else input_split_sizes) is not list
             or not (to := _raw(output))
@@ -244,7 +192,7 @@ def _all_to_all(original: Function) -> Function:
 def _barrier(original: Function) -> Function:
     def barrier(group: Any = None, async_op: bool = False, *further: Any, **more: Any) -> Any:
         # With a second backend, torch chooses which one gets the barrier.
-        if further or more or (own := _unobserved(group, async_op)) is None or not own._serves_all:
+        if further or more or (own := unobserved(group, async_op)) is None or not own._serves_all:
             return original(group, async_op, *further, **more)
         if async_op or observer:
             return _issue(own, async_op, ("barrier", (), ()), own._native.barrier)
@@ -267,52 +215,47 @@ _PATHS = {
 }
 
 
-def _notice_hooks() -> None:
-    """torch cannot be asked whether a group has hooks, so their registration is watched."""
-
-    def noticing(original: Function) -> Function:
-        @never_compiled
-        @functools.wraps(original)
-        def register(*args: Any, **kwargs: Any) -> Any:
-            group, *rest = *args, *kwargs.values()
-            if RECORDER_HOOK not in rest and (backend := backend_of(group)):
-                backend._has_hooks = True
-            return original(*args, **kwargs)
-
-        return register
-
-    for name in ("register_pre_hook", "register_post_hook"):
-        if hasattr(dist.ProcessGroup, name):
-            setattr(dist.ProcessGroup, name, noticing(getattr(dist.ProcessGroup, name)))
-    if check := getattr(torch._C._distributed_c10d, "NanCheckHook", None):
-        check.attach = staticmethod(noticing(check.attach))
+# The other common calls skip only the dispatcher, at these methods of the group. On the adapter's they do anyway.
+_METHODS = ["send", "recv", "recv_anysource", "reduce", "gather", "scatter", "allgather", "reduce_scatter"]
+_METHODS = _METHODS if HAS_PYTHON_BACKENDS else []
+_NAMES = [*_PATHS, *(f"ProcessGroup.{name}" for name in _METHODS)]
 
 
-def _why_all_are_off() -> str | None:
-    if not wants_fast_paths():
-        return "SHOAL_FAST_PATHS=0"
-    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):  # in torch's order
-        if size := os.environ.get(variable):
-            is_recording = size.strip() != "0" and hasattr(torch._C._distributed_c10d, "FlightRecorderHook")
-            return f"{variable} asks the flight recorder to see every call" if is_recording else None
+def _are_plain(values: Any) -> bool:
+    for value in values:
+        if type(value) is list:
+            if not _are_plain(value):
+                return False
+        elif isinstance(value, torch.Tensor) and not (type(value) in PLAIN_TYPES and value.is_cpu):
+            return False
+    return True
+
+
+def _bypass_dispatcher(name: str) -> str | None:
+    """Says why not, if it does not. The method is C++, so only torch's version tells what it does."""
+    original = getattr(dist.ProcessGroup, name)
+    if TORCH > NEWEST_TESTED or not inspect.isbuiltin(original):
+        return "torch's method is not one that Shoal knows"
+
+    def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or observer or (own := unobserved(group, True)) is None or not _are_plain(args[:2]):
+            return original(group, *args, **kwargs)
+        return getattr(own, name)(*args)
+
+    replace_method(dist.ProcessGroup, name, method)
     return None
 
 
 @functools.cache
 def _swap_once() -> dict[str, str | None]:
-    needed = [
-        *(_function_modes, _dispatch_modes, _transforms, _tracing, _graphs_may_wait),
-        getattr(profiler, "_is_profiler_enabled", None),
-        getattr(distributed_c10d._world, "_pg_coalesce_state", None),
-        getattr(_python_dispatch, "_is_in_torch_dispatch_mode", None),
-    ]
-    if any(part is None for part in needed):
-        return dict.fromkeys(_PATHS, "torch has changed how it tells that calls are observed")
-    _notice_hooks()
-    return {name: swap_body(name, improve) for name, improve in _PATHS.items()}
+    if not can_tell_observers():
+        return dict.fromkeys(_NAMES, "torch has changed how it tells that calls are observed")
+    notice_hooks()
+    functions = {name: swap_body(name, improve) for name, improve in _PATHS.items()}
+    return functions | {f"ProcessGroup.{name}": _bypass_dispatcher(name) for name in _METHODS}
 
 
 def install_fast_paths() -> dict[str, str | None]:
     """For each function, why its fast path is off, or None."""
     with _lock:
-        return dict.fromkeys(_PATHS, why) if (why := _why_all_are_off()) else _swap_once()
+        return dict.fromkeys(_NAMES, why) if (why := why_all_are_off()) else _swap_once()

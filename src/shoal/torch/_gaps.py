@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shoal.torch._backend import ShoalBackend, backend_of
 from shoal.torch._eager import never_compiled
-from shoal.torch._patching import patch_function
+from shoal.torch._patching import patch_function, replace_method
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, TORCH
 from shoal.torch._work import find_own_work
 
@@ -27,8 +27,6 @@ def _forward_work_methods() -> None:
         names += ["is_completed", "result", "source_rank", "_source_rank"]
 
     def forwarding(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        @never_compiled
-        @functools.wraps(original)
         def method(work: dist.Work) -> Any:
             own = find_own_work(work) if type(work) is dist.Work else None
             return original(work) if own is None else getattr(own, name)()
@@ -37,7 +35,7 @@ def _forward_work_methods() -> None:
 
     for name in names:
         if original := getattr(dist.Work, name, None):
-            setattr(dist.Work, name, forwarding(name, original))
+            replace_method(dist.Work, name, forwarding(name, original))
 
 
 def _pass_lazy_views_through() -> None:

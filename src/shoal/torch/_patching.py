@@ -1,4 +1,4 @@
-"""Wraps a function of torch.distributed."""
+"""Wraps a function or a method of torch.distributed."""
 
 import functools
 import inspect
@@ -22,6 +22,13 @@ def patch_function(name: str, patch: Callable[..., Any]) -> None:
     for module in (dist.distributed_c10d, dist):
         if getattr(module, name, None) is original:
             setattr(module, name, patched)
+
+
+def replace_method(owner: type, name: str, method: Any) -> None:
+    """Of a C++ class. On a Python subclass, C++ takes `method` for an override, and would call it again without end
+    unless the running frame has the method's name."""
+    method.__code__ = method.__code__.replace(co_name=name)
+    setattr(owner, name, never_compiled(functools.wraps(getattr(owner, name))(method)))
 
 
 def arguments_of(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

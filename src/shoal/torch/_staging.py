@@ -13,14 +13,14 @@ from shoal.errors import UsageError
 Raw = tuple[int, int, int, Tensor]
 
 DTYPES = {getattr(torch, name): index for index, name in enumerate(_core.DTYPES) if hasattr(torch, name)}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
 _read_quickly = _core.TensorReader(getattr(Tensor, "__dlpack_c_exchange_api__", False)).read
 
 
 def as_raw(tensor: Tensor) -> Raw | None:
     """None unless the tensor's values lie in host memory, in order."""
-    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
         return None
     if raw := _read_quickly(tensor):
         return raw
@@ -88,7 +88,7 @@ class Staging:
             and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         ):
             raise UsageError("a result cannot be written to an expanded tensor; call contiguous() first")
-        plain = type(tensor) in _PLAIN_TYPES
+        plain = type(tensor) in PLAIN_TYPES
         if tensor.is_meta or (plain and tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
             raise UsageError("a tensor without memory (on the meta device, or freed) cannot be sent")
 
@@ -106,7 +106,7 @@ class Staging:
         with torch.inference_mode():
             for original, host in self.results:
                 # A collective leaves autograd's version counter alone, whatever the tensor's strides.
-                tensor = original.data if type(original) in _PLAIN_TYPES else original
+                tensor = original.data if type(original) in PLAIN_TYPES else original
                 if not has_streams(tensor.device):
                     tensor.copy_(host)
                     continue

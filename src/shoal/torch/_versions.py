@@ -12,13 +12,13 @@ from shoal.errors import ShoalError
 TORCH = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 # Before, a backend had to be written in C++.
 HAS_PYTHON_BACKENDS = TORCH >= (2, 14)
-_TESTED = "2.11 to 2.16"
+NEWEST_TESTED = 2, 16
 
 
 def unsupported(cause: object) -> ShoalError:
     return ShoalError(
         f"Shoal {__version__} does not work with torch {torch.__version__}: {cause}. "
-        f"Upgrade Shoal, or install torch {_TESTED}"
+        f"Upgrade Shoal, or install torch 2.11 to {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}"
     )
 
 

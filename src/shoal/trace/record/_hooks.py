@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from shoal.torch._eager import never_compiled
-from shoal.torch._fast_paths import RECORDER_HOOK
 from shoal.torch._gaps import c10d_operators
+from shoal.torch._observers import RECORDER_HOOK
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE
 from shoal.trace.record._calls import C10D, record_error
 from shoal.trace.record._describe import REDUCTIONS, describe
