@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shoal.trace import _format
 from shoal.trace._open import open_trace
+from shoal.trace.record._groups import Groups
+from shoal.trace.record._recorder import Recorder
 from support.bench import shoal
 from support.hangs import job, watched
 from support.ranks import needs_backends
@@ -161,6 +163,12 @@ def test_a_refused_call_takes_no_position_and_no_tensor_is_kept(backend, tmp_pat
             assert time.monotonic() < deadline
 
     recorded(body, tmp_path, backend)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "nccl2", "nccl-lazy", "nccl-legacy", "gloo"])
+def test_only_gloos_messages_keep_their_tags(backend, tmp_path):
+    groups = Groups(Recorder(tmp_path / "rank0", {}), 0, 2)
+    assert groups._add("key", "0", [0, 1], backend, "", False).has_tags == (backend == "gloo")
 
 
 def test_each_backend_of_a_group_has_its_own_order(tmp_path):

@@ -130,6 +130,13 @@ def test_a_job_that_crashed_does_not_look_healthy(tmp_path, command):
     assert "did not reach its end; `shoal diagnose`" in result.out + result.err
 
 
+@pytest.mark.parametrize("backend", ["nccl", "nccl2", "nccl-lazy", "nccl-legacy", "xccl"])
+def test_calls_that_are_only_queued_have_no_time(tmp_path, backend):
+    folder = written(tmp_path, steps_of(lambda _: [(0, 5, {})]), backend=backend)
+    assert total_cost(folder) == (0, 0)
+    assert "only queues its calls" in " ".join(shoal("report", folder).out.split())
+
+
 def test_refusals_name_their_cause(tmp_path):
     assert "one rank" in refusal("report", written(tmp_path, lambda _: [(1, 2, {})], "a"))
     assert "only --html" in refusal("report", tmp_path, "-n", 7)

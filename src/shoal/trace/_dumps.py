@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from pydantic import BaseModel
 
+from shoal._backends import queues_on_a_stream
 from shoal._files import decode, read_bytes
 from shoal._names import printable
 from shoal.errors import UsageError
@@ -142,7 +143,7 @@ def _rank(rank: int, dump: _Dump, trace: Trace) -> RankTrace:
     messages: Counter[str] = Counter()
     for entry in dump.entries:
         group = trace.groups[entry.process_group[0]]
-        is_done = entry.state == "completed" or (group.backend == "gloo" and entry.retired)
+        is_done = entry.state == "completed" or (entry.retired and not queues_on_a_stream(group.backend))
         if (call := _call(entry, group)) is None or (is_done and not call.is_collective):
             continue
         # Messages are not numbered by peer, so only those under way can be paired.
