@@ -173,6 +173,25 @@ def test_a_subclass_of_process_group_keeps_its_own_methods_and_those_it_inherits
     run_ranks(body, 2)
 
 
+def test_a_work_outlives_its_python_object():
+    def body(place):
+        place.init()
+        boxed = dist.all_reduce(tensor := torch.ones(1), async_op=True).boxed()
+        dist.Work.unbox(boxed).wait()
+        assert tensor == 2
+
+    run_ranks(body, 2, timeout=30)
+
+
+def test_tensors_in_a_tuple_go_where_those_in_a_list_do():
+    def body(place):
+        world, meta = place.init(), torch.ones(1, device="meta")
+        world.allgather([(meta, meta)], (meta,)).wait()
+        assert bytes_sent() == 0
+
+    run_ranks(body, 2)
+
+
 def test_a_function_that_torch_has_changed_is_left_alone(tmp_path):
     source = inspect.getsource(dist.all_reduce).replace(
         "    opts.reduceOp = op\n", "    opts.reduceOp = ReduceOp.MAX\n"

@@ -222,11 +222,14 @@ _NAMES = [*_PATHS, *(f"ProcessGroup.{name}" for name in _METHODS)]
 
 
 def _are_plain(values: Any) -> bool:
+    """Whether they are only plain host tensors, lists of those, ranks and options."""
     for value in values:
-        if type(value) is list:
-            if not _are_plain(value):
-                return False
-        elif isinstance(value, torch.Tensor) and not (type(value) in PLAIN_TYPES and value.is_cpu):
+        kind = type(value)
+        if kind is list:
+            is_plain = _are_plain(value)
+        else:
+            is_plain = value.is_cpu if kind in PLAIN_TYPES else kind in (int, dist.ReduceOptions)
+        if not is_plain:
             return False
     return True
 

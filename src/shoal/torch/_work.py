@@ -137,6 +137,10 @@ class _OwnWork(dist.Work):
     def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
         raise NotImplementedError
 
+    def boxed(self) -> Any:
+        """C++ would keep only this object's base, which never ends."""
+        return c10d._create_work_from_future(self.get_future()).boxed()
+
     def is_success(self) -> bool:
         return self.exception() is None
 
