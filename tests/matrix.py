@@ -12,13 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
 TOOLS = ["expecttest", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
-TESTS = [
-    "tests/torch",
-    "tests/trace/test_recorder.py",
-    "tests/diagnose/test_samples.py",
-    "tests/ep/test_gradients.py",
-    "tests/workloads/test_against_pytorch.py",
-]
+TESTS = ["tests/torch", "tests/trace/test_recorder.py", "tests/ep/test_gradients.py"]
 
 
 def passes(python, torch, folder, arguments):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo  # Imported once here, and not by every rank.
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

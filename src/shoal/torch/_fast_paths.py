@@ -10,7 +10,6 @@ import inspect
 import threading
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
