@@ -5,10 +5,13 @@
 
 from typing import TYPE_CHECKING
 
+from shoal._lazy import lazy_exports
 from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError, UsageError, WaitTimeoutError
 
 if TYPE_CHECKING:
     from shoal.comm import Communicator, Request
+else:
+    __getattr__ = lazy_exports(__name__)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,11 +40,3 @@ def nccl_plugin_path() -> str:
 def rccl_plugin_path() -> str:
     """The same for RCCL, which loads the same interface."""
     return nccl_plugin_path()
-
-
-def __getattr__(name: str) -> object:
-    if name in ("Communicator", "Request"):
-        from shoal import comm
-
-        return getattr(comm, name)
-    raise AttributeError(f"module 'shoal' has no attribute {name!r}")

@@ -10,7 +10,7 @@ def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -
     if not (folder := os.environ.get("SHOAL_TRACE", "").strip()):
         return original(*arguments, **named)
     try:
-        from shoal.trace.record._start import create_group
+        from shoal.trace import create_group
     except Exception as error:
         warnings.warn(f"Shoal cannot trace this job, which goes on: {error}", stacklevel=1)
         return original(*arguments, **named)
@@ -19,11 +19,11 @@ def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -
 
 def register() -> None:
     try:
-        from shoal.torch import _registration
+        from shoal.torch import wrap_group_creation
 
-        _registration.around_creation = _trace_groups
+        wrap_group_creation(_trace_groups)
         if folder := os.environ.get("SHOAL_TRACE", "").strip():
-            from shoal.trace.record._children import follow_children
+            from shoal.trace import follow_children
 
             follow_children(os.path.abspath(folder))
     except Exception as error:

@@ -19,10 +19,8 @@ from shoal._launch import Launch
 from shoal.bench._memory import PROCESS_BYTES, check_host_memory
 from shoal.bench._processes import Watchdog, forked, run_ranks
 from shoal.bench._tasks import Run
-from shoal.bench.ranks._torch_driver import torch_name
-from shoal.bench.ranks._worker import Assignment, Report, work
-from shoal.comm._rendezvous import usable_settings
-from shoal.comm._store import did_not_meet
+from shoal.bench.ranks import Assignment, Report, torch_name, work
+from shoal.comm import did_not_meet, usable_settings
 from shoal.errors import ShoalError, UsageError
 
 _LOOPBACK = "127.0.0.1"

@@ -11,7 +11,7 @@ from shoal.bench._tasks import CallTask, ExpertTask, ReplayTask, ScanTask, StepT
 from shoal.bench._workload import MATMUL_COLUMNS, steps_of, traffic_of
 from shoal.errors import UsageError
 from shoal.units import MIB, format_size
-from shoal.workloads._actions import Action, Start, Transfer, Wait, transfers_in
+from shoal.workloads import Action, Start, Transfer, Wait, transfers_in
 
 MOST_CALLS_IN_A_ROUND = 32
 # Of the process, besides what it shares with the others of its host.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from shoal.workloads._plan import Strided
+from shoal.workloads import Strided
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from shoal._files import is_stream
 from shoal.bench._tasks import Outcome, Run
-from shoal.bench.ranks._survey import SECRET, relevant_variables
-from shoal.results._json import save
-from shoal.results._model import Environment, Results
+from shoal.bench.ranks import SECRET, relevant_variables
+from shoal.results import Environment, Results, save
 
 
 def _without_secrets(argument: str) -> str:

@@ -11,12 +11,9 @@ from shoal.bench._shrink import MOST_BYTES, shrink_target
 from shoal.bench._tasks import ReplayTask, Run
 from shoal.errors import UsageError
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, REDUCING, ROOTED
-from shoal.trace._exchanges import Exchanges, Parts, match_up
-from shoal.trace._format import AWAITED, BLOCKS, POINT_TO_POINT
-from shoal.trace._model import Call, Trace
-from shoal.trace._open import open_trace
+from shoal.trace import AWAITED, BLOCKS, POINT_TO_POINT, Call, Exchanges, Parts, Trace, match_up, open_trace
 from shoal.units import format_ranks, format_size
-from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait
+from shoal.workloads import Action, Compute, Start, Transfer, Wait
 
 MOST_EXCHANGES = 20_000
 # Every backend has these, and the checks know them.

@@ -4,8 +4,7 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 
 from shoal.units import MIB
-from shoal.workloads._model import Model
-from shoal.workloads._plan import Plan, Workload
+from shoal.workloads import Model, Plan, Workload
 
 MOST_BYTES = 4 * MIB
 MOST_ITERATIONS = 20

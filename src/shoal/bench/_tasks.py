@@ -8,10 +8,9 @@ from shoal._names import Names
 from shoal.bench._placement import OnNodes, Placement, Topology
 from shoal.errors import UsageError
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS
-from shoal.results._model import Measurement, Scan, Status, Step
+from shoal.results import Measurement, Scan, Status, Step
 from shoal.units import format_size
-from shoal.workloads._actions import Action
-from shoal.workloads._plan import Workload
+from shoal.workloads import Action, Workload
 
 MOST_ITERATIONS = 1_000_000
 MOST_RANKS = 1 << 24

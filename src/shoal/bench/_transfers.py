@@ -10,7 +10,7 @@ from shoal.bench._tasks import Run, Traffic, TransferTask
 from shoal.errors import UsageError
 from shoal.ops import TRANSFERS
 from shoal.units import format_size, parse_size
-from shoal.workloads._plan import Strided
+from shoal.workloads import Strided
 
 _MOST_BLOCKS = 1 << 22
 

@@ -10,10 +10,7 @@ from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import shrink_target, shrink_workload
 from shoal.bench._tasks import MOST_RANKS, CallTask, Run, StepTask, Task, Traffic
 from shoal.errors import UsageError
-from shoal.workloads._actions import Action, Transfer, transfers_in
-from shoal.workloads._hugging_face import find_model
-from shoal.workloads._plan import Workload, make_workload
-from shoal.workloads._step import derive_step
+from shoal.workloads import Action, Transfer, Workload, derive_step, find_model, make_workload, transfers_in
 
 MATMUL_COLUMNS = 1024
 

@@ -9,9 +9,7 @@ from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, To
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
-    from shoal.bench._options import Options
-    from shoal.bench._sweep import Sweep
-    from shoal.bench._tasks import Run
+    from shoal.bench import Options, Run, Sweep
 
 _RANKS, _SWEEP, _OTHER, _TIMING = (
     "Ranks and backends",
@@ -28,7 +26,7 @@ def _is_setting(argument: str) -> bool:
 
 
 def _config_file(files: list[str], folder: Path | None, name: str | None) -> Path | None:
-    from shoal.bench.config._hydra import find_config
+    from shoal.bench import find_config
 
     if len(files) + bool(folder or name) > 1:
         raise UsageError(
@@ -51,12 +49,15 @@ def _plan(
     dispatch: str | None,
     options: "Options",
 ) -> "Run":
-    from shoal.bench._experts import plan_experts
-    from shoal.bench._replay import plan_replay
-    from shoal.bench._sweep import Sweep, plan_sweep
-    from shoal.bench._transfers import plan_transfers
-    from shoal.bench._workload import plan_workload
-    from shoal.bench.config._plan import plan_config
+    from shoal.bench import (
+        Sweep,
+        plan_config,
+        plan_experts,
+        plan_replay,
+        plan_sweep,
+        plan_transfers,
+        plan_workload,
+    )
 
     kinds = {
         "a config or trace": config,
@@ -197,8 +198,7 @@ def bench(
 
     By itself it sweeps all_reduce on shoal and gloo. Under torchrun, srun or mpiexec it uses the launched ranks.
     """
-    from shoal.bench._options import Options
-    from shoal.bench._sweep import Sweep
+    from shoal.bench import Options, Sweep
     from shoal.cli._bench_run import errors_from_rank_0_first, run_and_report, show_plan
 
     launch = Launch.from_environment()

@@ -16,12 +16,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from shoal._launch import Launch
 from shoal._names import printable
-from shoal.bench._tasks import Run
+from shoal.bench import Run
 from shoal.cli._outputs import FINDING, Outputs
 from shoal.errors import ShoalError, UsageError
-from shoal.report._plan import plan_lines
-from shoal.report._terminal import as_text, results_lines
-from shoal.results._model import GOOD, Results
+from shoal.report import as_text, plan_lines, results_lines
+from shoal.results import GOOD, Results
 
 _SECONDS_FOR_RANK_0 = 20
 _SECONDS_BETWEEN_LINES = 5
@@ -133,8 +132,7 @@ def run_and_report(
     json = json or (folder and folder / time.strftime(f"shoal-%Y%m%d-%H%M%S-{os.getpid()}.json"))
     baselines = _checked_baselines(run, json, outputs, inputs) if leads else []
     start = time.perf_counter()
-    from shoal.bench._launch import check_runnable, execute
-    from shoal.bench._record import Record
+    from shoal.bench import Record, check_runnable, execute
 
     record = Record(run, json, time.perf_counter() - start)
     check_runnable(run, launch)

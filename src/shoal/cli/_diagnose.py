@@ -10,15 +10,15 @@ from shoal.cli._outputs import FINDING
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
-    from shoal.diagnose._finding import Finding
-    from shoal.trace._model import Trace
+    from shoal.diagnose import Finding
+    from shoal.trace import Trace
 
 _MOST_STEPS = 200
 
 
 def _steps(trace: "Trace", found: "Finding", backend: str | None) -> Iterator[str]:
-    from shoal.diagnose._schedule import as_recorded, steps_of, to_a_hang
-    from shoal.report._finding import fact_lines
+    from shoal.diagnose import as_recorded, steps_of, to_a_hang
+    from shoal.report import fact_lines
 
     strands = to_a_hang(trace, backend) if found.verdict == "potential_deadlock" else None
     for title, facts in steps_of(trace, strands or as_recorded(trace), _MOST_STEPS):
@@ -43,10 +43,10 @@ def diagnose(
     stall_after: StallAfter = 300.0,
 ) -> None:
     """Say from its trace why a job is or was stuck: which rank, and which line. Exit 3 on a finding."""
-    from shoal.diagnose import _verdict
-    from shoal.diagnose._follow import Follower, is_running
-    from shoal.report._finding import finding_lines
-    from shoal.trace._open import files_among, open_trace
+    from shoal.diagnose import Follower, Live, is_running
+    from shoal.diagnose import diagnose as diagnose_trace
+    from shoal.report import finding_lines
+    from shoal.trace import files_among, open_trace
 
     backend, files = backend_named(backend), Files(json, html, perfetto)
     files.check(files_among(paths))
@@ -55,8 +55,8 @@ def diagnose(
     found = Follower(paths[0], stall_after).follow() if follow else None
     trace = open_trace(paths)
     if not found:
-        live = _verdict.Live(time.time_ns(), stall_after) if is_running(trace) else None
-        found = _verdict.diagnose(trace, live, backend)
+        live = Live(time.time_ns(), stall_after) if is_running(trace) else None
+        found = diagnose_trace(trace, live, backend)
         found.notes += [
             f"the job is still running, and a wait counts as a stall after {stall_after:g} s"
         ] * bool(live)

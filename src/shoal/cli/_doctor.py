@@ -32,7 +32,7 @@ def _backend() -> str:
             "`import torch` does not register Shoal; unset TORCH_DEVICE_BACKEND_AUTOLOAD, "
             "or add `import shoal.torch` to the job"
         )
-    from shoal.torch._versions import HAS_PYTHON_BACKENDS
+    from shoal.torch import HAS_PYTHON_BACKENDS
 
     how = "a torch Backend" if HAS_PYTHON_BACKENDS else "through the adapter for torch 2.13 and older"
     replacing = ", and serves gloo's groups (SHOAL_REPLACE)" if replaces_gloo() else ""
@@ -40,10 +40,10 @@ def _backend() -> str:
 
 
 def _fast_paths() -> str:
-    from shoal.torch._versions import relying_on_torch
+    from shoal.torch import relying_on_torch
 
     with relying_on_torch():
-        from shoal.torch._fast_paths import install_fast_paths
+        from shoal.torch import install_fast_paths
 
         paths = install_fast_paths()
     by_reason: dict[str | None, list[str]] = {}
@@ -57,15 +57,14 @@ def _fast_paths() -> str:
 
 def _cpu() -> str:
     from shoal import _core
-    from shoal.comm._cores import Cores
-    from shoal.comm._rendezvous import usable_settings
+    from shoal.comm import Cores, usable_settings
 
     usable_settings()
     return f"SIMD level {_core.simd_level()}, {Cores.of_this_process().usable:g} usable cores"
 
 
 def _interface() -> str:
-    from shoal.comm._interface import choose_interface
+    from shoal.comm import choose_interface
 
     settings = Settings.from_environment()
     try:
@@ -78,7 +77,7 @@ def _interface() -> str:
 
 
 def _transport() -> str:
-    from shoal.bench._reach import check_loopback
+    from shoal.bench import check_loopback
 
     check_loopback()
     if (transport := Settings.from_environment().transport) != "auto":
@@ -105,7 +104,7 @@ def doctor(
         "transport": _transport,
     }
     if launch and launch.size > 1:
-        from shoal.bench._reach import check_ranks
+        from shoal.bench import check_ranks
 
         checks["ranks"] = lambda: "\n           ".join(check_ranks(timeout))
     who = f"rank {launch.rank} on {socket.gethostname()}: " if "ranks" in checks and launch else ""

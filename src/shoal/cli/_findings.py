@@ -13,8 +13,8 @@ from shoal._names import printable
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
-    from shoal.diagnose._finding import Finding
-    from shoal.trace._model import Trace
+    from shoal.diagnose import Finding
+    from shoal.trace import Trace
 
 Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with the wait-for graph.")]
@@ -31,7 +31,7 @@ As = Annotated[
 
 
 def backend_named(text: str | None) -> str | None:
-    from shoal.diagnose._rules import BACKENDS
+    from shoal.diagnose import BACKENDS
 
     return None if text is None else BACKENDS.get(text, "--as")
 
@@ -56,8 +56,7 @@ class Files:
             taken.add(path.resolve())
 
     def write(self, found: "Finding", trace: "Trace | None") -> None:
-        from shoal.report._finding_page import format_finding_page
-        from shoal.report._perfetto import format_timeline
+        from shoal.report import format_finding_page, format_timeline
 
         if self.json:
             write_text(self.json, found.as_json())

@@ -13,9 +13,9 @@ from shoal._files import check_writable, is_stream, write_text
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
-    from shoal.predict._model import LatencyModel
-    from shoal.report._tables import Table
-    from shoal.results._model import Results
+    from shoal.predict import LatencyModel
+    from shoal.report import Table
+    from shoal.results import Results
 
 FINDING = 3
 PANEL = "Results"
@@ -63,9 +63,7 @@ def _marks_in(path: Path) -> set[bytes]:
 
 
 def _models_of(baselines: Sequence["Results"]) -> list["LatencyModel"]:
-    from shoal.predict._model import LatencyModel
-    from shoal.predict._network import Topology
-    from shoal.predict._systems import systems_in
+    from shoal.predict import LatencyModel, Topology, systems_in
 
     # Shoal's own results have each row's noise, and are compared row by row.
     foreign = [each for each in baselines if not any(row.timing for row in each.measurements)]
@@ -105,7 +103,7 @@ class Outputs:
             taken.add(path.resolve())
 
     def read_baselines(self, operation: str | None = None, ranks: int | None = None) -> list["Results"]:
-        from shoal.results._read import read_files
+        from shoal.results import read_files
 
         return read_files(self.baselines, operation, ranks)
 
@@ -113,10 +111,9 @@ class Outputs:
         self, runs: Sequence["Results"], baselines: Sequence["Results"], models: Sequence["LatencyModel"]
     ) -> tuple[list["Table"], bool]:
         """Rows that the baseline has too are compared with those, and all with the `models`."""
-        from shoal.predict._check import judge
-        from shoal.report._prediction import normality_table
-        from shoal.report._tables import comparison_table
-        from shoal.results._compare import compare
+        from shoal.predict import judge
+        from shoal.report import comparison_table, normality_table
+        from shoal.results import compare
 
         judged, tolerance = [judge(runs, model) for model in models], self.tolerance / 100
         tables = list(map(normality_table, judged))
@@ -144,7 +141,7 @@ class Outputs:
 
     def deliver(self, runs: Sequence["Results"], baselines: Sequence["Results"]) -> bool:
         """Whether there is a regression."""
-        from shoal.report._terminal import as_text, table_lines
+        from shoal.report import as_text, table_lines
 
         models = _models_of(baselines)
         tables: list[Table] = []
@@ -159,9 +156,8 @@ class Outputs:
     def _write(
         self, runs: Sequence["Results"], findings: list["Table"], models: Sequence["LatencyModel"]
     ) -> None:
-        from shoal.report._html import format_page
-        from shoal.results._csv import format_csv
-        from shoal.results._perf_table import format_table
+        from shoal.report import format_page
+        from shoal.results import format_csv, format_table
 
         sys.stdout.flush()
         if self.csv:

@@ -15,26 +15,38 @@ from shoal._names import Names, as_dict, folded, printable, quoted
 from shoal.cli._outputs import FINDING, Outputs
 from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
-from shoal.predict._check import hold_outs, suspects_in
-from shoal.predict._devices import USUAL_UTILISATION, known_device
-from shoal.predict._job import price_job
-from shoal.predict._layouts import rank_layouts
-from shoal.predict._model import LatencyModel
-from shoal.predict._network import MOST_RANKS, Topology
-from shoal.predict._queries import answer
-from shoal.predict._step import Pricer
-from shoal.predict._systems import EXAMPLE, choose_system, matching, read_systems
-from shoal.report import _prediction as tables
-from shoal.report._html import format_prediction
-from shoal.report._profile import job_price_table
-from shoal.report._tables import Table
-from shoal.report._terminal import as_text, table_lines
-from shoal.trace._open import open_trace
-from shoal.trace._profile import profile_of
+from shoal.predict import (
+    EXAMPLE,
+    MOST_RANKS,
+    USUAL_UTILISATION,
+    LatencyModel,
+    Pricer,
+    Topology,
+    answer,
+    choose_system,
+    hold_outs,
+    known_device,
+    matching,
+    price_job,
+    rank_layouts,
+    read_systems,
+    suspects_in,
+)
+from shoal.report import (
+    Table,
+    answers_table,
+    as_text,
+    format_prediction,
+    hold_out_table,
+    job_price_table,
+    ranking_table,
+    step_price_table,
+    suspects_table,
+    table_lines,
+)
+from shoal.trace import open_trace, profile_of
 from shoal.units import format_size, parse_size
-from shoal.workloads._hugging_face import find_model
-from shoal.workloads._model import Model
-from shoal.workloads._plan import make_workload, plan_values
+from shoal.workloads import Model, find_model, make_workload, plan_values
 
 Outcome = tuple[list[Table], dict[str, Any]]
 _JOB_KEYS = Names(("dp", "group"))
@@ -96,7 +108,7 @@ def _estimates(request: Request, latencies: LatencyModel, words: list[str]) -> O
     names = Names([*OPERATIONS, "plan", "check"], bcast="broadcast")
     operations = [names.get(item) for item in items if not (item[:1].isdigit() or item[:1] == ".")]
     answers = answer(latencies, operations, sizes, request.counts(), request.dtype)
-    return [tables.answers_table(latencies.system, answers)], {"estimates": list(map(asdict, answers))}
+    return [answers_table(latencies.system, answers)], {"estimates": list(map(asdict, answers))}
 
 
 def _model_of(request: Request, words: list[str]) -> tuple[Model, dict[str, str]]:
@@ -120,7 +132,7 @@ def _step(request: Request, latencies: LatencyModel, words: list[str]) -> Outcom
             f"dp x tp x pp x cp is {workload.plan.ranks}, which is over the limit of {MOST_RANKS}"
         )
     price = Pricer(latencies, workload, request.tflops and request.tflops * 1e12).price()
-    return [tables.step_price_table(latencies.system, price)], {"step": asdict(price)}
+    return [step_price_table(latencies.system, price)], {"step": asdict(price)}
 
 
 def _plan(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
@@ -143,7 +155,7 @@ def _plan(request: Request, latencies: LatencyModel, words: list[str]) -> Outcom
     ranking = rank_layouts(
         latencies, model, settings, devices, request.global_batch, rate, memory, request.top
     )
-    return [tables.ranking_table(latencies.system, ranking)], {"plan": asdict(ranking)}
+    return [ranking_table(latencies.system, ranking)], {"plan": asdict(ranking)}
 
 
 def _job(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
@@ -161,7 +173,7 @@ def _check(request: Request, models: list[LatencyModel]) -> Outcome:
     for model in models:
         points = model._system.points
         suspects, trials = suspects_in(points), hold_outs(model)
-        shown += [tables.suspects_table(model.system, len(points), suspects), tables.hold_out_table(trials)]
+        shown += [suspects_table(model.system, len(points), suspects), hold_out_table(trials)]
         rows = [
             {**each.point._asdict(), "expected_seconds": each.expected_seconds, "why": each.why}
             for each in suspects

@@ -26,26 +26,25 @@ def replay(
     ] = 5.0,
 ) -> None:
     """Issue a trace's communication again on local ranks, with dummy tensors. Exit 3 if it gets stuck."""
-    from shoal.diagnose import _schedule
-    from shoal.diagnose._finding import Fact
-    from shoal.report._finding import fact_lines
-    from shoal.trace._open import open_trace
+    from shoal.diagnose import Fact, as_recorded, facts_of, to_a_hang
+    from shoal.report import fact_lines
+    from shoal.trace import open_trace
 
     backend = backend and Names(("gloo", "shoal")).get(backend, "--backend")
     trace = open_trace([folder])
     backend = backend or (
         "shoal" if {group.backend for group in trace.groups.values()} == {"shoal"} else "gloo"
     )
-    strands = _schedule.to_a_hang(trace) if hang else _schedule.as_recorded(trace)
+    strands = to_a_hang(trace) if hang else as_recorded(trace)
     if strands is None:
         raise UsageError(
             "--hang: this trace has no potential deadlock; a hang that happened is replayed without it"
         )
-    from shoal.diagnose._replay import replay
+    from shoal.diagnose import replay
 
     outcome = replay(trace, strands, backend, stall_after)
     facts = [Fact(ranks=[rank], text=text) for rank, text in sorted(outcome.errors.items())]
-    facts += _schedule.facts_of(trace, outcome.waits, "stopped in" if facts else "waits in")
+    facts += facts_of(trace, outcome.waits, "stopped in" if facts else "waits in")
     result = "failed" if outcome.errors else "is stuck" if facts else "finished"
     summary = f"shoal: the replay on {backend} {result} after {outcome.issued} calls of {trace.size} ranks"
     say([summary, *fact_lines(facts), *(f"  Note: {note}" for note in trace.all_notes)])

@@ -9,12 +9,11 @@ from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
 
 if TYPE_CHECKING:
-    from shoal.results._model import Results
+    from shoal.results import Results
 
 
 def _lines(results: "Results") -> Iterator[str]:
-    from shoal.report._tables import environment_facts
-    from shoal.report._terminal import results_lines
+    from shoal.report import environment_facts, results_lines
 
     facts = environment_facts(results)
     yield "; ".join(
@@ -28,11 +27,8 @@ def _lines(results: "Results") -> Iterator[str]:
 
 def _report_trace(folders: list[Path], outputs: Outputs, has_log_flags: bool) -> None:
     from shoal._files import write_text
-    from shoal.report._html import format_profile
-    from shoal.report._profile import profile_tables, summary_lines
-    from shoal.report._terminal import as_text, table_lines
-    from shoal.trace._open import files_among, open_trace
-    from shoal.trace._profile import profile_of
+    from shoal.report import as_text, format_profile, profile_tables, summary_lines, table_lines
+    from shoal.trace import files_among, open_trace, profile_of
 
     if (
         has_log_flags
@@ -74,8 +70,8 @@ def report(
 
     Of a SHOAL_TRACE folder, show where the job's communication time went, and which rank is late.
     """
-    from shoal.report._terminal import as_text
-    from shoal.results._read import read_files
+    from shoal.report import as_text
+    from shoal.results import read_files
 
     operation = None if collective is None else OPERATIONS.get(collective, "--collective")
     outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)

@@ -11,18 +11,15 @@ from shoal.cli._outputs import FINDING
 from shoal.errors import ShoalError, UsageError
 
 if TYPE_CHECKING:
-    from shoal.diagnose._finding import Finding
-    from shoal.diagnose._follow import Follower
-    from shoal.diagnose._job import Job
+    from shoal.diagnose import Finding, Follower, Job
 
 _NO_TRACE = "no rank left a trace; does the job use torch.distributed, with Shoal installed in its Python?"
 
 
 def _prepare(folder: Path) -> None:
     """The watchers of a job's hosts may share a folder."""
-    from shoal.diagnose._follow import is_running
-    from shoal.trace._open import open_trace
-    from shoal.trace._read import NothingToRead
+    from shoal.diagnose import is_running
+    from shoal.trace import NothingToRead, open_trace
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +52,7 @@ class _Watcher:
         self._has_complained = True
 
     def _tell(self, found: "Finding") -> None:
-        from shoal.report._finding import finding_lines
+        from shoal.report import finding_lines
 
         before, self.found = self.found, found
         if not before or (before.verdict, before.sites) != (found.verdict, found.sites):
@@ -63,7 +60,7 @@ class _Watcher:
         self._files.write(found, self._follower.trace)
 
     def look(self) -> None:
-        from shoal.report._finding import finding_lines
+        from shoal.report import finding_lines
 
         try:
             if (found := self._follower.look()) and found.verdict == "ok":
@@ -75,8 +72,7 @@ class _Watcher:
             self._complain(error)
 
     def look_back(self, code: int, backend: str | None) -> None:
-        from shoal.diagnose._finding import Finding
-        from shoal.diagnose._verdict import diagnose
+        from shoal.diagnose import Finding, diagnose
 
         try:
             has_trace = self._follower.has_trace()
@@ -113,8 +109,7 @@ def watch(
     backend: As = None,
 ) -> None:
     """Run a job unchanged, and say within seconds why it hangs. Its output and exit code pass through."""
-    from shoal.diagnose._follow import POLL_SECONDS, Follower
-    from shoal.diagnose._job import Job
+    from shoal.diagnose import POLL_SECONDS, Follower, Job
 
     backend, files = backend_named(backend), Files(json, html, perfetto)
     with ExitStack() as stack:

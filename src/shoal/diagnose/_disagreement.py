@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.trace._format import channel_of
-from shoal.trace._model import Call, RankTrace, Trace
+from shoal.trace import Call, RankTrace, Trace, channel_of
 
 _MOST_POSITIONS = 1 << 24
 

@@ -5,8 +5,7 @@ import signal
 
 from shoal.diagnose._waits import Thread
 from shoal.diagnose._wording import ending
-from shoal.trace._format import FAILED
-from shoal.trace._model import RankTrace, Trace
+from shoal.trace import FAILED, RankTrace, Trace
 
 _TIMEOUT = re.compile(r"time[ds]? ?out", re.IGNORECASE)
 _FROM_A_BACKEND = re.compile(

@@ -7,8 +7,7 @@ from shoal.diagnose._finding import Fact, Finding, finding
 from shoal.diagnose._matching import Need
 from shoal.diagnose._waits import Thread
 from shoal.diagnose._wording import describe, ending
-from shoal.trace._frames import users_frame
-from shoal.trace._model import Call, RankTrace, Trace
+from shoal.trace import Call, RankTrace, Trace, users_frame
 from shoal.units import format_ranks, format_seconds
 
 MOST_RANKS_LISTED = 64

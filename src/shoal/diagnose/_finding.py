@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from shoal.trace._frames import Frame
+from shoal.trace import Frame
 
 Verdict = Literal["ok", "deadlock", "mismatch", "rank_exited", "stalled", "potential_deadlock"]
 

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from shoal.diagnose._finding import Finding
 from shoal.diagnose._verdict import Live, diagnose
-from shoal.trace._model import Trace
-from shoal.trace._open import open_trace
-from shoal.trace._read import SEGMENT, NothingToRead, Reader
+from shoal.trace import SEGMENT, NothingToRead, Reader, Trace, open_trace
 
 POLL_SECONDS = 0.1
 # Files are read one after another, so a finding counts only if it is still there this much later.

@@ -10,7 +10,7 @@ import networkx
 
 from shoal.diagnose._matching import Need
 from shoal.diagnose._waits import Thread
-from shoal.trace._format import FAILED
+from shoal.trace import FAILED
 
 
 class Gone(NamedTuple):

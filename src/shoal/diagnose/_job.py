@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from shoal.errors import UsageError
-from shoal.trace.record._children import note_exit
+from shoal.trace import note_exit
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_CLEAN_UP = 3

@@ -9,7 +9,7 @@ import sys
 from typing import NamedTuple
 
 from shoal.diagnose._program import Operation, Step, Strand
-from shoal.trace._model import Group
+from shoal.trace import Group
 
 Mailbox = tuple[str, int, int]  # group, receiver, tag
 

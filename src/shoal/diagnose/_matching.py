@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from shoal.diagnose._rules import has_streams, rules_of
-from shoal.trace._format import DONE, FAILED, channel_of
-from shoal.trace._model import Call, Event, RankTrace, Trace
+from shoal.trace import DONE, FAILED, Call, Event, RankTrace, Trace, channel_of
 
 _ANY_NUMBER = 1 << 62
 

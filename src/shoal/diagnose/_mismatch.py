@@ -8,7 +8,7 @@ import numpy as np
 from shoal.diagnose._disagreement import blocks_of, first_disagreement
 from shoal.diagnose._finding import Fact, Finding, finding
 from shoal.diagnose._wording import describe, group_name
-from shoal.trace._model import Call, Trace
+from shoal.trace import Call, Trace
 from shoal.units import format_ranks
 
 _PARTS = ("the operation", "the dtype", "the size", "the reduction", "the root")

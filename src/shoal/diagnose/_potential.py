@@ -7,8 +7,7 @@ from shoal.diagnose._machine import Choice, Clash, Machine
 from shoal.diagnose._program import MOST_EVENTS, Operation, Strand, fix_choices, program_of
 from shoal.diagnose._rules import RULES
 from shoal.diagnose._wording import describe
-from shoal.trace._format import ANY_SOURCE
-from shoal.trace._model import Trace
+from shoal.trace import ANY_SOURCE, Trace
 
 MOST_WORK = 3_000_000
 _MOST_CHOICES_TOLD = 3

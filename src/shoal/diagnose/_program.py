@@ -6,8 +6,7 @@ from typing import Literal
 
 from shoal.diagnose._replies import link_replies
 from shoal.diagnose._rules import Rules, rules_of
-from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, channel_of
-from shoal.trace._model import Call, RankTrace, Trace
+from shoal.trace import ANY_SOURCE, BLOCKS, DONE, FAILED, Call, RankTrace, Trace, channel_of
 
 MOST_EVENTS = 500_000
 

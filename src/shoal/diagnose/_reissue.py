@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.trace._format import ANY_SOURCE
-from shoal.trace._model import Call, Shape
+from shoal.trace import ANY_SOURCE, Call, Shape
 
 Issue = Callable[[int], Any]  # takes a message's peer, and gives the Work
 # gloo has neither, and they move the same data as a sum.

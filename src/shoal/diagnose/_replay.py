@@ -20,7 +20,7 @@ import torch.distributed as dist
 from shoal.diagnose._program import Operation, Strand
 from shoal.diagnose._reissue import Issue, bytes_of, prepare
 from shoal.errors import ShoalError, UsageError
-from shoal.trace._model import Call, Trace
+from shoal.trace import Call, Trace
 from shoal.units import format_size
 
 MOST_RANKS = 64

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal._backends import queues_on_a_stream
 from shoal._names import Names
-from shoal.trace._model import Group
+from shoal.trace import Group
 
 
 @dataclass(frozen=True)

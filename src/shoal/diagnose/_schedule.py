@@ -9,7 +9,7 @@ from shoal.diagnose._potential import search_for_a_hang, waits_of
 from shoal.diagnose._program import MOST_EVENTS, Operation, Strand, fix_choices, program_of
 from shoal.diagnose._wording import describe
 from shoal.errors import UsageError
-from shoal.trace._model import Trace
+from shoal.trace import Trace
 
 
 def _check_size(trace: Trace) -> None:

@@ -7,8 +7,7 @@ import numpy as np
 from shoal.diagnose._matching import Need
 from shoal.diagnose._rules import has_streams
 from shoal.diagnose._waits import Thread, is_on_a_stream
-from shoal.trace._format import DONE
-from shoal.trace._model import Event, Trace
+from shoal.trace import DONE, Event, Trace
 
 # A host cannot run far ahead of its device.
 _MOST_QUEUED = 2000

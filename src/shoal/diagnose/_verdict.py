@@ -11,7 +11,7 @@ from shoal.diagnose._mismatch import find_mismatch
 from shoal.diagnose._potential import report, search_for_a_hang
 from shoal.diagnose._streams import waits_in_stream_order
 from shoal.diagnose._waits import Thread, find_waits
-from shoal.trace._model import Trace
+from shoal.trace import Trace
 from shoal.units import format_ranks
 
 _SILENT_SECONDS = 12

@@ -8,9 +8,19 @@ import numpy as np
 
 from shoal.diagnose._matching import Matching, Need
 from shoal.diagnose._rules import rules_of
-from shoal.trace._format import AWAITED, BLOCKS, DONE, FAILED, HAS_TIMEOUT
-from shoal.trace._frames import Frame, users_frame
-from shoal.trace._model import Event, RankTrace, ThreadStatus, Trace
+from shoal.trace import (
+    AWAITED,
+    BLOCKS,
+    DONE,
+    FAILED,
+    HAS_TIMEOUT,
+    Event,
+    Frame,
+    RankTrace,
+    ThreadStatus,
+    Trace,
+    users_frame,
+)
 
 # Where a thread stands while torch's C++ waits for a call of its own.
 _WAITS_INSIDE = re.compile(

@@ -2,7 +2,7 @@
 
 import signal
 
-from shoal.trace._model import Call, RankTrace, Trace
+from shoal.trace import Call, RankTrace, Trace
 from shoal.units import format_ranks
 
 

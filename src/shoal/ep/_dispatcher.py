@@ -13,7 +13,7 @@ from shoal.ep._results import Batched, Combined, Dispatched, Pending
 from shoal.ep._routing import Routing, ThroughputRouting
 from shoal.ep._throughput import Choices, experts_of_rows
 from shoal.errors import UsageError
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 
 
 def _needs_gradient(*tensors: Any) -> bool:

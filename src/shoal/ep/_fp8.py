@@ -6,8 +6,7 @@ from torch.nn.functional import pad
 
 from shoal import _core
 from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
-from shoal.torch._eager import is_traced
-from shoal.torch._staging import as_raw
+from shoal.torch import as_raw, is_traced
 
 _LARGEST, _LEAST_RANGE = 448.0, 1e-4
 

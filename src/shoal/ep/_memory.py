@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 from shoal.units import KIB
 
 _LEAST_POOLED = 256 * KIB

@@ -9,9 +9,7 @@ from torch import Tensor
 from shoal._core import address_of
 from shoal.ep._hop import Array, Hop
 from shoal.ep._mover import Finish, Sum
-from shoal.torch import _fast_paths
-from shoal.torch._backend import ShoalBackend
-from shoal.torch._staging import DTYPES
+from shoal.torch import DTYPES, ShoalBackend, fast_path_observer
 
 
 def _column(tokens: Tensor, rows: Tensor) -> tuple[int, int, int]:
@@ -29,7 +27,7 @@ class NativeMover:
     def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Finish:
         """`call` is a method of the core with its arguments, the last of which says whether it is asynchronous."""
         backend = self._backend
-        if observer := _fast_paths.observer:
+        if observer := fast_path_observer():
             rows = "rows", operation, width, sent, received
             work = observer(backend, call[-1], rows, backend._move_rows, (operation, *call))
         else:

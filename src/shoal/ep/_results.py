@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.ep._routing import Routing
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 
 Result = TypeVar("Result")
 

@@ -22,7 +22,7 @@ from shoal.ep._mover import Mover
 from shoal.ep._native import NativeMover
 from shoal.ep._portable import PortableMover
 from shoal.errors import MismatchError, UsageError
-from shoal.torch._backend import backend_of
+from shoal.torch import backend_of
 
 Terms = Mapping[str, object]
 Numbers = Sequence[tuple[int, int, int]]  # for or from each rank

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from shoal._names import quoted
-from shoal.comm._rendezvous import usable_settings
+from shoal.comm import usable_settings
 from shoal.errors import UsageError
 from shoal.p2p._blocks import Blocks, Region, whole_number
 from shoal.p2p._links import MOST_THREADS, choose_route, listen
@@ -27,7 +27,7 @@ class Notification(NamedTuple):
     message: bytes
 
 
-def _as_bytes(message: object) -> bytes:
+def as_bytes(message: object) -> bytes:
     if isinstance(message, bytes | bytearray | memoryview):
         return bytes(message)
     if isinstance(message, str):
@@ -167,12 +167,12 @@ class Agent:
             from shoal._devices import finish_queued_work
 
             finish_queued_work(device)
-        message = None if notify is None else _as_bytes(notify)
+        message = None if notify is None else as_bytes(notify)
         return Transfer(self, self._native.start(is_write, local._native, remote._native, message))
 
     def notify(self, peer: Peer | str, message: bytes | str) -> Transfer:
         """Send a notification by itself. It does not wait for transfers that are under way."""
-        return Transfer(self, self._native.notify(self._peer(peer)._native, _as_bytes(message)))
+        return Transfer(self, self._native.notify(self._peer(peer)._native, as_bytes(message)))
 
     def notifications(self, timeout: float = 0.0) -> list[Notification]:
         """Take those that have come, waiting up to `timeout` seconds for the first. Senders need not be peers."""

@@ -6,8 +6,7 @@ import socket
 from typing import NamedTuple
 
 from shoal import _core
-from shoal.comm._cores import Cores
-from shoal.comm._interface import choose_interface, further_addresses, is_loopback, network_link, subnet_of
+from shoal.comm import Cores, choose_interface, further_addresses, is_loopback, network_link, subnet_of
 from shoal.errors import PeerError, UsageError
 from shoal.p2p._metadata import Card
 from shoal.settings import Settings

@@ -12,7 +12,7 @@ from shoal.predict._curve import SPIKE
 from shoal.predict._holdout import every_second_size, largest_sizes, most_ranks, run_trial
 from shoal.predict._model import BeyondOneNodeError, Estimate, LatencyModel
 from shoal.predict._systems import Point, operation_of, point_of
-from shoal.results._model import Measurement, Results
+from shoal.results import Measurement, Results
 
 _TRIALS = {
     "every second size": every_second_size,

@@ -12,12 +12,9 @@ from shoal.ops import DTYPES
 from shoal.predict._guess import BASES
 from shoal.predict._model import LatencyModel
 from shoal.predict._step import ranks_on_a_node
-from shoal.trace._format import POINT_TO_POINT
-from shoal.trace._frames import Frame
-from shoal.trace._model import Group
-from shoal.trace._profile import Cost, Kind, Profile
+from shoal.trace import POINT_TO_POINT, Cost, Frame, Group, Kind, Profile
 from shoal.units import format_ranks
-from shoal.workloads._plan import Strided
+from shoal.workloads import Strided
 
 # As device meshes and Megatron describe them.
 _DATA_PARALLEL = re.compile(r"(?i)(^|[^a-z])(dp|ddp|fsdp|hsdp|data)($|[^a-z])")

@@ -13,8 +13,7 @@ from shoal.predict._memory import USABLE_SHARE, bytes_needed
 from shoal.predict._model import LatencyModel
 from shoal.predict._step import Pricer, StepPrice
 from shoal.units import format_size
-from shoal.workloads._model import Model
-from shoal.workloads._plan import Plan, Workload, plan_values
+from shoal.workloads import Model, Plan, Workload, plan_values
 
 MOST_DEVICES = 100_000
 

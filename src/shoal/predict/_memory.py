@@ -5,9 +5,7 @@ recomputation.
 from collections.abc import Sequence
 
 from shoal.ops import ELEMENT_BYTES
-from shoal.workloads._layers import Layers
-from shoal.workloads._model import Weight
-from shoal.workloads._plan import Workload
+from shoal.workloads import Layers, Weight, Workload
 
 # The rest goes to the runtime, the libraries' buffers and fragmentation.
 USABLE_SHARE = 0.9

@@ -13,10 +13,7 @@ from functools import cache
 
 from shoal.predict._guess import BASES
 from shoal.predict._model import Estimate, LatencyModel
-from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait
-from shoal.workloads._layers import Layers
-from shoal.workloads._plan import Strided, Workload
-from shoal.workloads._step import derive_step
+from shoal.workloads import Action, Compute, Layers, Start, Strided, Transfer, Wait, Workload, derive_step
 
 _STEP, _COMPUTE = ("", "step"), ("", "compute")
 # By group and by "calls", "bytes", "alone" or "exposed"; and the two above.

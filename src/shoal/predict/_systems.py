@@ -10,8 +10,7 @@ from typing import NamedTuple
 from shoal._names import folded, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, OPERATIONS
-from shoal.results._model import GOOD, Measurement, Results
-from shoal.results._read import read_files
+from shoal.results import GOOD, Measurement, Results, read_files
 
 EXAMPLE = Path(str(files("shoal.predict").joinpath("l40s_2.27.3.csv")))
 _MOST_LISTED = 8

@@ -1,1 +1,25 @@
 """Results as people read them. Private: the commands are the interface."""
+
+from typing import TYPE_CHECKING
+
+from shoal._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.report._finding import fact_lines, finding_lines
+    from shoal.report._finding_page import format_finding_page
+    from shoal.report._html import format_page, format_prediction, format_profile
+    from shoal.report._perfetto import format_timeline
+    from shoal.report._plan import plan_lines
+    from shoal.report._prediction import (
+        answers_table,
+        hold_out_table,
+        normality_table,
+        ranking_table,
+        step_price_table,
+        suspects_table,
+    )
+    from shoal.report._profile import job_price_table, profile_tables, summary_lines
+    from shoal.report._tables import Table, comparison_table, environment_facts
+    from shoal.report._terminal import as_text, results_lines, table_lines
+else:
+    __getattr__ = lazy_exports(__name__)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shoal.ops import bus_bandwidth
 from shoal.report._tables import group_label, operation_label, seconds
-from shoal.results._model import GOOD, Measurement, Results, Scan, Step
+from shoal.results import GOOD, Measurement, Results, Scan, Step
 from shoal.units import format_size
 
 Figure = dict[str, Any]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from shoal.diagnose._finding import Fact, Finding
-from shoal.trace._frames import Frame, is_library
+from shoal.diagnose import Fact, Finding
+from shoal.trace import Frame, is_library
 from shoal.units import format_ranks
 
 _MOST_FACTS = 12

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from html import escape
 
-from shoal.diagnose._finding import Fact, Finding
+from shoal.diagnose import Fact, Finding
 from shoal.report._finding import frames_of, source_line
 from shoal.report._page import page, tag
 from shoal.units import format_ranks

@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from shoal.predict._model import LatencyModel
-from shoal.predict._network import Topology
-from shoal.predict._systems import Point, systems_in
+from shoal.predict import LatencyModel, Point, Topology, systems_in
 from shoal.report._charts import Figure, curves, pair_map, rank_maps, step_bars
 from shoal.report._model_charts import model_charts
 from shoal.report._page import page, tag
@@ -21,8 +19,8 @@ from shoal.report._tables import (
     setup_line,
     step_table,
 )
-from shoal.results._model import Results
-from shoal.trace._profile import Profile
+from shoal.results import Results
+from shoal.trace import Profile
 
 _BAD = ("WRONG", "FAILED", "SKIPPED", "SLOW")
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import UsageError
-from shoal.predict._model import Estimate, LatencyModel
-from shoal.predict._systems import Point
+from shoal.predict import Estimate, LatencyModel, Point
 from shoal.report._charts import COLOURS, Figure, axis_of, figure_of, size_axis, time_axis
 from shoal.report._prediction import interval
 from shoal.report._tables import seconds

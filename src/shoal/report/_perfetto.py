@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from shoal.diagnose._wording import describe
-from shoal.trace._format import BLOCKS, DONE, FAILED
-from shoal.trace._model import RankTrace, Trace
+from shoal.diagnose import describe
+from shoal.trace import BLOCKS, DONE, FAILED, RankTrace, Trace
 
 MOST_EVENTS = 500_000
 

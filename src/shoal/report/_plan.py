@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from shoal.bench._memory import bytes_per_rank
-from shoal.bench._placement import OnNodes, Placement
-from shoal.bench._tasks import CallTask, Run, ScanTask, StepTask, Task
-from shoal.bench._workload import steps_of
+from shoal.bench import CallTask, OnNodes, Placement, Run, ScanTask, StepTask, Task, bytes_per_rank, steps_of
 from shoal.report._tables import Table
 from shoal.report._terminal import table_lines
 from shoal.units import format_size
-from shoal.workloads._actions import Transfer, transfers_in
+from shoal.workloads import Transfer, transfers_in
 
 
 def _groups(placement: Placement) -> str:

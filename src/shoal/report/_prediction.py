@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 
 from shoal.ops import bus_bandwidth
-from shoal.predict._check import HoldOut, Normality, Suspect
-from shoal.predict._layouts import Ranking
-from shoal.predict._queries import Answer
-from shoal.predict._step import StepPrice
+from shoal.predict import Answer, HoldOut, Normality, Ranking, StepPrice, Suspect
 from shoal.report._tables import Table, seconds
-from shoal.results._compare import describe
+from shoal.results import describe
 from shoal.units import format_size
 
 _MOST_ROWS = 200

@@ -4,14 +4,11 @@ import os
 from collections.abc import Iterator, Mapping
 from html import escape
 
-from shoal.predict._job import JobPrice
+from shoal.predict import JobPrice
 from shoal.report._charts import COLOURS, Figure, axis_of, figure_of
 from shoal.report._prediction import interval
 from shoal.report._tables import Table, seconds
-from shoal.trace._frames import Frame
-from shoal.trace._lateness import ONE_OFFS
-from shoal.trace._model import Group
-from shoal.trace._profile import Cost, Kind, Profile
+from shoal.trace import ONE_OFFS, Cost, Frame, Group, Kind, Profile
 from shoal.units import format_ranks, format_size
 
 _MOST_ROWS, _MOST_RANKS = 15, 8

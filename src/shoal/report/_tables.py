@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shoal.ops import REDUCING
-from shoal.results._compare import Comparison, describe
-from shoal.results._model import GOOD, Measurement, Results, Scan, Step, Timing
+from shoal.results import GOOD, Comparison, Measurement, Results, Scan, Step, Timing, describe
 from shoal.units import format_ranks, format_seconds, format_size
 
 _MOST_PATHS = 12

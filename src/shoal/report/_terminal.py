@@ -6,8 +6,7 @@ from rich.cells import cell_len
 
 from shoal._names import printable
 from shoal.report._tables import Table, all_tables, environment_facts, problems, seconds, setup_line
-from shoal.results._compare import describe
-from shoal.results._model import Results
+from shoal.results import Results, describe
 
 
 def table_lines(table: Table) -> Iterator[str]:

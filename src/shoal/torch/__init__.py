@@ -1,8 +1,26 @@
 """The torch.distributed backend. Importing this registers it, as `import torch` normally does."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-# First, because it runs the hook, which imports from this package.
+from shoal._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from shoal.torch._backend import ShoalBackend, backend_of
+    from shoal.torch._eager import is_traced, never_compiled
+    from shoal.torch._fast_paths import fast_path_observer, install_fast_paths, observe_fast_paths
+    from shoal.torch._gaps import c10d_operators
+    from shoal.torch._legacy import ShoalProcessGroup, first_tensor, has_values
+    from shoal.torch._observers import RECORDER_HOOK
+    from shoal.torch._patching import arguments_of, patch_function
+    from shoal.torch._registration import wrap_group_creation
+    from shoal.torch._staging import DTYPES, as_raw
+    from shoal.torch._versions import HAS_PYTHON_BACKENDS
+    from shoal.torch._work import Work
+else:
+    __getattr__ = lazy_exports(__name__)
+
+# This runs the hook, which needs the exports above.
 import torch
 
 from shoal.torch._registration import register

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from shoal import _core
-from shoal.comm._monitored_barrier import monitored_barrier
-from shoal.comm._rendezvous import join
+from shoal.comm import join, monitored_barrier
 from shoal.errors import PeerError, ShoalError, WaitTimeoutError
 from shoal.torch._collectives import Collectives
 from shoal.torch._eager import methods_never_compiled

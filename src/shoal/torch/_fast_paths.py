@@ -25,6 +25,16 @@ from shoal.torch._work import Call
 # The recorder. It gets the backend, `async_op`, what describes the call, and the method to call with its arguments.
 observer: Function | None = None
 
+
+def observe_fast_paths(function: Function) -> None:
+    global observer
+    observer = function
+
+
+def fast_path_observer() -> Function | None:
+    return observer
+
+
 # By identity, since comparing torch's enums is slow too. The objects are kept so that their ids stay theirs.
 _OPS = {name: getattr(dist.ReduceOp, name.upper()) for name in REDUCTION_NAMES}
 _NAME_BY_ID = {id(op): name for name, op in _OPS.items()}

@@ -18,8 +18,13 @@ NAME = "shoal"
 DEVICES = ["cpu", "cuda"]
 _HELPER = "_new_process_group_helper"
 
-# Set by the import hook. It gets the function that makes a group, and then its arguments.
-around_creation: Callable[..., Any] | None = None
+_around_creation: Callable[..., Any] | None = None
+
+
+def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is called with the function that makes a group, followed by that function's arguments."""
+    global _around_creation
+    _around_creation = wrapper
 
 
 def register() -> None:
@@ -60,4 +65,4 @@ def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         with relying_on_torch():
             from shoal.torch._creation import create_group
         create = functools.update_wrapper(functools.partial(create_group, original), original)
-    return around_creation(create, *args, **kwargs) if around_creation else create(*args, **kwargs)
+    return _around_creation(create, *args, **kwargs) if _around_creation else create(*args, **kwargs)

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shoal.comm import Communicator
-from shoal.comm._store import Store
+from shoal.comm import Communicator, Store
 
 FAN_OUT = 32
 T = TypeVar("T")

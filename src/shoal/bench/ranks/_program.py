@@ -17,7 +17,7 @@ from shoal.bench.ranks._matmul import Matmuls
 from shoal.bench.ranks._stopwatch import Call
 from shoal.bench.ranks._torch_driver import call_of, wait_for_all
 from shoal.units import format_size
-from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait
+from shoal.workloads import Action, Compute, Start, Transfer, Wait
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from shoal.bench.ranks._session import Session
 from shoal.bench.ranks._stopwatch import time_each
 from shoal.bench.ranks._suspects import MOST_FOR_ALL_PAIRS, judge
 from shoal.bench.ranks._tally import Tally, merge, verdict
-from shoal.results._model import Scan
+from shoal.results import Scan
 
 _MOST_ONE_AT_A_TIME = 16
 _PASSES, _PASSES_BEFORE_ACCUSING = 3, 10

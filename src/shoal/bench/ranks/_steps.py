@@ -19,8 +19,8 @@ from shoal.bench.ranks._session import Session
 from shoal.bench.ranks._stopwatch import time_each
 from shoal.bench.ranks._tally import Tally, merge, timing_of, verdict
 from shoal.bench.ranks._torch_driver import TorchDriver, barrier_of
-from shoal.results._model import GroupCost
-from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait, transfers_in
+from shoal.results import GroupCost
+from shoal.workloads import Action, Compute, Start, Transfer, Wait, transfers_in
 
 Seconds = dict[str, float]  # by group
 

@@ -14,7 +14,7 @@ import torch
 from shoal import __version__, _core
 from shoal.bench._placement import Topology
 from shoal.bench.ranks._control import Control
-from shoal.results._model import PathUse
+from shoal.results import PathUse
 
 _RELEVANT = re.compile(
     r"(SHOAL|NCCL|RCCL|CCL|GLOO|TORCH_NCCL|UCX|FI|OFI|MPICH|I_MPI|XLA|JAX|OMPI_MCA_(btl|pml|mtl|coll))(_.*)?"

@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal.bench._placement import Topology
 from shoal.bench.ranks._control import Control
-from shoal.results._model import Link, Scan, Suspect
+from shoal.results import Link, Scan, Suspect
 
 MOST_FOR_ALL_PAIRS = 64
 SLOW = 1.5

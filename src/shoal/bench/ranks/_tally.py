@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from shoal.results._model import Status, Timing
+from shoal.results import Status, Timing
 
 MOST_BINS = 256
 _MOST_SAMPLES = 1000

@@ -20,7 +20,7 @@ from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._driver import Calls
 from shoal.bench.ranks._stopwatch import Call
 from shoal.errors import UsageError
-from shoal.torch._backend import backend_of
+from shoal.torch import backend_of
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 

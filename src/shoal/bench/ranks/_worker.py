@@ -26,7 +26,7 @@ from shoal.bench.ranks._tally import highest
 from shoal.bench.ranks._torch_driver import TorchDriver
 from shoal.bench.ranks._transfers import measure_transfers
 from shoal.errors import UsageError
-from shoal.results._model import Environment
+from shoal.results import Environment
 
 Report = Callable[[Environment | list[Outcome]], None]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.ep._modes import Modes
+from shoal.ep import Modes
 from shoal.errors import UsageError
 
 Tokens = Tensor | tuple[Tensor, Tensor]

@@ -18,11 +18,20 @@ from shoal.compat.deep_ep._events import (
     wait_for,
 )
 from shoal.compat.deep_ep._low_latency import LowLatencyCalls
-from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens, read_experts
-from shoal.ep._planning import ranks_wanting
-from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
+from shoal.ep import (
+    INDICES,
+    Choices,
+    check_count,
+    check_num_experts,
+    check_tensor,
+    check_tokens,
+    experts_of_rows,
+    ranks_wanting,
+    read_experts,
+    weights_of_rows,
+)
 from shoal.errors import UsageError
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 
 Handle = tuple[Any, ...]
 

@@ -18,11 +18,19 @@ from shoal.compat.deep_ep._events import (
     event_after,
     wait_for,
 )
-from shoal.ep._checks import INDICES, check_count, check_num_experts, check_tensor, check_tokens
-from shoal.ep._routing import ThroughputRouting
-from shoal.ep._throughput import Choices, experts_of_rows, weights_of_rows
+from shoal.ep import (
+    INDICES,
+    Choices,
+    ThroughputRouting,
+    check_count,
+    check_num_experts,
+    check_tensor,
+    check_tokens,
+    experts_of_rows,
+    weights_of_rows,
+)
 from shoal.errors import UsageError
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 
 _SMS = 20
 

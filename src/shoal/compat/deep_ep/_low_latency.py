@@ -10,11 +10,9 @@ from torch import Tensor
 from shoal.compat.deep_ep._arguments import OnGroup, Tokens, refuse
 from shoal.compat.deep_ep._config import TOKEN_SIZE
 from shoal.compat.deep_ep._events import EventOverlap, event_after
-from shoal.ep._checks import INDICES, check_num_experts, check_rows, check_tensor
-from shoal.ep._fp8 import quantize
-from shoal.ep._results import Pending
+from shoal.ep import INDICES, Pending, check_num_experts, check_rows, check_tensor, quantize
 from shoal.errors import UsageError
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 
 Handle = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], object] | None

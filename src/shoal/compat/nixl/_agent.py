@@ -33,10 +33,7 @@ from shoal.compat.nixl._errors import (
 )
 from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 from shoal.errors import PeerError, UsageError
-from shoal.p2p import Agent, Blocks, Peer, Region
-from shoal.p2p._links import MOST_THREADS
-from shoal.p2p._memory import is_read_only, memory_at, memory_of
-from shoal.p2p._metadata import decode
+from shoal.p2p import MOST_THREADS, Agent, Blocks, Peer, Region, decode, is_read_only, memory_at, memory_of
 
 Name = str | bytes
 Notifs = dict[str, list[bytes]]

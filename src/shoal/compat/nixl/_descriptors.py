@@ -16,8 +16,7 @@ from shoal.compat.nixl._errors import (
     nixlNotSupportedError,
 )
 from shoal.errors import UsageError
-from shoal.p2p._blocks import check_count, whole_numbers
-from shoal.p2p._memory import memory_of
+from shoal.p2p import check_count, memory_of, whole_numbers
 
 Rows = NDArray[np.int64]
 _MAGIC = b"shoaldsc"

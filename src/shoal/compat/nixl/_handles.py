@@ -10,8 +10,7 @@ from shoal.compat.nixl._errors import (
 )
 from shoal.compat.nixl._listener import log
 from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError, UsageError
-from shoal.p2p import Agent, Blocks, Transfer
-from shoal.p2p._agent import _as_bytes
+from shoal.p2p import Agent, Blocks, Transfer, as_bytes
 
 nixl_backend_handle = int
 
@@ -59,7 +58,7 @@ class nixl_xfer_handle:
         if not len(blocks):
             raise nixlInvalidParamError("a transfer of no descriptors cannot notify; use send_notif()")
         try:
-            return _as_bytes(message)
+            return as_bytes(message)
         except UsageError as error:
             raise nixlInvalidParamError(str(error)) from None
 

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from shoal.comm._interface import choose_interface
+from shoal.comm import choose_interface
 from shoal.errors import ShoalError, UsageError
-from shoal.p2p._metadata import MOST_BYTES
+from shoal.p2p import MOST_BYTES
 from shoal.settings import Settings
 
 # A message is its verb, its length and its body. FETCH is answered with a LOAD, and the others with an empty one.

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from shoal._backends import is_nccl, queues_on_a_stream
 from shoal.settings import replaces_gloo
-from shoal.torch._eager import never_compiled
-from shoal.torch._versions import HAS_PYTHON_BACKENDS
+from shoal.torch import HAS_PYTHON_BACKENDS, never_compiled
 from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
 from shoal.trace.record._hooks import hook_group
 from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder

@@ -14,9 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.torch._eager import never_compiled
-from shoal.torch._gaps import c10d_operators
-from shoal.torch._observers import RECORDER_HOOK
+from shoal.torch import RECORDER_HOOK, c10d_operators, never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE
 from shoal.trace.record._calls import C10D, record_error
 from shoal.trace.record._describe import REDUCTIONS, describe

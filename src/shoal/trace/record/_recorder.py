@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal._core import Issued
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, HAS_TIMEOUT, channel_of
 from shoal.trace._frames import is_library
 from shoal.trace.record._journal import Journal, warn_of_failure

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.torch import _fast_paths
-from shoal.torch._patching import arguments_of, patch_function
-from shoal.torch._versions import HAS_PYTHON_BACKENDS
+from shoal.torch import HAS_PYTHON_BACKENDS, arguments_of, observe_fast_paths, patch_function
 from shoal.trace._format import FORMAT, VERSION
 from shoal.trace.record._calls import core_observer
 from shoal.trace.record._groups import Groups, trace_store
@@ -53,10 +51,10 @@ def _start(folder: str, rank: int, size: int) -> Groups:
     if HAS_PYTHON_BACKENDS:  # and so hooks
         trace_dispatcher(recorder)
     else:
-        from shoal.trace.record.legacy._methods import trace_groups
+        from shoal.trace.record.legacy import trace_groups
 
         trace_groups(recorder)
-    _fast_paths.observer = core_observer(recorder)
+    observe_fast_paths(core_observer(recorder))
     trace_waits(recorder)
     patch_function("destroy_process_group", groups.destroy)
     patch_function("monitored_barrier", groups.monitored_barrier)

@@ -14,7 +14,7 @@ from concurrent import futures
 from types import FrameType
 from typing import Any
 
-from shoal.torch._eager import never_compiled
+from shoal.torch import never_compiled
 from shoal.trace._frames import is_library
 
 Mark = dict[int, int]  # the serial of the latest event, by thread

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.torch._eager import never_compiled
-from shoal.torch._work import Work
+from shoal.torch import Work, never_compiled
 from shoal.trace._format import ANY_SOURCE, AWAITED, BLOCKS, DONE, FAILED
 from shoal.trace.record._calls import C10D
 from shoal.trace.record._recorder import Recorder

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
-from shoal.torch._eager import never_compiled
-from shoal.torch._legacy import first_tensor, has_values
+from shoal.torch import first_tensor, has_values, never_compiled
 from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
 from shoal.trace.record.legacy._arguments import OPERATORS, describe_operator

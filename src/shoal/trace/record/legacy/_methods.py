@@ -8,8 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.torch._eager import never_compiled
-from shoal.torch._legacy import ShoalProcessGroup, first_tensor, has_values
+from shoal.torch import ShoalProcessGroup, first_tensor, has_values, never_compiled
 from shoal.trace._format import BLOCKS, DONE, FAILED
 from shoal.trace.record._calls import C10D, record_error
 from shoal.trace.record._recorder import Meaning, Recorder
