@@ -20,6 +20,9 @@ from shoal.torch._backend import backend_of
 
 # Its test runner would set this.
 common_utils.SEED = 1234
+# In this test two ranks leave while the third waits for its timeout, so it sometimes fails on gloo too. torch skips
+# it from 2.13.
+RACY = "test_barrier_timeout_arg"
 
 
 class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -51,5 +54,7 @@ def outcome_of(name):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as Suite.evidence:
-        names = sys.argv[2:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
+        names = sys.argv[2:] or [
+            name for name in unittest.defaultTestLoader.getTestCaseNames(Suite) if name != RACY
+        ]
         Path(sys.argv[1]).write_text(json.dumps({name: outcome_of(name) for name in names}))
