@@ -13,7 +13,7 @@ constexpr size_t kLargestKept = 0;  // Recycling would hide use after free.
 #else
 constexpr size_t kLargestKept = 4 * MiB;
 #endif
-constexpr size_t kMostKept = 16 * MiB;
+constexpr size_t kMaxKept = 16 * MiB;
 
 struct Spare {
   Spare* next;
@@ -57,7 +57,7 @@ void* take_block(size_t size) {
 
 void give_block(void* block, size_t size) noexcept {
   Shelves& mine = shelves;
-  if (size > kLargestKept || mine.kept >= kMostKept || mine.closed) {
+  if (size > kLargestKept || mine.kept >= kMaxKept || mine.closed) {
     return ::operator delete(block, kAlignment);
   }
   if (!mine.in_use) {

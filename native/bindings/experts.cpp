@@ -6,13 +6,16 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/links.h"
+#include "collectives/operations.h"
 #include "collectives/row_indices.h"
 #include "collectives/rows.h"
 #include "reduce/reduce.h"
 
 namespace shoal {
 namespace {
+
+constexpr Operation kAllToAll = operation_named("all_to_all");
+constexpr Operation kDispatch = operation_named("dispatch"), kCombine = operation_named("combine");
 
 using ColumnRow = std::tuple<uintptr_t, uintptr_t, size_t>;
 
@@ -94,10 +97,11 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
   type.def("_announce", [](GroupHandle& group, std::string_view operation, nb::handle output,
                            nb::handle input, bool async_op) {
     Operands operands(false);
-    Array<Bytes> inputs = operands.blocks(input, Access::read, group.size);
-    Array<Bytes> outputs = operands.blocks(output, Access::write, group.size);
-    Call call = Call::all_to_all(group.rank, std::move(outputs), std::move(inputs), operands.dtype());
-    call.signature.operation = Operation(index_named(kOperationNames, operation));
+    Call call{.inputs = operands.blocks(input, Access::read, group.size),
+              .outputs = operands.blocks(output, Access::write, group.size)};
+    call.signature = {.operation = kAllToAll, .dtype = operands.dtype()};
+    prepare(call, group.rank, group.size);
+    call.signature.operation = operation_named(operation);
     return group.issue(std::move(call), operands, async_op);
   });
   type.def(
@@ -110,7 +114,7 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
           const auto [sent, received, size, experts] = *wishes;
           job->wishes = {{at(sent), size}, {at(received), size}, experts};
         }
-        return issue(group, Operation::dispatch, std::move(job), keep, async_op);
+        return issue(group, kDispatch, std::move(job), keep, async_op);
       },
       "hop"_a, "columns"_a, "wishes"_a.none(), "keep"_a.none(), "async_op"_a);
   type.def("_combine", [](GroupHandle& group, const nb::tuple& hop, const ColumnRow& column, int dtype,
@@ -122,7 +126,7 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
     job->sent_weights = at<float>(sent_weights);
     for (uintptr_t bias : biases) job->biases.push_back(at(bias));
     job->is_wide = is_wide;
-    return issue(group, Operation::combine, std::move(job), keep, async_op);
+    return issue(group, kCombine, std::move(job), keep, async_op);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/alarm.h"
+#include "bindings/calls.h"
 #include "bindings/event_log.h"
 #include "bindings/experts.h"
 #include "bindings/handles.h"
@@ -34,14 +35,6 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-Reduction reduction_named(std::string_view name) {
-  for (size_t index = 0; index < std::size(kReductionNames); ++index) {
-    if (name == kReductionNames[index]) return static_cast<Reduction>(index);
-  }
-  throw Error(Fault::usage, "unknown reduction \"" + std::string(name) +
-                                "\"; choose from sum, product, min, max, avg, band, bor, bxor");
-}
-
 // Link, address, host, rank in the job, and where it runs.
 using MemberRow = std::tuple<std::string, nb::bytes, int, int, std::string>;
 
@@ -51,138 +44,6 @@ Member from_python(const MemberRow& row) {
   Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray, &runtime.fabric};
   return {links[index_named(std::array{"shm", "tcp", "spray", "fabric"}, link)], address_from_python(address),
           host, number, where};
-}
-
-Array<Bytes> blocks_on_root(GroupHandle& group, Operands& operands, nb::handle buffers, Access access,
-                            int root) {
-  if (group.rank != root) return Array<Bytes>(group.size);
-  if (buffers.is_none()) throw Error(Fault::usage, "the root must pass a block for every rank, not None");
-  return operands.blocks(buffers, access, group.size);
-}
-
-void bind_collectives(nb::class_<GroupHandle>& type) {
-  using enum Access;
-  const auto async_op = "async_op"_a = false;
-  const auto op = "op"_a = "sum";
-  type.def(
-      "all_reduce",
-      [](GroupHandle& group, nb::handle buffer, std::string_view op, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, write);
-        return group.issue(Call::all_reduce(group.size, bytes, operands.dtype(), reduction_named(op)),
-                           operands, async_op);
-      },
-      "buffer"_a, op, async_op, "Replace `buffer` with its reduction over all ranks.");
-  type.def("_all_reduce_packed", [](GroupHandle& group, nb::handle buffer,
-                                    const std::vector<uint64_t>& counts, std::string_view op, bool async_op) {
-    Operands operands(group.raw);
-    const Bytes bytes = operands.one(buffer, write);
-    Call call = Call::all_reduce(group.size, bytes, operands.dtype(), reduction_named(op));
-    for (uint64_t count : counts) call.signature.shape = mix(call.signature.shape, count);
-    return group.issue(std::move(call), operands, async_op);
-  });
-  type.def(
-      "reduce",
-      [](GroupHandle& group, nb::handle buffer, int root, std::string_view op, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, group.rank == root ? write : read);
-        return group.issue(Call::reduce(group.size, bytes, operands.dtype(), reduction_named(op), root),
-                           operands, async_op);
-      },
-      "buffer"_a, "root"_a, op, async_op, "Replace the root's `buffer` with the reduction over all ranks.");
-  type.def(
-      "broadcast",
-      [](GroupHandle& group, nb::handle buffer, int root, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, group.rank == root ? read : write);
-        return group.issue(Call::broadcast(group.size, bytes, operands.dtype(), root), operands, async_op);
-      },
-      "buffer"_a, "root"_a, async_op, "Copy the root's `buffer` to all ranks.");
-  type.def(
-      "all_gather",
-      [](GroupHandle& group, nb::handle output, nb::handle input, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes own = operands.one(input, read);
-        Array<Bytes> blocks = operands.blocks(output, write, group.size);
-        return group.issue(Call::all_gather(group.rank, std::move(blocks), own, operands.dtype()), operands,
-                           async_op);
-      },
-      "output"_a, "input"_a, async_op, "Fill block i of `output` with rank i's `input`.");
-  type.def(
-      "reduce_scatter",
-      [](GroupHandle& group, nb::handle output, nb::handle input, std::string_view op, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes own = operands.one(output, write);
-        Array<Bytes> blocks = operands.blocks(input, read, group.size);
-        return group.issue(
-            Call::reduce_scatter(group.rank, own, std::move(blocks), operands.dtype(), reduction_named(op)),
-            operands, async_op);
-      },
-      "output"_a, "input"_a, op, async_op, "Give rank i the reduction of block i of every `input`.");
-  type.def(
-      "gather",
-      [](GroupHandle& group, nb::handle output, nb::handle input, int root, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes own = operands.one(input, read);
-        Array<Bytes> blocks = blocks_on_root(group, operands, output, write, root);
-        return group.issue(Call::gather(group.rank, std::move(blocks), own, operands.dtype(), root), operands,
-                           async_op);
-      },
-      "output"_a.none(), "input"_a, "root"_a, async_op,
-      "Fill block i of the root's `output` with rank i's `input`.");
-  type.def(
-      "scatter",
-      [](GroupHandle& group, nb::handle output, nb::handle input, int root, bool async_op) {
-        Operands operands(group.raw);
-        const Bytes own = operands.one(output, write);
-        Array<Bytes> blocks = blocks_on_root(group, operands, input, read, root);
-        return group.issue(Call::scatter(group.rank, own, std::move(blocks), operands.dtype(), root),
-                           operands, async_op);
-      },
-      "output"_a, "input"_a.none(), "root"_a, async_op, "Give rank i block i of the root's `input`.");
-  type.def(
-      "all_to_all",
-      [](GroupHandle& group, nb::handle output, nb::handle input, nb::handle output_splits,
-         nb::handle input_splits, bool async_op) {
-        Operands operands(group.raw);
-        Array<Bytes> inputs = operands.blocks(input, read, group.size, input_splits);
-        Array<Bytes> outputs = operands.blocks(output, write, group.size, output_splits);
-        return group.issue(
-            Call::all_to_all(group.rank, std::move(outputs), std::move(inputs), operands.dtype()), operands,
-            async_op);
-      },
-      "output"_a, "input"_a, "output_splits"_a = nb::none(), "input_splits"_a = nb::none(), async_op,
-      "Send block i of `input` to rank i, and fill block i of `output` from it. Splits count rows.");
-  type.def(
-      "barrier",
-      [](GroupHandle& group, std::optional<double> timeout, bool async_op) {
-        Operands operands(group.raw);
-        return group.issue(Call(), operands, async_op, timeout);
-      },
-      "timeout"_a = nb::none(), async_op, "Wait for all ranks. `timeout`, in seconds, replaces the group's.");
-  type.def(
-      "send",
-      [](GroupHandle& group, nb::handle buffer, int dst, int64_t tag, bool async_op) {
-        check_rank("destination", dst, group.size);
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, read);
-        return group.issue(std::make_shared<Mail>(true, bytes, operands.dtype(), dst, tag), operands,
-                           async_op);
-      },
-      "buffer"_a, "dst"_a, "tag"_a = 0, async_op,
-      "Send to rank `dst`. It ends only once that has posted its recv.");
-  type.def(
-      "recv",
-      [](GroupHandle& group, nb::handle buffer, std::optional<int> src, int64_t tag, bool async_op) {
-        if (src) check_rank("source", *src, group.size);
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, write);
-        return group.issue(
-            std::make_shared<Mail>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag), operands,
-            async_op);
-      },
-      "buffer"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
-      "Receive from rank `src`, or from any if it is None, and return the sender's rank.");
 }
 
 void bind_group(nb::module_& module) {
@@ -225,20 +86,20 @@ void bind_group(nb::module_& module) {
   });
   type.def("_wish",
            [](GroupHandle& group, std::string_view operation, std::string_view up, std::string_view out) {
-             const size_t index = index_named(kOperationNames, operation);
+             const size_t index = index_of(operation_named(operation));
              const Choice choice{Algorithm(index_named(kAlgorithmNames, up)),
                                  Algorithm(index_named(kAlgorithmNames, out))};
              Engine& engine = group.engine();
              without_gil([&] { return engine.visit([&] { return group.group().wished[index] = choice; }); });
            });
   type.def("_taken", [](GroupHandle& group, std::string_view operation) {
-    const size_t index = index_named(kOperationNames, operation);
+    const size_t index = index_of(operation_named(operation));
     Engine& engine = group.engine();
     const Choice choice =
         without_gil([&] { return engine.visit([&] { return group.group().taken[index]; }); });
     return std::tuple(name_of(choice.up), name_of(choice.out));
   });
-  bind_collectives(type);
+  bind_calls(type);
   bind_experts(module, type);
 }
 

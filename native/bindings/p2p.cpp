@@ -252,7 +252,7 @@ void bind_agent(nb::class_<AgentHandle>& type) {
 }  // namespace
 
 void bind_p2p(nb::module_& module) {
-  module.attr("MOST_BLOCKS") = Blocks::kMost;
+  module.attr("MAX_BLOCKS") = Blocks::kMax;
   module.def("probe_cross_memory", [](const Mark& mark) { return cross_memory(mark).probe(); });
   module.def("is_on_this_host",
              [](const nb::bytes& address) { return ShmLink::is_listening(address_from_python(address)); });

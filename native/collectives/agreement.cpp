@@ -22,28 +22,28 @@ struct Split {
   Message out, in;
 };
 
-Task find_uneven_split(Strand& strand, const Call& call, std::optional<Dispute>& dispute) {
+Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute>& dispute) {
   const int ranks = call.inputs.size();
   Array<Split> splits(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     splits[rank].ours = call.inputs[rank].size();
-    strand.receive(splits[rank].in, rank, bytes_of(splits[rank].theirs));
-    strand.send(splits[rank].out, rank, bytes_of(splits[rank].ours));
+    context.receive(splits[rank].in, rank, bytes_of(splits[rank].theirs));
+    context.send(splits[rank].out, rank, bytes_of(splits[rank].ours));
   }
   for (int rank = 0; rank < ranks; ++rank) {
-    co_await strand.wait(splits[rank].in);
+    co_await context.wait(splits[rank].in);
     if (splits[rank].theirs == call.outputs[rank].size()) continue;
     dispute = Dispute{rank, call.signature, splits[rank].theirs};
     co_return;
   }
   Message never;
   never.status = Status::cancelled;
-  co_await strand.wait(never);
+  co_await context.wait(never);
 }
 
 }  // namespace
 
-Task agree(Strand& strand, const Layout& layout, const Call& call, std::optional<Dispute>& dispute) {
+Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute) {
   const std::vector<Step>& steps = layout.check_steps;
   Array<Exchange> exchanges(steps.size());
   Ballot total{call.signature, call.balance};
@@ -52,24 +52,24 @@ Task agree(Strand& strand, const Layout& layout, const Call& call, std::optional
     Exchange& exchange = exchanges[index];
     if (steps[index].kind == Step::send) {
       exchange.ballot = total;
-      strand.send(exchange.message, steps[index].rank, bytes_of(exchange.ballot));
+      context.send(exchange.message, steps[index].rank, bytes_of(exchange.ballot));
       continue;
     }
     // All at once, so that a later partner's exit is noticed while an earlier one is late.
     for (size_t later = index; !listening && later < steps.size(); ++later) {
       if (steps[later].kind == Step::send) continue;
-      strand.receive(exchanges[later].message, steps[later].rank, bytes_of(exchanges[later].ballot));
+      context.receive(exchanges[later].message, steps[later].rank, bytes_of(exchanges[later].ballot));
     }
     listening = true;
-    co_await strand.wait(exchange.message);
+    co_await context.wait(exchange.message);
     if (exchange.ballot.signature != call.signature) {
       dispute = Dispute{steps[index].rank, exchange.ballot.signature, std::nullopt};
       co_return;
     }
     total.balance = exchange.ballot.balance + (steps[index].kind == Step::add ? total.balance : 0);
   }
-  for (Exchange& exchange : exchanges) co_await strand.wait(exchange.message);
-  if (total.balance != 0) co_await find_uneven_split(strand, call, dispute);
+  for (Exchange& exchange : exchanges) co_await context.wait(exchange.message);
+  if (total.balance != 0) co_await find_uneven_split(context, call, dispute);
 }
 
 }  // namespace shoal

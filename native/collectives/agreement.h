@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "collectives/call.h"
+#include "collectives/context.h"
 #include "collectives/layout.h"
-#include "collectives/strand.h"
 
 namespace shoal {
 
@@ -17,6 +17,6 @@ struct Dispute {
 
 // Ends without a dispute only if every rank has made the same call. A rank that knows that others are in
 // dispute may also never end: their error ends it.
-Task agree(Strand& strand, const Layout& layout, const Call& call, std::optional<Dispute>& dispute);
+Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute);
 
 }  // namespace shoal

@@ -4,7 +4,8 @@
 // Short ones are collected by each host's first rank. These leaders run Bruck's algorithm: holding the blocks
 // of `held` hosts from its own on, a leader sends them `held` hosts back, which doubles what that one holds.
 // Scatter/gather lists put every block straight into its place.
-#include "collectives/collectives.h"
+#include "collectives/operations.h"
+#include "collectives/patterns.h"
 
 namespace shoal {
 namespace {
@@ -19,59 +20,61 @@ std::vector<Bytes> blocks_of_hosts(const Layout& layout, Blocks blocks, int firs
   return list;
 }
 
-Task through_leaders(Strand& strand, const Layout& layout, Blocks blocks) {
-  const Team &local = layout.local, &leaders = layout.lane;
+Task through_leaders(Context& context, const Layout& layout, Blocks blocks) {
+  const Team &local = layout.local, &leaders = layout.rail;
   Array<Message> messages(std::max(local.size(), 2));
   if (local.me > 0) {
-    strand.send(messages[0], local.ranks[0], blocks[layout.rank]);
-    co_await strand.wait(messages[0]);
-    strand.receive(messages[0], local.ranks[0], blocks);
-    co_await strand.wait(messages[0]);
+    context.send(messages[0], local.ranks[0], blocks[layout.rank]);
+    co_await context.wait(messages[0]);
+    context.receive(messages[0], local.ranks[0], blocks);
+    co_await context.wait(messages[0]);
     co_return;
   }
   for (int member = 1; member < local.size(); ++member) {
-    strand.receive(messages[member], local.ranks[member], blocks[local.ranks[member]]);
+    context.receive(messages[member], local.ranks[member], blocks[local.ranks[member]]);
   }
-  for (Message& message : messages) co_await strand.wait(message);
+  for (Message& message : messages) co_await context.wait(message);
   for (int held = 1; held < leaders.size(); held *= 2) {
     const int count = std::min(held, leaders.size() - held);
     const std::vector<Bytes> going = blocks_of_hosts(layout, blocks, leaders.me, count);
     const std::vector<Bytes> coming = blocks_of_hosts(layout, blocks, leaders.me + held, count);
     Message out, in;
-    strand.send(out, leaders.ranks[leaders.shifted(-held)], Blocks(going));
-    strand.receive(in, leaders.ranks[leaders.shifted(held)], Blocks(coming));
-    co_await strand.wait(in);
-    co_await strand.wait(out);
+    context.send(out, leaders.ranks[leaders.shifted(-held)], Blocks(going));
+    context.receive(in, leaders.ranks[leaders.shifted(held)], Blocks(coming));
+    co_await context.wait(in);
+    co_await context.wait(out);
   }
   for (int member = 1; member < local.size(); ++member)
-    strand.send(messages[member], local.ranks[member], blocks);
-  for (Message& message : messages) co_await strand.wait(message);
+    context.send(messages[member], local.ranks[member], blocks);
+  for (Message& message : messages) co_await context.wait(message);
 }
 
 }  // namespace
 
-Task all_gather(Strand& strand, const Layout& layout, Blocks outputs, Bytes input, Choice& choice) {
+Task all_gather(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+  const Bytes input = call.buffer;
+  const Blocks outputs = call.outputs.span();
   const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
-  const bool few = layout.size() <= Layout::kMostForAllPairs;
+  const bool few = layout.size() <= Layout::kMaxForAllPairs;
   Array<Bytes> blocks(layout.size());
   const bool one_host = layout.host_count() == 1;
   const bool all_pairs = layout.size() == 2 || (one_host && (few || !is_short));
   const Algorithm algorithm = settle(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
                                                                         : is_short ? Algorithm::bruck
                                                                                    : Algorithm::ring);
-  if (!one_host && layout.most_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
+  if (!one_host && layout.max_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
   if (algorithm == Algorithm::direct) {
     std::ranges::fill(blocks, input);
-    co_await exchange(strand, layout.everyone, blocks.span(), outputs);
+    co_await exchange(context, layout.everyone, blocks.span(), outputs);
     co_return;
   }
-  co_await copy(strand, outputs[layout.rank], input);
+  co_await copy(context, outputs[layout.rank], input);
   if (algorithm == Algorithm::bruck) {
-    co_await through_leaders(strand, layout, outputs);
+    co_await through_leaders(context, layout, outputs);
     co_return;
   }
   for (int index = 0; index < layout.size(); ++index) blocks[index] = outputs[layout.by_host.ranks[index]];
-  co_await ring_gather(strand, layout.by_host, blocks.span());
+  co_await ring_gather(context, layout.by_host, blocks.span());
 }
 
 }  // namespace shoal

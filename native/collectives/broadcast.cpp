@@ -1,7 +1,8 @@
 // The buffer goes down a tree of one leader per host, and from each leader down a tree of its host's ranks.
 // A short buffer takes wide trees, for few steps. A long one takes narrow trees, since a node sends it once
 // per child; and across hosts a chain, once it is long enough to keep the whole chain busy.
-#include "collectives/collectives.h"
+#include "collectives/operations.h"
+#include "collectives/patterns.h"
 
 namespace shoal {
 
@@ -13,10 +14,12 @@ int fanout_of(Algorithm algorithm, int members, int for_a_tree) {
 
 }  // namespace
 
-Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root, Choice& choice) {
+Task broadcast(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+  const Bytes buffer = call.buffer;
+  const int root = call.signature.root;
   const bool is_short = buffer.size() <= 32 * KiB;
   const int leader = std::max(layout.local.index_of(root), 0);
-  if (layout.most_per_host > 1) settle(choice.up, Algorithm::tree);
+  if (layout.max_per_host > 1) settle(choice.up, Algorithm::tree);
   if (layout.host_count() > 1) {
     settle(choice.out, buffer.size() >= layout.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
   }
@@ -30,7 +33,7 @@ Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root, Cho
   }
   // Slices only serve ranks that pass them on. A whole message lets the link see how long it is.
   const bool one_level = layout.host_count() == 1 && layout.size() <= 3 && choice.up != Algorithm::ring;
-  co_await relay(strand, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
+  co_await relay(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 
 }  // namespace shoal

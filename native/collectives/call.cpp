@@ -1,22 +1,12 @@
 #include "collectives/call.h"
 
 #include "base/error.h"
+#include "collectives/operations.h"
 
 namespace shoal {
 namespace {
 
 uint64_t elements(Bytes bytes, Dtype dtype) { return bytes.size() / info(dtype).size; }
-
-Call start(Operation operation, Bytes buffer, Dtype dtype, int root = -1) {
-  return {
-      .signature = {.operation = operation, .dtype = dtype, .root = root, .count = elements(buffer, dtype)},
-      .buffer = buffer};
-}
-
-void set_reduction(Call& call, Reduction reduction, int ranks) {
-  call.signature.reduction = reduction;
-  call.reducer = Reducer(call.signature.dtype, reduction, ranks);
-}
 
 void sign_blocks(Signature& signature, const Array<Bytes>& blocks) {
   signature.count = 0;
@@ -29,7 +19,7 @@ void sign_blocks(Signature& signature, const Array<Bytes>& blocks) {
 void check_block(const Call& call, Bytes block, int rank) {
   if (block.size() == call.buffer.size()) return;
   const Dtype dtype = call.signature.dtype;
-  throw Error(Fault::usage, std::string(name_of(call.signature.operation)) + ": the block of rank " +
+  throw Error(Fault::usage, std::string(info(call.signature.operation).name) + ": the block of rank " +
                                 std::to_string(rank) + " has " + std::to_string(elements(block, dtype)) +
                                 " elements, but this rank's single buffer has " +
                                 std::to_string(elements(call.buffer, dtype)));
@@ -72,11 +62,33 @@ Array<Bytes> only_block(size_t ranks, int rank, Bytes block) {
   return blocks;
 }
 
-Call exchange(Call call, int rank, Array<Bytes> outputs, Array<Bytes> inputs) {
-  call.outputs = std::move(outputs);
-  call.inputs = std::move(inputs);
+// all_gather and reduce_scatter, whose blocks may differ in size.
+void prepare_unrooted(Call& call, Buffers form, int rank) {
+  const Array<Bytes>& blocks = form == Buffers::gather ? call.outputs : call.inputs;
+  check_block(call, blocks[rank], rank);
+  sign_blocks(call.signature, blocks);
+  if (form == Buffers::gather) {
+    protect(call, call.buffer, blocks.span(), blocks[rank]);
+  } else {
+    protect_all(call, {&call.buffer, 1}, rank, call.buffer);
+  }
+}
+
+// gather and scatter become an exchange in which the single buffer is the block for the root.
+void prepare_rooted(Call& call, Buffers form, int rank, int ranks) {
+  const int root = call.signature.root;
+  const Array<Bytes>& blocks = form == Buffers::gather ? call.outputs : call.inputs;
+  for (int other = 0; rank == root && other < ranks; ++other) check_block(call, blocks[other], other);
+  (form == Buffers::gather ? call.inputs : call.outputs) = only_block(ranks, root, call.buffer);
   protect_all(call, call.outputs.span(), rank, call.outputs[rank]);
-  return call;
+}
+
+void prepare_exchange(Call& call, int rank) {
+  for (size_t other = 0; other < call.inputs.size(); ++other) {
+    call.balance += mix(mix(rank, other << 32), call.inputs[other].size());
+    call.balance -= mix(mix(other, uint64_t(rank) << 32), call.outputs[other].size());
+  }
+  protect_all(call, call.outputs.span(), rank, call.outputs[rank]);
 }
 
 }  // namespace
@@ -88,66 +100,19 @@ void check_rank(const char* role, int rank, int ranks) {
                                 std::to_string(ranks - 1));
 }
 
-Call Call::all_reduce(int ranks, Bytes buffer, Dtype dtype, Reduction reduction) {
-  Call call = start(Operation::all_reduce, buffer, dtype);
-  set_reduction(call, reduction, ranks);
-  return call;
-}
-
-Call Call::reduce(int ranks, Bytes buffer, Dtype dtype, Reduction reduction, int root) {
-  check_rank("root", root, ranks);
-  Call call = start(Operation::reduce, buffer, dtype, root);
-  set_reduction(call, reduction, ranks);
-  return call;
-}
-
-Call Call::broadcast(int ranks, Bytes buffer, Dtype dtype, int root) {
-  check_rank("root", root, ranks);
-  return start(Operation::broadcast, buffer, dtype, root);
-}
-
-Call Call::all_gather(int rank, Array<Bytes> outputs, Bytes input, Dtype dtype) {
-  Call call = start(Operation::all_gather, input, dtype);
-  check_block(call, outputs[rank], rank);
-  sign_blocks(call.signature, outputs);
-  protect(call, call.buffer, outputs.span(), outputs[rank]);
-  call.outputs = std::move(outputs);
-  return call;
-}
-
-Call Call::reduce_scatter(int rank, Bytes output, Array<Bytes> inputs, Dtype dtype, Reduction reduction) {
-  Call call = start(Operation::reduce_scatter, output, dtype);
-  check_block(call, inputs[rank], rank);
-  set_reduction(call, reduction, inputs.size());
-  sign_blocks(call.signature, inputs);
-  call.inputs = std::move(inputs);
-  protect_all(call, {&output, 1}, rank, output);
-  return call;
-}
-
-Call Call::gather(int rank, Array<Bytes> outputs, Bytes input, Dtype dtype, int root) {
-  const int ranks = outputs.size();
-  check_rank("root", root, ranks);
-  Call call = start(Operation::gather, input, dtype, root);
-  for (int other = 0; rank == root && other < ranks; ++other) check_block(call, outputs[other], other);
-  return exchange(std::move(call), rank, std::move(outputs), only_block(ranks, root, input));
-}
-
-Call Call::scatter(int rank, Bytes output, Array<Bytes> inputs, Dtype dtype, int root) {
-  const int ranks = inputs.size();
-  check_rank("root", root, ranks);
-  Call call = start(Operation::scatter, output, dtype, root);
-  for (int other = 0; rank == root && other < ranks; ++other) check_block(call, inputs[other], other);
-  return exchange(std::move(call), rank, only_block(ranks, root, output), std::move(inputs));
-}
-
-Call Call::all_to_all(int rank, Array<Bytes> outputs, Array<Bytes> inputs, Dtype dtype) {
-  Call call = start(Operation::all_to_all, {}, dtype);
-  for (size_t other = 0; other < inputs.size(); ++other) {
-    call.balance += mix(mix(rank, other << 32), inputs[other].size());
-    call.balance -= mix(mix(other, uint64_t(rank) << 32), outputs[other].size());
+void prepare(Call& call, int rank, int ranks) {
+  Signature& signature = call.signature;
+  const OperationInfo& operation = info(signature.operation);
+  const bool is_rooted = operation.root != Root::none;
+  if (is_rooted) check_rank("root", signature.root, ranks);
+  signature.count = elements(call.buffer, signature.dtype);
+  if (operation.buffers == Buffers::exchange) {
+    prepare_exchange(call, rank);
+  } else if (operation.buffers == Buffers::gather || operation.buffers == Buffers::scatter) {
+    is_rooted ? prepare_rooted(call, operation.buffers, rank, ranks)
+              : prepare_unrooted(call, operation.buffers, rank);
   }
-  return exchange(std::move(call), rank, std::move(outputs), std::move(inputs));
+  if (operation.reduces) call.reducer = Reducer(signature.dtype, signature.reduction, ranks);
 }
 
 }  // namespace shoal

@@ -7,29 +7,12 @@
 
 namespace shoal {
 
-enum class Operation : uint8_t {
-  barrier,
-  all_reduce,
-  reduce,
-  broadcast,
-  all_gather,
-  reduce_scatter,
-  gather,
-  scatter,
-  all_to_all,
-  dispatch,
-  combine,
-};
-
-inline constexpr const char* kOperationNames[] = {"barrier",    "all_reduce",     "reduce", "broadcast",
-                                                  "all_gather", "reduce_scatter", "gather", "scatter",
-                                                  "all_to_all", "dispatch",       "combine"};
-
-constexpr const char* name_of(Operation operation) { return kOperationNames[static_cast<size_t>(operation)]; }
+// The index of a row of kOperations, in operations.h.
+enum class Operation : uint8_t {};
 
 // What all ranks must agree on.
 struct Signature {
-  Operation operation = Operation::barrier;
+  Operation operation{};  // a barrier
   Dtype dtype = Dtype::uint8;
   Reduction reduction = Reduction::sum;
   uint8_t unused = 0;
@@ -45,27 +28,22 @@ struct RowExchange;
 // One rank's arguments to a collective.
 struct Call {
   Signature signature;
-  Reducer reducer;
   Bytes buffer;          // the side of the operation that is one piece
   Array<Bytes> inputs;   // a block per rank, where the operation has them
   Array<Bytes> outputs;  // likewise
   std::shared_ptr<const RowExchange> rows;
 
+  // prepare() sets the rest.
+  Reducer reducer;
   // Sums to zero over all ranks if each expects from every other what that one sends.
   uint64_t balance = 0;
-  std::vector<Buffer> copies;
-
-  // These check the arguments, and throw before anything is sent.
-  static Call all_reduce(int ranks, Bytes buffer, Dtype dtype, Reduction reduction);
-  static Call reduce(int ranks, Bytes buffer, Dtype dtype, Reduction reduction, int root);
-  static Call broadcast(int ranks, Bytes buffer, Dtype dtype, int root);
-  static Call all_gather(int rank, Array<Bytes> outputs, Bytes input, Dtype dtype);
-  static Call reduce_scatter(int rank, Bytes output, Array<Bytes> inputs, Dtype dtype, Reduction reduction);
-  // Blocks are empty on all but the root.
-  static Call gather(int rank, Array<Bytes> outputs, Bytes input, Dtype dtype, int root);
-  static Call scatter(int rank, Bytes output, Array<Bytes> inputs, Dtype dtype, int root);
-  static Call all_to_all(int rank, Array<Bytes> outputs, Array<Bytes> inputs, Dtype dtype);
+  std::vector<Buffer> copies;  // of inputs that overlap an output
 };
+
+// Checks a call whose caller has set the buffers and the signature's operation, dtype, reduction and root,
+// and completes it. It throws before anything is sent. In a gather or scatter, only the root's blocks have
+// data.
+void prepare(Call& call, int rank, int ranks);
 
 void check_rank(const char* role, int rank, int ranks);
 

@@ -1,6 +1,7 @@
 // Each arrival goes back as one row, summed over its places straight into the link's memory. Tokens are
 // finished in order: once all of a token's rows have come, they are summed where they lie, in the order of
 // the ranks, so there is no accumulator and timing changes no bit.
+#include "collectives/operations.h"
 #include "collectives/row_streams.h"
 #include "collectives/rows.h"
 #include "reduce/reduce.h"
@@ -18,7 +19,7 @@ size_t longest_run(std::span<const int64_t> tokens) {
 
 class StripCombiner {
  public:
-  StripCombiner(Strand& strand, const Team& team, const RowExchange& job, size_t offset, size_t size)
+  StripCombiner(Context& context, const Team& team, const RowExchange& job, size_t offset, size_t size)
       : job_(job),
         hop_(job.hop),
         column_(job.columns[0]),
@@ -33,8 +34,8 @@ class StripCombiner {
     ins_.reserve(team.size());
     for (int rank = 0; rank < team.size(); ++rank) {
       const int to = team.shifted(rank);
-      outs_.emplace_back(strand, to, arrivals_[to], to == me_ ? 0 : hop_.arrival_counts[to], on_link);
-      ins_.emplace_back(strand, rank, sent_[rank], rank == me_ ? 0 : hop_.sent_counts[rank], on_link,
+      outs_.emplace_back(context, to, arrivals_[to], to == me_ ? 0 : hop_.arrival_counts[to], on_link);
+      ins_.emplace_back(context, rank, sent_[rank], rank == me_ ? 0 : hop_.sent_counts[rank], on_link,
                         together);
     }
   }
@@ -93,7 +94,7 @@ class StripCombiner {
         }
       }
     }
-    sum({column_.tokens + at, job_.tokens * size_ >= kLeastToStream}, false);
+    sum({column_.tokens + at, job_.tokens * size_ >= kMinToStream}, false);
     for (size_t rank = 0; rank < ins_.size(); ++rank) {
       for (; is_due(rank, cursors_[rank]); ++cursors_[rank]) {
         if (rank != static_cast<size_t>(me_)) ins_[rank].take(1);
@@ -116,15 +117,21 @@ class StripCombiner {
   size_t token_ = 0;
 };
 
-}  // namespace
-
-Task combine(Strand& strand, const Team& team, const RowExchange& job) {
+Task combine_rows(Context& context, const Team& team, const RowExchange& job) {
   const size_t width = job.columns[0].width;
   for (size_t offset = 0; offset < width; offset += kWidestStrip) {
-    StripCombiner strip(strand, team, job, offset, std::min(kWidestStrip, width - offset));
+    StripCombiner strip(context, team, job, offset, std::min(kWidestStrip, width - offset));
     for (bool moved = strip.take_turn(); !strip.done(); moved = strip.take_turn())
-      co_await strand.pause(moved);
+      co_await context.pause(moved);
   }
+}
+
+}  // namespace
+
+// A call without rows is the exchange of headers that precedes them.
+Task combine(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+  return call.rows ? combine_rows(context, layout.everyone, *call.rows)
+                   : all_to_all(context, layout, call, choice);
 }
 
 }  // namespace shoal

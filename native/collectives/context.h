@@ -1,6 +1,6 @@
 // What an algorithm runs on: messages to ranks, over one channel each way per pair.
 //
-// Algorithms see no errors. When a message goes wrong its strand stops for good and shows it as its `fault`,
+// Algorithms see no errors. When a message goes wrong its context stops for good and shows it as its `fault`,
 // and the group decides what that means.
 #pragma once
 
@@ -17,7 +17,7 @@ struct Route {
 
 class Router {
  public:
-  virtual Route route(int rank, int lane) = 0;
+  virtual Route route(int rank, int channel_kind) = 0;
 
  protected:
   ~Router() = default;
@@ -36,9 +36,9 @@ struct Message : Transfer, Listed<Message> {
   int rank = -1;
 };
 
-class Strand {
+class Context {
  public:
-  Strand(Router& router, int lane) : router_(router), lane_(lane) {}
+  Context(Router& router, int channel_kind) : router_(router), channel_kind_(channel_kind) {}
 
   // `memory` is Bytes or a list of them.
   void send(Message& message, int rank, auto memory) {
@@ -61,11 +61,11 @@ class Strand {
   // Builds a message in the link's memory, if that has room now. Between the two, use the link for nothing
   // else.
   Slot borrow(int rank, size_t size) {
-    const Route route = router_.route(rank, lane_);
+    const Route route = router_.route(rank, channel_kind_);
     return route.link->borrow(*route.out, size);
   }
   void commit(int rank, size_t size) {
-    const Route route = router_.route(rank, lane_);
+    const Route route = router_.route(rank, channel_kind_);
     route.link->commit(*route.out, size);
     bytes_sent += size;
   }
@@ -73,13 +73,13 @@ class Strand {
   struct Pause {
     bool await_ready() const { return message && message->ok(); }
     void await_suspend(std::coroutine_handle<> resume) const {
-      strand.awaited_ = message;
-      strand.pending_ = pending;
-      strand.resume_ = resume;
+      context.awaited_ = message;
+      context.pending_ = pending;
+      context.resume_ = resume;
     }
     void await_resume() const {}
 
-    Strand& strand;
+    Context& context;
     const Message* message;
     std::optional<size_t> pending = std::nullopt;
   };
@@ -135,7 +135,7 @@ class Strand {
   }
 
   Route enlist(Message& message, int rank) {
-    const Route route = router_.route(rank, lane_);
+    const Route route = router_.route(rank, channel_kind_);
     message.link = route.link;
     message.rank = rank;
     messages_.push(message);
@@ -143,7 +143,7 @@ class Strand {
   }
 
   Router& router_;
-  const int lane_;
+  const int channel_kind_;
   List<Message, Message> messages_;
   Task task_;
   std::coroutine_handle<> resume_;

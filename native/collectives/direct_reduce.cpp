@@ -13,9 +13,9 @@ struct Pair {
 
 }  // namespace
 
-Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
+Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Layout::kMostForAllPairs ? 64 * KiB : 16 * KiB;
+  const size_t slice = members <= Layout::kMaxForAllPairs ? 64 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
   // Slices that are sent ahead are not carried along, which two ranks feel on a short block.
   const size_t depth = std::min<size_t>(slices, members > 2 ? 4 : slices > 16 ? 2 : 1);
@@ -30,8 +30,8 @@ Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output
       const int member = team.shifted(distance);
       const Bytes theirs = clip(inputs[member], index * slice, slice);
       if (!theirs.empty() && !(next_is_served && distance == 1))
-        strand.send(pair_with(member, index).out, team.ranks[member], theirs);
-      if (own_size > 0) strand.receive_loan(pair_with(member, index).in, team.ranks[member], own_size);
+        context.send(pair_with(member, index).out, team.ranks[member], theirs);
+      if (own_size > 0) context.receive_loan(pair_with(member, index).in, team.ranks[member], own_size);
     }
   };
 
@@ -39,26 +39,26 @@ Task direct_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output
   for (size_t index = 0; index < slices; ++index) {
     for (int member = 0; member < members; ++member) {
       if (member == me) continue;
-      co_await strand.wait(pair_with(member, index).in);
-      co_await strand.wait(pair_with(member, index).out);  // the output may be what it sends
+      co_await context.wait(pair_with(member, index).in);
+      co_await context.wait(pair_with(member, index).out);  // the output may be what it sends
     }
     Slot slot;
     if (const Bytes own = clip(inputs[me], index * slice, slice); !own.empty()) {
       const Bytes later = members > 1 ? clip(inputs[next], (index + depth) * slice, slice) : Bytes();
-      if (own.size() == slice && later.size() == slice) slot = strand.borrow(team.ranks[next], slice);
+      if (own.size() == slice && later.size() == slice) slot = context.borrow(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         sources[member] = member == me ? own.data() : pair_with(member, index).in.loan->data;
       }
       reducer(output.data() + index * slice, sources.data(), members, own.size(),
               {slot.data, later.data(), slot.streaming});
-      if (slot.data) strand.commit(team.ranks[next], slice);
+      if (slot.data) context.commit(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         if (member != me) pair_with(member, index).in.loan.reset();
       }
     }
     if (index + depth >= slices) continue;
     post(index + depth, slot.data);
-    co_await strand.yield();
+    co_await context.yield();
   }
 }
 

@@ -1,6 +1,7 @@
 // Links read the tokens where they lie, and each arrival is copied from the link's memory to its places. A
 // `turn` serves every rank once, the own included, so a token is still in the cache when the next rank needs
 // it.
+#include "collectives/operations.h"
 #include "collectives/row_streams.h"
 #include "collectives/rows.h"
 #include "reduce/reduce.h"
@@ -11,7 +12,7 @@ namespace {
 // Sends the wish lists ahead of the rows, and works out the receiving half of the hop from those that come.
 class Wishes {
  public:
-  Wishes(Strand& strand, const Team& team, const WishLists& lists)
+  Wishes(Context& context, const Team& team, const WishLists& lists)
       : lists_(lists), ranks_(team.size()), messages_(lists.experts ? 2 * ranks_ : 0) {
     if (lists.experts == 0) return;
     const size_t size = lists.sent.size() / ranks_;
@@ -20,8 +21,8 @@ class Wishes {
       if (rank == team.me) {
         std::ranges::copy(out, in.begin());
       } else {
-        strand.send(messages_[2 * rank], rank, out);
-        strand.receive(messages_[2 * rank + 1], rank, in);
+        context.send(messages_[2 * rank], rank, out);
+        context.receive(messages_[2 * rank + 1], rank, in);
       }
     }
   }
@@ -57,31 +58,32 @@ class Wishes {
   std::vector<int64_t> counts_, places_;
 };
 
-Task dispatch_strip(Strand& strand, const Team& team, Hop& hop, Wishes& wishes, Column column, size_t size) {
+Task dispatch_strip(Context& context, const Team& team, Hop& hop, Wishes& wishes, Column column,
+                    size_t size) {
   const std::vector<size_t> sent = starts_of(hop.sent_counts);
   auto token = [&](size_t index) { return column.tokens + hop.sent[index] * column.width; };
   std::vector<RowsOut> outs;
   outs.reserve(team.size());
   for (int distance = 1; distance < team.size(); ++distance) {
     const int rank = team.shifted(distance);
-    outs.emplace_back(strand, rank, sent[rank], hop.sent_counts[rank], size);
+    outs.emplace_back(context, rank, sent[rank], hop.sent_counts[rank], size);
   }
   auto send = [&] {
     bool moved = false;
     for (RowsOut& out : outs) moved |= out.gather(token);
     return moved;
   };
-  while (!wishes.settle(hop)) co_await strand.pause(send());
+  while (!wishes.settle(hop)) co_await context.pause(send());
 
   const std::vector<size_t> arrivals = starts_of(hop.arrival_counts);
   std::vector<RowsIn> ins;
   ins.reserve(team.size());
   for (int distance = 1; distance < team.size(); ++distance) {
     const int rank = team.shifted(-distance);
-    ins.emplace_back(strand, rank, arrivals[rank], hop.arrival_counts[rank], size);
+    ins.emplace_back(context, rank, arrivals[rank], hop.arrival_counts[rank], size);
   }
   const bool streaming =
-      size >= KiB && arrivals.back() * std::max<size_t>(hop.fanout, 1) * size >= kLeastToStream;
+      size >= KiB && arrivals.back() * std::max<size_t>(hop.fanout, 1) * size >= kMinToStream;
   auto place = [&](size_t arrival, const std::byte* from) {
     hop.for_each_place(
         arrival, [&](size_t row) { copy_bytes(column.rows + row * column.width, from, size, streaming); });
@@ -98,21 +100,27 @@ Task dispatch_strip(Strand& strand, const Team& team, Hop& hop, Wishes& wishes, 
     }
     if (kept == own && std::ranges::all_of(outs, &RowsOut::done) && std::ranges::all_of(ins, &RowsIn::done))
       break;
-    co_await strand.pause(moved);
+    co_await context.pause(moved);
+  }
+}
+
+Task dispatch_rows(Context& context, const Team& team, const RowExchange& job) {
+  Hop hop = job.hop;
+  Wishes wishes(context, team, job.wishes);
+  for (const auto [tokens, rows, width] : job.columns) {
+    for (size_t offset = 0; offset < width; offset += kWidestStrip) {
+      const Column strip{tokens + offset, rows + offset, width};
+      co_await dispatch_strip(context, team, hop, wishes, strip, std::min(kWidestStrip, width - offset));
+    }
   }
 }
 
 }  // namespace
 
-Task dispatch(Strand& strand, const Team& team, const RowExchange& job) {
-  Hop hop = job.hop;
-  Wishes wishes(strand, team, job.wishes);
-  for (const auto [tokens, rows, width] : job.columns) {
-    for (size_t offset = 0; offset < width; offset += kWidestStrip) {
-      const Column strip{tokens + offset, rows + offset, width};
-      co_await dispatch_strip(strand, team, hop, wishes, strip, std::min(kWidestStrip, width - offset));
-    }
-  }
+// A call without rows is the exchange of headers that precedes them.
+Task dispatch(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+  return call.rows ? dispatch_rows(context, layout.everyone, *call.rows)
+                   : all_to_all(context, layout, call, choice);
 }
 
 }  // namespace shoal

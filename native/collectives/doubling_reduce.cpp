@@ -4,29 +4,29 @@
 
 namespace shoal {
 
-Task doubling_reduce(Strand& strand, const std::vector<Step>& steps, int rank, Bytes buffer,
+Task doubling_reduce(Context& context, const std::vector<Step>& steps, int rank, Bytes buffer,
                      Reducer reducer) {
   size_t adds_left = std::ranges::count(steps, Step::add, &Step::kind);
   Message out, in;
   for (const Step& step : steps) {
     if (step.kind == Step::send) {
-      strand.send(out, step.rank, buffer);
+      context.send(out, step.rank, buffer);
       continue;
     }
     if (step.kind == Step::add) {
-      strand.receive_loan(in, step.rank, buffer.size());
-      co_await strand.wait(out);
-      co_await strand.wait(in);
+      context.receive_loan(in, step.rank, buffer.size());
+      co_await context.wait(out);
+      co_await context.wait(in);
       const std::byte* sources[] = {buffer.data(), in.loan->data};
       if (step.rank < rank) std::swap(sources[0], sources[1]);
       (--adds_left == 0 ? reducer : reducer.partial())(buffer.data(), sources, 2, buffer.size());
     } else {
-      co_await strand.wait(out);
-      strand.receive(in, step.rank, buffer);
-      co_await strand.wait(in);
+      co_await context.wait(out);
+      context.receive(in, step.rank, buffer);
+      co_await context.wait(in);
     }
   }
-  co_await strand.wait(out);
+  co_await context.wait(out);
 }
 
 }  // namespace shoal

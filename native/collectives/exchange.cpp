@@ -4,28 +4,28 @@
 
 namespace shoal {
 
-Task copy(Strand& strand, Bytes to, Bytes from) {
+Task copy(Context& context, Bytes to, Bytes from) {
   constexpr size_t kSlice = 256 * KiB;
   if (to.data() == from.data()) co_return;
   for (size_t offset = 0; offset < from.size(); offset += kSlice) {
-    if (offset > 0) co_await strand.yield();
+    if (offset > 0) co_await context.yield();
     const Bytes slice = clip(from, offset, kSlice);
-    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kLeastToStream);
+    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kMinToStream);
   }
 }
 
-Task exchange(Strand& strand, const Team& team, Blocks inputs, Blocks outputs) {
+Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs) {
   Array<Message> messages(2 * (team.size() - 1));
   Message* next = messages.data();
   for (int distance = 1; distance < team.size(); ++distance) {
     const int to = team.shifted(distance), from = team.shifted(-distance);
-    if (!inputs[to].empty()) strand.send(*next++, team.ranks[to], inputs[to]);
-    if (!outputs[from].empty()) strand.receive(*next++, team.ranks[from], outputs[from]);
+    if (!inputs[to].empty()) context.send(*next++, team.ranks[to], inputs[to]);
+    if (!outputs[from].empty()) context.receive(*next++, team.ranks[from], outputs[from]);
   }
   // Unequal sizes are a mismatch, which the group's check reports.
   if (outputs[team.me].size() == inputs[team.me].size())
-    co_await copy(strand, outputs[team.me], inputs[team.me]);
-  for (Message& message : messages) co_await strand.wait(message);
+    co_await copy(context, outputs[team.me], inputs[team.me]);
+  for (Message& message : messages) co_await context.wait(message);
 }
 
 }  // namespace shoal

@@ -21,14 +21,14 @@ std::vector<Step> check_steps_for(const Layout& layout) {
       if (other != layout.rank) steps.push_back({kind, other});
     }
   };
-  if (layout.host_count() == 1 && local.size() <= Layout::kMostForAllPairs) {
+  if (layout.host_count() == 1 && local.size() <= Layout::kMaxForAllPairs) {
     with_the_others(Step::send);
     with_the_others(Step::add);
   } else if (local.me > 0) {
     steps = {{Step::send, local.ranks[0]}, {Step::replace, local.ranks[0]}};
   } else {
     with_the_others(Step::add);
-    steps.insert(steps.end(), layout.lane_steps.begin(), layout.lane_steps.end());
+    steps.insert(steps.end(), layout.rail_steps.begin(), layout.rail_steps.end());
     with_the_others(Step::send);
   }
   return steps;
@@ -80,17 +80,17 @@ Layout::Layout(const std::vector<int>& host_labels, int own_rank) : rank(own_ran
   }
   everyone.me = rank;
   local = team_of(hosts[host_of[rank]], rank);
-  lanes = most_per_host = local.size();
+  rails = max_per_host = local.size();
   for (const std::vector<int>& host : hosts) {
-    lanes = std::min<int>(lanes, host.size());
-    most_per_host = std::max<int>(most_per_host, host.size());
+    rails = std::min<int>(rails, host.size());
+    max_per_host = std::max<int>(max_per_host, host.size());
     by_host.ranks.insert(by_host.ranks.end(), host.begin(), host.end());
   }
   by_host.me = by_host.index_of(rank);
-  if (local.me < lanes) {
-    for (const std::vector<int>& host : hosts) lane.ranks.push_back(host[local.me]);
-    lane.me = host_of[rank];
-    lane_steps = doubling_steps(lane);
+  if (local.me < rails) {
+    for (const std::vector<int>& host : hosts) rail.ranks.push_back(host[local.me]);
+    rail.me = host_of[rank];
+    rail_steps = doubling_steps(rail);
   }
   check_steps = check_steps_for(*this);
 }

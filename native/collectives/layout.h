@@ -37,11 +37,11 @@ struct TreeNode {
 // This rank's place in a tree with `fanout` children per node, under the member at index `root`.
 TreeNode tree_node(const Team& team, int root, int fanout);
 
-// Which ranks share a host. The first `lanes` ranks of every host also work across hosts, each with its
+// Which ranks share a host. The first `rails` ranks of every host also work across hosts, each with its
 // counterparts, so that several cores and connections serve the network.
 struct Layout {
   // Up to this many ranks of a host may all talk to each other for a short message.
-  static constexpr int kMostForAllPairs = 8;
+  static constexpr int kMaxForAllPairs = 8;
 
   // Ranks with equal `host_labels` share a host.
   Layout(const std::vector<int>& host_labels, int rank);
@@ -54,14 +54,14 @@ struct Layout {
   int rank;
   std::vector<int> host_of;
   std::vector<std::vector<int>> hosts;
-  int lanes;
-  int most_per_host;
+  int rails;
+  int max_per_host;
 
   Team everyone;
   Team by_host;  // everyone, a host's ranks together
   Team local;
-  Team lane;  // the ranks with this one's local index; empty beyond `lanes`
-  std::vector<Step> lane_steps;
+  Team rail;  // the ranks with this one's local index; empty beyond `rails`
+  std::vector<Step> rail_steps;
   // With whom every collective's signature is checked. It depends on nothing that ranks can disagree on.
   std::vector<Step> check_steps;
 };

@@ -1,55 +1,79 @@
-// The collectives. Each picks its algorithm from the user's choice, the layout and the sizes, never from
-// timing.
+// The table of collectives. The Python bindings, the argument checks and the error messages all follow from
+// it. Its twin in src/shoal/ops.py serves the tools and the tests.
 #pragma once
 
+#include <string_view>
+
+#include "base/error.h"
 #include "collectives/algorithm.h"
 #include "collectives/call.h"
-#include "collectives/patterns.h"
-#include "collectives/rows.h"
+#include "collectives/context.h"
+#include "collectives/layout.h"
 
 namespace shoal {
 
-Task all_reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, Choice& choice);
-Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, int root, Choice& choice);
-Task broadcast(Strand& strand, const Layout& layout, Bytes buffer, int root, Choice& choice);
-Task all_gather(Strand& strand, const Layout& layout, Blocks outputs, Bytes input, Choice& choice);
-Task reduce_scatter(Strand& strand, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer,
-                    Choice& choice);
+// Which of a Call's buffers an operation has.
+enum class Buffers {
+  none,
+  in_place,  // `buffer` is both input and output
+  gather,    // `buffer` is the input, and `outputs` has a block from each rank
+  scatter,   // `inputs` has a block for each rank, and `buffer` is the output
+  exchange,  // `inputs` and `outputs` both have a block per rank
+  rows,      // `rows`, for shoal.ep
+};
 
-inline Task move_data(Strand& strand, const Layout& layout, const Call& call, Choice& choice) {
-  const int root = call.signature.root;
-  const bool several_hosts = layout.host_count() > 1, several_per_host = layout.most_per_host > 1;
-  if (!several_hosts) choice.out = Algorithm::automatic;
-  if (!several_per_host) choice.up = Algorithm::automatic;
-  switch (call.signature.operation) {
-    case Operation::barrier:
-      if (several_per_host) choice.up = Algorithm::direct;
-      if (several_hosts) choice.out = Algorithm::recursive_doubling;
-      return {};  // the agreement is all it takes
-    case Operation::all_reduce:
-      return all_reduce(strand, layout, call.buffer, call.reducer, choice);
-    case Operation::reduce:
-      return reduce(strand, layout, call.buffer, call.reducer, root, choice);
-    case Operation::broadcast:
-      return broadcast(strand, layout, call.buffer, root, choice);
-    case Operation::all_gather:
-      return all_gather(strand, layout, call.outputs.span(), call.buffer, choice);
-    case Operation::reduce_scatter:
-      return reduce_scatter(strand, layout, call.buffer, call.inputs.span(), call.reducer, choice);
-    case Operation::dispatch:
-      if (call.rows) return dispatch(strand, layout.everyone, *call.rows);
-      break;
-    case Operation::combine:
-      if (call.rows) return combine(strand, layout.everyone, *call.rows);
-      break;
-    case Operation::gather:
-    case Operation::scatter:
-    case Operation::all_to_all:
-      break;
+enum class Root { none, sends, receives };
+
+// Moves the data of one call. It must pick its algorithm from `choice`, the layout and the sizes, never from
+// timing, so that all ranks pick the same.
+using Implementation = Task(Context& context, const Layout& layout, const Call& call, Choice& choice);
+Implementation barrier, all_reduce, reduce, broadcast, all_gather, reduce_scatter, all_to_all, dispatch,
+    combine;
+
+struct OperationInfo {
+  const char* name;
+  Implementation* run;
+  Buffers buffers;
+  const char* docstring;
+  bool reduces = false;
+  Root root = Root::none;
+};
+
+// Ranks exchange the index of a row, so new rows go at the end.
+// clang-format off
+inline constexpr OperationInfo kOperations[] = {
+    {.name = "barrier", .run = barrier, .buffers = Buffers::none,
+     .docstring = "Wait for all ranks. `timeout`, in seconds, replaces the group's."},
+    {.name = "all_reduce", .run = all_reduce, .buffers = Buffers::in_place,
+     .docstring = "Replace `buffer` with its reduction over all ranks.", .reduces = true},
+    {.name = "reduce", .run = reduce, .buffers = Buffers::in_place,
+     .docstring = "Replace the root's `buffer` with the reduction over all ranks.", .reduces = true,
+     .root = Root::receives},
+    {.name = "broadcast", .run = broadcast, .buffers = Buffers::in_place,
+     .docstring = "Copy the root's `buffer` to all ranks.", .root = Root::sends},
+    {.name = "all_gather", .run = all_gather, .buffers = Buffers::gather,
+     .docstring = "Fill block i of `output` with rank i's `input`."},
+    {.name = "reduce_scatter", .run = reduce_scatter, .buffers = Buffers::scatter,
+     .docstring = "Give rank i the reduction of block i of every `input`.", .reduces = true},
+    {.name = "gather", .run = all_to_all, .buffers = Buffers::gather,
+     .docstring = "Fill block i of the root's `output` with rank i's `input`.", .root = Root::receives},
+    {.name = "scatter", .run = all_to_all, .buffers = Buffers::scatter,
+     .docstring = "Give rank i block i of the root's `input`.", .root = Root::sends},
+    {.name = "all_to_all", .run = all_to_all, .buffers = Buffers::exchange,
+     .docstring = "Send block i of `input` to rank i, and fill block i of `output` from it. Splits count rows."},
+    {.name = "dispatch", .run = dispatch, .buffers = Buffers::rows},
+    {.name = "combine", .run = combine, .buffers = Buffers::rows},
+};
+// clang-format on
+
+constexpr size_t index_of(Operation operation) { return static_cast<size_t>(operation); }
+constexpr const OperationInfo& info(Operation operation) { return kOperations[index_of(operation)]; }
+
+constexpr Operation operation_named(std::string_view name) {
+  for (size_t index = 0; index < std::size(kOperations); ++index) {
+    if (name == kOperations[index].name) return static_cast<Operation>(index);
   }
-  if (several_per_host) choice.up = Algorithm::direct;
-  if (several_hosts) choice.out = Algorithm::direct;
-  return exchange(strand, layout.everyone, call.inputs.span(), call.outputs.span());
+  throw Error(Fault::usage, "unknown operation \"" + std::string(name) + "\"");
 }
 
 }  // namespace shoal

@@ -1,19 +1,23 @@
 // Each host reduces on its `leader`, which on the root's host is the root. The leaders then add up a binary
 // tree, chunk by chunk so that its levels overlap. Only the root's buffer changes.
-#include "collectives/collectives.h"
+#include "collectives/operations.h"
+#include "collectives/patterns.h"
 
 namespace shoal {
 
-Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer, int root, Choice& choice) {
+Task reduce(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+  const Bytes buffer = call.buffer;
+  const Reducer& reducer = call.reducer;
+  const int root = call.signature.root;
   constexpr size_t kChunk = 512 * KiB;
   if (layout.size() == 1) co_return;
-  if (layout.most_per_host > 1) choice.up = Algorithm::direct;
+  if (layout.max_per_host > 1) choice.up = Algorithm::direct;
   const Team& local = layout.local;
   const int leader = std::max(local.index_of(root), 0);
   Array<Bytes> to_leader(local.size());
   if (layout.host_count() == 1) {
     to_leader[leader] = buffer;
-    co_await direct_reduce(strand, local, to_leader.span(), buffer, reducer);
+    co_await direct_reduce(context, local, to_leader.span(), buffer, reducer);
     co_return;
   }
 
@@ -28,21 +32,21 @@ Task reduce(Strand& strand, const Layout& layout, Bytes buffer, Reducer reducer,
     Bytes sum = clip(buffer, offset, kChunk);
     const Bytes result = is_root ? sum : clip(scratch.span(), 0, sum.size());
     for (size_t child = 0; child < in.size(); ++child) {
-      strand.receive_loan(in[child], node.children[child], sum.size());
+      context.receive_loan(in[child], node.children[child], sum.size());
     }
     if (local.size() > 1) {
       to_leader[leader] = sum;
-      co_await direct_reduce(strand, local, to_leader.span(), result, reducer.partial());
+      co_await direct_reduce(context, local, to_leader.span(), result, reducer.partial());
       sum = result;
     }
-    for (Message& message : in) co_await strand.wait(message);
+    for (Message& message : in) co_await context.wait(message);
     if (in.size() > 0) {
       const std::byte* const sources[] = {sum.data(), in[0].loan->data, in[in.size() - 1].loan->data};
       (is_root ? reducer : reducer.partial())(result.data(), sources, 1 + in.size(), sum.size());
       sum = result;
     }
-    if (node.parent >= 0) strand.send(out, node.parent, sum);
-    co_await strand.wait(out);
+    if (node.parent >= 0) context.send(out, node.parent, sum);
+    co_await context.wait(out);
   }
 }
 

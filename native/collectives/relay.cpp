@@ -4,26 +4,26 @@
 
 namespace shoal {
 
-Task relay(Strand& strand, const TreeNode& node, Bytes buffer, size_t slice) {
+Task relay(Context& context, const TreeNode& node, Bytes buffer, size_t slice) {
   constexpr size_t kDepth = 8;
   const size_t slices = ceil_div(buffer.size(), slice), depth = std::min(slices, kDepth);
   const size_t children = node.children.size();
   Array<Message> in(depth), out(depth * children);
   auto expect = [&](size_t index) {
     if (node.parent < 0 || index >= slices) return;
-    strand.receive(in[index % depth], node.parent, clip(buffer, index * slice, slice));
+    context.receive(in[index % depth], node.parent, clip(buffer, index * slice, slice));
   };
   for (size_t index = 0; index < depth; ++index) expect(index);
   for (size_t index = 0; index < slices; ++index) {
-    co_await strand.wait(in[index % depth]);
+    co_await context.wait(in[index % depth]);
     expect(index + depth);
     for (size_t child = 0; child < children; ++child) {
       Message& message = out[index % depth * children + child];
-      co_await strand.wait(message);
-      strand.send(message, node.children[child], clip(buffer, index * slice, slice));
+      co_await context.wait(message);
+      context.send(message, node.children[child], clip(buffer, index * slice, slice));
     }
   }
-  for (Message& message : out) co_await strand.wait(message);
+  for (Message& message : out) co_await context.wait(message);
 }
 
 }  // namespace shoal

@@ -37,13 +37,13 @@ struct Ring {
 
 }  // namespace
 
-Task ring_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
+Task ring_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   Ring ring(team, inputs);
   auto expect = [&](Track& track, Bytes like) {
-    if (!like.empty()) strand.receive_loan(track.in, ring.previous, like.size());
+    if (!like.empty()) context.receive_loan(track.in, ring.previous, like.size());
   };
   auto begin = [&](Track& track, size_t index) {
-    if (!ring.slice(1, index).empty()) strand.send(track.out, ring.next, ring.slice(1, index));
+    if (!ring.slice(1, index).empty()) context.send(track.out, ring.next, ring.slice(1, index));
     expect(track, ring.slice(2, index));
   };
   for (size_t index = 0; index < ring.tracks.size(); ++index) begin(ring.tracks[index], index);
@@ -54,15 +54,15 @@ Task ring_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, 
       for (size_t index = round; index < end; ++index) {
         Track& track = ring.tracks[index - round];
         if (const Bytes own = ring.slice(behind, index); !own.empty()) {
-          co_await strand.wait(track.in);
-          if (!last) co_await strand.wait(track.out);
+          co_await context.wait(track.in);
+          if (!last) co_await context.wait(track.out);
           if (!last && track.partial.size() < own.size()) track.partial = Buffer(own.size());
           const std::byte* const sources[] = {track.in.loan->data, own.data()};
           if (last) {
             reducer(output.data() + index * kSlice, sources, 2, own.size());
           } else {
             reducer.partial()(track.partial.data(), sources, 2, own.size());
-            strand.send(track.out, ring.next, track.partial.span().first(own.size()));
+            context.send(track.out, ring.next, track.partial.span().first(own.size()));
           }
           track.in.loan.reset();
         }
@@ -70,33 +70,33 @@ Task ring_reduce(Strand& strand, const Team& team, Blocks inputs, Bytes output, 
           expect(track, ring.slice(behind + 1, index));
         } else if (index + kTracks < ring.slices) {
           // At once, or the connection would run dry at the end of every round.
-          co_await strand.wait(track.out);
+          co_await context.wait(track.out);
           begin(track, index + kTracks);
         }
       }
     }
   }
-  for (Track& track : ring.tracks) co_await strand.wait(track.out);
+  for (Track& track : ring.tracks) co_await context.wait(track.out);
 }
 
-Task ring_gather(Strand& strand, const Team& team, Blocks blocks) {
+Task ring_gather(Context& context, const Team& team, Blocks blocks) {
   Ring ring(team, blocks);
   for (size_t round = 0; round < ring.slices; round += kTracks) {
     const size_t end = std::min(round + kTracks, ring.slices);
     for (int behind = 0; behind + 1 < team.size(); ++behind) {
       for (size_t index = round; index < end; ++index) {
         Track& track = ring.tracks[index - round];
-        co_await strand.wait(track.in);
+        co_await context.wait(track.in);
         const Bytes coming = ring.slice(behind + 1, index), going = ring.slice(behind, index);
-        if (!coming.empty()) strand.receive(track.in, ring.previous, coming);
-        co_await strand.wait(track.out);
-        if (!going.empty()) strand.send(track.out, ring.next, going);
+        if (!coming.empty()) context.receive(track.in, ring.previous, coming);
+        co_await context.wait(track.out);
+        if (!going.empty()) context.send(track.out, ring.next, going);
       }
     }
   }
   for (Track& track : ring.tracks) {
-    co_await strand.wait(track.in);
-    co_await strand.wait(track.out);
+    co_await context.wait(track.in);
+    co_await context.wait(track.out);
   }
 }
 

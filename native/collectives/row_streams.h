@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "collectives/strand.h"
+#include "collectives/context.h"
 
 namespace shoal {
 
@@ -16,8 +16,8 @@ class RowStream {
   static constexpr size_t kMessage = 64 * KiB, kDepth = 4;
 
   // `first` is where the stream's rows begin in the caller's numbering.
-  RowStream(Strand& strand, int rank, size_t first, size_t rows, size_t width)
-      : strand_(strand),
+  RowStream(Context& context, int rank, size_t first, size_t rows, size_t width)
+      : context_(context),
         rank_(rank),
         first_(first),
         rows_(rows),
@@ -28,7 +28,7 @@ class RowStream {
  protected:
   size_t rows_in(size_t message) const { return std::min(per_message_, rows_ - message * per_message_); }
 
-  Strand& strand_;
+  Context& context_;
   const int rank_;
   const size_t first_, rows_, width_, per_message_, messages_;
   size_t posted_ = 0;
@@ -48,11 +48,11 @@ class RowsOut : RowStream {
     Parcel* parcel = next();
     if (!parcel) return false;
     const size_t count = rows_in(posted_), size = count * width_, first = first_ + posted_++ * per_message_;
-    const Slot lent = strand_.borrow(rank_, size);
+    const Slot lent = context_.borrow(rank_, size);
     if (!lent.data && parcel->storage.size() < size) parcel->storage = Buffer(size);
     std::byte* const data = lent.data ? lent.data : parcel->storage.data();
     for (size_t row = 0; row < count; ++row) fill(first + row, Slot{data + row * width_, lent.streaming});
-    lent.data ? strand_.commit(rank_, size) : strand_.send(parcel->message, rank_, Bytes(data, size));
+    lent.data ? context_.commit(rank_, size) : context_.send(parcel->message, rank_, Bytes(data, size));
     return true;
   }
 
@@ -66,7 +66,7 @@ class RowsOut : RowStream {
     const size_t count = rows_in(posted_), first = first_ + posted_++ * per_message_;
     parcel->parts.clear();
     for (size_t row = first; row < first + count; ++row) parcel->parts.emplace_back(address_of(row), width_);
-    strand_.send(parcel->message, rank_, std::span<const Bytes>(parcel->parts));
+    context_.send(parcel->message, rank_, std::span<const Bytes>(parcel->parts));
     return true;
   }
 
@@ -89,8 +89,8 @@ class RowsOut : RowStream {
 class RowsIn : RowStream {
  public:
   // The caller may need `together` rows at once.
-  RowsIn(Strand& strand, int rank, size_t first, size_t rows, size_t width, size_t together = 1)
-      : RowStream(strand, rank, first, rows, width),
+  RowsIn(Context& context, int rank, size_t first, size_t rows, size_t width, size_t together = 1)
+      : RowStream(context, rank, first, rows, width),
         ring_(std::min(kDepth + together / per_message_, messages_)) {}
 
   size_t next() const { return first_ + taken_; }
@@ -100,7 +100,7 @@ class RowsIn : RowStream {
   bool listen() {
     const size_t before = posted_;
     for (; posted_ < std::min(messages_, released_ + ring_.size()); ++posted_)
-      strand_.receive_loan(message(posted_), rank_, rows_in(posted_) * width_);
+      context_.receive_loan(message(posted_), rank_, rows_in(posted_) * width_);
     while (arrived_ < posted_ && message(arrived_).ok()) ++arrived_;
     return posted_ > before;
   }

@@ -5,8 +5,8 @@
 // sums in place of copies.
 #pragma once
 
+#include "collectives/context.h"
 #include "collectives/layout.h"
-#include "collectives/strand.h"
 #include "reduce/dtype.h"
 
 namespace shoal {
@@ -53,8 +53,5 @@ struct RowExchange {
   std::vector<const std::byte*> biases;
   bool is_wide = false;  // whether sums travel in float32
 };
-
-Task dispatch(Strand& strand, const Team& team, const RowExchange& job);
-Task combine(Strand& strand, const Team& team, const RowExchange& job);
 
 }  // namespace shoal

@@ -5,7 +5,7 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kMostEarlyNotes = 4096;
+constexpr size_t kMaxEarlyNotes = 4096;
 
 uint64_t key_of(uint64_t group, int rank) { return mix(group, rank); }
 uint64_t key_of(const Group& group) { return key_of(group.roster().id(), group.roster().rank()); }
@@ -53,7 +53,7 @@ void Directory::deliver(Link& link, Event& event) {
   if (const auto found = groups_.find(key); found != groups_.end()) {
     found->second->on_note(header, std::string_view(event.note).substr(sizeof header), event.peer);
   } else if (!closed_.contains(key)) {
-    if (early_.size() == kMostEarlyNotes) early_.pop_front();
+    if (early_.size() == kMaxEarlyNotes) early_.pop_front();
     early_.push_back({&link, event});
   } else if (header.kind == NoteKind::hello) {
     const NoteHeader left{NoteKind::left, 0, UINT64_MAX, UINT64_MAX, 0, header.group, header.to, header.from};

@@ -1,6 +1,5 @@
 #include "engine/group.h"
 
-#include "collectives/collectives.h"
 #include "engine/wording.h"
 
 namespace shoal {
@@ -77,8 +76,11 @@ bool Group::advance_collectives() {
 void Group::begin(Collective& collective) {
   ++begun_;
   check_.start(agree(check_, layout_, collective.call, dispute_));
-  const size_t operation = static_cast<size_t>(collective.call.signature.operation);
-  data_.start(move_data(data_, layout_, collective.call, taken[operation] = wished[operation]));
+  const Operation operation = collective.call.signature.operation;
+  Choice& choice = taken[index_of(operation)] = wished[index_of(operation)];
+  if (layout_.host_count() == 1) choice.out = Algorithm::automatic;
+  if (layout_.max_per_host == 1) choice.up = Algorithm::automatic;
+  data_.start(info(operation).run(data_, layout_, collective.call, choice));
 }
 
 void Group::end(std::optional<Error> error) {
@@ -104,8 +106,8 @@ std::optional<Error> Group::find_error(const Collective& collective) {
   if (doom_ && collective.number >= doom_->from) return departure(doom_->rank, doom_->reason);
   // Any other fault comes of a mismatch or of another rank's failure, and the word of that is on its way.
   if (!doom_ && !check_.fault() && !data_.fault()) return std::nullopt;
-  for (const Strand* strand : {&check_, &data_}) {
-    for (const Message& message : strand->messages()) {
+  for (const Context* context : {&check_, &data_}) {
+    for (const Message& message : context->messages()) {
       if (message.status == Status::peer_lost) return departure(message.rank, reason_gone(message.rank));
     }
   }
@@ -116,8 +118,8 @@ std::optional<Error> Group::find_error(const Collective& collective) {
 
 std::set<int> Group::awaited_ranks() const {
   std::set<int> ranks;
-  for (const Strand* strand : {&check_, &data_}) {
-    for (const Message& message : strand->messages()) {
+  for (const Context* context : {&check_, &data_}) {
+    for (const Message& message : context->messages()) {
       if (message.status == Status::pending) ranks.insert(message.rank);
     }
   }

@@ -1,7 +1,7 @@
 // A group of ranks: its queue of collectives, its mailbox, and what it knows of trouble.
 //
-// Collectives are numbered and run one at a time, each as two strands: the data, and the check that all ranks
-// made the same call.
+// Collectives are numbered and run one at a time, each as two contexts: the data, and the check that all
+// ranks made the same call.
 //
 // Trouble spreads from contact to contact, and names the first collective that it affects, so that a rank
 // still finishing an earlier one is not disturbed. A member's exit is only a `doom`: harmless until a
@@ -11,7 +11,7 @@
 #include <array>
 
 #include "collectives/agreement.h"
-#include "collectives/algorithm.h"
+#include "collectives/operations.h"
 #include "engine/mailbox.h"
 #include "engine/roll_call.h"
 
@@ -56,7 +56,7 @@ class Group : public Listed<Group> {
 
   Duration timeout;
   // By Operation: what the user asked for, alike on all ranks, and what its latest call took.
-  std::array<Choice, std::size(kOperationNames)> wished, taken;
+  std::array<Choice, std::size(kOperations)> wished, taken;
 
  private:
   struct Failure {
@@ -88,7 +88,7 @@ class Group : public Listed<Group> {
 
   std::deque<std::shared_ptr<Collective>> queue_;
   uint64_t submitted_ = 0, begun_ = 0, finished_ = 0;
-  Strand check_{roster_, kCheckLane}, data_{roster_, kDataLane};
+  Context check_{roster_, kCheckChannel}, data_{roster_, kDataChannel};
   std::optional<Dispute> dispute_;
   std::optional<RollCall> roll_call_;
 

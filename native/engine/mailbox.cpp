@@ -4,7 +4,7 @@ namespace shoal {
 namespace {
 
 constexpr size_t kLongestInOffer = 16 * KiB;
-constexpr size_t kMostRidingPerPeer = 1 * MiB;
+constexpr size_t kMaxRidingPerPeer = 1 * MiB;
 
 std::string amount(size_t size, Dtype dtype) {
   return std::to_string(size / info(dtype).size) + " x " + info(dtype).name;
@@ -18,7 +18,7 @@ void Mailbox::post(std::shared_ptr<Mail> mail) {
     const NoteHeader offer{NoteKind::offer, static_cast<int32_t>(mail->dtype), mail->ticket = next_ticket_++,
                            buffer.size(), mail->tag};
     size_t& unmatched = tallies_[mail->rank].riding;
-    mail->rides_in_offer = buffer.size() <= std::min(kLongestInOffer, kMostRidingPerPeer - unmatched);
+    mail->rides_in_offer = buffer.size() <= std::min(kLongestInOffer, kMaxRidingPerPeer - unmatched);
     const size_t riding = mail->rides_in_offer ? buffer.size() : 0;
     unmatched += riding;
     roster_.notify(mail->rank, offer, {reinterpret_cast<const char*>(buffer.data()), riding});
@@ -71,7 +71,7 @@ void Mailbox::match(std::shared_ptr<Mail> receive, const NoteHeader& offer, std:
   if (data.size() == offer.size) {
     std::ranges::copy(std::as_bytes(std::span(data)), mail.buffer.data());
   } else {
-    const Route route = roster_.route(offer.from, kMailLane);
+    const Route route = roster_.route(offer.from, kSendRecvChannel);
     mail.position = ++tallies_[offer.from].accepted;
     mail.message.link = route.link;
     mail.message.use(mail.buffer.first(offer.size));
@@ -89,7 +89,7 @@ void Mailbox::on_accept(const NoteHeader& header) {
     tallies_[mail.rank].riding -= mail.buffer.size();
     return ledger_.finish(mail);
   }
-  const Route route = roster_.route(mail.rank, kMailLane);
+  const Route route = roster_.route(mail.rank, kSendRecvChannel);
   ++tallies_[mail.rank].sent;
   mail.message.link = route.link;
   mail.message.use(mail.buffer);

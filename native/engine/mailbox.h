@@ -2,8 +2,8 @@
 //
 // A send is first only an `offer`, with its tag and size. The receiver matches offers with receives, in the
 // order they came, and `accepts`. A short message rides in its offer. A long one follows the acceptance on
-// the mail lane, where its receive is posted by then; so an unmatched message blocks nothing, and what rides
-// unmatched is bounded.
+// the send/recv channel, where its receive is posted by then; so an unmatched message blocks nothing, and
+// what rides unmatched is bounded.
 #pragma once
 
 #include <list>

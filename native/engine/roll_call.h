@@ -48,10 +48,10 @@ class RollCall {
   static constexpr Duration kPatience = std::chrono::milliseconds(700);
   static constexpr int kSmallGroup = 64;
   // Every rank may be asking at once, and each question takes a connection.
-  static constexpr size_t kMostAsked = 256;
+  static constexpr size_t kMaxAsked = 256;
 
   void ask(int rank) {
-    if (rank == roster_.rank() || asked_.size() >= kMostAsked || !asked_.insert(rank).second) return;
+    if (rank == roster_.rank() || asked_.size() >= kMaxAsked || !asked_.insert(rank).second) return;
     silent.insert(rank);
     roster_.notify(rank, {.kind = NoteKind::ask, .number = collective_});
   }

@@ -27,11 +27,11 @@ void Roster::meet(int rank, std::shared_ptr<Peer> peer) {
   auto contact = std::make_unique<Contact>(std::move(peer));
   Link* link = members_[rank].link;
   // Named by both ranks, since one process may hold several ranks of a group.
-  auto open = [&](int lane, int from, int to) {
-    return &link->open(*contact->peer, mix(mix(mix(id_, lane), from), to));
+  auto open = [&](int channel_kind, int from, int to) {
+    return &link->open(*contact->peer, mix(mix(mix(id_, channel_kind), from), to));
   };
-  for (int lane = 0; lane < kLaneCount; ++lane) {
-    contact->routes[lane] = {link, open(lane, rank_, rank), open(lane, rank, rank_)};
+  for (int channel_kind = 0; channel_kind < kChannelKinds; ++channel_kind) {
+    contact->routes[channel_kind] = {link, open(channel_kind, rank_, rank), open(channel_kind, rank, rank_)};
   }
   contacts_[rank] = std::move(contact);
   contact_ranks_.push_back(rank);

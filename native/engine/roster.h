@@ -3,7 +3,7 @@
 #include <array>
 #include <set>
 
-#include "collectives/strand.h"
+#include "collectives/context.h"
 #include "engine/notes.h"
 
 namespace shoal {
@@ -16,7 +16,7 @@ struct Member {
   std::string where;  // "node07, pid 4121"
 };
 
-enum Lane { kCheckLane, kDataLane, kMailLane, kLaneCount };
+enum ChannelKind { kCheckChannel, kDataChannel, kSendRecvChannel, kChannelKinds };
 
 std::string encode(const NoteHeader& header, std::string_view body = {});
 
@@ -31,9 +31,9 @@ class Roster final : public Router {
   const Member& member(int rank) const { return members_[rank]; }
   const std::vector<int>& contacts() const { return contact_ranks_; }
 
-  Route route(int rank, int lane) override {
+  Route route(int rank, int channel_kind) override {
     if (!contacts_[rank]) connect(rank);
-    return contacts_[rank]->routes[lane];
+    return contacts_[rank]->routes[channel_kind];
   }
   // Makes `rank` a contact, and tells it so.
   void connect(int rank);
@@ -54,7 +54,7 @@ class Roster final : public Router {
  private:
   struct Contact {
     std::shared_ptr<Peer> peer;
-    std::array<Route, kLaneCount> routes;
+    std::array<Route, kChannelKinds> routes;
   };
 
   const uint64_t id_;

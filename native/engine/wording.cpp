@@ -2,21 +2,20 @@
 
 #include <cstdio>
 
+#include "collectives/operations.h"
+
 namespace shoal::wording {
 namespace {
 
 std::string describe(const Roster& roster, const Signature& signature) {
-  const Operation operation = signature.operation;
-  std::string text = name_of(operation);
-  if (operation == Operation::barrier || operation == Operation::dispatch || operation == Operation::combine)
-    return text;
+  if (index_of(signature.operation) >= std::size(kOperations)) return "an operation of a newer Shoal";
+  const OperationInfo& operation = info(signature.operation);
+  std::string text = operation.name;
+  if (operation.buffers == Buffers::none || operation.buffers == Buffers::rows) return text;
   text += "(";
-  if (operation != Operation::all_to_all) text += std::to_string(signature.count) + " x ";
+  if (operation.buffers != Buffers::exchange) text += std::to_string(signature.count) + " x ";
   text += info(signature.dtype).name;
-  if (operation == Operation::all_reduce || operation == Operation::reduce ||
-      operation == Operation::reduce_scatter) {
-    text += std::string(", ") + name_of(signature.reduction);
-  }
+  if (operation.reduces) text += std::string(", ") + name_of(signature.reduction);
   if (signature.root >= 0 && signature.root < roster.size()) text += ", root " + roster.name(signature.root);
   return text + ")";
 }
@@ -25,7 +24,7 @@ std::string describe(const Roster& roster, const Signature& signature) {
 
 std::string activity(const Roster& roster, const Call& call, uint64_t number) {
   if (number == 0) return "set-up" + roster.on_group();
-  return name_of(call.signature.operation) + (" #" + std::to_string(number)) + roster.on_group();
+  return info(call.signature.operation).name + (" #" + std::to_string(number)) + roster.on_group();
 }
 
 std::string activity(const Roster& roster, const Mail& mail) {

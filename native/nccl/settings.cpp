@@ -113,7 +113,7 @@ Settings Settings::read() {
     options.control = static_cast<spray::Control>(found - spray::kControlNames);
   }
   if (const std::string paths = variable("SHOAL_PATHS"); !paths.empty()) {
-    options.paths = number_in(paths, SprayOptions::kMostPaths, "SHOAL_PATHS");
+    options.paths = number_in(paths, SprayOptions::kMaxPaths, "SHOAL_PATHS");
   }
   std::string range = variable("SHOAL_PORT_RANGE");
   std::ranges::replace(range, ':', '-');

@@ -8,9 +8,9 @@ namespace {
 using std::to_string;
 
 void check_count(size_t count) {
-  if (count <= Blocks::kMost) return;
+  if (count <= Blocks::kMax) return;
   throw Error(Fault::usage,
-              "a list is limited to " + to_string(Blocks::kMost) + " blocks, not " + to_string(count));
+              "a list is limited to " + to_string(Blocks::kMax) + " blocks, not " + to_string(count));
 }
 
 void check_counts(Numbers places, Numbers sizes) {

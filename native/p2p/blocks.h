@@ -10,7 +10,7 @@ using Numbers = std::span<const int64_t>;
 
 class Blocks {
  public:
-  static constexpr size_t kMost = size_t{1} << 26;
+  static constexpr size_t kMax = size_t{1} << 26;
 
   struct Block {
     uint64_t offset, size;

@@ -42,7 +42,7 @@ void Client::drop_cancelled() {
 // ---- Starting
 
 bool Client::start_next() {
-  if (requests_.size() >= kMostRequests) return false;
+  if (requests_.size() >= kMaxRequests) return false;
   std::deque<Errand>& queue = short_.empty() ? long_ : short_;
   if (queue.empty() || (short_.empty() && long_bytes_ >= kWindow)) return false;
   const auto [job, is_notification] = queue.front();

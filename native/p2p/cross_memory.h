@@ -13,7 +13,7 @@ namespace shoal::p2p {
 // A process id may be that of another namespace, or have passed to another program. So the agent keeps a
 // random `mark` in its memory, which is looked for before a copy, unless it has only just been seen.
 struct CrossMemory {
-  static constexpr size_t kMostParts = 1024;  // IOV_MAX
+  static constexpr size_t kMaxParts = 1024;  // IOV_MAX
 
   // Each gives an errno, or 0. ESRCH means that the agent is not there.
   int probe() const;

@@ -109,7 +109,7 @@ void Job::cut(const std::vector<Piece>& merged, size_t chunk_size) {
   for (Piece rest : merged) {
     while (rest.size > 0) {
       if (chunks_.empty() || chunks_.back().size == chunk_size ||
-          chunks_.back().pieces.size() == CrossMemory::kMostParts || !on_same_devices(pieces_.back(), rest)) {
+          chunks_.back().pieces.size() == CrossMemory::kMaxParts || !on_same_devices(pieces_.back(), rest)) {
         chunks_.push_back({{pieces_.data() + pieces_.size(), 0}});
       }
       Chunk& chunk = chunks_.back();

@@ -56,8 +56,8 @@ struct Grant {
 
 constexpr size_t kLargestNotification = 64 * MiB;
 constexpr size_t kLargestRider = 2 * KiB;  // a notification that travels with its write
-constexpr size_t kMostKeys = 512;          // in one note
-constexpr size_t kMostRequests = 128;      // under way, of one client
+constexpr size_t kMaxKeys = 512;           // in one note
+constexpr size_t kMaxRequests = 128;       // under way, of one client
 
 constexpr bool is_inline(size_t ranges, size_t size) { return ranges <= 256 && size <= 16 * KiB; }
 
@@ -96,8 +96,8 @@ struct Line {
 
   template <class T>
   void send_each(Kind kind, const std::vector<T>& items) const {
-    for (size_t first = 0; first < items.size(); first += kMostKeys) {
-      const uint32_t count = std::min(kMostKeys, items.size() - first);
+    for (size_t first = 0; first < items.size(); first += kMaxKeys) {
+      const uint32_t count = std::min(kMaxKeys, items.size() - first);
       send(begin({kind, count}).append(reinterpret_cast<const char*>(&items[first]), count * sizeof(T)));
     }
   }

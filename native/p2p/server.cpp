@@ -6,7 +6,7 @@ namespace shoal::p2p {
 namespace {
 
 // A client no longer counts those that it has cancelled, which may still wait here for their device.
-constexpr size_t kMostOrders = 32 * kMostRequests;
+constexpr size_t kMaxOrders = 32 * kMaxRequests;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ void Server::on_note(Header header, std::string_view note) {
 }
 
 void Server::on_request(Header header, std::string_view note) {
-  if (header.count == 0 || header.count > CrossMemory::kMostParts || orders_.size() == kMostOrders)
+  if (header.count == 0 || header.count > CrossMemory::kMaxParts || orders_.size() == kMaxOrders)
     reject_note();
   const Array<Range> ranges(header.count);
   size_t size = 0;

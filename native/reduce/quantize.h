@@ -13,11 +13,11 @@ namespace {
 template <class Format>
 [[gnu::always_inline]] inline float quantize_block(std::byte* to, const std::byte* from, bool power_of_two) {
   constexpr size_t kLanes = kWidth / sizeof(float), kInVector = kLanes * Format::kParts;
-  constexpr float kLargest = 448, kLeastRange = 1e-4f;
+  constexpr float kLargest = 448, kMinRange = 1e-4f;
   using Signed = Vector<int32_t>;
   Floats values[kScaledBlock / kInVector][Format::kParts];
   // As integers, so that NaN wins.
-  Signed ranges = (Signed)(Floats{} + kLeastRange);
+  Signed ranges = (Signed)(Floats{} + kMinRange);
   for (size_t vector = 0; vector < kScaledBlock / kInVector; ++vector) {
     Format::load(from + vector * kWidth, values[vector]);
     for (const Floats& value : values[vector]) {

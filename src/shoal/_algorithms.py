@@ -4,31 +4,15 @@ from typing import Literal
 
 from shoal._names import Names
 from shoal.errors import UsageError
-from shoal.ops import OPERATIONS
+from shoal.ops import COLLECTIVES, OPERATIONS, TABLE
 
 Level = Literal["up", "out"]
 VARIABLES: dict[Level, str] = {"up": "SHOAL_SCALE_UP", "out": "SHOAL_SCALE_OUT"}
 
-_CHOICES: dict[str, dict[Level, tuple[str, ...]]] = {
-    "all_reduce": {
-        "up": ("direct", "scatter", "ring"),
-        "out": ("direct", "scatter", "ring", "recursive_doubling"),
-    },
-    "reduce": {"up": ("direct",), "out": ("tree", "ring")},
-    "broadcast": {"up": ("direct", "tree", "ring"), "out": ("direct", "tree", "ring")},
-    "all_gather": {"up": ("direct", "ring", "bruck"), "out": ("direct", "ring", "bruck")},
-    "reduce_scatter": {"up": ("direct", "ring"), "out": ("direct", "ring", "all_reduce")},
-    "gather": {"up": ("direct",), "out": ("direct",)},
-    "scatter": {"up": ("direct",), "out": ("direct",)},
-    "all_to_all": {"up": ("direct",), "out": ("direct",)},
-    "barrier": {"up": ("direct",), "out": ("recursive_doubling",)},
-}
-COLLECTIVES = Names(_CHOICES, bcast="broadcast", all_to_all_v="all_to_all")
-
 
 def algorithms_of(operation: str, level: Level) -> Names:
-    """The other spellings are oneCCL's names for the same ways."""
-    choices = _CHOICES[operation][level]
+    """The other spellings are oneCCL's names for the same algorithms."""
+    choices = TABLE[operation].scale_up if level == "up" else TABLE[operation].scale_out
     return Names(("default", *choices), topo="default", naive="direct", flat="direct", nreduce="scatter")
 
 

@@ -1,5 +1,8 @@
 """Tells torch's backends apart by name."""
 
+NAME = "shoal"
+DEVICES = ["cpu", "cuda"]  # those whose tensors Shoal's backend takes
+
 
 def is_nccl(backend: str) -> bool:
     """Also under the names nccl2, nccl-lazy and nccl-legacy."""

@@ -135,7 +135,7 @@ class EventLog:
 
 # One-sided transfers
 
-MOST_BLOCKS: int
+MAX_BLOCKS: int
 STAGE_BYTES: int
 _Mark = tuple[int, int, int]
 

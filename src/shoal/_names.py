@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from shoal.errors import UsageError
 
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 def folded(text: str) -> str:
@@ -33,8 +33,8 @@ def closest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 def advice(text: str, choices: Iterable[str]) -> str:
     listed = list(choices)
     guess = closest(text, listed)
-    more = ", ..." if len(listed) > _MOST_LISTED else ""
-    allowed = printable(", ".join(listed[:_MOST_LISTED])) + more
+    more = ", ..." if len(listed) > _MAX_LISTED else ""
+    allowed = printable(", ".join(listed[:_MAX_LISTED])) + more
     return f"did you mean {quoted(guess)}? Choose from {allowed}" if guess else f"choose from {allowed}"
 
 

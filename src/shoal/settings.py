@@ -8,7 +8,7 @@ from shoal.errors import UsageError
 
 _TRANSPORTS = ("auto", "tcp", "spray", "fabric")
 _CONTROLS = ("swift", "credits", "cubic")
-_MOST_PATHS = 256
+_MAX_PATHS = 256
 
 
 def _text(name: str) -> str:
@@ -34,9 +34,9 @@ def _port_range() -> tuple[int, int]:
 
 def _paths() -> int:
     text = _text("SHOAL_PATHS") or "64"
-    if text.isdecimal() and len(text) < 5 and 0 < int(text) <= _MOST_PATHS:
+    if text.isdecimal() and len(text) < 5 and 0 < int(text) <= _MAX_PATHS:
         return int(text)
-    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {_MOST_PATHS}")
+    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {_MAX_PATHS}")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Every collective against NumPy, over dtype, size, rank count and layout, on both interfaces."""
+"""Every collective in the table against NumPy, over dtype, size, rank count and layout, on both interfaces."""
 
 import functools
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from shoal.ops import COLLECTIVES, TABLE
 from support import reference
 from support.ranks import LAYOUTS, job
 
-REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all", "send_recv")
+TESTED = [TABLE[name] for name in (*COLLECTIVES, "send_recv") if name != "barrier"]
+REDUCING = tuple(operation.name for operation in TESTED if operation.reduces)
+MOVING = tuple(operation.name for operation in TESTED if not operation.reduces)
 REDUCIBLE = (*reference.FLOATS, *reference.INTEGERS, *reference.COMPLEX, "bool")
 # Around the sizes at which algorithms, slices and frames change.
 EDGES = [size << 10 for size in (8, 16, 32, 64, 128, 256, 512, 1024)]
@@ -48,7 +50,8 @@ def cases(draw, ranks):
         draw(st.integers(0, 70) | near_edge | st.integers(0, 1_500_000 // size)),
         draw(st.integers(0, ranks - 1)),
         draw(st.integers(0, 1 << 30)),
-        *draw(st.tuples(*[st.booleans()] * 5)),
+        *draw(st.tuples(*[st.booleans()] * 4)),
+        through_torch=draw(st.booleans()) and bool(TABLE[operation].torch_functions),
     )
 
 
@@ -58,45 +61,34 @@ class Rank:
     def __init__(self, case, rank, ranks, exact):
         self.case, self.rank, self.ranks, self.exact = case, rank, ranks, exact
 
-    def count(self, *key):
-        if not self.case.uneven:
+    def count(self, source, destination):
+        """The elements in one block. Those of rooted operations and of single buffers are all alike."""
+        operation = TABLE[self.case.operation]
+        key = [source] * operation.has_output_blocks + [destination] * operation.has_input_blocks
+        if not (self.case.uneven and key) or operation.is_rooted:
             return self.case.count
         return self.case.count * int(np.random.default_rng([self.case.seed, *key]).integers(0, 4)) // 3
 
-    def values(self, rank, block, count):
-        return reference.random_values([self.case.seed, rank, block], count, self.case.dtype, self.exact)
-
-    def reduced(self, block, count):
-        inputs = [self.values(rank, block, count) for rank in range(self.ranks)]
-        return reference.reduced(inputs, self.case.dtype, self.case.reduction)
+    def values(self, source, destination):
+        """What `source` has for `destination`."""
+        case, count = self.case, self.count(source, destination)
+        block = destination if TABLE[case.operation].has_input_blocks else 0
+        return reference.random_values([case.seed, source, block], count, case.dtype, self.exact)
 
     def plan(self):
         """The input blocks, and the output blocks that must result."""
-        case, rank, everyone = self.case, self.rank, range(self.ranks)
-        own, is_root = self.values(rank, 0, case.count), rank == case.root
-        match case.operation:
-            case "all_reduce":
-                return [own], [self.reduced(0, case.count)]
-            case "reduce":
-                return [own], [self.reduced(0, case.count) if is_root else own]
-            case "broadcast":
-                return [own], [self.values(case.root, 0, case.count)]
-            case "all_gather":
-                blocks = [self.values(other, 0, self.count(other)) for other in everyone]
-                return [blocks[rank]], blocks
-            case "reduce_scatter":
-                blocks = [self.values(rank, other, self.count(other)) for other in everyone]
-                return blocks, [self.reduced(rank, self.count(rank))]
-            case "gather":
-                return [own], [self.values(other, 0, case.count) for other in everyone if is_root]
-            case "scatter":
-                blocks = [self.values(rank, other, case.count) for other in everyone if is_root]
-                return blocks, [self.values(case.root, rank, case.count)]
-            case "all_to_all":
-                blocks = [self.values(rank, other, self.count(rank, other)) for other in everyone]
-                return blocks, [self.values(other, rank, self.count(other, rank)) for other in everyone]
-            case "send_recv":
-                return [own], [self.values((rank - case.root) % self.ranks, 0, case.count)]
+        case, rank, operation = self.case, self.rank, TABLE[self.case.operation]
+        if case.operation == "send_recv":
+            return [self.values(rank, 0)], [self.values((rank - case.root) % self.ranks, 0)]
+        inputs = [self.values(rank, rank)]
+        if operation.has_input_blocks:
+            inputs = [
+                self.values(rank, to) for to in range(self.ranks) if operation.sends_from(rank, case.root)
+            ]
+        outputs = [self.values(source, rank) for source in operation.sources(rank, case.root, self.ranks)]
+        if outputs and operation.reduces:
+            outputs = [reference.reduced(outputs, case.dtype, case.reduction)]
+        return inputs, outputs or (inputs if operation.buffers == "in_place" else [])
 
     def buffer(self, values):
         """The array, and what the call is given for it."""
@@ -114,7 +106,7 @@ def call_communicator(group, case, output, input, splits):
         return [group.recv(output, (group.rank - case.root) % group.size, case.seed, async_op=True), sending]
     if case.operation in REDUCING:
         options["op"] = case.reduction
-    if case.operation in ("reduce", "broadcast", "gather", "scatter"):
+    if TABLE[case.operation].is_rooted:
         options["root"] = case.root
     buffers = [input] if output is input else [output, input]
     return [getattr(group, case.operation)(*buffers, *splits, **options)]
@@ -149,7 +141,7 @@ def joined(place):
 
 
 def check(place, case, exact):
-    group = joined(place)
+    group, operation = joined(place), TABLE[case.operation]
     me = Rank(case, place.rank, place.size, exact)
     inputs, expected = me.plan()
     as_lists = case.as_lists or (case.uneven and case.operation != "all_to_all")
@@ -164,12 +156,12 @@ def check(place, case, exact):
         arrays, buffers = map(list, zip(*pairs, strict=True))
         return arrays, buffers if per_rank and as_lists else buffers[0]
 
-    input_arrays, input = side(inputs, case.operation in ("reduce_scatter", "scatter", "all_to_all"))
-    if case.operation in ("all_reduce", "reduce", "broadcast"):
+    input_arrays, input = side(inputs, operation.has_input_blocks)
+    if operation.buffers == "in_place":
         output_arrays, output = input_arrays, input
     else:
         poisoned = [np.ones_like(block) for block in expected]
-        output_arrays, output = side(poisoned, case.operation in ("all_gather", "gather", "all_to_all"))
+        output_arrays, output = side(poisoned, operation.has_output_blocks)
     with_splits = case.operation == "all_to_all" and case.uneven and not as_lists
     splits = [[len(block) for block in blocks] for blocks in (expected, inputs)] if with_splits else []
 

@@ -61,9 +61,12 @@ struct Rank {
   std::string run(Group& group, Call call) {
     return finish(*start(group, std::make_shared<Collective>(std::move(call))));
   }
-  Call sum(Values& values) const {
-    return Call::all_reduce(members.size(), bytes(values), Dtype::int32, Reduction::sum);
+  Call prepared(std::string_view operation, Call call, int root = -1) const {
+    call.signature = {.operation = operation_named(operation), .dtype = Dtype::int32, .root = root};
+    prepare(call, rank, members.size());
+    return call;
   }
+  Call sum(Values& values) const { return prepared("all_reduce", {.buffer = bytes(values)}); }
 
   const int rank;
   std::vector<Member> members;
@@ -97,26 +100,24 @@ void check_collectives(Rank& me, Group& group, size_t block) {
   auto block_of = [&](const Values& whole, int rank) {
     return Values(whole.begin() + rank * block, whole.begin() + (rank + 1) * block);
   };
-  const Dtype dtype = Dtype::int32;
+  auto run = [&](std::string_view operation, Call call, int root = -1) {
+    return me.run(group, me.prepared(operation, std::move(call), root));
+  };
 
   Values data = own, part(block), whole(count);
   ASSERT_EQ(me.run(group, me.sum(data)), "");
   EXPECT_TRUE(data == sum);
   data = own;
-  ASSERT_EQ(me.run(group, Call::reduce(ranks, bytes(data), dtype, Reduction::sum, root)), "");
+  ASSERT_EQ(run("reduce", {.buffer = bytes(data)}, root), "");
   EXPECT_TRUE(data == (me.rank == root ? sum : own));
-  ASSERT_EQ(me.run(group, Call::broadcast(ranks, bytes(data), dtype, root)), "");
+  ASSERT_EQ(run("broadcast", {.buffer = bytes(data)}, root), "");
   EXPECT_TRUE(data == sum);
   data = own;
-  ASSERT_EQ(me.run(group, Call::reduce_scatter(me.rank, bytes(part), even_blocks(data, ranks), dtype,
-                                               Reduction::sum)),
-            "");
+  ASSERT_EQ(run("reduce_scatter", {.buffer = bytes(part), .inputs = even_blocks(data, ranks)}), "");
   EXPECT_TRUE(part == block_of(sum, me.rank));
-  ASSERT_EQ(me.run(group, Call::all_gather(me.rank, even_blocks(whole, ranks), bytes(part), dtype)), "");
+  ASSERT_EQ(run("all_gather", {.buffer = bytes(part), .outputs = even_blocks(whole, ranks)}), "");
   EXPECT_TRUE(whole == sum);
-  ASSERT_EQ(
-      me.run(group, Call::all_to_all(me.rank, even_blocks(data, ranks), even_blocks(data, ranks), dtype)),
-      "");
+  ASSERT_EQ(run("all_to_all", {.inputs = even_blocks(data, ranks), .outputs = even_blocks(data, ranks)}), "");
   for (int rank = 0; rank < ranks; ++rank)
     EXPECT_TRUE(block_of(data, rank) == block_of(values_of(rank, count), me.rank));
 }
@@ -255,11 +256,11 @@ TEST_P(Engines, DispatchAndCombineRows) {
                                                   .columns = {column},
                                                   .dtype = Dtype::float32,
                                                   .tokens = kTokens});
-    ASSERT_EQ(me.run(*group, {.signature = {.operation = Operation::dispatch}, .rows = job}), "");
+    ASSERT_EQ(me.run(*group, {.signature = {.operation = operation_named("dispatch")}, .rows = job}), "");
     for (size_t block = 0; block < 2 * kRanks; ++block)
       EXPECT_TRUE(std::ranges::equal(std::span(rows).subspan(block * tokens.size(), tokens.size()),
                                      tokens_of(block % kRanks)));
-    ASSERT_EQ(me.run(*group, {.signature = {.operation = Operation::combine}, .rows = job}), "");
+    ASSERT_EQ(me.run(*group, {.signature = {.operation = operation_named("combine")}, .rows = job}), "");
     EXPECT_TRUE(std::ranges::equal(tokens, tokens_of(me.rank),
                                    [](float sum, float one) { return sum == 2 * kRanks * one; }));
   });

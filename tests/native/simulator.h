@@ -34,7 +34,7 @@ class Simulator {
         : world(world),
           is_sender(is_sender),
           flow(session, *this, world.network_.control, is_sender ? own : world.granter_, world.random_()) {
-      flow.sender.open_paths(1, world.network_.paths, 1472, kMostBytesAhead);
+      flow.sender.open_paths(1, world.network_.paths, 1472, kMaxBytesAhead);
     }
     void transmit(int path, std::span<const ConstBytes> parts) override {
       for (size_t index = 0; index < parts.size(); index += 2) {

@@ -25,7 +25,7 @@ RANKS = 4
 LINKS = ("shm", "two copies", "mixed", "tcp", "spray", "fabric tcp")
 MIB = 1 << 20
 # The core keeps up to 16 MiB of spare blocks for each thread, and fills those shelves as sizes come up.
-MOST_GROWTH = 24 * MIB
+MAX_GROWTH = 24 * MIB
 SECONDS_TO_NOTICE = 2
 _SET_CHILD_SUBREAPER = 36
 _still_serving = []
@@ -83,7 +83,7 @@ def endure(link, seconds, seed):
         flush=True,
     )
     # libfabric allocates large pools for each peer, whose pages come and go with their use.
-    assert max(heap, 0 if link in FABRICS else resident) < MOST_GROWTH
+    assert max(heap, 0 if link in FABRICS else resident) < MAX_GROWTH
     assert max(threads, descriptors) <= 0
 
 

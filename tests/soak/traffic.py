@@ -17,7 +17,7 @@ from shoal.p2p import Agent
 from support.experts import Case, assert_rounded
 
 PAGE, PAGES = 4096, 512
-MOST_GROUPS = 4
+MAX_GROUPS = 4
 
 
 class Work:
@@ -29,7 +29,7 @@ class Work:
         self.done = 0
 
     def create_group(self):
-        if len(self.groups) > MOST_GROUPS:
+        if len(self.groups) > MAX_GROUPS:
             return self.destroy_group()
         members = sorted(self.random.sample(self.everyone, self.random.randint(2, self.size)))
         return self.groups.append((members, dist.new_group(members)))

@@ -10,7 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ProcessGroupGloo
 
 import shoal.torch
-from shoal.torch._replace import catch_gloo_constructor
+from shoal.torch._registration import _catch_gloo_constructor
 from support.commands import python, run
 from support.ranks import bytes_sent, needs_adapter, needs_backends, run_ranks
 
@@ -81,7 +81,7 @@ def test_the_replaced_backend_has_gloos_options_and_methods():
 
 
 def as_torchft_builds_it(place, *arguments, **named):
-    catch_gloo_constructor()  # as `import torch` does when the variable is set by then
+    _catch_gloo_constructor()  # as `import torch` does when the variable is set by then
     group = dist.ProcessGroup(place.store(), place.rank, place.size)
     group._set_default_backend(GLOO)
     backend = ProcessGroupGloo(place.store(), place.rank, place.size, *arguments, **named)

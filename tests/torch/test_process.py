@@ -72,6 +72,8 @@ def test_importing_torch_loads_next_to_nothing_of_shoal():
     assert result.stdout.split() == [
         "shoal",
         "shoal._autoload",
+        "shoal._backends",
+        "shoal._lazy",
         "shoal.errors",
         "shoal.torch",
         "shoal.torch._eager",

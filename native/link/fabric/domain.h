@@ -37,7 +37,7 @@ struct DomainOptions {
 
 class Domain {
  public:
-  static constexpr size_t kMostPosts = 128;  // of each direction of an endpoint
+  static constexpr size_t kMaxPosts = 128;  // of each direction of an endpoint
 
   // Loads libfabric. Throws if it is missing, or has no provider that fits.
   static std::unique_ptr<Domain> open(const DomainOptions& options);

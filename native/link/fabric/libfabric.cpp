@@ -98,7 +98,7 @@ void* descriptor_of(const Registration& registration) {
 class OpenEndpoint final : public Endpoint {
  public:
   OpenEndpoint(fid_domain* domain, fi_info* info) {
-    fi_cq_attr queue{.size = 2 * Domain::kMostPosts, .format = FI_CQ_FORMAT_MSG};
+    fi_cq_attr queue{.size = 2 * Domain::kMaxPosts, .format = FI_CQ_FORMAT_MSG};
     fi_av_attr table{.type = FI_AV_TABLE, .count = 8};
     queue_ = make<fid_cq>("open a queue", [&](auto out) { return fi_cq_open(domain, &queue, out, nullptr); });
     table_ = make<fid_av>("open a table", [&](auto out) { return fi_av_open(domain, &table, out, nullptr); });
@@ -192,7 +192,7 @@ Owned<fi_info> choose(const DomainOptions& options) {
   hints->caps = FI_MSG | FI_RMA;
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
-  hints->tx_attr->size = hints->rx_attr->size = Domain::kMostPosts;
+  hints->tx_attr->size = hints->rx_attr->size = Domain::kMaxPosts;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;

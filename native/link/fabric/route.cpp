@@ -8,7 +8,7 @@ using namespace std::chrono_literals;
 constexpr Duration kShortestPatience = 50us, kLongestPatience = 50ms;
 constexpr Duration kAwakeAfterNudge = 200us;
 constexpr Duration kFailurePatience = 500ms;
-constexpr size_t kLargestAccess = 1 * MiB, kMostAccesses = 64;
+constexpr size_t kLargestAccess = 1 * MiB, kMaxAccesses = 64;
 
 [[noreturn]] void reject() { throw Error(Fault::peer, "it sent a malformed frame"); }
 
@@ -134,7 +134,7 @@ bool Route::holds(const Transfer& transfer) const {
 
 bool Route::post_accesses() {
   const size_t before = posted_.size();
-  while (!waiting_.empty() && posted_.size() < kMostAccesses) {
+  while (!waiting_.empty() && posted_.size() < kMaxAccesses) {
     Access& next = waiting_.front();
     if (!endpoint_->access(next.is_write, next.memory, *next.transfer->registration, next.target, next))
       break;

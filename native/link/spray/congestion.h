@@ -33,7 +33,7 @@ class Congestion {
 };
 
 constexpr double kPacket = 1424;
-constexpr double kFirstWindow = 64 * KiB, kLeastWindow = 4 * kPacket, kMostWindow = 16 * MiB;
+constexpr double kFirstWindow = 64 * KiB, kMinWindow = 4 * kPacket, kMaxWindow = 16 * MiB;
 
 inline Congestion::Room room_in(double window, Load load) {
   return {load.in_flight < window,

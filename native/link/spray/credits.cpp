@@ -6,7 +6,7 @@ namespace shoal::spray {
 namespace {
 
 constexpr int32_t kUnasked = 2 * kPacket;
-constexpr double kLeastBudget = 16 * KiB, kLargestGrant = 60 * KiB, kCut = 0.8, kStep = 1 * KiB;
+constexpr double kMinBudget = 16 * KiB, kLargestGrant = 60 * KiB, kCut = 0.8, kStep = 1 * KiB;
 // The credit of a sender that has stopped is not waited for.
 constexpr Duration kPatience = 100ms;
 
@@ -38,9 +38,9 @@ void Granter::on_transmission(Account& account, const Header& header, Time now) 
   wanting_.push(account);
   if (!(header.flags & kTroubled)) {
     const double step = std::max(kStep, budget_ / 32);
-    budget_ = std::min(budget_ + step * std::min(bytes / budget_, 1.0), kMostWindow);
+    budget_ = std::min(budget_ + step * std::min(bytes / budget_, 1.0), kMaxWindow);
   } else if (arrived_since_cut_ > 3 * budget_) {
-    budget_ = std::max(budget_ * kCut, kLeastBudget);
+    budget_ = std::max(budget_ * kCut, kMinBudget);
     arrived_since_cut_ = 0;
   }
 }

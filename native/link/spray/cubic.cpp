@@ -17,7 +17,7 @@ class Cubic final : public Congestion {
     const Duration since = now - std::exchange(last_ack_, now);
     if (!is_limiting) return;
     if (curve_.peak == 0) {
-      curve_.window = std::min(curve_.window + bytes, kMostWindow);
+      curve_.window = std::min(curve_.window + bytes, kMaxWindow);
       return;
     }
     // Idle time does not count.
@@ -27,14 +27,14 @@ class Cubic final : public Congestion {
         std::clamp(kC * std::pow(past_peak, 3) + curve_.peak, curve_.window, 1.5 * curve_.window);
     curve_.reno += (curve_.reno < curve_.peak ? kRenoStep : 1) * kPacket * bytes / curve_.window;
     curve_.window = std::min(
-        std::max(curve_.window + (target - curve_.window) * bytes / curve_.window, curve_.reno), kMostWindow);
+        std::max(curve_.window + (target - curve_.window) * bytes / curve_.window, curve_.reno), kMaxWindow);
   }
 
   void on_loss(Time sent, Time now) override {
     if (sent <= last_cut_) return;
     before_cut_ = curve_;
     curve_.peak = curve_.window < curve_.peak ? curve_.window * (1 + kBeta) / 2 : curve_.window;
-    curve_.reno = curve_.window = std::max(curve_.window * kBeta, kLeastWindow);
+    curve_.reno = curve_.window = std::max(curve_.window * kBeta, kMinWindow);
     curve_.seconds_to_peak = std::cbrt((curve_.peak - curve_.window) / kC);
     curve_.age = {};
     last_cut_ = now;

@@ -38,7 +38,7 @@ struct Receipt {
 };
 
 struct Ack {
-  static constexpr size_t kMostReceipts = 64;
+  static constexpr size_t kMaxReceipts = 64;
   size_t size() const { return offsetof(Ack, receipts) + count * sizeof(Receipt); }
 
   uint64_t token = 0;
@@ -47,7 +47,7 @@ struct Ack {
   uint16_t unused = 0;
   uint32_t delivered = 0;  // the first chunk that is not
   uint64_t granted = 0;    // how far `spent` may go, where the receiver gives credit
-  Receipt receipts[kMostReceipts];
+  Receipt receipts[kMaxReceipts];
 };
 
 struct Data {
@@ -55,12 +55,12 @@ struct Data {
   ConstBytes payload;
 };
 
-constexpr size_t kMostSegments = 64;
+constexpr size_t kMaxSegments = 64;
 constexpr size_t kLargestBatch = 65'488;  // one UDP datagram, on IPv4 and IPv6
 constexpr size_t kSafePacket = 1232;      // fits IPv6's least MTU
 constexpr size_t kLargestPacket = 9216;
-constexpr uint32_t kMostChunksAhead = 1024;
-constexpr size_t kMostBytesAhead = 16 * MiB;
+constexpr uint32_t kMaxChunksAhead = 1024;
+constexpr size_t kMaxBytesAhead = 16 * MiB;
 // Counters start here, so that every run crosses their wrap.
 constexpr uint32_t kFirstNumber = -100u;
 
@@ -82,7 +82,7 @@ inline std::optional<Data> parse_data(ConstBytes packet) {
   if (header.type == PacketType::probe) return Data{header, {}};
   if (header.type != PacketType::data || header.unit == 0) return {};
   const size_t segments = segments_in(header.size, header.unit);
-  if (segments > kMostSegments || header.segment >= segments) return {};
+  if (segments > kMaxSegments || header.segment >= segments) return {};
   if (payload.size() != std::min<size_t>(header.unit, header.size - header.segment * header.unit)) return {};
   return Data{header, payload};
 }

@@ -4,7 +4,7 @@ namespace shoal::spray {
 namespace {
 
 constexpr int kDraws = 8;
-constexpr size_t kMostFresh = 16;
+constexpr size_t kMaxFresh = 16;
 constexpr int kStrikesToDie = 3;
 constexpr Duration kLongestBench = 1s;
 
@@ -51,7 +51,7 @@ void Paths::on_answer(int index, Duration delay, Duration usual, Time now) {
   usual_ = usual;
   if (index == kTunnel) return;
   if (!std::exchange(path.alive, true)) alive_.push_back(index);
-  if (fresh_.size() == kMostFresh) fresh_.erase(fresh_.begin());
+  if (fresh_.size() == kMaxFresh) fresh_.erase(fresh_.begin());
   fresh_.push_back(index);
 }
 

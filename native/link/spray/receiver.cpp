@@ -7,7 +7,7 @@ namespace {
 
 // Acks take different paths, so each repeats some receipts in case the one before is lost or slow.
 constexpr size_t kRepeated = 12;
-constexpr size_t kMostArrivals = 4096;
+constexpr size_t kMaxArrivals = 4096;
 
 Frame frame_of(const Header& header) {
   return {static_cast<FrameKind>(header.kind), header.size, header.channel};
@@ -19,7 +19,7 @@ uint64_t Receiver::place(const Data& data) {
   const Header& header = data.header;
   const int32_t index = ahead(header.chunk, delivered_);
   if (index < 0) return ~0ull;
-  if (index >= static_cast<int32_t>(kMostChunksAhead)) return 0;
+  if (index >= static_cast<int32_t>(kMaxChunksAhead)) return 0;
   while (chunks_.size() <= static_cast<size_t>(index)) chunks_.emplace_back();
   Chunk& chunk = chunks_[index];
   if (chunk.header.unit == 0) {
@@ -40,7 +40,7 @@ uint64_t Receiver::place(const Data& data) {
 
 void Receiver::on_data(const Data& data, Time arrival) {
   const uint64_t segments = data.header.type == PacketType::probe ? 1 : place(data);
-  if (!segments || !(data.header.flags & kCloses) || arrivals_.size() == kMostArrivals) return;
+  if (!segments || !(data.header.flags & kCloses) || arrivals_.size() == kMaxArrivals) return;
   arrivals_.push_back({data.header.transmission, segments, arrival});
   ++unsent_;
   granter_.on_transmission(account_, data.header, arrival);
@@ -78,7 +78,7 @@ Ack Receiver::take_ack(Time now) {
   Ack ack;
   ack.delivered = delivered_;
   ack.granted = account_.granted;
-  ack.count = std::min(arrivals_.size(), Ack::kMostReceipts);
+  ack.count = std::min(arrivals_.size(), Ack::kMaxReceipts);
   for (size_t index = 0; index < ack.count; ++index) {
     const Arrival& arrival = arrivals_[index];
     const auto held = std::clamp<int64_t>((now - arrival.time) / 1us, 0, UINT32_MAX);

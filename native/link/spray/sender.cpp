@@ -5,15 +5,15 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kLeastTimeout = 2ms, kLongestPause = 25ms, kLongestBackoff = 200ms,
+constexpr Duration kMinTimeout = 2ms, kLongestPause = 25ms, kLongestBackoff = 200ms,
                    kLongestProbeInterval = 1s;
-constexpr Duration kLeastMargin = 1ms, kQueueThatTroubles = 1ms;
+constexpr Duration kMinMargin = 1ms, kQueueThatTroubles = 1ms;
 constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
 constexpr int kProbesAtOnce = 4, kResendsUntilTunnel = 12;
 // Lost transmissions stay in the log, since a late answer still tells of their path.
-constexpr size_t kLogged = 512, kMostLogged = 16'384;
+constexpr size_t kLogged = 512, kMaxLogged = 16'384;
 // The caller has other work, such as reading acks.
-constexpr int kMostPerPump = 8;
+constexpr int kMaxPerPump = 8;
 
 }  // namespace
 
@@ -59,7 +59,7 @@ Header Sender::begin(Transmission transmission) {
   const uint32_t number = first_logged_ + log_.size();
   log_.push_back(transmission);
   // A peer that is stopped for long would otherwise make the log grow for ever.
-  if (log_.size() > kMostLogged) give_up_oldest(transmission.sent);
+  if (log_.size() > kMaxLogged) give_up_oldest(transmission.sent);
   if (!transmission.is_probe) {
     if (timeouts_ == 0) timer_start_ = transmission.sent;
     if (transmission.path != kTunnel) unanswered_since_ = std::min(unanswered_since_, transmission.sent);
@@ -146,12 +146,12 @@ bool Sender::send_next(Time now) {
     if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing) repeat(number, *chunk, now);
     return true;
   }
-  if (chunks_.size() == kMostChunksAhead || held_ >= kMostBytesAhead) return false;
+  if (chunks_.size() == kMaxChunksAhead || held_ >= kMaxBytesAhead) return false;
 
   // Whole 16-byte words, so that NCCL's flagged words are never torn.
   const size_t unit = (packet_ - sizeof(Header)) / 16 * 16;
   const size_t segments =
-      std::min({ceil_div(room.burst + 1, unit), kLargestBatch / (unit + sizeof(Header)), kMostSegments});
+      std::min({ceil_div(room.burst + 1, unit), kLargestBatch / (unit + sizeof(Header)), kMaxSegments});
   Chunk& chunk = chunks_.emplace_back(session_.take(segments * unit));
   const size_t size = chunk.outgoing.frame.size;
   chunk.outgoing.for_each_part(
@@ -195,7 +195,7 @@ bool Sender::probe_dead_paths(Time now) {
 bool Sender::pump(Time now) {
   if (now >= loss_check_) find_losses(now);
   bool has_sent = on_timeout(now) | probe_dead_paths(now);
-  for (int count = 0; count < kMostPerPump && send_next(now); ++count) has_sent = true;
+  for (int count = 0; count < kMaxPerPump && send_next(now); ++count) has_sent = true;
   return has_sent;
 }
 
@@ -285,7 +285,7 @@ void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
 // ---- Timers
 
 void Sender::find_losses(Time now) {
-  const Duration patience = latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.spread, kLeastMargin);
+  const Duration patience = latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.spread, kMinMargin);
   for (loss_check_ = Time::max(); first_open_ - first_logged_ < log_.size(); ++first_open_) {
     Transmission& oldest = log_[first_open_ - first_logged_];
     if (oldest.state != Transmission::State::in_flight) continue;
@@ -318,7 +318,7 @@ void Sender::give_up_oldest(Time now) {
 Duration Sender::timeout() const {
   // An answer's time includes earlier timeouts and a peer's pauses, and would feed on itself.
   const Duration most = 2 * delay_.smooth + 4 * delay_.spread + kLongestPause;
-  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.spread, kLeastTimeout, most);
+  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.spread, kMinTimeout, most);
   return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kLongestBackoff));
 }
 

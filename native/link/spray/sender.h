@@ -83,7 +83,7 @@ class Sender {
   const std::unique_ptr<Congestion> congestion_;
   Paths paths_;
   uint64_t token_ = 0;
-  size_t packet_ = kSafePacket, most_in_flight_ = kMostBytesAhead;
+  size_t packet_ = kSafePacket, most_in_flight_ = kMaxBytesAhead;
 
   std::deque<Chunk> chunks_;
   uint32_t first_chunk_ = kFirstNumber;

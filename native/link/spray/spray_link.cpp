@@ -14,7 +14,7 @@ namespace {
 
 using namespace spray;
 
-constexpr size_t kMostPorts = 64;
+constexpr size_t kMaxPorts = 64;
 
 // The first packet through the tunnel.
 struct Greeting {
@@ -24,7 +24,7 @@ struct Greeting {
     std::array<uint8_t, 16> ip;
     uint16_t family, port;
     uint32_t interface;
-  } ports[kMostPorts] = {};
+  } ports[kMaxPorts] = {};
 };
 
 bool is_loopback(const std::string& ip) { return ip.starts_with("127.") || ip == "::1"; }
@@ -47,7 +47,7 @@ class SprayLink::Route final : public Wire, public Listed<Route> {
                                           uint32_t(port.interface)};
       buffer += port.socket.capacity();
     }
-    greeting.buffer = std::min(buffer, kMostBytesAhead);
+    greeting.buffer = std::min(buffer, kMaxBytesAhead);
     const ConstBytes parts[] = {bytes_of(greeting), {}};
     tunnel.add(parts);
     link.by_token_[token] = this;
@@ -108,7 +108,7 @@ class SprayLink::Route final : public Wire, public Listed<Route> {
   void on_greeting(ConstBytes packet) {
     Greeting greeting;
     if (packet.size() == sizeof greeting) std::memcpy(&greeting, packet.data(), sizeof greeting);
-    if (packet.size() != sizeof greeting || greeting.count > kMostPorts) {
+    if (packet.size() != sizeof greeting || greeting.count > kMaxPorts) {
       throw Error(Fault::peer, "it does not speak the spray link's protocol");
     }
     size_t theirs = 1, largest = kLargestPacket;
@@ -186,7 +186,7 @@ SprayLink::SprayLink() = default;
 SprayLink::~SprayLink() { lose_all(); }
 
 Address SprayLink::listen(const SprayOptions& options) {
-  if (options.ips.empty() || options.ips.size() > SprayOptions::kMostInterfaces) {
+  if (options.ips.empty() || options.ips.size() > SprayOptions::kMaxInterfaces) {
     throw Error(Fault::usage, "the spray link takes 1 to 8 interfaces");
   }
   const Address address = TcpLink::listen(options.ips[0], options.first_port, options.last_port);
@@ -209,7 +209,7 @@ void SprayLink::open_ports(const Address& listening) {
   const bool has_range = options_.last_port != 0;
   const double each = std::ceil(1.0 * options_.paths / options_.ips.size());
   const size_t count =
-      std::min<size_t>(has_range ? each : std::ceil(std::sqrt(each)), kMostPorts / options_.ips.size());
+      std::min<size_t>(has_range ? each : std::ceil(std::sqrt(each)), kMaxPorts / options_.ips.size());
   for (size_t interface = 0; interface < options_.ips.size(); ++interface) {
     for (size_t index = 0; index < count; ++index) {
       Address address = parse_ip(options_.ips[interface]);

@@ -9,7 +9,7 @@
 namespace shoal {
 
 struct SprayOptions {
-  static constexpr size_t kMostPaths = 256, kMostInterfaces = 8;
+  static constexpr size_t kMaxPaths = 256, kMaxInterfaces = 8;
 
   std::vector<std::string> ips;  // one for each interface
   uint16_t first_port = 0, last_port = 0;

@@ -24,7 +24,7 @@ class Swift final : public Congestion {
     } else if (is_limiting) {
       // Until the first cut it doubles, since the link's speed is not known.
       const double step = last_cut_ == Time() ? window_ : std::min(kStep, window_ / 8);
-      window_ = std::min(window_ + step * bytes / window_, kMostWindow);
+      window_ = std::min(window_ + step * bytes / window_, kMaxWindow);
     }
   }
 
@@ -48,7 +48,7 @@ class Swift final : public Congestion {
   }
 
   void cut(double share, Time now) {
-    window_ = std::max(window_ * (1 - share), kLeastWindow);
+    window_ = std::max(window_ * (1 - share), kMinWindow);
     last_cut_ = now;
     cause_ = {};
   }

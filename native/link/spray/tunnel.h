@@ -13,7 +13,7 @@ class Tunnel {
  public:
   // As Wire::transmit. Like any path it drops what finds its queue full.
   void add(std::span<const ConstBytes> parts) {
-    if (out_.size() - written_ > kMostQueued) return;
+    if (out_.size() - written_ > kMaxQueued) return;
     Record record{0, static_cast<uint32_t>(parts[0].size() + parts[1].size())};
     for (ConstBytes part : parts) record.length += part.size();
     append(bytes_of(record));
@@ -55,7 +55,7 @@ class Tunnel {
   }
 
  private:
-  static constexpr size_t kMostQueued = 8 * MiB, kReadSize = 512 * KiB;
+  static constexpr size_t kMaxQueued = 8 * MiB, kReadSize = 512 * KiB;
   struct Record {
     uint32_t length, packet;
   };

@@ -10,8 +10,8 @@ constexpr Duration kRetryInterval = 50ms;
 constexpr Duration kUnreachablePatience = 15s;
 // How long a peer that no longer takes data may stay silent on its own socket: three retransmissions.
 constexpr Duration kHalfOpenPatience = 1600ms;
-constexpr int kMostBrokenHandshakes = 5;
-constexpr size_t kMostUnknownVisitors = 128;
+constexpr int kMaxBrokenHandshakes = 5;
+constexpr size_t kMaxUnknownVisitors = 128;
 
 void hang_up(Connection& connection) {
   connection.out_watch.reset();
@@ -144,7 +144,7 @@ void StreamLink::on_dial_error(Connection& connection, int error) {
   // ETOOMANYREFS: the user has too many descriptors on their way to other processes just now.
   bool retry = error == EAGAIN || error == ETIMEDOUT || error == EINTR || error == ETOOMANYREFS;
   if (error == ECONNRESET) {
-    if (++connection.broken_handshakes > kMostBrokenHandshakes) return stop_sending(connection, {});
+    if (++connection.broken_handshakes > kMaxBrokenHandshakes) return stop_sending(connection, {});
     retry = true;
   } else if (error == EHOSTUNREACH || error == ENETUNREACH) {
     if (!connection.unreachable_since) connection.unreachable_since = Clock::now();
@@ -227,7 +227,7 @@ void StreamLink::accept(Listener& listener) {
   // Strangers who say nothing must not use up descriptors. A real peer that is dropped here dials again.
   auto unknown = [](const Visitor& visitor) { return visitor.callee.claimed_id() == 0; };
   const size_t strangers = std::ranges::count_if(visitors_, unknown);
-  if (strangers >= (exhausted ? 1 : kMostUnknownVisitors)) {
+  if (strangers >= (exhausted ? 1 : kMaxUnknownVisitors)) {
     visitors_.erase(std::ranges::find_if(visitors_, unknown));
   } else if (exhausted) {
     const Loss why{false, "could not accept its connection: " + errno_text(EMFILE)};

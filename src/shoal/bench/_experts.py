@@ -10,7 +10,7 @@ from shoal.bench._libraries import check_target
 from shoal.bench._options import Options, listed
 from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import shrink_target
-from shoal.bench._sweep import MOST_TASKS, Sweep, chosen
+from shoal.bench._sweep import MAX_TASKS, Sweep, chosen
 from shoal.bench._tasks import ExpertTask, Run, Traffic
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, ELEMENT_BYTES
@@ -22,16 +22,16 @@ _DTYPES = ("bfloat16", "float16", "float32", "float8_e4m3fn")
 _USUAL = {"tokens": "128,4096", "hidden": "7168", "top_k": "8", "experts": "256", "mode": "throughput"}
 _SHRUNK = {"tokens": 128, "hidden": 1024}
 # Sums of up to 256 equal values are exact in bfloat16, which the check relies on.
-_MOST = {"tokens": 1 << 20, "hidden": 1 << 20, "top_k": 256, "experts": 1 << 16}
+_MAX = {"tokens": 1 << 20, "hidden": 1 << 20, "top_k": 256, "experts": 1 << 16}
 
 
 def _numbers(key: str, text: str, options: Options, notes: list[str]) -> list[int]:
     items = listed(text, key)
     for item in items:
-        if not (item.isdecimal() and len(item) < 9 and 0 < int(item) <= _MOST[key]):
-            raise UsageError(f"{key} must be whole numbers from 1 to {_MOST[key]}, not {quoted(item)}")
+        if not (item.isdecimal() and len(item) < 9 and 0 < int(item) <= _MAX[key]):
+            raise UsageError(f"{key} must be whole numbers from 1 to {_MAX[key]}, not {quoted(item)}")
     numbers = sorted(set(map(int, items)))
-    if options.shrink and numbers[-1] > (most := _SHRUNK.get(key, _MOST[key])):
+    if options.shrink and numbers[-1] > (most := _SHRUNK.get(key, _MAX[key])):
         notes.append(f"shrunk: {key} {numbers[-1]} -> {most}")
         return sorted({min(number, most) for number in numbers})
     return numbers
@@ -68,8 +68,8 @@ def plan_experts(routings: str, settings: dict[str, str], sweep: Sweep, options:
             raise UsageError(
                 f"experts={experts} must be a multiple of the {run.ranks} ranks, and at least top_k={top_k}"
             )
-        if len(run.tasks) == MOST_TASKS:
-            raise UsageError(f"the sweep has more than the limit of {MOST_TASKS} points")
+        if len(run.tasks) == MAX_TASKS:
+            raise UsageError(f"the sweep has more than the limit of {MAX_TASKS} points")
         if operation == "combine" and ELEMENT_BYTES[dtype] == 1:
             continue
         name = f"{routing} top-{top_k} of {experts} experts, hidden {hidden}, {mode}"

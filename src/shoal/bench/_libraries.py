@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 
-from shoal._algorithms import COLLECTIVES, VARIABLES, Level, algorithms_of
+from shoal._algorithms import VARIABLES, Level, algorithms_of
 from shoal._backends import is_nccl, queues_on_a_stream
 from shoal._names import Names, folded, quoted
 from shoal.errors import UsageError
+from shoal.ops import COLLECTIVES
 
 _BACKENDS = ("nccl", "rccl", "xccl", "ccl", "gloo", "mpi", "shoal")
 _NCCL_ALGORITHMS = (

@@ -10,17 +10,18 @@ import psutil
 from shoal.bench._tasks import CallTask, ExpertTask, ReplayTask, ScanTask, StepTask, Task, Traffic
 from shoal.bench._workload import MATMUL_COLUMNS, steps_of, traffic_of
 from shoal.errors import UsageError
+from shoal.ops import TABLE
 from shoal.units import MIB, format_size
 from shoal.workloads import Action, Start, Transfer, Wait, transfers_in
 
-MOST_CALLS_IN_A_ROUND = 32
+MAX_CALLS_IN_A_ROUND = 32
 # Of the process, besides what it shares with the others of its host.
 PROCESS_BYTES = 96 * MIB
 _ROUND_BYTES = {"cpu": 8 * MIB, "gpu": 256 * MIB}
 
 
 def buffers_in_turn(size_bytes: int, device: str) -> int:
-    return min(max(_ROUND_BYTES[device] // max(size_bytes, 1), 1), MOST_CALLS_IN_A_ROUND)
+    return min(max(_ROUND_BYTES[device] // max(size_bytes, 1), 1), MAX_CALLS_IN_A_ROUND)
 
 
 def calls_in_a_round(task: CallTask) -> int:
@@ -31,7 +32,7 @@ def calls_in_a_round(task: CallTask) -> int:
     if isinstance(task, ExpertTask):  # Their results are kept until they have been checked.
         fitting = min(fitting, 4)
     elif not task.verify:
-        fitting = MOST_CALLS_IN_A_ROUND
+        fitting = MAX_CALLS_IN_A_ROUND
     return min(fitting, task.iterations or fitting)
 
 
@@ -40,9 +41,11 @@ def buffer_bytes(traffic: Traffic, ranks: int) -> int:
     size = traffic.size_bytes
     if traffic.operation == "send_recv":
         return size * (len(traffic.send_to) + len(traffic.receive_from))
-    if traffic.operation in ("all_gather", "reduce_scatter", "gather", "scatter"):
+    buffers = TABLE[traffic.operation].buffers if traffic.operation in TABLE else "in_place"
+    if buffers in ("gather", "scatter"):
         return size + size // ranks
-    return size * {"all_to_all": 2, "all_to_all_v": 3}.get(traffic.operation, 1)
+    # The last rank of an all_to_all_v receives twice as much as it sends.
+    return size * (3 if traffic.operation == "all_to_all_v" else 2 if buffers == "exchange" else 1)
 
 
 def _most_at_once(actions: list[Action]) -> Counter[Transfer]:
@@ -102,7 +105,7 @@ def bytes_per_rank(task: Task) -> int:
 
 
 def scan_calls(task: ScanTask) -> int:
-    return min(task.iterations or 5, MOST_CALLS_IN_A_ROUND)
+    return min(task.iterations or 5, MAX_CALLS_IN_A_ROUND)
 
 
 def free_host_bytes() -> int:

@@ -9,7 +9,7 @@ from shoal.errors import ShoalError
 from shoal.units import KIB
 
 # Beyond this many ranks, connecting all pairs would be a load test of its own.
-_MOST_FOR_ALL_PAIRS = 128
+_MAX_FOR_ALL_PAIRS = 128
 # Longer than any MTU, so that a path that drops full-sized packets shows.
 _WORDS = 16 * KIB
 
@@ -21,7 +21,7 @@ class _MemoryStore(dict[str, bytes]):
 
 def _exchange_with_others(group: Communicator) -> None:
     distances = range(1, group.size)
-    for distance in (d for d in distances if group.size <= _MOST_FOR_ALL_PAIRS or d.bit_count() == 1):
+    for distance in (d for d in distances if group.size <= _MAX_FOR_ALL_PAIRS or d.bit_count() == 1):
         source = (group.rank - distance) % group.size
         received = np.empty(_WORDS, np.int64)
         arrival = group.recv(received, source, async_op=True)
@@ -57,7 +57,7 @@ def check_ranks(timeout: float) -> list[str]:
                 f"{error}. Check the firewall, and name the cluster's interface in SHOAL_SOCKET_IFNAME"
             ) from None
         paths = group._paths
-        whom = "each other" if group.size <= _MOST_FOR_ALL_PAIRS else "their neighbours"
+        whom = "each other" if group.size <= _MAX_FOR_ALL_PAIRS else "their neighbours"
         lines = [f"all {group.size} reach {whom}; from rank {group.rank}:", *paths.describe()]
     if paths.crowded:
         lines.append(

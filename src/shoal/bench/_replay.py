@@ -7,7 +7,7 @@ import numpy as np
 from shoal.bench._libraries import check_target
 from shoal.bench._options import Options
 from shoal.bench._placement import AllRanks
-from shoal.bench._shrink import MOST_BYTES, shrink_target
+from shoal.bench._shrink import MAX_BYTES, shrink_target
 from shoal.bench._tasks import ReplayTask, Run
 from shoal.errors import UsageError
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, REDUCING, ROOTED
@@ -15,12 +15,12 @@ from shoal.trace import AWAITED, BLOCKS, POINT_TO_POINT, Call, Exchanges, Parts,
 from shoal.units import format_ranks, format_size
 from shoal.workloads import Action, Compute, Start, Transfer, Wait
 
-MOST_EXCHANGES = 20_000
+MAX_EXCHANGES = 20_000
 # Every backend has these, and the checks know them.
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _REDUCTIONS = ("sum", "product", "min", "max")
-_LEAST_GAP_NS = 2000
-_MOST_CALLBACK_NS = 10**6
+_MIN_GAP_NS = 2000
+_MAX_CALLBACK_NS = 10**6
 
 
 def _names_of(trace: Trace, exchanges: Exchanges) -> dict[str, str]:
@@ -70,7 +70,7 @@ class _Script:
         return Transfer(group, call.operation, size, dtype, reduction, root=root)
 
     def _pass_time(self, start: int, end: int) -> None:
-        if self._has_gaps and self._now and start - self._now >= _LEAST_GAP_NS:
+        if self._has_gaps and self._now and start - self._now >= _MIN_GAP_NS:
             self.actions.append(Compute(0, (start - self._now) / 1e9))
         self._now = max(self._now, start, end)
 
@@ -90,7 +90,7 @@ class _Script:
         event = self._own.rank.events[awaited]
         call = self._own.rank.calls[event["call"]]
         has_future = call.is_collective and bool(event["state"] & AWAITED)
-        return has_future and (bool(call.role) or nanoseconds < _MOST_CALLBACK_NS)
+        return has_future and (bool(call.role) or nanoseconds < _MAX_CALLBACK_NS)
 
     def write(self, sizes: dict[int, int]) -> None:
         """`sizes` has the exchanges to replay."""
@@ -154,12 +154,12 @@ def plan_replay(folder: Path, options: Options, has_gaps: bool) -> Run:
     framework, backends, device = options.target()
     if framework != "pytorch":
         raise UsageError("a trace is replayed on pytorch only")
-    chosen = np.argsort(exchanges.last_start, kind="stable")[:MOST_EXCHANGES]
+    chosen = np.argsort(exchanges.last_start, kind="stable")[:MAX_EXCHANGES]
     sizes = exchanges.size_bytes[chosen]
     if options.shrink:
         framework, backends, device = shrink_target(framework, backends, device, notes)
-        notes += [f"shrunk: sizes end at {format_size(MOST_BYTES)}"] * bool(sizes.max() > MOST_BYTES)
-        sizes = sizes.clip(max=MOST_BYTES)
+        notes += [f"shrunk: sizes end at {format_size(MAX_BYTES)}"] * bool(sizes.max() > MAX_BYTES)
+        sizes = sizes.clip(max=MAX_BYTES)
     check_target(framework, backends, device)
     if len(chosen) < len(exchanges.last_start):
         notes.append(

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from shoal.units import MIB
 from shoal.workloads import Model, Plan, Workload
 
-MOST_BYTES = 4 * MIB
-MOST_ITERATIONS = 20
-_MOST_WORKLOAD_RANKS = 8
+MAX_BYTES = 4 * MIB
+MAX_ITERATIONS = 20
+_MAX_WORKLOAD_RANKS = 8
 _WIDEST = {
     "hidden": 256,
     "ffn": 768,
@@ -49,7 +49,7 @@ def _fewer_ranks(plan: Plan, ranks: int | None) -> Plan:
     """Every kind of parallelism stays, two wide, while the ranks last. A given number is filled up by dp."""
     plan = replace(plan, dp=min(plan.dp, 2), tp=min(plan.tp, 2), pp=min(plan.pp, 2), cp=min(plan.cp, 2))
     for key in ("dp", "cp", "pp", "tp"):
-        if (ranks or _MOST_WORKLOAD_RANKS) % plan.ranks:
+        if (ranks or _MAX_WORKLOAD_RANKS) % plan.ranks:
             plan = replace(plan, **{key: 1})  # type: ignore[arg-type]
     plan = replace(plan, dp=plan.dp * (ranks or plan.ranks) // plan.ranks, sp=plan.sp and plan.tp > 1)
     return replace(plan, ep=min(plan.ep, 2) if plan.ranks // plan.pp % 2 == 0 else 1)

@@ -5,16 +5,16 @@ from itertools import product
 
 from shoal._names import Names
 from shoal.bench._libraries import check_target
-from shoal.bench._memory import MOST_CALLS_IN_A_ROUND
+from shoal.bench._memory import MAX_CALLS_IN_A_ROUND
 from shoal.bench._options import Options, listed
 from shoal.bench._placement import AllRanks
-from shoal.bench._shrink import MOST_BYTES, shrink_target
+from shoal.bench._shrink import MAX_BYTES, shrink_target
 from shoal.bench._tasks import CallTask, Run, ScanTask, Task, Traffic
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING, REDUCTIONS, ROOTED
 from shoal.units import KIB, MIB, format_size, parse_size
 
-MOST_TASKS = 10_000
+MAX_TASKS = 10_000
 _USUAL_SIZES = (8, 128, KIB, 8 * KIB, 32 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB)
 _LARGEST = 1 << 60
 
@@ -42,7 +42,7 @@ class Sweep:
         if not least <= most <= _LARGEST or step == 0:
             raise UsageError(f"no sizes lead from -b {format_size(least)} to -e {format_size(most)}")
         sizes: list[int] = []
-        while least <= most and len(sizes) <= MOST_TASKS:
+        while least <= most and len(sizes) <= MAX_TASKS:
             sizes.append(least)
             least = least + step if step else max(int(least * (self.factor or 2)), least + 1)
         return sizes
@@ -99,16 +99,16 @@ def _traffics(sweep: Sweep, sizes: list[int], framework: str, ranks: int) -> lis
         traffics |= dict.fromkeys(
             replace(kind, size_bytes=_fitted(operation, dtype, size, ranks)) for size in sizes
         )
-        if max(len(traffics), len(sizes)) > MOST_TASKS:
-            raise UsageError(f"the sweep has more than the limit of {MOST_TASKS} points; take larger steps")
+        if max(len(traffics), len(sizes)) > MAX_TASKS:
+            raise UsageError(f"the sweep has more than the limit of {MAX_TASKS} points; take larger steps")
     if not traffics:
         raise UsageError(problem)
     return list(traffics)
 
 
 def shrunk_sizes(sizes: list[int], notes: list[str]) -> list[int]:
-    if sizes[-1] > MOST_BYTES:
-        sizes = [size for size in sizes if size <= MOST_BYTES] or [MOST_BYTES]
+    if sizes[-1] > MAX_BYTES:
+        sizes = [size for size in sizes if size <= MAX_BYTES] or [MAX_BYTES]
         notes.append(f"shrunk: sizes end at {format_size(sizes[-1])}")
     return sizes
 
@@ -145,9 +145,9 @@ def plan_sweep(sweep: Sweep, options: Options, pairs: bool) -> Run:
             raise UsageError(
                 "--pairs takes one size (-b) and one dtype, and no collective, reduction, root or step"
             )
-        if options.warmup or (options.iterations or 0) > MOST_CALLS_IN_A_ROUND:
+        if options.warmup or (options.iterations or 0) > MAX_CALLS_IN_A_ROUND:
             run.notes.append(
-                f"a pair plays at most {MOST_CALLS_IN_A_ROUND} times in a pass, after one exchange to warm up"
+                f"a pair plays at most {MAX_CALLS_IN_A_ROUND} times in a pass, after one exchange to warm up"
             )
         traffic = _traffics(replace(sweep, collectives="send_recv"), sizes, framework, run.ranks)[0]
         run.tasks = [ScanTask(**vars(replace(common, name="the scan of pairs")), traffic=traffic)]

@@ -12,8 +12,8 @@ from shoal.results import Measurement, Scan, Status, Step
 from shoal.units import format_size
 from shoal.workloads import Action, Workload
 
-MOST_ITERATIONS = 1_000_000
-MOST_RANKS = 1 << 24
+MAX_ITERATIONS = 1_000_000
+MAX_RANKS = 1 << 24
 FRAMEWORKS = Names(("pytorch", "jax"), torch="pytorch")
 DEVICES = Names(("cpu", "gpu"), cuda="gpu", xpu="gpu", rocm="gpu")
 _JAX_OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")

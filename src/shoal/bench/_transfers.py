@@ -5,14 +5,14 @@ from dataclasses import replace
 from shoal.bench._options import Options
 from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import shrink_target
-from shoal.bench._sweep import MOST_TASKS, Sweep, chosen, shrunk_sizes
+from shoal.bench._sweep import MAX_TASKS, Sweep, chosen, shrunk_sizes
 from shoal.bench._tasks import Run, Traffic, TransferTask
 from shoal.errors import UsageError
 from shoal.ops import TRANSFERS
 from shoal.units import format_size, parse_size
 from shoal.workloads import Strided
 
-_MOST_BLOCKS = 1 << 22
+_MAX_BLOCKS = 1 << 22
 
 
 def plan_transfers(operations: str, block: str | None, sweep: Sweep, options: Options) -> Run:
@@ -31,13 +31,13 @@ def plan_transfers(operations: str, block: str | None, sweep: Sweep, options: Op
             shrink_target("pytorch", ("shoal",), device, run.notes)[2],
             shrunk_sizes(sizes, run.notes),
         )
-    if len(sizes) > MOST_TASKS:
-        raise UsageError(f"the sweep has more than the limit of {MOST_TASKS} points; take larger steps")
+    if len(sizes) > MAX_TASKS:
+        raise UsageError(f"the sweep has more than the limit of {MAX_TASKS} points; take larger steps")
     if (length := None if block is None else parse_size(block, "--block")) is not None:
         if length == 0:
             raise UsageError("--block must be 1 byte or more")
-        if sizes[-1] > length * _MOST_BLOCKS:
-            raise UsageError(f"--block must cut {format_size(sizes[-1])} into {_MOST_BLOCKS} blocks or fewer")
+        if sizes[-1] > length * _MAX_BLOCKS:
+            raise UsageError(f"--block must cut {format_size(sizes[-1])} into {_MAX_BLOCKS} blocks or fewer")
         sizes = [max(size // length, 1) * length for size in sizes]
     pairs = run.ranks // 2
     run.tasks = [

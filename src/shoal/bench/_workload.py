@@ -8,7 +8,7 @@ from shoal.bench._libraries import check_target
 from shoal.bench._options import Options
 from shoal.bench._placement import AllRanks
 from shoal.bench._shrink import shrink_target, shrink_workload
-from shoal.bench._tasks import MOST_RANKS, CallTask, Run, StepTask, Task, Traffic
+from shoal.bench._tasks import MAX_RANKS, CallTask, Run, StepTask, Task, Traffic
 from shoal.errors import UsageError
 from shoal.workloads import Action, Transfer, Workload, derive_step, find_model, make_workload, transfers_in
 
@@ -50,9 +50,9 @@ def plan_workload(model: str, settings: Mapping[str, str], options: Options, com
         workload = shrink_workload(workload, options.ranks, notes)
     check_target(framework, backends, device)
     plan = workload.plan
-    if not 2 <= plan.ranks <= MOST_RANKS:
+    if not 2 <= plan.ranks <= MAX_RANKS:
         raise UsageError(
-            f"a workload needs from 2 to {MOST_RANKS} ranks, and dp x tp x pp x cp is {plan.ranks}"
+            f"a workload needs from 2 to {MAX_RANKS} ranks, and dp x tp x pp x cp is {plan.ranks}"
         )
     placements = {
         name: AllRanks(name, plan.ranks // group.size, group) for name, group in plan.groups().items()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shoal.diagnose import Finding
     from shoal.trace import Trace
 
-_MOST_STEPS = 200
+_MAX_STEPS = 200
 
 
 def _steps(trace: "Trace", found: "Finding", backend: str | None) -> Iterator[str]:
@@ -21,7 +21,7 @@ def _steps(trace: "Trace", found: "Finding", backend: str | None) -> Iterator[st
     from shoal.report import fact_lines
 
     strands = to_a_hang(trace, backend) if found.verdict == "potential_deadlock" else None
-    for title, facts in steps_of(trace, strands or as_recorded(trace), _MOST_STEPS):
+    for title, facts in steps_of(trace, strands or as_recorded(trace), _MAX_STEPS):
         yield title
         yield from fact_lines(facts)
 

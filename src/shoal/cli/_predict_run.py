@@ -17,7 +17,7 @@ from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
 from shoal.predict import (
     EXAMPLE,
-    MOST_RANKS,
+    MAX_RANKS,
     USUAL_UTILISATION,
     LatencyModel,
     Pricer,
@@ -79,8 +79,8 @@ class Request:
     def counts(self) -> list[int]:
         items = [] if self.ranks is None else [item.strip() for item in self.ranks.split(",")]
         for item in items:
-            if not (item.isascii() and item.isdecimal() and len(item) < 10 and 1 <= int(item) <= MOST_RANKS):
-                raise UsageError(f"-n: {quoted(item)} is not a number of ranks from 1 to {MOST_RANKS}")
+            if not (item.isascii() and item.isdecimal() and len(item) < 10 and 1 <= int(item) <= MAX_RANKS):
+                raise UsageError(f"-n: {quoted(item)} is not a number of ranks from 1 to {MAX_RANKS}")
         return list(map(int, items))
 
     def one_count(self) -> int | None:
@@ -127,9 +127,9 @@ def _model_of(request: Request, words: list[str]) -> tuple[Model, dict[str, str]
 def _step(request: Request, latencies: LatencyModel, words: list[str]) -> Outcome:
     request.refuse("one step; it is for plan", "memory", "global_batch")
     workload = make_workload(*_model_of(request, words), request.one_count())
-    if workload.plan.ranks > MOST_RANKS:
+    if workload.plan.ranks > MAX_RANKS:
         raise UsageError(
-            f"dp x tp x pp x cp is {workload.plan.ranks}, which is over the limit of {MOST_RANKS}"
+            f"dp x tp x pp x cp is {workload.plan.ranks}, which is over the limit of {MAX_RANKS}"
         )
     price = Pricer(latencies, workload, request.tflops and request.tflops * 1e12).price()
     return [step_price_table(latencies.system, price)], {"step": asdict(price)}

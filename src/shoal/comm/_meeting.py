@@ -17,7 +17,7 @@ from shoal.errors import MismatchError, ShoalError, UsageError, WaitTimeoutError
 from shoal.units import format_ranks
 
 Card = dict[str, Any]
-_MOST_RANKS_TO_LOOK_UP = 4096
+_MAX_RANKS_TO_LOOK_UP = 4096
 
 
 class Meeting:
@@ -112,7 +112,7 @@ class Meeting:
                 raise UsageError(f'{who} could not join group "{self._name}": {card["error"]}')
 
     def _missing(self) -> list[int]:
-        ranks = range(min(len(self._numbers), _MOST_RANKS_TO_LOOK_UP))
+        ranks = range(min(len(self._numbers), _MAX_RANKS_TO_LOOK_UP))
         return [rank for rank in ranks if self._board.read(self._key(rank)) is None] or [0]
 
     def _timed_out(self, missing: list[int]) -> WaitTimeoutError:

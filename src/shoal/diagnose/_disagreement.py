@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.trace import Call, RankTrace, Trace, channel_of
 
-_MOST_POSITIONS = 1 << 24
+_MAX_POSITIONS = 1 << 24
 
 
 class Disagreement(NamedTuple):
@@ -67,7 +67,7 @@ def _first_unbalanced(sequences: list[_Sequence], members: tuple[int, ...], low:
 
 def _first_position(sequences: list[_Sequence], members: tuple[int, ...]) -> int | None:
     high = max(int(sequence.positions.max()) for sequence in sequences) + 1
-    low = max(min(int(sequence.positions.min()) for sequence in sequences), high - _MOST_POSITIONS)
+    low = max(min(int(sequence.positions.min()) for sequence in sequences), high - _MAX_POSITIONS)
     seen, firsts = np.full(high - low, -1, np.int32), []
     for sequence in sequences:
         recent = sequence.positions >= low

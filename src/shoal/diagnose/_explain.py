@@ -10,7 +10,7 @@ from shoal.diagnose._wording import describe, ending
 from shoal.trace import Call, RankTrace, Trace, users_frame
 from shoal.units import format_ranks, format_seconds
 
-MOST_RANKS_LISTED = 64
+MAX_RANKS_LISTED = 64
 
 
 class Explainer:
@@ -36,7 +36,7 @@ class Explainer:
         whom = self._needs[need] if call.is_collective or call.operation == "destroy" else ""
         # Stuck inside C++, a thread's own stack is newer than the call.
         site = users_frame(thread.frames) if call.role == "native" else None
-        waits_for = list(need.ranks[:MOST_RANKS_LISTED]) if need else []
+        waits_for = list(need.ranks[:MAX_RANKS_LISTED]) if need else []
         return Fact(
             ranks=[thread.rank],
             text=f"waits in {self.describe(call)}{number}{whom}",

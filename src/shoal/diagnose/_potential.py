@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from shoal.diagnose._finding import Fact, Finding, finding
 from shoal.diagnose._machine import Choice, Clash, Machine
-from shoal.diagnose._program import MOST_EVENTS, Operation, Strand, fix_choices, program_of
+from shoal.diagnose._program import MAX_EVENTS, Operation, Strand, fix_choices, program_of
 from shoal.diagnose._rules import RULES
 from shoal.diagnose._wording import describe
 from shoal.trace import ANY_SOURCE, Trace
 
-MOST_WORK = 3_000_000
-_MOST_CHOICES_TOLD = 3
+MAX_WORK = 3_000_000
+_MAX_CHOICES_TOLD = 3
 _SENDERS = "a receive from any source can take another sender"
 _THREADS = "threads can make their calls in another order"
 _RULES = "its calls would pair up or queue otherwise"
@@ -62,10 +62,10 @@ def _search(strands: list[Strand], trace: Trace, notes: list[str]) -> Hang | Non
         try:
             if path:
                 machine.choose(path.choice)
-            machine.run(MOST_WORK)
+            machine.run(MAX_WORK)
         except Clash as clash:
             return _hang(machine, path, clash)
-        if (work := machine.work) >= MOST_WORK:
+        if (work := machine.work) >= MAX_WORK:
             notes.append(
                 f"the search of other orders was cut short after {len(seen)} states, with no hang found"
             )
@@ -92,9 +92,9 @@ def search_for_a_hang(trace: Trace, backend: str | None, notes: list[str]) -> Ha
     if not all(rank.has_finished for rank in ranks):
         notes.append("other orders were not searched, since the run did not finish")
         return None
-    if any(rank.first_serial for rank in ranks) or trace.events > MOST_EVENTS:
+    if any(rank.first_serial for rank in ranks) or trace.events > MAX_EVENTS:
         notes.append(
-            f"other orders were not searched: that takes a whole trace of at most {MOST_EVENTS} events"
+            f"other orders were not searched: that takes a whole trace of at most {MAX_EVENTS} events"
         )
         return None
     strands = program_of(trace, RULES[backend] if backend else None)
@@ -126,7 +126,7 @@ def report(trace: Trace, hang: Hang, backend: str | None) -> Finding:
         fact(receive, f"could get rank {send.rank}'s message, not rank {receive.source}'s, in")
         for receive, _, send in hang.choices
         if send and send.rank != receive.source
-    ][:_MOST_CHOICES_TOLD]
+    ][:_MAX_CHOICES_TOLD]
     cause = _SENDERS if facts else _THREADS if any(not choice.send for choice in hang.choices) else _RULES
     if hang.clash and len(hang.clash.operations) == 1:
         facts, cause = [fact(hang.clash.operations[0], "would be refused")], _REFUSAL

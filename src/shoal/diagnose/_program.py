@@ -8,7 +8,7 @@ from shoal.diagnose._replies import link_replies
 from shoal.diagnose._rules import Rules, rules_of
 from shoal.trace import ANY_SOURCE, BLOCKS, DONE, FAILED, Call, RankTrace, Trace, channel_of
 
-MOST_EVENTS = 500_000
+MAX_EVENTS = 500_000
 
 
 @dataclass(eq=False)

@@ -23,9 +23,9 @@ from shoal.errors import ShoalError, UsageError
 from shoal.trace import Call, Trace
 from shoal.units import format_size
 
-MOST_RANKS = 64
+MAX_RANKS = 64
 _CALLS_KEPT_READY = 8
-_MOST_UNAWAITED = 256
+_MAX_UNAWAITED = 256
 _SECONDS_TO_START = 120
 _PR_SET_PDEATHSIG = 1
 _FORK = multiprocessing.get_context("fork")
@@ -92,7 +92,7 @@ class _Rank:
             elif step.kind == "store_get":
                 store.wait(list(operation.call.keys), timedelta(days=1))
             shared.at[number] = at + 1
-            while len(unawaited) > _MOST_UNAWAITED * (at + 1 < len(self._strands[number].steps)):
+            while len(unawaited) > _MAX_UNAWAITED * (at + 1 < len(self._strands[number].steps)):
                 shared.waits_for[number], oldest = unawaited.popleft()
                 self._wait(oldest)
         shared.waits_for[number] = -1
@@ -129,9 +129,9 @@ def _main(rank: int, trace: Trace, strands: list[Strand], shared: _Shared, backe
 
 
 def _check(trace: Trace) -> None:
-    if trace.size > MOST_RANKS:
+    if trace.size > MAX_RANKS:
         raise UsageError(
-            f"the job has {trace.size} ranks, and at most {MOST_RANKS} are replayed; use diagnose --replay"
+            f"the job has {trace.size} ranks, and at most {MAX_RANKS} are replayed; use diagnose --replay"
         )
     sizes = (sorted(map(bytes_of, set(rank.calls)))[-_CALLS_KEPT_READY:] for rank in trace.ranks.values())
     if (needed := sum(map(sum, sizes))) > (free := psutil.virtual_memory().available):

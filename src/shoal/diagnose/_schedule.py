@@ -6,15 +6,15 @@ from itertools import groupby
 from shoal.diagnose._finding import Fact, folded
 from shoal.diagnose._machine import Clash, LoggingMachine
 from shoal.diagnose._potential import search_for_a_hang, waits_of
-from shoal.diagnose._program import MOST_EVENTS, Operation, Strand, fix_choices, program_of
+from shoal.diagnose._program import MAX_EVENTS, Operation, Strand, fix_choices, program_of
 from shoal.diagnose._wording import describe
 from shoal.errors import UsageError
 from shoal.trace import Trace
 
 
 def _check_size(trace: Trace) -> None:
-    if trace.events > MOST_EVENTS:
-        raise UsageError(f"the trace has {trace.events} events, and a replay takes at most {MOST_EVENTS}")
+    if trace.events > MAX_EVENTS:
+        raise UsageError(f"the trace has {trace.events} events, and a replay takes at most {MAX_EVENTS}")
 
 
 def as_recorded(trace: Trace) -> list[Strand]:

@@ -10,8 +10,8 @@ from shoal.diagnose._waits import Thread, is_on_a_stream
 from shoal.trace import DONE, Event, Trace
 
 # A host cannot run far ahead of its device.
-_MOST_QUEUED = 2000
-_MOST_IN_ALL = 500_000
+_MAX_QUEUED = 2000
+_MAX_IN_ALL = 500_000
 
 Meeting = tuple[str, int, int, int]  # group, position, and for a message its sender and receiver
 
@@ -23,7 +23,7 @@ def _meeting(rank: int, event: Event) -> Meeting:
 
 
 def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
-    queues, count = {}, max(min(_MOST_QUEUED, _MOST_IN_ALL // len(threads)), 8)
+    queues, count = {}, max(min(_MAX_QUEUED, _MAX_IN_ALL // len(threads)), 8)
     for thread in threads:
         rank = trace.ranks[thread.rank]
         queue: dict[Meeting, Event] = {}

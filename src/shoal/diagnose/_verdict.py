@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.diagnose._exits import Exits
-from shoal.diagnose._explain import MOST_RANKS_LISTED, Explainer
+from shoal.diagnose._explain import MAX_RANKS_LISTED, Explainer
 from shoal.diagnose._finding import Fact, Finding, folded
 from shoal.diagnose._graph import WaitGraph
 from shoal.diagnose._matching import Matching
@@ -15,7 +15,7 @@ from shoal.trace import Trace
 from shoal.units import format_ranks
 
 _SILENT_SECONDS = 12
-_MOST_UNMATCHED = 100
+_MAX_UNMATCHED = 100
 
 
 @dataclass(frozen=True)
@@ -126,17 +126,17 @@ class _Judge:
     def unmatched(self) -> list[Fact]:
         facts = []
         for rank in self._trace.ranks.values():
-            for event in self._matching.unmatched(rank)[:_MOST_UNMATCHED]:
+            for event in self._matching.unmatched(rank)[:_MAX_UNMATCHED]:
                 if (
                     event.call.role != "wait"
                     and (need := self._matching.need(rank.rank, event))
                     and not need.is_guess
                 ):
-                    text, waits_for = self._explain.describe(event.call), list(need.ranks[:MOST_RANKS_LISTED])
+                    text, waits_for = self._explain.describe(event.call), list(need.ranks[:MAX_RANKS_LISTED])
                     facts.append(
                         Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=waits_for)
                     )
-        return folded(facts)[:_MOST_UNMATCHED]
+        return folded(facts)[:_MAX_UNMATCHED]
 
 
 def diagnose(trace: Trace, live: Live | None = None, backend: str | None = None) -> Finding:

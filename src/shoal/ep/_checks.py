@@ -17,8 +17,8 @@ FLOATS = (*SUMMABLE, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 BLOCK = 128
-MOST_EXPERTS = 1 << 20
-MOST_ROWS = (1 << 31) - 1
+MAX_EXPERTS = 1 << 20
+MAX_ROWS = (1 << 31) - 1
 
 Kind = TypeVar("Kind", bound=Routing)
 
@@ -57,7 +57,7 @@ def check_tensor(
         raise UsageError(f"{name} is on {tensor.device}, but x is on {beside.device}")
 
 
-def check_count(name: str, value: Any, least: int = 1, most: int = MOST_ROWS) -> int:
+def check_count(name: str, value: Any, least: int = 1, most: int = MAX_ROWS) -> int:
     try:
         if least <= (count := operator.index(value)) <= most:
             return count
@@ -67,7 +67,7 @@ def check_count(name: str, value: Any, least: int = 1, most: int = MOST_ROWS) ->
 
 
 def check_num_experts(num_experts: Any, ranks: int) -> int:
-    if (count := check_count("the number of experts", num_experts, most=MOST_EXPERTS)) % ranks:
+    if (count := check_count("the number of experts", num_experts, most=MAX_EXPERTS)) % ranks:
         raise UsageError(f"{count} experts cannot be shared evenly among {ranks} ranks")
     return count
 

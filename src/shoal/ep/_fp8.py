@@ -8,7 +8,7 @@ from shoal import _core
 from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
 from shoal.torch import as_raw, is_traced
 
-_LARGEST, _LEAST_RANGE = 448.0, 1e-4
+_LARGEST, _MIN_RANGE = 448.0, 1e-4
 
 
 def _in_blocks(x: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
 
 def _quantize_in_torch(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
     blocks = _in_blocks(x)
-    ranges = blocks.abs().amax(-1).float().clamp_(min=_LEAST_RANGE)
+    ranges = blocks.abs().amax(-1).float().clamp_(min=_MIN_RANGE)
     scales, factors = ranges / _LARGEST, _LARGEST / ranges
     if power_of_two:
         scales = (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shoal.ep._checks import (
     FLOATS,
-    MOST_ROWS,
+    MAX_ROWS,
     check_count,
     check_num_experts,
     check_routing,
@@ -126,7 +126,7 @@ class LowLatency:
         with wire.checking("dispatch"):
             check_tokens(x, scales)
             num_experts = check_num_experts(num_experts, wire.size)
-            max_tokens = check_count("the most tokens per rank", max_tokens, most=MOST_ROWS // num_experts)
+            max_tokens = check_count("the most tokens per rank", max_tokens, most=MAX_ROWS // num_experts)
             if len(x) > max_tokens:
                 raise UsageError(
                     f"too many tokens: x has {len(x)}, but the buffers are for {max_tokens} from each rank"

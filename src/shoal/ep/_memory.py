@@ -15,8 +15,8 @@ from torch import Tensor
 from shoal.torch import never_compiled
 from shoal.units import KIB
 
-_LEAST_POOLED = 256 * KIB
-_MOST_SPARES = 8
+_MIN_POOLED = 256 * KIB
+_MAX_SPARES = 8
 
 
 @never_compiled
@@ -33,7 +33,7 @@ class Pool:
         self._lock = threading.Lock()
         self._spares: list[mmap.mmap] = []
         # The collector may return a block at any moment, even while the lock is held.
-        self._returned: deque[mmap.mmap] = deque(maxlen=_MOST_SPARES)
+        self._returned: deque[mmap.mmap] = deque(maxlen=_MAX_SPARES)
         self._lent: dict[int, tuple[object, mmap.mmap]] = {}
 
     def _take(self, size: int, is_sparse: bool) -> mmap.mmap:
@@ -43,7 +43,7 @@ class Pool:
             fitting = [block for block in self._spares if size <= len(block) <= 2 * size]
             if fitting:
                 self._spares.remove(block := min(fitting, key=len))
-            del self._spares[_MOST_SPARES:]
+            del self._spares[_MAX_SPARES:]
         if fitting:
             return block
         # The next batch's share will differ a little, and pages that are never touched cost nothing.
@@ -54,7 +54,7 @@ class Pool:
 
     def empty(self, shape: tuple[int, ...], like: Tensor, *, is_sparse: bool = False) -> Tensor:
         size = math.prod(shape) * like.element_size()
-        if size < _LEAST_POOLED or not like.is_cpu:
+        if size < _MIN_POOLED or not like.is_cpu:
             return like.new_empty(shape)
         block = self._take(size, is_sparse)
         lease = np.frombuffer(block, np.uint8, size)

@@ -14,7 +14,7 @@ from shoal._names import quoted
 from shoal.comm import usable_settings
 from shoal.errors import UsageError
 from shoal.p2p._blocks import Blocks, Region, whole_number
-from shoal.p2p._links import MOST_THREADS, choose_route, listen
+from shoal.p2p._links import MAX_THREADS, choose_route, listen
 from shoal.p2p._memory import memory_at, memory_of
 from shoal.p2p._metadata import RegionRow, decode, encode
 from shoal.p2p._peer import Peer
@@ -47,8 +47,8 @@ class Agent:
     ) -> None:
         self.name = f"agent-{secrets.token_hex(4)}" if name is None else checked_name(name, "an agent's name")
         self.timeout = seconds_of(timeout)
-        if threads is not None and (threads := whole_number(threads, "threads", 1)) > MOST_THREADS:
-            raise UsageError(f"threads is limited to {MOST_THREADS}, not {threads}")
+        if threads is not None and (threads := whole_number(threads, "threads", 1)) > MAX_THREADS:
+            raise UsageError(f"threads is limited to {MAX_THREADS}, not {threads}")
         self._settings = usable_settings()
         self._listening = listen(self.name, threads, self._settings)
         self._native = self._listening.agent

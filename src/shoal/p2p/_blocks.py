@@ -48,8 +48,8 @@ def whole_numbers(values: Any, what: str) -> NDArray[np.int64]:
 
 
 def check_count(count: int) -> None:
-    if count > _core.MOST_BLOCKS:
-        raise UsageError(f"a list is limited to {_core.MOST_BLOCKS} blocks, not {count}")
+    if count > _core.MAX_BLOCKS:
+        raise UsageError(f"a list is limited to {_core.MAX_BLOCKS} blocks, not {count}")
 
 
 class Blocks:

@@ -11,7 +11,7 @@ from shoal.errors import PeerError, UsageError
 from shoal.p2p._metadata import Card
 from shoal.settings import Settings
 
-MOST_THREADS = 32
+MAX_THREADS = 32
 _USUAL_THREADS = 4
 
 

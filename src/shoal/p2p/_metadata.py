@@ -10,7 +10,7 @@ from shoal import _core
 from shoal._names import quoted
 from shoal.errors import UsageError
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 _MAGIC = b"shoalp2p"
 _HEADER = struct.Struct("<8sII")  # magic, protocol, the CRC-32 of the rest
 
@@ -57,8 +57,8 @@ def decode(metadata: object) -> Card:
         raise UsageError(
             f"metadata must be the bytes that an agent's metadata() gave, not a {type(metadata).__name__}"
         )
-    if len(metadata) > MOST_BYTES:
-        raise UsageError(f"metadata is limited to {MOST_BYTES >> 20} MiB")
+    if len(metadata) > MAX_BYTES:
+        raise UsageError(f"metadata is limited to {MAX_BYTES >> 20} MiB")
     metadata = bytes(metadata)
     if len(metadata) < _HEADER.size or not metadata.startswith(_MAGIC):
         raise UsageError("this is not the metadata of a Shoal agent, or its start is damaged")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from shoal.predict._job import JobPrice, price_job
     from shoal.predict._layouts import Ranking, rank_layouts
     from shoal.predict._model import Estimate, LatencyModel
-    from shoal.predict._network import MOST_RANKS, Topology
+    from shoal.predict._network import MAX_RANKS, Topology
     from shoal.predict._queries import Answer, answer
     from shoal.predict._step import Pricer, StepPrice
     from shoal.predict._systems import EXAMPLE, Point, choose_system, matching, read_systems, systems_in

@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal.predict._guess import EXTRAPOLATED, INTERPOLATED, MEASURED, Array, Guess
 
-LEAST_NOISE = 0.025
+MIN_NOISE = 0.025
 # Past the largest size, the slope on logarithmic axes closes this share of its gap to 1 with each doubling.
 _CLOSING = 0.45
 _CREEP = 0.15
@@ -36,7 +36,7 @@ class Curve:
     def __init__(self, sizes: Sequence[float] | Array, times: Sequence[float] | Array, noise: float) -> None:
         """`sizes` rise. `noise` is the spread of a repeated measurement."""
         self.sizes, self.times = np.array(sizes, float), np.array(times, float)
-        self.noise = max(noise, LEAST_NOISE)
+        self.noise = max(noise, MIN_NOISE)
         usual = running_median(self.times)
         self._smooth = np.where(np.abs(np.log(self.times / usual)) > np.log(SPIKE), usual, self.times)
         self._is_flat = np.diff(np.log(self._smooth), prepend=0) < _FLAT * np.diff(

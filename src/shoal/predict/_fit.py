@@ -7,31 +7,20 @@ from statistics import median
 
 import numpy as np
 
-from shoal.ops import ELEMENT_BYTES
+from shoal.ops import ELEMENT_BYTES, TABLE
 from shoal.predict._curve import Curve
 from shoal.predict._family import Family
 from shoal.predict._structure import PAIRWISE, USUAL_NORM, joined, rest_of, traffic, traffic_between_nodes
 from shoal.predict._systems import Point
 
-# Whose curves stand in for an operation that has none, the likest first.
-_GATHERING = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
-_STAND_INS = {
-    "all_reduce": ("reduce_scatter",),
-    "reduce": ("broadcast",),
-    "broadcast": ("reduce",),
-    "barrier": ("all_reduce",),
-}
-_STAND_INS |= {
-    "reduce_scatter": ("all_gather",),
-    "gather": ("scatter",),
-    "scatter": ("gather",),
-    "send_recv": ("all_to_all",),
-}
+# The operations whose curves stand in for one that has none, in the order of preference.
+_FALLBACKS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
 STAND_IN_DOUBT, _DTYPE_DOUBT = 0.4, 0.06
 
 
 def stand_ins_for(operation: str) -> list[str]:
-    return list(dict.fromkeys([operation, *_STAND_INS.get(operation, ()), *_GATHERING, "gather", "scatter"]))
+    preferred = TABLE[operation].predicted_like or operation
+    return list(dict.fromkeys([operation, preferred, *_FALLBACKS, "gather", "scatter"]))
 
 
 def _noise_of(points: Iterable[Point]) -> float:

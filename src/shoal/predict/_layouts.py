@@ -15,7 +15,7 @@ from shoal.predict._step import Pricer, StepPrice
 from shoal.units import format_size
 from shoal.workloads import Model, Plan, Workload, plan_values
 
-MOST_DEVICES = 100_000
+MAX_DEVICES = 100_000
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ def rank_layouts(
     top: int,
 ) -> Ranking:
     """`settings` fix parts of the plan."""
-    if devices > MOST_DEVICES:
-        raise UsageError(f"plans are ranked for up to {MOST_DEVICES} devices, not {devices}")
+    if devices > MAX_DEVICES:
+        raise UsageError(f"plans are ranked for up to {MAX_DEVICES} devices, not {devices}")
     if "microbatches" in map(folded, settings):
         raise UsageError("the microbatches follow from --global-batch, so that all layouts do the same work")
     given = plan_values(settings)

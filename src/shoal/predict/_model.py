@@ -17,11 +17,11 @@ from shoal.ops import DTYPES, OPERATIONS
 from shoal.predict._family import Family
 from shoal.predict._fit import STAND_IN_DOUBT, family_of, stand_ins_for
 from shoal.predict._guess import BASES, Array, Guess
-from shoal.predict._network import MOST_RANKS, Topology, from_another_layout, from_the_nics
+from shoal.predict._network import MAX_RANKS, Topology, from_another_layout, from_the_nics
 from shoal.predict._systems import Point, System, choose_system, operation_of, read_systems
 
 USUAL_NODE = 8
-_MOST_BYTES = 1 << 60
+_MAX_BYTES = 1 << 60
 _WITHIN = 0.0  # in place of the ranks per node
 
 File = str | os.PathLike[str]
@@ -190,10 +190,10 @@ class LatencyModel:
         operation = operation_of(OPERATIONS.get(op, "the operation"))
         dtype = None if dtype is None else DTYPES.get(str(dtype).removeprefix("torch."), "the dtype")
         arguments = (
-            _numbers("the size", nbytes, 0, _MOST_BYTES, False),
-            _numbers("ranks", ranks, 1, MOST_RANKS, True),
+            _numbers("the size", nbytes, 0, _MAX_BYTES, False),
+            _numbers("ranks", ranks, 1, MAX_RANKS, True),
             _numbers(
-                "ranks_per_node", self._largest_node if per_node is None else per_node, 1, MOST_RANKS, True
+                "ranks_per_node", self._largest_node if per_node is None else per_node, 1, MAX_RANKS, True
             ),
         )
         try:

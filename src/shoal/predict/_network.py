@@ -20,14 +20,14 @@ from shoal.predict._structure import (
     traffic_between_nodes,
 )
 
-MOST_RANKS = 1 << 24
+MAX_RANKS = 1 << 24
 _PAYLOAD_SHARE = 0.9  # of a NIC's line rate
 _HOP_SECONDS = 5e-6  # a step between nodes, with its software
 _RATE_DOUBT, _FLOOR_DOUBT, _LAYOUT_DOUBT = 0.5, 1.0, 0.25
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and 1 <= int(value) <= MOST_RANKS
+    return isinstance(value, int | np.integer) and 1 <= int(value) <= MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Topology:
     def __post_init__(self) -> None:
         for name in ("ranks_per_node", "nics_per_node"):
             if (value := getattr(self, name)) is not None and not _is_count(value):
-                raise UsageError(f"{name} must be a whole number from 1 to {MOST_RANKS}, not {value!r}")
+                raise UsageError(f"{name} must be a whole number from 1 to {MAX_RANKS}, not {value!r}")
         if self.nic_gbps is not None and not (
             isinstance(self.nic_gbps, int | float) and 1e-3 <= self.nic_gbps <= 1e6
         ):

@@ -8,7 +8,7 @@ from shoal.predict._model import LatencyModel
 from shoal.units import KIB
 
 USUAL_SIZES = tuple(KIB << power for power in range(0, 21, 4))
-_MOST_ANSWERS = 10_000
+_MAX_ANSWERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ def answer(
     measured = dict.fromkeys(point.operation for point in model._system.points)
     operations = operations or (["all_reduce"] if "all_reduce" in measured else list(measured))
     sizes, ranks = sizes or USUAL_SIZES, ranks or sorted({point.ranks for point in model._system.points})
-    if len(operations) * len(sizes) * len(ranks) > _MOST_ANSWERS:
+    if len(operations) * len(sizes) * len(ranks) > _MAX_ANSWERS:
         raise UsageError(
-            f"that is more than the limit of {_MOST_ANSWERS} estimates; use shoal.predict.LatencyModel"
+            f"that is more than the limit of {_MAX_ANSWERS} estimates; use shoal.predict.LatencyModel"
         )
     answers = []
     for operation in operations:

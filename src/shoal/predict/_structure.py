@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ops import IN_BLOCKS
+from shoal.ops import IN_BLOCKS, bus_factor
 from shoal.predict._guess import Array
 
 USUAL_NORM = 1.5
@@ -27,10 +27,8 @@ def steps(operation: str, ranks: Any, nodes: Any) -> Any:
 
 
 def traffic(operation: str, ranks: Any) -> Any:
-    """As ops.bus_factor, for arrays."""
-    if operation == "all_reduce":
-        return 2 - 2 / ranks
-    return 1 - 1 / ranks if operation in IN_BLOCKS else np.ones_like(ranks, float)
+    """The bus factor, for an array of rank counts."""
+    return bus_factor(operation, ranks) * np.ones_like(ranks, float)
 
 
 def traffic_between_nodes(operation: str, ranks: Any, nodes: Any) -> Any:

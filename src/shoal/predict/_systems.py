@@ -13,7 +13,7 @@ from shoal.ops import DTYPES, OPERATIONS
 from shoal.results import GOOD, Measurement, Results, read_files
 
 EXAMPLE = Path(str(files("shoal.predict").joinpath("l40s_2.27.3.csv")))
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 class Point(NamedTuple):
@@ -100,8 +100,8 @@ def read_systems(paths: Sequence[Path]) -> list[System]:
 
 
 def _listing(systems: Sequence[System]) -> str:
-    names = [f"{system} ({', '.join(list(system.sources)[:2])})" for system in systems[:_MOST_LISTED]]
-    return "; ".join(names + ["and more"] * (len(systems) > _MOST_LISTED))
+    names = [f"{system} ({', '.join(list(system.sources)[:2])})" for system in systems[:_MAX_LISTED]]
+    return "; ".join(names + ["and more"] * (len(systems) > _MAX_LISTED))
 
 
 def matching(systems: Sequence[System], words: str | None) -> list[System]:

@@ -16,8 +16,8 @@ Figure = dict[str, Any]
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f5fbf", "#666666")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _HEAT = [[0, "#f4f7fb"], [0.35, "#fdd49e"], [0.7, "#ef6548"], [1, "#7f0000"]]
-_MOST_HEAT_ROWS = 80
-_MOST_RANKS_IN_A_MATRIX = 256
+_MAX_HEAT_ROWS = 80
+_MAX_RANKS_IN_A_MATRIX = 256
 
 
 def _text(text: str) -> str:
@@ -186,7 +186,7 @@ def rank_maps(results: Results) -> Iterator[Figure]:
             label = f"{row.task} {operation_label(row)} {row.dtype} {format_size(row.size_bytes)}".strip()
             by_backend[row.backend].append((_text(label), row.timing))
     for backend, rows in by_backend.items():
-        rows = rows[:: -(-len(rows) // _MOST_HEAT_ROWS)]
+        rows = rows[:: -(-len(rows) // _MAX_HEAT_ROWS)]
         width, bins = rows[0][1].ranks_per_bin, len(rows[0][1].by_rank_seconds)
         z, text = [], []
         for label, timing in rows:
@@ -221,7 +221,7 @@ def rank_maps(results: Results) -> Iterator[Figure]:
 
 
 def pair_map(scan: Scan) -> Figure | None:
-    ranks = range(min(scan.ranks, _MOST_RANKS_IN_A_MATRIX))
+    ranks = range(min(scan.ranks, _MAX_RANKS_IN_A_MATRIX))
     links = {pair: link for link in scan.links for pair in (link.ranks, link.ranks[::-1])}
     if not links:
         return None

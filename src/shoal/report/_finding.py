@@ -9,8 +9,8 @@ from shoal.diagnose import Fact, Finding
 from shoal.trace import Frame, is_library
 from shoal.units import format_ranks
 
-_MOST_FACTS = 12
-_MOST_FRAMES = 8
+_MAX_FACTS = 12
+_MAX_FRAMES = 8
 
 
 def source_line(frame: Frame) -> str:
@@ -25,16 +25,16 @@ def source_line(frame: Frame) -> str:
 def frames_of(fact: Fact) -> list[Frame]:
     """The innermost frame says what it is doing, and the user's own say why."""
     frames = [frame for index, frame in enumerate(fact.stack) if not index or not is_library(frame[0])]
-    return frames[:_MOST_FRAMES] or ([fact.site] if fact.site else [])
+    return frames[:_MAX_FRAMES] or ([fact.site] if fact.site else [])
 
 
 def fact_lines(facts: list[Fact]) -> Iterator[str]:
-    for fact in facts[:_MOST_FACTS]:
+    for fact in facts[:_MAX_FACTS]:
         yield f"  {format_ranks(fact.ranks)}: {fact.text}"
         yield from (
             f"      {frame[0]}:{frame[1]}  {source_line(frame)}".rstrip() for frame in frames_of(fact)
         )
-    if more := facts[_MOST_FACTS:]:
+    if more := facts[_MAX_FACTS:]:
         yield f"  and {len(more)} more"
 
 

@@ -10,8 +10,8 @@ from shoal.report._finding import frames_of, source_line
 from shoal.report._page import page, tag
 from shoal.units import format_ranks
 
-_MOST_NODES = 24
-_MOST_FACTS = 200
+_MAX_NODES = 24
+_MAX_FACTS = 200
 _WIDTH, _HEIGHT = 190, 62  # of a node
 _ARROW = (
     '<marker id="tip" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="7" markerHeight="7" orient="auto">'
@@ -67,7 +67,7 @@ def _node(at: Point, ranks: list[int], facts: list[Fact], is_culprit: bool) -> s
 
 def _graph(found: Finding) -> Iterator[str]:
     nodes, blamed = _nodes(found), set(found.culprit_ranks)
-    shown = nodes[:_MOST_NODES]
+    shown = nodes[:_MAX_NODES]
     radius = max(190, 42 * len(shown))
     angles = (math.pi + 2 * math.pi * index / len(shown) for index in range(len(shown)))
     points = [(radius * math.cos(angle), 0.62 * radius * math.sin(angle)) for angle in angles]
@@ -97,10 +97,10 @@ def _graph(found: Finding) -> Iterator[str]:
 
 def _facts(title: str, facts: list[Fact]) -> Iterator[str]:
     yield tag("h2", title)
-    for fact in facts[:_MOST_FACTS]:
+    for fact in facts[:_MAX_FACTS]:
         yield tag("p", f"{format_ranks(fact.ranks)}: {fact.text}")
         yield from (tag("pre", f"{frame[0]}:{frame[1]}  {source_line(frame)}") for frame in frames_of(fact))
-    if more := facts[_MOST_FACTS:]:
+    if more := facts[_MAX_FACTS:]:
         yield tag("p", f"and {len(more)} more, which --json lists", "note")
 
 

@@ -14,7 +14,7 @@ from shoal.report._prediction import interval
 from shoal.report._tables import seconds
 from shoal.units import format_size
 
-_MOST_CURVES, _FEWEST_SIZES = 8, 3
+_MAX_CURVES, _FEWEST_SIZES = 8, 3
 _LEGEND = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 
 
@@ -73,7 +73,7 @@ def _by_size(model: LatencyModel, points: list[Point]) -> Figure | None:
         by_layout[point.ranks, point.nodes or 0].append(point)
     least, most = min(point.size_bytes for point in points), 16 * max(point.size_bytes for point in points)
     traces, layouts = [], sorted(by_layout)
-    for style, (ranks, nodes) in enumerate(layouts[:: -(-len(layouts) // _MOST_CURVES)]):
+    for style, (ranks, nodes) in enumerate(layouts[:: -(-len(layouts) // _MAX_CURVES)]):
         own, name = by_layout[ranks, nodes], f"{ranks} ranks" + f" on {nodes} nodes" * (nodes > 1)
         sizes = sorted({round(size) for size in np.geomspace(float(least), float(most), 60).tolist()})
         with suppress(UsageError):

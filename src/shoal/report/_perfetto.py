@@ -7,7 +7,7 @@ from typing import Any
 from shoal.diagnose import describe
 from shoal.trace import BLOCKS, DONE, FAILED, RankTrace, Trace
 
-MOST_EVENTS = 500_000
+MAX_EVENTS = 500_000
 
 
 def _of_rank(trace: Trace, rank: RankTrace, count: int, origin: int, now: int) -> Iterator[dict[str, Any]]:
@@ -51,7 +51,7 @@ def _of_rank(trace: Trace, rank: RankTrace, count: int, origin: int, now: int) -
 def format_timeline(trace: Trace) -> str:
     """Of a long trace, each rank's latest events."""
     ranks = [rank for rank in trace.ranks.values() if len(rank.events)]
-    count = MOST_EVENTS if trace.events <= MOST_EVENTS else max(MOST_EVENTS // len(ranks), 1)
+    count = MAX_EVENTS if trace.events <= MAX_EVENTS else max(MAX_EVENTS // len(ranks), 1)
     origin = min((int(rank.events["start"][-count:].min()) for rank in ranks), default=0)
     now = max((rank.last_seen_ns for rank in ranks), default=0)
     events = (event for rank in ranks for event in _of_rank(trace, rank, count, origin, now))

@@ -8,7 +8,7 @@ from shoal.report._tables import Table, seconds
 from shoal.results import describe
 from shoal.units import format_size
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 
 
 def interval(low: float, high: float) -> str:
@@ -16,7 +16,7 @@ def interval(low: float, high: float) -> str:
 
 
 def _and_more(rows: Sequence[object]) -> list[str]:
-    return [f"and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
+    return [f"and {len(rows) - _MAX_ROWS} more"] * (len(rows) > _MAX_ROWS)
 
 
 def answers_table(system: str, answers: Sequence[Answer]) -> Table:
@@ -107,7 +107,7 @@ def suspects_table(system: str, points: int, suspects: Sequence[Suspect]) -> Tab
             *(seconds(point.seconds), seconds(expected)),
         ]
         for point, expected, why in (
-            (each.point, each.expected_seconds, each.why) for each in suspects[:_MOST_ROWS]
+            (each.point, each.expected_seconds, each.why) for each in suspects[:_MAX_ROWS]
         )
     ]
     title = (
@@ -154,7 +154,7 @@ def normality_table(normality: Normality) -> Table:
             interval(each.estimate.low, each.estimate.high),
             f"{each.ratio:.3g}x",
         ]
-        for each in worst_first[:_MOST_ROWS]
+        for each in worst_first[:_MAX_ROWS]
     ]
     footer = _and_more(worst_first) + ["about one in five lies outside by chance"] * bool(rows)
     footer += [f"{count} not judged: {why}" for why, count in list(normality.unjudged.items())[:5]]

@@ -11,7 +11,7 @@ from shoal.report._tables import Table, seconds
 from shoal.trace import ONE_OFFS, Cost, Frame, Group, Kind, Profile
 from shoal.units import format_ranks, format_size
 
-_MOST_ROWS, _MOST_RANKS = 15, 8
+_MAX_ROWS, _MAX_RANKS = 15, 8
 
 
 def _site(site: Frame | None) -> str:
@@ -39,7 +39,7 @@ def _more(count: int, most: int) -> list[str]:
 def _cost_table(title: str, header: list[str], costs: Mapping[tuple[str, ...], Cost]) -> Table:
     total, rows = sum(cost.seconds for cost in costs.values()), []
     for names, cost in sorted(costs.items(), key=lambda item: (-item[1].seconds, -item[1].size_bytes))[
-        :_MOST_ROWS
+        :_MAX_ROWS
     ]:
         ranks, times = len(cost.ranks), (cost.seconds, cost.waiting_seconds, cost.moving_seconds)
         timed = (
@@ -49,7 +49,7 @@ def _cost_table(title: str, header: list[str], costs: Mapping[tuple[str, ...], C
         )
         rows.append([*names, f"{cost.calls / ranks:.6g}", format_size(cost.size_bytes // ranks), *timed])
     columns = [*header, "calls", "size", "time", "waiting\nfor a rank", "moving\ndata", "share"]
-    return Table(title, columns, rows, len(header), _more(len(costs), _MOST_ROWS))
+    return Table(title, columns, rows, len(header), _more(len(costs), _MAX_ROWS))
 
 
 def summary_lines(profile: Profile) -> Iterator[str]:
@@ -63,12 +63,12 @@ def summary_lines(profile: Profile) -> Iterator[str]:
             f"waiting for a late rank, {total.moving_seconds / total.seconds:.0%} moving data."
         )
     late = profile.habitually_late
-    for each in late[:_MOST_RANKS]:
+    for each in late[:_MAX_RANKS]:
         yield (
             f"Rank {each.rank} ({each.host}) is habitually late: in {each.times_late} of {each.calls} calls, "
             f"by {seconds(each.delay_seconds)} in all."
         )
-    if rest := [each.rank for each in late[_MOST_RANKS:]]:
+    if rest := [each.rank for each in late[_MAX_RANKS:]]:
         yield f"Also late: {format_ranks(rest)}."
     if not late:
         yield "No rank is habitually late."
@@ -96,16 +96,16 @@ def profile_tables(profile: Profile) -> Iterator[Table]:
             seconds(each.delay_seconds),
             seconds(each.usual_delay_seconds),
         ]
-        for each in profile.lateness[:_MOST_RANKS]
+        for each in profile.lateness[:_MAX_RANKS]
     ]
     header = ["", "host", "late in", "its own delay,\nin all", f"without the\n{ONE_OFFS} longest"]
-    yield Table("Who keeps the others waiting", header, rows, 2, _more(len(profile.lateness), _MOST_RANKS))
+    yield Table("Who keeps the others waiting", header, rows, 2, _more(len(profile.lateness), _MAX_RANKS))
 
 
 def site_bars(profile: Profile) -> Figure | None:
     by_site = profile.by(lambda kind: f"{_site(kind.site)} {kind.operation}")
     timed = sorted((item for item in by_site.items() if item[1].seconds), key=lambda item: -item[1].seconds)[
-        :_MOST_ROWS
+        :_MAX_ROWS
     ]
     traces = [
         {
@@ -146,9 +146,9 @@ def job_price_table(system: str, price: JobPrice) -> Table:
                 interval(each.low_seconds, each.high_seconds),
             ),
         ]
-        for each in price.sites[:_MOST_ROWS]
+        for each in price.sites[:_MAX_ROWS]
     ]
-    footer = _more(len(price.sites), _MOST_ROWS) + [f"Note: {note}" for note in price.notes]
+    footer = _more(len(price.sites), _MAX_ROWS) + [f"Note: {note}" for note in price.notes]
     footer.append(
         f"moving data, for one rank: {seconds(price.seconds)}, 80% interval "
         f"{interval(price.low_seconds, price.high_seconds)}"

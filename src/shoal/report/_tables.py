@@ -8,8 +8,8 @@ from shoal.ops import REDUCING
 from shoal.results import GOOD, Comparison, Measurement, Results, Scan, Step, Timing, describe
 from shoal.units import format_ranks, format_seconds, format_size
 
-_MOST_PATHS = 12
-_MOST_PROBLEMS = 20
+_MAX_PATHS = 12
+_MAX_PROBLEMS = 20
 
 
 @dataclass
@@ -234,7 +234,7 @@ def path_tables(results: Results, detailed: bool) -> Iterator[Table]:
             ),
             *(format_size(path.sent_bytes), seconds(path.delay_seconds), str(path.resent_packets)),
         ]
-        for path in paths[: None if detailed else _MOST_PATHS]
+        for path in paths[: None if detailed else _MAX_PATHS]
     ]
     sent, resent = sum(path.sent_bytes for path in paths), sum(path.resent_packets for path in paths)
     footer = [
@@ -265,8 +265,8 @@ def comparison_table(comparison: Comparison) -> Table:
 
 
 def _at_most(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_PROBLEMS
-    return lines[:_MOST_PROBLEMS] + [f"and {more} more"] * (more > 0)
+    more = len(lines) - _MAX_PROBLEMS
+    return lines[:_MAX_PROBLEMS] + [f"and {more} more"] * (more > 0)
 
 
 def problems(results: Results) -> list[str]:

@@ -12,7 +12,7 @@ from shoal.results._csv import as_text
 from shoal.results._model import GOOD, Environment, Measurement, Results
 from shoal.results._sheet import decimal_mark, find_header, parse_count, parse_number, rows_of
 
-MOST_ROWS = 1_000_000
+MAX_ROWS = 1_000_000
 _NEEDED = ("op_name", "nccl_dtype", "num_gpus", "message_size", "latency")
 _COLUMNS = ("framework", "version", "device", "op_name", "kernel_source", *_NEEDED[1:])
 _NAMES = {
@@ -95,8 +95,8 @@ def _results(rows: Iterable[tuple[str, Cells]], path: Path, header: str = "") ->
 
 
 def parse_table(text: str, path: Path) -> list[Results]:
-    if text.count("\n") > MOST_ROWS + 1:
-        raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
+    if text.count("\n") > MAX_ROWS + 1:
+        raise UsageError(f"{path}: more than the limit of {MAX_ROWS} rows")
     rows = ((f"{path}, line {line}", cells) for line, cells in rows_of(text, path, _NEEDED))
     return _results(rows, path, f", line {(find_header(text, _NEEDED) or (0,))[0] + 1}")
 
@@ -109,8 +109,8 @@ def parse_parquet(content: bytes, path: Path) -> list[Results]:
         raise UsageError(f"{path}: reading Parquet takes pyarrow; run `pip install pyarrow`") from None
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-        if file.metadata.num_rows > MOST_ROWS:
-            raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
+        if file.metadata.num_rows > MAX_ROWS:
+            raise UsageError(f"{path}: more than the limit of {MAX_ROWS} rows")
         wanted = [name for name in file.schema_arrow.names if folded(name) in map(folded, _COLUMNS)]
         records = file.read(wanted, use_threads=False).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:

@@ -12,12 +12,12 @@ from shoal.results._perf_table import looks_like_a_table, parse_parquet, parse_t
 from shoal.results._timings import looks_like_timings, parse_timings
 from shoal.units import MIB
 
-MOST_BYTES = 256 * MIB
+MAX_BYTES = 256 * MIB
 
 
 def read_results(path: Path, operation: str | None = None, ranks: int | None = None) -> list[Results]:
     """One for each run or system in the file. `operation` and `ranks` serve logs that do not say."""
-    content = read_bytes(path, MOST_BYTES)
+    content = read_bytes(path, MAX_BYTES)
     if content.startswith(b"PAR1"):
         return parse_parquet(content, path)
     if content.startswith((b"PK\x03\x04", b"\x1f\x8b")):

@@ -9,7 +9,7 @@ from pathlib import Path
 from shoal._names import folded
 from shoal.errors import UsageError
 
-_MOST_LINES_ABOVE_HEADER = 50
+_MAX_LINES_ABOVE_HEADER = 50
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.]\d{2,3})*[,.]\d{3}")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 
@@ -23,7 +23,7 @@ def _cell(text: str) -> str:
 def find_header(text: str, columns: Collection[str]) -> tuple[int, str] | None:
     """The index and delimiter of the first line that names two of `columns`."""
     wanted = set(map(folded, columns))
-    for index, line in enumerate(text.split("\n", _MOST_LINES_ABOVE_HEADER)[:_MOST_LINES_ABOVE_HEADER]):
+    for index, line in enumerate(text.split("\n", _MAX_LINES_ABOVE_HEADER)[:_MAX_LINES_ABOVE_HEADER]):
         for delimiter in ",;\t|":
             if len(wanted & {folded(cell.strip("\"'# ")) for cell in line[:10_000].split(delimiter)}) >= 2:
                 return index, delimiter

@@ -6,7 +6,7 @@ from shoal._names import folded, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, OPERATIONS, REDUCING
 from shoal.results._model import Environment, Measurement, Results
-from shoal.results._perf_table import MOST_ROWS
+from shoal.results._perf_table import MAX_ROWS
 from shoal.results._sheet import decimal_mark, find_header, parse_count, parse_number, rows_of
 
 _NEEDED = ("op", "num_gpus", "bytes", "time_us")
@@ -53,8 +53,8 @@ def _measurement(cells: dict[str, str], path: Path, line: int, mark: str) -> Mea
 
 def parse_timings(text: str, path: Path) -> list[Results]:
     """One for each device and version."""
-    if text.count("\n") > MOST_ROWS + 1:
-        raise UsageError(f"{path}: more than the limit of {MOST_ROWS} rows")
+    if text.count("\n") > MAX_ROWS + 1:
+        raise UsageError(f"{path}: more than the limit of {MAX_ROWS} rows")
     if not (rows := list(rows_of(text, path, _NEEDED))):
         raise UsageError(f"{path}: the table has no rows")
     if missing := [name for name in _NEEDED if folded(name) not in rows[0][1]]:

@@ -20,7 +20,7 @@ from shoal.torch._interrupt import interrupt_is_stuck
 Callback = Callable[[], None]
 Lane = tuple[_core.Group, int]
 _STOP = 0
-_MOST_SECONDS_TO_STOP = 10
+_MAX_SECONDS_TO_STOP = 10
 _SECONDS_PER_CHECK = 0.1
 
 
@@ -62,7 +62,7 @@ class _Completions:
         with self._lock:
             self._stopped = True
         self._queue.push(_STOP)
-        deadline = time.monotonic() + _MOST_SECONDS_TO_STOP
+        deadline = time.monotonic() + _MAX_SECONDS_TO_STOP
         while time.monotonic() < deadline:
             with self._lock:
                 if not self._running and (self._parked or self._free_threads == 0):

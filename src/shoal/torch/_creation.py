@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal._backends import is_nccl
+from shoal._backends import DEVICES, NAME, is_nccl
 from shoal.errors import UsageError
 from shoal.settings import replaces_gloo
 from shoal.torch._backend import ShoalBackend
@@ -19,8 +19,7 @@ from shoal.torch._fast_paths import install_fast_paths
 from shoal.torch._gaps import close_gaps
 from shoal.torch._gloo import GlooStandIn, protect_ddp_logger
 from shoal.torch._patching import arguments_of
-from shoal.torch._registration import DEVICES, NAME
-from shoal.torch._replace import catch_gloo_constructor, leave_gloo_alone
+from shoal.torch._replace import leave_gloo_alone
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
 
 _TYPES = dist.ProcessGroup.BackendType
@@ -81,8 +80,6 @@ def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
             given = arguments_of(original, args, kwargs)
             backends = dist.BackendConfig(given["backend"]).get_device_backend_map()
             names = _names_to_serve(backends, given.get("enable_reconfigure", False))
-            if replaces_gloo():
-                catch_gloo_constructor()
             stack.enter_context(leave_gloo_alone())
             if HAS_PYTHON_BACKENDS:
                 _offer_creators(stack, names, backends, given.get("group_desc"))

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch._subclasses import FakeTensor
 
+from shoal._backends import NAME
 from shoal.errors import UsageError
 from shoal.torch._backend import ShoalBackend
 from shoal.torch._eager import methods_never_compiled, never_compiled
 from shoal.torch._patching import patch_function
-from shoal.torch._registration import NAME
 from shoal.torch._work import Finished, Work
 
 _c10d: Any = dist.distributed_c10d

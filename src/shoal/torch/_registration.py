@@ -11,11 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shoal._backends import DEVICES, NAME
 from shoal.torch._patching import patch_function
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch, unsupported
 
-NAME = "shoal"
-DEVICES = ["cpu", "cuda"]
 _HELPER = "_new_process_group_helper"
 
 _around_creation: Callable[..., Any] | None = None
@@ -46,9 +45,19 @@ def _install_hook() -> None:
         warnings.warn(f"SHOAL_REPLACE is ignored. {unsupported(f'it has no {_HELPER}')}", stacklevel=1)
         return
     if is_replacing:
-        from shoal.torch._replace import catch_gloo_constructor
+        _catch_gloo_constructor()
 
-        catch_gloo_constructor()
+
+@functools.cache
+def _catch_gloo_constructor() -> None:
+    from shoal.torch._replace import catch_gloo_constructor
+
+    def new_backend(*args: Any, **kwargs: Any) -> Any:
+        with relying_on_torch():
+            from shoal.torch import _creation
+        return _creation.new_backend("gloo", *args, **kwargs)
+
+    catch_gloo_constructor(new_backend)
 
 
 def _create_backend(options: Any, _: object) -> Any:
@@ -64,5 +73,8 @@ def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if os.environ.get("SHOAL_REPLACE") or any(NAME in name for name in names):
         with relying_on_torch():
             from shoal.torch._creation import create_group
+
+            if os.environ.get("SHOAL_REPLACE"):
+                _catch_gloo_constructor()
         create = functools.update_wrapper(functools.partial(create_group, original), original)
     return _around_creation(create, *args, **kwargs) if _around_creation else create(*args, **kwargs)

@@ -1,9 +1,8 @@
 """Under SHOAL_REPLACE=gloo, catches a ProcessGroupGloo that is built directly, as torchft builds it."""
 
-import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+from shoal.torch._versions import HAS_PYTHON_BACKENDS
 
 
 class _Thread(threading.local):
@@ -31,6 +30,7 @@ def leave_gloo_alone() -> Iterator[None]:
 
 
 def _stand_in(
+    new_backend: Callable[..., Any],
     store: dist.Store,
     rank: int,
     size: int,
@@ -38,15 +38,13 @@ def _stand_in(
     enable_reconfigure: bool = False,
     options: Any = None,
 ) -> Any:
-    """Takes the arguments of both of gloo's constructors."""
-    with relying_on_torch():
-        from shoal.torch._creation import new_backend
+    """After `new_backend`, it takes the arguments of either of gloo's constructors."""
     if not isinstance(timeout, timedelta | int | float):
         options = timeout
     if options is not None:
         timeout = options._timeout
     timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-    return new_backend("gloo", store, rank, size, timeout, description="gloo", options=options)
+    return new_backend(store, rank, size, timeout, description="gloo", options=options)
 
 
 def _why_not(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -62,8 +60,7 @@ def _why_not(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str |
     return None
 
 
-@functools.cache
-def catch_gloo_constructor() -> None:
+def catch_gloo_constructor(new_backend: Callable[..., Any]) -> None:
     """On the class itself, so that it also holds for modules that have imported its name."""
     if not dist.is_gloo_available():
         return
@@ -82,6 +79,6 @@ def catch_gloo_constructor() -> None:
                 stacklevel=2,
             )
             return allocate(kind)
-        return _stand_in(*args, **kwargs)
+        return _stand_in(new_backend, *args, **kwargs)
 
     gloo.__new__ = staticmethod(new)

@@ -20,10 +20,10 @@ from shoal.ops import DTYPES, OPERATIONS
 from shoal.trace._format import BLOCKS, DONE
 from shoal.trace._frames import users_frame
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Trace
-from shoal.trace._runs import MOST_RANKS
+from shoal.trace._runs import MAX_RANKS
 from shoal.units import MIB
 
-MOST_BYTES = 256 * MIB
+MAX_BYTES = 256 * MIB
 RANK_IN_NAME = re.compile(r"(?<![\d.])(\d{1,7})(?:\.json|\.pkl|\.pickle)?$")
 _MESSAGE = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _SUFFIX = re.compile(r"^_|_(base|coalesced|into_tensor|tensor|single|oop)")
@@ -56,7 +56,7 @@ class _PlainData(pickle.Unpickler):
 
 
 def _load(path: Path) -> _Dump:
-    content = read_bytes(path, MOST_BYTES)
+    content = read_bytes(path, MAX_BYTES)
     try:
         dump = _Dump(
             **(
@@ -83,7 +83,7 @@ def _listed_members(dumps: dict[int, _Dump]) -> dict[str, tuple[int, ...]]:
         name: tuple(map(int, re.findall(r"\d{1,7}", str(config.get("ranks", "")))))
         for name, config in configs.items()
     }
-    return {name: members for name, members in listed.items() if members and max(members) < MOST_RANKS}
+    return {name: members for name, members in listed.items() if members and max(members) < MAX_RANKS}
 
 
 def _groups(dumps: dict[int, _Dump], trace: Trace) -> None:
@@ -170,7 +170,7 @@ def read_dumps(paths: Sequence[Path], where: str) -> Trace:
     trace, dumps, refusals = Trace(0, {}, {}, from_dumps=True), {}, []
     for path in paths:
         named = RANK_IN_NAME.search(path.name)
-        if not named or (rank := int(named[1])) >= MOST_RANKS:
+        if not named or (rank := int(named[1])) >= MAX_RANKS:
             raise UsageError(f"{path}: not a trace, and a flight-recorder dump's name must end with its rank")
         if rank in dumps:
             raise UsageError(

@@ -17,10 +17,10 @@ from shoal._names import quoted
 from shoal.errors import UsageError
 from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
-from shoal.trace._runs import MOST_RANKS, Header, Process, is_one_run, last_of_a_series, without_helpers
+from shoal.trace._runs import MAX_RANKS, Header, Process, is_one_run, last_of_a_series, without_helpers
 from shoal.units import MIB, format_ranks
 
-MOST_BYTES = 64 * MIB
+MAX_BYTES = 64 * MIB
 SEGMENT = re.compile(r"(rank\d+-.+-\d+)\.(\d{1,9})\.calls")
 TRACE_FILE = re.compile(r"rank(\d{1,7})-(.+)-(\d{1,9})\.(\d+\.calls|\d+\.events|status|stacks|exit)")
 
@@ -44,7 +44,7 @@ def _header(line: bytes, path: Path) -> Header:
 def _optional(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.read(MOST_BYTES)
+            return file.read(MAX_BYTES)
     except OSError:
         return b""
 
@@ -106,7 +106,7 @@ def _number_receives_by_issue(rank: RankTrace) -> None:
     ]
     peers = np.array([call.peer or 0 for call in calls])[events["call"]]
     own = np.flatnonzero((box > 0) & ~is_wait & (events["position"] >= 0))
-    channels = box[own] * MOST_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
+    channels = box[own] * MAX_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
     events["position"][own[np.argsort(channels, kind="stable")]] = events["position"][
         own[np.lexsort((events["position"][own], channels))]
     ]
@@ -127,7 +127,7 @@ class Reader:
         if (entry := self._parsed.get(line)) is None:
             content = json.loads(line)
             if "members" in content:
-                if not 0 < sum(count for _, count, _ in content["members"]) <= MOST_RANKS:
+                if not 0 < sum(count for _, count, _ in content["members"]) <= MAX_RANKS:
                     raise ValueError("no members, or too many")
                 entry = Group(**content | {"key": content["group"], "members": from_runs(content["members"])})
             else:
@@ -140,7 +140,7 @@ class Reader:
     def _segment(self, path: Path, groups: dict[str, Group]) -> tuple[Header, list[Call], Any, bool]:
         # The events first: a call is written before its first event.
         content = _optional(str(path.with_suffix(".events")))
-        first, *lines, _ = read_bytes(path, MOST_BYTES).split(b"\n")
+        first, *lines, _ = read_bytes(path, MAX_BYTES).split(b"\n")
         header, calls = _header(first, path), []
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             for entry in map(self._parse, lines):

@@ -6,12 +6,12 @@ from pydantic import BaseModel, Field
 
 from shoal.trace._model import RankTrace
 
-MOST_RANKS = 1 << 20
+MAX_RANKS = 1 << 20
 
 
 class Header(BaseModel):
-    rank: int = Field(ge=0, lt=MOST_RANKS)
-    size: int = Field(gt=0, le=MOST_RANKS)
+    rank: int = Field(ge=0, lt=MAX_RANKS)
+    size: int = Field(gt=0, le=MAX_RANKS)
     host: str
     pid: int = Field(gt=0, lt=1 << 31)
     parent: int = 0

@@ -12,7 +12,7 @@ from shoal.errors import UsageError
 from shoal.units import MIB
 from shoal.workloads._model import PRESETS, Model
 
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 _PRESET_NAMES = Names(PRESETS, mixtral="mixtral-8x7b")
 _UNGATED = frozenset(
     {
@@ -131,7 +131,7 @@ def _read_model(path: Path, notes: list[str]) -> Model:
     tied = config.values.get("tie_word_embeddings", family in _TIED or family.startswith("gemma"))
     return Model(
         name=printable(path.resolve().parent.name if path.name == "config.json" else path.stem),
-        layers=number("num_hidden_layers", "n_layer", "num_layers", "n_layers", most=MOST_LAYERS),
+        layers=number("num_hidden_layers", "n_layer", "num_layers", "n_layers", most=MAX_LAYERS),
         hidden=hidden,
         heads=heads,
         kv_heads=1 if has_one_key_head else number("num_key_value_heads", "num_kv_heads", default=heads),

@@ -8,10 +8,10 @@ from shoal._names import Names, is_on, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES
 from shoal.units import MIB, format_size, parse_size
-from shoal.workloads._hugging_face import MOST_LAYERS
+from shoal.workloads._hugging_face import MAX_LAYERS
 from shoal.workloads._model import Model
 
-MOST_LAYER_PASSES = 50_000
+MAX_LAYER_PASSES = 50_000
 _CHOICES = {
     "sharding": Names(("ddp", "zero1", "zero2", "fsdp"), zero3="fsdp", fsdp2="fsdp", none="ddp"),
     "context": Names(("ring", "ulysses")),
@@ -130,9 +130,8 @@ class Workload:
             and plan.step == "train",
             "step=decode has one token per sequence, so neither sp nor cp": plan.step == "decode"
             and (plan.sp or plan.cp > 1),
-            f"layers x microbatches is over the limit of {MOST_LAYER_PASSES}": model.layers
-            * plan.microbatches
-            > MOST_LAYER_PASSES,
+            f"layers x microbatches is over the limit of {MAX_LAYER_PASSES}": model.layers * plan.microbatches
+            > MAX_LAYER_PASSES,
         }
         for problem, applies in problems.items():
             if applies:
@@ -149,7 +148,7 @@ def _value(key: str, text: str) -> Any:
         return is_on(text, key)
     if key == "bucket":
         return parse_size(text, key)
-    most = MOST_LAYERS if key == "layers" else 1 << 24
+    most = MAX_LAYERS if key == "layers" else 1 << 24
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most):
         raise UsageError(f"{key}: {quoted(text)} is not a whole number from 1 to {most}")
     return int(text)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from shoal._names import advice, folded, printable, quoted
-from shoal.bench.config._yaml import MOST_DEPTH, parse_yaml, read_yaml
+from shoal.bench.config._yaml import MAX_DEPTH, parse_yaml, read_yaml
 from shoal.errors import UsageError
 
 Tree = dict[str, Any]
-_MOST_FILES = 32
+_MAX_FILES = 32
 
 
 def find_config(folder: Path, name: str) -> Path:
@@ -34,9 +34,9 @@ def _merged(base: Any, over: Any) -> Any:
 
 def _with_defaults(path: Path, opened: list[Path]) -> Tree:
     opened.append(path)
-    if len(opened) > _MOST_FILES:
+    if len(opened) > _MAX_FILES:
         raise UsageError(
-            f"{opened[0]}: its defaults lists name each other, or over the limit of {_MOST_FILES} files"
+            f"{opened[0]}: its defaults lists name each other, or over the limit of {_MAX_FILES} files"
         )
     own = read_yaml(path)
     entries = own.pop("defaults") if isinstance(own.get("defaults"), list) else []
@@ -60,7 +60,7 @@ def _override(tree: Tree, argument: str, optional: Sequence[str]) -> None:
     """As in Hydra, a new key takes a `+`, so that a misspelt one is not silently ignored. `~` removes one."""
     dotted, equals, text = argument.partition("=")
     keys, where = dotted.lstrip("+~").strip().split("."), f"the override {quoted(argument)}"
-    if len(keys) > MOST_DEPTH or not (equals or dotted.startswith("~")):
+    if len(keys) > MAX_DEPTH or not (equals or dotted.startswith("~")):
         raise UsageError(f"{where} is not like task.collective.iterations=20")
     node: Any = tree
     for depth, key in enumerate(keys, 1):

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal._names import advice, printable, quoted
-from shoal.bench.config._yaml import MOST_DEPTH, MOST_VALUES
+from shoal.bench.config._yaml import MAX_DEPTH, MAX_VALUES
 from shoal.errors import UsageError
 
-_MOST_CHARACTERS = 10_000
+_MAX_CHARACTERS = 10_000
 _INNERMOST = re.compile(r"\$\{([^${}]*)\}")
 
 Keys = tuple[str, ...]
@@ -37,13 +37,13 @@ class Interpolation:
 
     def _spend(self, steps: int, keys: Keys, depth: int) -> None:
         self._steps += steps
-        if depth > 2 * MOST_DEPTH:
+        if depth > 2 * MAX_DEPTH:
             raise self._error(
-                keys, f"its ${{...}} go in a circle, or past the limit of {2 * MOST_DEPTH} levels"
+                keys, f"its ${{...}} go in a circle, or past the limit of {2 * MAX_DEPTH} levels"
             )
-        if self._steps > 2 * MOST_VALUES:
+        if self._steps > 2 * MAX_VALUES:
             raise self._error(
-                keys, f"with every ${{...}} spelled out, the file is over the limit of {MOST_VALUES} values"
+                keys, f"with every ${{...}} spelled out, the file is over the limit of {MAX_VALUES} values"
             )
 
     def _resolved(self, value: Any, keys: Keys, depth: int) -> Any:
@@ -55,8 +55,8 @@ class Interpolation:
             return children if isinstance(value, dict) else list(children.values())
         while isinstance(value, str) and (found := _INNERMOST.search(value)):
             self._spend(10, keys, depth)
-            if len(value) > _MOST_CHARACTERS:
-                raise self._error(keys, f"its text grows past the limit of {_MOST_CHARACTERS} characters")
+            if len(value) > _MAX_CHARACTERS:
+                raise self._error(keys, f"its text grows past the limit of {_MAX_CHARACTERS} characters")
             target = self._target(found[1].strip(), keys, depth + 1)
             if found[0] == value:
                 return target

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shoal._algorithms import COLLECTIVES, algorithms_of
+from shoal._algorithms import algorithms_of
 from shoal.bench import _shrink
 from shoal.bench._libraries import algorithm_variables, check_target, describe_choice, only_for_gpus
 from shoal.bench._options import Options
 from shoal.bench._tasks import CallTask, Run, Traffic
 from shoal.bench.config._schema import Config, Entry, read_config
 from shoal.errors import UsageError
-from shoal.ops import ELEMENT_BYTES
+from shoal.ops import COLLECTIVES, ELEMENT_BYTES
 from shoal.units import format_size
 
 _COUNTS_ONE_BLOCK = ("allgather", "gather", "scatter", "alltoall")
@@ -38,9 +38,9 @@ def _shrunk(entry: Entry, nodes: int, per_node: int, backends: Sequence[str]) ->
     new = replace(
         entry,
         placement=placement,
-        count=min(entry.count, _shrink.MOST_BYTES // width // blocks),
-        iterations=min(entry.iterations, _shrink.MOST_ITERATIONS),
-        warmup=min(entry.warmup, _shrink.MOST_ITERATIONS),
+        count=min(entry.count, _shrink.MAX_BYTES // width // blocks),
+        iterations=min(entry.iterations, _shrink.MAX_ITERATIONS),
+        warmup=min(entry.warmup, _shrink.MAX_ITERATIONS),
         wishes={
             level: wish
             for level, wish in entry.wishes.items()

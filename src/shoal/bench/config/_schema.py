@@ -9,7 +9,7 @@ from typing import Any
 from shoal._names import Names, closest, folded, is_on, printable, quoted
 from shoal.bench._libraries import Wishes, backend_named
 from shoal.bench._placement import OnNodes
-from shoal.bench._tasks import DEVICES, FRAMEWORKS, MOST_ITERATIONS, MOST_RANKS
+from shoal.bench._tasks import DEVICES, FRAMEWORKS, MAX_ITERATIONS, MAX_RANKS
 from shoal.bench.config._hydra import compose
 from shoal.bench.config._interpolation import Interpolation
 from shoal.errors import UsageError
@@ -129,8 +129,8 @@ class _Section:
 
 
 def _placement(task: _Section) -> OnNodes:
-    nodes = task.number("num_compute_nodes", 1, MOST_RANKS)
-    per_node = task.number("num_devices_per_node", 1, MOST_RANKS // nodes)
+    nodes = task.number("num_compute_nodes", 1, MAX_RANKS)
+    per_node = task.number("num_devices_per_node", 1, MAX_RANKS // nodes)
     where = f"{task.where}.device_ids_per_node"
     ids = tuple(_whole_number(item, where, 0, 1 << 16) for item in task.items("device_ids_per_node"))
     if len(ids) != per_node or len(set(ids)) < len(ids):
@@ -188,8 +188,8 @@ def _entry(name: str, content: Any, path: Path) -> Entry:
         collective=kind,
         reduction=reduction if reduces else "",
         wishes=_wishes(collective),
-        iterations=collective.number("iterations", 1, MOST_ITERATIONS),
-        warmup=collective.number("warmup_iterations", 0, MOST_ITERATIONS)
+        iterations=collective.number("iterations", 1, MAX_ITERATIONS),
+        warmup=collective.number("warmup_iterations", 0, MAX_ITERATIONS)
         if collective.has("warmup_iterations")
         else 0,
         matmul=collective.has("add_mxm_compute") and is_on(*collective.get("add_mxm_compute")),

@@ -11,9 +11,9 @@ from shoal._names import printable, quoted
 from shoal.errors import UsageError
 from shoal.units import MIB
 
-MOST_BYTES = MIB
-MOST_DEPTH = 20
-MOST_VALUES = 200_000  # with aliases spelled out
+MAX_BYTES = MIB
+MAX_DEPTH = 20
+MAX_VALUES = 200_000  # with aliases spelled out
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _CURLY_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
@@ -44,10 +44,10 @@ def _check_limits(text: str, source: str) -> None:
             count += 1
         if unfinished:
             unfinished[-1][2] = max(unfinished[-1][2], depth)
-        if len(unfinished) + depth > MOST_DEPTH:
-            raise UsageError(f"{line}: nested deeper than the limit of {MOST_DEPTH} levels")
-        if count > MOST_VALUES:
-            raise UsageError(f"{line}: more than the limit of {MOST_VALUES} values, with aliases spelled out")
+        if len(unfinished) + depth > MAX_DEPTH:
+            raise UsageError(f"{line}: nested deeper than the limit of {MAX_DEPTH} levels")
+        if count > MAX_VALUES:
+            raise UsageError(f"{line}: more than the limit of {MAX_VALUES} values, with aliases spelled out")
 
 
 def _plain(node: yaml.Node, source: str) -> Any:
@@ -88,7 +88,7 @@ def parse_yaml(text: str, source: str) -> Any:
                 f"{source}: it starts with text that is no key; put a # before a title"
             ) from None
         if "nesting depth" in str(error.problem):  # Some versions of libyaml look ahead, and get there first.
-            raise UsageError(f"{source}{line}: nested deeper than the limit of {MOST_DEPTH} levels") from None
+            raise UsageError(f"{source}{line}: nested deeper than the limit of {MAX_DEPTH} levels") from None
         raise UsageError(f"{source}{line}: not valid YAML: {printable(str(error.problem))}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UsageError(f"{source}: not valid YAML: {printable(str(error))}") from None
@@ -100,7 +100,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     # Editors indent with tabs and word processors curl quotes. YAML would refuse the one and keep the other.
-    saved = read_text(path, MOST_BYTES)
+    saved = read_text(path, MAX_BYTES)
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), saved)
     source = f"{path} (with each tab read as 4 spaces)" if text != saved else str(path)
     content = parse_yaml(text.replace("\t", " ").translate(_CURLY_QUOTES), source)

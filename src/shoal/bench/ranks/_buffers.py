@@ -12,12 +12,12 @@ from torch import Tensor
 
 from shoal.bench._tasks import Traffic
 from shoal.bench.ranks._patterns import BITS, POISON, Reduced, mixed, moved
-from shoal.ops import ELEMENT_BYTES, REDUCING
+from shoal.ops import ELEMENT_BYTES, REDUCING, TABLE
 from shoal.units import MIB
 
 PERIOD = 1021
-_MOST_KEYS = 1 << 17
-_MOST_COMPARED = 4 * MIB
+_MAX_KEYS = 1 << 17
+_MAX_COMPARED = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Blocks:
 
     def in_parts(self) -> Iterator["_Blocks"]:
         copies, blocks, length = self.bits.shape
-        step = max(_MOST_KEYS // (copies * min(length, PERIOD) or 1), 1)
+        step = max(_MAX_KEYS // (copies * min(length, PERIOD) or 1), 1)
         for first in range(0, blocks if length else 0, step):
             part = slice(first, first + step)
             yield _Blocks(
@@ -43,7 +43,7 @@ def _against(bits: Tensor, tile: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]
     """Pieces of the blocks as (copy, block, period, element), each with its start and its tile."""
     copies, blocks, length = bits.shape
     whole = length - length % PERIOD
-    step = max(_MOST_COMPARED // (copies * blocks * PERIOD), 1) * PERIOD
+    step = max(_MAX_COMPARED // (copies * blocks * PERIOD), 1) * PERIOD
     for start in range(0, whole, step):
         yield start, bits[..., start : min(start + step, whole)].unflatten(2, (-1, PERIOD)), tile.unsqueeze(2)
     if whole < length:
@@ -94,31 +94,22 @@ class Buffers:
 
     def _lay_out(self) -> None:
         traffic, me, everyone, anyone = self.traffic, [self.rank], range(self.ranks), [-1]
-        operation, block, root = traffic.operation, traffic.block(self.ranks), [traffic.root]
-        is_root = self.rank == traffic.root
-        if operation in ("all_reduce", "reduce", "broadcast"):
-            self._output_bits, whole = self._blocks(root, anyone, block)
-            self._filled = whole if is_root or operation != "broadcast" else []
-            self._checked = whole if is_root or operation != "reduce" else []
+        operation, block = TABLE[traffic.operation], traffic.block(self.ranks)
+        sends = operation.sends_from(self.rank, traffic.root)
+        sources = operation.sources(self.rank, traffic.root, self.ranks)
+        if operation.buffers == "in_place":
+            self._output_bits, whole = self._blocks([traffic.root], anyone, block)
+            self._filled, self._checked = whole if sends else [], whole if sources else []
             return
-        send_to, receive_from = (
-            [(self.rank + step) % self.ranks for step in steps]
-            for steps in (traffic.send_to, traffic.receive_from)
-        )
-        sides: dict[
-            str, tuple[Sequence[int], ...]
-        ] = {  # an input's sources and destinations, then an output's
-            "all_gather": (me, anyone, everyone, anyone),
-            "gather": (me, anyone, everyone if is_root else [], anyone),
-            "reduce_scatter": (anyone, everyone, anyone, me),
-            "scatter": (me, everyone if is_root else [], root, me),
-            "all_to_all": (me, everyone, everyone, me),
-            "all_to_all_v": (me, [], everyone, me),
-            "send_recv": (me, send_to, receive_from, me),
-        }
-        senders, addressees, sources, destinations = sides[operation]
-        self._input_bits, self._filled = self._blocks(senders, addressees, block)
-        if operation == "all_to_all_v":
+        # A block's values depend on its source and destination. Where either is all ranks, it is `anyone`.
+        addressees, destinations = (everyone, me) if operation.has_input_blocks else (anyone, anyone)
+        senders, sources = (anyone, anyone) if operation.reduces else (me, sources)
+        if operation.buffers == "pairs":
+            addressees = [(self.rank + step) % self.ranks for step in traffic.send_to]
+            sources, destinations = [(self.rank + step) % self.ranks for step in traffic.receive_from], me
+        if operation.name != "all_to_all_v":
+            self._input_bits, self._filled = self._blocks(senders, addressees if sends else [], block)
+        else:
             starts = [traffic.uneven_start(rank, self.ranks) for rank in range(self.ranks + 1)]
             self.input_splits = [starts[rank + 1] - starts[rank] for rank in everyone]
             self._input_bits = self._allocate(traffic.elements)

@@ -11,10 +11,10 @@ from torch import Tensor
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # All ones: a NaN in every float type, and no value that `moved` gives.
 POISON = -1
-_MOST_EXACT = 1 << 40
+_MAX_EXACT = 1 << 40
 # An average by a number other than a power of two rounds, by at most this many of the dtype's last places.
 _AVERAGE_ERROR = 4
-_MOST_AVERAGED = 4
+_MAX_AVERAGED = 4
 
 
 def mixed(keys: Tensor, salt: Tensor | int) -> Tensor:
@@ -40,10 +40,10 @@ class Reduced:
     def __init__(self, reduction: str, dtype: torch.dtype, ranks: int) -> None:
         self._reduction, self._dtype, self._ranks = reduction, dtype, ranks
         exact = int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max
-        self._most = min(exact, _MOST_EXACT)
+        self._most = min(exact, _MAX_EXACT)
         self.is_exact = reduction != "avg" or ranks.bit_count() == 1
         # At each position a window of `adders` ranks gives about `step` each, and the others give zero.
-        self._adders = min(ranks, self._most // 2 - 1, ranks if self.is_exact else _MOST_AVERAGED)
+        self._adders = min(ranks, self._most // 2 - 1, ranks if self.is_exact else _MAX_AVERAGED)
         self._step = self._most // (self._adders + 1)
         # From one position to the next, the roles move on to ranks that have not had one.
         self.stride = self._adders if reduction in ("sum", "avg") else 1

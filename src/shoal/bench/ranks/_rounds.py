@@ -9,7 +9,7 @@ from shoal.bench._tasks import Outcome, Task
 from shoal.bench.ranks._session import Session, Trouble
 
 _SECONDS_PER_TASK = 0.8
-_FEWEST_ROUNDS, _MOST_ITERATIONS = 5, 1000
+_FEWEST_ROUNDS, _MAX_ITERATIONS = 5, 1000
 
 
 class Contender(Protocol):
@@ -38,7 +38,7 @@ def _schedule(session: Session, task: Task, per_round: int) -> Iterator[tuple[in
     for done in count(1):
         yield per_round, True
         if done >= _FEWEST_ROUNDS and (
-            done * per_round >= _MOST_ITERATIONS or session.control.any(time.monotonic() > deadline)
+            done * per_round >= _MAX_ITERATIONS or session.control.any(time.monotonic() > deadline)
         ):
             return
 

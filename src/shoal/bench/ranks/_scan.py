@@ -17,11 +17,11 @@ from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._rounds import race
 from shoal.bench.ranks._session import Session
 from shoal.bench.ranks._stopwatch import time_each
-from shoal.bench.ranks._suspects import MOST_FOR_ALL_PAIRS, judge
+from shoal.bench.ranks._suspects import MAX_FOR_ALL_PAIRS, judge
 from shoal.bench.ranks._tally import Tally, merge, verdict
 from shoal.results import Scan
 
-_MOST_ONE_AT_A_TIME = 16
+_MAX_ONE_AT_A_TIME = 16
 _PASSES, _PASSES_BEFORE_ACCUSING = 3, 10
 _SAMPLED_ROUNDS = 16
 
@@ -39,13 +39,13 @@ def partners(rank: int, topology: Topology) -> Iterator[int | None]:
 
     Otherwise whole nodes meet, so that a network card that ranks share has the same load in every round.
     """
-    if topology.size <= _MOST_ONE_AT_A_TIME:
+    if topology.size <= _MAX_ONE_AT_A_TIME:
         yield from (
             sum(pair) - rank if rank in pair else None for pair in combinations(range(topology.size), 2)
         )
         return
     nodes, node, index = topology.nodes, topology.node_of[rank], topology.local_index(rank)
-    widest, everything = max(map(len, nodes)), topology.size <= MOST_FOR_ALL_PAIRS
+    widest, everything = max(map(len, nodes)), topology.size <= MAX_FOR_ALL_PAIRS
     meetings = [(node, (total - index) % widest) for total in _sample(widest, everything)]
     totals = _sample(len(nodes), everything) if len(nodes) > 1 else []
     shifts = range(widest if everything else min(widest, _SAMPLED_ROUNDS // max(len(totals) - 1, 1) or 1))

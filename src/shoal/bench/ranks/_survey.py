@@ -20,7 +20,7 @@ _RELEVANT = re.compile(
     r"(SHOAL|NCCL|RCCL|CCL|GLOO|TORCH_NCCL|UCX|FI|OFI|MPICH|I_MPI|XLA|JAX|OMPI_MCA_(btl|pml|mtl|coll))(_.*)?"
     r"|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK|CPU_BINDING|SLURM_JOB_ID|PBS_JOBID"
 )
-_MOST_PATHS = 1024
+_MAX_PATHS = 1024
 SECRET = re.compile(r"key|token|secret|passw|pwd|auth|cred|cookie|private|comm_id|://[^/\s]*@", re.IGNORECASE)
 
 
@@ -89,7 +89,7 @@ def busy_paths(control: Control) -> list[PathUse]:
 
     def most_troubled(*lists: list[Any]) -> list[Any]:
         rows = (row for rows in lists for row in rows)
-        return sorted(rows, key=lambda row: (row[3] or row[1] == "tcp", -row[5], -row[6]))[:_MOST_PATHS]
+        return sorted(rows, key=lambda row: (row[3] or row[1] == "tcp", -row[5], -row[6]))[:_MAX_PATHS]
 
     own = [[control.rank, *row] for row in _core.path_counters() if row[3] or not (row[2] or row[0] == "tcp")]
     rows = control.gather(most_troubled(own), most_troubled)

@@ -13,9 +13,9 @@ from shoal.bench._placement import Topology
 from shoal.bench.ranks._control import Control
 from shoal.results import Link, Scan, Suspect
 
-MOST_FOR_ALL_PAIRS = 64
+MAX_FOR_ALL_PAIRS = 64
 SLOW = 1.5
-_MOST_NAMED = 100
+_MAX_NAMED = 100
 _BINS_PER_E = 100  # so a time is kept to within 1%
 
 Histogram = dict[str, int]
@@ -34,7 +34,7 @@ def _lower_quartile(histogram: Histogram) -> float | None:
 
 
 def _worst(one: list[Any], other: list[Any]) -> list[Any]:
-    return sorted(one + other, key=lambda entry: -entry["slowdown"])[:_MOST_NAMED]
+    return sorted(one + other, key=lambda entry: -entry["slowdown"])[:_MAX_NAMED]
 
 
 def judge(scan: Scan, seconds: dict[int, float], control: Control, topology: Topology) -> Scan:
@@ -73,7 +73,7 @@ def judge(scan: Scan, seconds: dict[int, float], control: Control, topology: Top
     scan.slow_links = [Link(**link) for link in control.gather(_worst(unexplained, []), _worst)]
     scan.links = [
         Link(**link)
-        for link in control.gather(links if control.size <= MOST_FOR_ALL_PAIRS else [], list.__add__)
+        for link in control.gather(links if control.size <= MAX_FOR_ALL_PAIRS else [], list.__add__)
     ]
     scan.pairs = sum(sum(histogram.values()) for histogram in histograms)
     scan.across_nodes_seconds, scan.within_node_seconds = usual

@@ -10,8 +10,8 @@ import numpy as np
 
 from shoal.results import Status, Timing
 
-MOST_BINS = 256
-_MOST_SAMPLES = 1000
+MAX_BINS = 256
+_MAX_SAMPLES = 1000
 
 
 class Summary(TypedDict):
@@ -24,7 +24,7 @@ class Summary(TypedDict):
 
 
 def ranks_per_bin(ranks: int) -> int:
-    return -(-ranks // MOST_BINS)
+    return -(-ranks // MAX_BINS)
 
 
 def highest(one: dict[str, float], other: dict[str, float]) -> dict[str, float]:
@@ -95,7 +95,7 @@ def timing_of(summary: Summary, ranks: int, host_of: Callable[[int], str]) -> tu
         straggler_host=host_of(straggler),
         straggler_rounds=rounds,
         rounds=len(summary["last"]),
-        samples_seconds=times[:_MOST_SAMPLES],
+        samples_seconds=times[:_MAX_SAMPLES],
         ranks_per_bin=ranks_per_bin(ranks),
         by_rank_seconds=[summary["bins"].get(str(index)) for index in range(bins)],
     )

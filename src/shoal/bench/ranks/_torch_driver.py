@@ -12,7 +12,6 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from shoal._algorithms import COLLECTIVES
 from shoal._backends import queues_on_a_stream
 from shoal.bench._libraries import describe_choice
 from shoal.bench._tasks import Task
@@ -20,6 +19,7 @@ from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._driver import Calls
 from shoal.bench.ranks._stopwatch import Call
 from shoal.errors import UsageError
+from shoal.ops import COLLECTIVES, TABLE
 from shoal.torch import backend_of
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -100,48 +100,30 @@ def barrier_of(group: Any, device: torch.device) -> Call:
 def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
     """With every argument worked out beforehand. It takes `async_op`."""
     traffic, ranks = buffers.traffic, buffers.ranks
-    operation, output, input = traffic.operation, buffers.outputs[copy], buffers.inputs[copy]
-    root, is_root = dist.get_global_rank(group, traffic.root), buffers.rank == traffic.root
-    op = getattr(dist.ReduceOp, (traffic.reduction or "sum").upper())
+    operation, output, input = TABLE[traffic.operation], buffers.outputs[copy], buffers.inputs[copy]
+    function = next(getattr(dist, name) for name in operation.torch_functions if hasattr(dist, name))
 
     def blocks(flat: torch.Tensor) -> list[torch.Tensor]:
         return list(flat.view(ranks, -1))
 
-    match operation:
-        case "all_reduce":
-            return partial(dist.all_reduce, output, op, group)
-        case "reduce":
-            return partial(dist.reduce, output, root, op, group)
-        case "broadcast":
-            return partial(dist.broadcast, output, root, group)
-        case "all_gather":
-            return partial(
-                getattr(dist, "all_gather_single", dist.all_gather_into_tensor), output, input, group
-            )
-        case "reduce_scatter":
-            return partial(
-                getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor), output, input, op, group
-            )
-        case "gather":
-            return partial(dist.gather, input, blocks(output) if is_root else None, root, group)
-        case "scatter":
-            return partial(dist.scatter, output, blocks(input) if is_root else None, root, group)
-        case "all_to_all" if traffic.as_lists:
-            return partial(dist.all_to_all, blocks(output), blocks(input), group)
-        case "all_to_all":
-            return partial(dist.all_to_all_single, output, input, None, None, group)
-        case "all_to_all_v":
-            return partial(
-                dist.all_to_all_single,
-                output,
-                input,
-                [len(output) // ranks] * ranks,
-                buffers.input_splits,
-                group,
-            )
-        case "send_recv":
-            return _send_and_receive(group, buffers, copy)
-    return barrier_of(group, buffers.device)
+    if operation.buffers == "none":
+        return barrier_of(group, buffers.device)
+    if operation.buffers == "pairs":
+        return _send_and_receive(group, buffers, copy)
+    if operation.name == "all_to_all" and traffic.as_lists:
+        return partial(dist.all_to_all, blocks(output), blocks(input), group)
+    arguments: list[object] = [output] if operation.buffers == "in_place" else [output, input]
+    if operation.buffers == "exchange":
+        splits = buffers.input_splits
+        arguments += [[len(output) // ranks] * ranks, splits] if splits else [None, None]
+    elif operation.is_rooted and operation.buffers != "in_place":  # torch takes the root's blocks as a list.
+        single, many = (input, output) if operation.has_output_blocks else (output, input)
+        arguments = [single, blocks(many) if buffers.rank == traffic.root else None]
+    if operation.is_rooted:
+        arguments.append(dist.get_global_rank(group, traffic.root))
+    if operation.reduces:
+        arguments.append(getattr(dist.ReduceOp, (traffic.reduction or "sum").upper()))
+    return partial(function, *arguments, group)
 
 
 class TorchDriver:

@@ -33,7 +33,7 @@ from shoal.compat.nixl._errors import (
 )
 from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
 from shoal.errors import PeerError, UsageError
-from shoal.p2p import MOST_THREADS, Agent, Blocks, Peer, Region, decode, is_read_only, memory_at, memory_of
+from shoal.p2p import MAX_THREADS, Agent, Blocks, Peer, Region, decode, is_read_only, memory_at, memory_of
 
 Name = str | bytes
 Notifs = dict[str, list[bytes]]
@@ -57,7 +57,7 @@ class nixl_agent(Backends):
         config = nixl_conf or nixl_agent_config()
         super().__init__(config.backends)
         self.name, self.nixl_mems = agent_name, dict(MEMORY_TYPES)
-        self.agent = Agent(_text(agent_name), threads=min(config.num_threads, MOST_THREADS) or None)
+        self.agent = Agent(_text(agent_name), threads=min(config.num_threads, MAX_THREADS) or None)
         self.notifs: Notifs = {}
         self._regions: dict[Key, Region] = {}
         self._owners: defaultdict[Key, list[object]] = defaultdict(

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from shoal.comm import choose_interface
 from shoal.errors import ShoalError, UsageError
-from shoal.p2p import MOST_BYTES
+from shoal.p2p import MAX_BYTES
 from shoal.settings import Settings
 
 # A message is its verb, its length and its body. FETCH is answered with a LOAD, and the others with an empty one.
@@ -22,7 +22,7 @@ LOAD, FETCH, FORGET = b"LOAD", b"SEND", b"INVL"
 _HEADER = struct.Struct("<5s4sI")
 _MAGIC = b"shoal"
 _SILENCE_SECONDS, _RETRY_SECONDS = 10.0, 60.0
-_MOST_CALLERS = 64
+_MAX_CALLERS = 64
 
 Handler = Callable[[bytes, bytes], bytes]
 log = logging.getLogger("shoal.compat.nixl")
@@ -39,7 +39,7 @@ def _receive_exactly(connection: socket.socket, size: int) -> bytes:
 
 def _receive(connection: socket.socket) -> tuple[bytes, bytes]:
     magic, verb, size = _HEADER.unpack(_receive_exactly(connection, _HEADER.size))
-    if magic != _MAGIC or verb not in (LOAD, FETCH, FORGET) or size > MOST_BYTES:
+    if magic != _MAGIC or verb not in (LOAD, FETCH, FORGET) or size > MAX_BYTES:
         raise UsageError("it is not a Shoal agent; both sides must use Shoal, not NIXL")
     return verb, _receive_exactly(connection, size)
 
@@ -87,7 +87,7 @@ def _answer(
 
 
 def _accept(listener: socket.socket, handler: "weakref.WeakMethod[Handler]") -> None:
-    seats = threading.Semaphore(_MOST_CALLERS)
+    seats = threading.Semaphore(_MAX_CALLERS)
     with listener:
         while seats.acquire():
             try:

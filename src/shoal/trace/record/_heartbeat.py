@@ -13,7 +13,7 @@ from typing import Any
 
 from shoal.trace.record._last_words import at_the_very_end
 from shoal.trace.record._recorder import Recorder
-from shoal.trace.record._stacks import MOST_FRAMES, GilAlarm, Stacks, start_thread
+from shoal.trace.record._stacks import MAX_FRAMES, GilAlarm, Stacks, start_thread
 from shoal.trace.record._threads import state_of
 
 _BEAT_SECONDS = 0.4
@@ -37,7 +37,7 @@ def _ending() -> dict[str, Any]:
     ]
     return {
         "exception": f"{type(error).__name__}: {error}".removesuffix(": ")[:1000],
-        "frames": frames[::-1][:MOST_FRAMES],
+        "frames": frames[::-1][:MAX_FRAMES],
     }
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal._names import folded
+from shoal.ops import COLLECTIVES, ROOTED
 from shoal.torch import RECORDER_HOOK, c10d_operators, never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE
 from shoal.trace.record._calls import C10D, record_error
@@ -22,17 +24,9 @@ from shoal.trace.record._last_words import at_the_very_end
 from shoal.trace.record._recorder import Meaning, Recorder
 from shoal.trace.record._threads import current, main_frame
 
-# By the start of a hook's name for it, since the variants of an operation differ in their ends.
-_OPERATIONS = {
-    "ALLREDUCE": "all_reduce",
-    "ALLGATHER": "all_gather",
-    "ALLTOALL": "all_to_all",
-    "REDUCE_SCATTER": "reduce_scatter",
-    **{
-        name.upper(): name for name in ("reduce", "broadcast", "gather", "scatter", "barrier", "send", "recv")
-    },
-}
-_WITH_A_PEER = ("reduce", "broadcast", "gather", "scatter", "send", "recv")
+# torch names a hook's operation in capitals, as in ALLREDUCE_COALESCED. The longest name that begins it applies.
+_RECORDED = sorted([*COLLECTIVES, "send", "recv"], key=len, reverse=True)
+_WITH_A_PEER = ROOTED | {"send", "recv"}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _libraries: list[object] = []  # Kernels last as long as their library.
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -104,7 +98,7 @@ def hook_group(recorder: Recorder, group: Any) -> None:
     def meaning(
         caller: FrameType | None, _: str, kind: Any, is_async: bool, tensors: Any, root: int, omitted: Omitted
     ) -> Meaning | None:
-        operation = next((name for start, name in _OPERATIONS.items() if kind.name.startswith(start)), None)
+        operation = next((name for name in _RECORDED if folded(kind.name).startswith(folded(name))), None)
         if not operation or not (info := recorder.by_name.get(group_name)):
             return None
         (inputs, outputs), (op, tag, splits, device) = tensors, omitted

@@ -13,7 +13,7 @@ from shoal import _core
 from shoal.trace import _format
 from shoal.trace._format import EVENT_BYTES, EVENTS_PER_GROWTH
 
-_MOST_IDLE_CHANNELS = 20_000
+_MAX_IDLE_CHANNELS = 20_000
 _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
@@ -53,7 +53,7 @@ class Journal(_core.EventLog):
         # Tags that count up would otherwise grow this for ever.
         in_use = {kind[1] for kind in self.known.values()}
         idle = [channel for channel in self.counters if "#" in channel and channel not in in_use]
-        for channel in idle[:-_MOST_IDLE_CHANNELS]:
+        for channel in idle[:-_MAX_IDLE_CHANNELS]:
             del self.counters[channel]
         self.known.clear()
         self._calls, self._first_serial = 0, self.serial

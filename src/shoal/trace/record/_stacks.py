@@ -14,7 +14,7 @@ from shoal import _core
 from shoal.trace._frames import Frame, users_frame
 from shoal.trace.record._threads import state_of
 
-MOST_FRAMES = 100
+MAX_FRAMES = 100
 _SECONDS_WITHOUT_THE_GIL = 3
 _NAME = "shoal-trace"
 _RECORDER = os.path.dirname(__file__) + os.sep
@@ -52,7 +52,7 @@ class GilAlarm:
 
 def _frames(frame: FrameType | None) -> list[Frame]:
     frames: list[Frame] = []
-    while frame is not None and len(frames) < MOST_FRAMES:
+    while frame is not None and len(frames) < MAX_FRAMES:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return frames

@@ -1,0 +1,156 @@
+#include "bindings/calls.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "collectives/operations.h"
+
+namespace shoal {
+namespace {
+
+using namespace nb::literals;
+using enum Access;
+
+Reduction reduction_named(std::string_view name) {
+  for (size_t index = 0; index < std::size(kReductionNames); ++index) {
+    if (name == kReductionNames[index]) return static_cast<Reduction>(index);
+  }
+  throw Error(Fault::usage, "unknown reduction \"" + std::string(name) +
+                                "\"; choose from sum, product, min, max, avg, band, bor, bxor");
+}
+
+// The two optional arguments of a collective are told apart by their types.
+void set_option(Signature& signature, int root) { signature.root = root; }
+void set_option(Signature& signature, std::string_view op) { signature.reduction = reduction_named(op); }
+
+// For an operation in place, `output` and `input` are the same object.
+Call make_call(const GroupHandle& group, Operands& operands, Operation operation, nb::handle output,
+               nb::handle input, auto... options) {
+  Call call{.signature = {.operation = operation}};
+  (set_option(call.signature, options), ...);
+  const Root root = info(operation).root;
+  const bool is_root = group.rank == call.signature.root;
+  auto blocks = [&](nb::handle buffers, Access access) {
+    if (root != Root::none && !is_root) return Array<Bytes>(group.size);
+    if (is_root && buffers.is_none())
+      throw Error(Fault::usage, "the root must pass a block for every rank, not None");
+    return operands.blocks(buffers, access, group.size);
+  };
+  if (info(operation).buffers == Buffers::gather) {
+    call.buffer = operands.one(input, read);
+    call.outputs = blocks(output, write);
+  } else if (info(operation).buffers == Buffers::scatter) {
+    call.buffer = operands.one(output, write);
+    call.inputs = blocks(input, read);
+  } else {
+    const bool only_sends = root == (is_root ? Root::sends : Root::receives);
+    call.buffer = operands.one(output, only_sends ? read : write);
+  }
+  call.signature.dtype = operands.dtype();
+  prepare(call, group.rank, group.size);
+  return call;
+}
+
+// `Options` are the types of the arguments between the buffers and `async_op`, and `names` their Python
+// names.
+template <class... Options>
+void bind_with_options(nb::class_<GroupHandle>& type, Operation operation, auto... names) {
+  const OperationInfo& row = info(operation);
+  auto issue = [operation](GroupHandle& group, nb::handle output, nb::handle input, Options... options,
+                           bool async_op) {
+    Operands operands(group.raw);
+    return group.issue(make_call(group, operands, operation, output, input, options...), operands, async_op);
+  };
+  auto in_place = [issue](GroupHandle& group, nb::handle buffer, Options... options, bool async_op) {
+    return issue(group, buffer, buffer, options..., async_op);
+  };
+  if (row.buffers == Buffers::in_place) {
+    type.def(row.name, in_place, "buffer"_a, names..., "async_op"_a = false, row.docstring);
+  } else {
+    type.def(row.name, issue, "output"_a.none(), "input"_a.none(), names..., "async_op"_a = false,
+             row.docstring);
+  }
+}
+
+void bind_without_buffers(nb::class_<GroupHandle>& type, Operation operation) {
+  type.def(
+      info(operation).name,
+      [operation](GroupHandle& group, std::optional<double> timeout, bool async_op) {
+        Operands operands(group.raw);
+        return group.issue({.signature = {.operation = operation}}, operands, async_op, timeout);
+      },
+      "timeout"_a = nb::none(), "async_op"_a = false, info(operation).docstring);
+}
+
+void bind_exchange(nb::class_<GroupHandle>& type, Operation operation) {
+  type.def(
+      info(operation).name,
+      [operation](GroupHandle& group, nb::handle output, nb::handle input, nb::handle output_splits,
+                  nb::handle input_splits, bool async_op) {
+        Operands operands(group.raw);
+        Call call{.inputs = operands.blocks(input, read, group.size, input_splits),
+                  .outputs = operands.blocks(output, write, group.size, output_splits)};
+        call.signature = {.operation = operation, .dtype = operands.dtype()};
+        prepare(call, group.rank, group.size);
+        return group.issue(std::move(call), operands, async_op);
+      },
+      "output"_a, "input"_a, "output_splits"_a = nb::none(), "input_splits"_a = nb::none(),
+      "async_op"_a = false, info(operation).docstring);
+}
+
+void bind_collective(nb::class_<GroupHandle>& type, Operation operation) {
+  const OperationInfo& row = info(operation);
+  if (row.buffers == Buffers::rows) return;  // experts.cpp binds these
+  if (row.buffers == Buffers::none) return bind_without_buffers(type, operation);
+  if (row.buffers == Buffers::exchange) return bind_exchange(type, operation);
+  const bool is_rooted = row.root != Root::none;
+  if (is_rooted && row.reduces)
+    return bind_with_options<int, std::string_view>(type, operation, "root"_a, "op"_a = "sum");
+  if (is_rooted) return bind_with_options<int>(type, operation, "root"_a);
+  if (row.reduces) return bind_with_options<std::string_view>(type, operation, "op"_a = "sum");
+  bind_with_options<>(type, operation);
+}
+
+// For several tensors that were packed into one buffer. Ranks must also agree on the `counts` of those.
+nb::object all_reduce_packed(GroupHandle& group, nb::handle buffer, const std::vector<uint64_t>& counts,
+                             std::string_view op, bool async_op) {
+  constexpr Operation kAllReduce = operation_named("all_reduce");
+  Operands operands(group.raw);
+  Call call = make_call(group, operands, kAllReduce, buffer, buffer, op);
+  for (uint64_t count : counts) call.signature.shape = mix(call.signature.shape, count);
+  return group.issue(std::move(call), operands, async_op);
+}
+
+}  // namespace
+
+void bind_calls(nb::class_<GroupHandle>& type) {
+  for (size_t index = 0; index < std::size(kOperations); ++index) bind_collective(type, Operation(index));
+  type.def("_all_reduce_packed", all_reduce_packed);
+  const auto async_op = "async_op"_a = false;
+  type.def(
+      "send",
+      [](GroupHandle& group, nb::handle buffer, int dst, int64_t tag, bool async_op) {
+        check_rank("destination", dst, group.size);
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, read);
+        return group.issue(std::make_shared<Mail>(true, bytes, operands.dtype(), dst, tag), operands,
+                           async_op);
+      },
+      "buffer"_a, "dst"_a, "tag"_a = 0, async_op,
+      "Send to rank `dst`. It ends only once that has posted its recv.");
+  type.def(
+      "recv",
+      [](GroupHandle& group, nb::handle buffer, std::optional<int> src, int64_t tag, bool async_op) {
+        if (src) check_rank("source", *src, group.size);
+        Operands operands(group.raw);
+        const Bytes bytes = operands.one(buffer, write);
+        return group.issue(
+            std::make_shared<Mail>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag), operands,
+            async_op);
+      },
+      "buffer"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
+      "Receive from rank `src`, or from any if it is None, and return the sender's rank.");
+}
+
+}  // namespace shoal
