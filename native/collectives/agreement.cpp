@@ -1,19 +1,23 @@
-// The check that runs beside every collective's data. It is an all-reduce of a `ballot` over the layout's
-// fixed steps, in which a rank passes on only what matched its own signature. So whoever gets to the end has
-// heard, through others, from everyone. The ballots' balances add up on the way; only if the sum is not zero
-// do all pairs compare their splits, to name the two that differ.
+// The signature check, which runs beside the data of every collective.
+//
+// It is an all-reduce of a `Summary` over the layout's fixed steps. A rank goes on only if each summary that
+// it receives has its own signature, so a rank that reaches the end knows that all ranks made the same call.
+//
+// The splits of an all_to_all differ by rank. Each rank's `balance` adds a hash for each block that it sends,
+// and subtracts one for each block that it expects, so the balances sum to zero if all pairs agree. Only if
+// they do not do the pairs compare their splits, to name the two ranks that differ.
 #include "collectives/agreement.h"
 
 namespace shoal {
 namespace {
 
-struct Ballot {
+struct Summary {
   Signature signature;
   uint64_t balance;
 };
 
 struct Exchange {
-  Ballot ballot;
+  Summary summary;
   Message message;
 };
 
@@ -36,6 +40,7 @@ Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute
     dispute = Dispute{rank, call.signature, splits[rank].theirs};
     co_return;
   }
+  // This rank's splits fit, so it waits for the error of the pair whose splits do not.
   Message never;
   never.status = Status::cancelled;
   co_await context.wait(never);
@@ -46,27 +51,27 @@ Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute
 Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute) {
   const std::vector<Step>& steps = layout.check_steps;
   Array<Exchange> exchanges(steps.size());
-  Ballot total{call.signature, call.balance};
+  Summary total{call.signature, call.balance};
   bool listening = false;
   for (size_t index = 0; index < steps.size(); ++index) {
     Exchange& exchange = exchanges[index];
     if (steps[index].kind == Step::send) {
-      exchange.ballot = total;
-      context.send(exchange.message, steps[index].rank, bytes_of(exchange.ballot));
+      exchange.summary = total;
+      context.send(exchange.message, steps[index].rank, bytes_of(exchange.summary));
       continue;
     }
-    // All at once, so that a later partner's exit is noticed while an earlier one is late.
+    // Post all receives at once, so that a later partner's exit is noticed while an earlier one is late.
     for (size_t later = index; !listening && later < steps.size(); ++later) {
       if (steps[later].kind == Step::send) continue;
-      context.receive(exchanges[later].message, steps[later].rank, bytes_of(exchanges[later].ballot));
+      context.receive(exchanges[later].message, steps[later].rank, bytes_of(exchanges[later].summary));
     }
     listening = true;
     co_await context.wait(exchange.message);
-    if (exchange.ballot.signature != call.signature) {
-      dispute = Dispute{steps[index].rank, exchange.ballot.signature, std::nullopt};
+    if (exchange.summary.signature != call.signature) {
+      dispute = Dispute{steps[index].rank, exchange.summary.signature, std::nullopt};
       co_return;
     }
-    total.balance = exchange.ballot.balance + (steps[index].kind == Step::add ? total.balance : 0);
+    total.balance = exchange.summary.balance + (steps[index].kind == Step::add ? total.balance : 0);
   }
   for (Exchange& exchange : exchanges) co_await context.wait(exchange.message);
   if (total.balance != 0) co_await find_uneven_split(context, call, dispute);

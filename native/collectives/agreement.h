@@ -8,15 +8,15 @@
 
 namespace shoal {
 
-// What another rank does that does not fit this one's call.
+// Another rank's call that does not fit this rank's.
 struct Dispute {
   int rank;
   Signature theirs;
   std::optional<uint64_t> bytes_sent;  // set if the signatures agree, but not the split between the two
 };
 
-// Ends without a dispute only if every rank has made the same call. A rank that knows that others are in
-// dispute may also never end: their error ends it.
+// Ends with `dispute` empty only if every rank has made the same call. If only other ranks see the
+// difference, the task may never end here; their error then fails the group.
 Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute);
 
 }  // namespace shoal

@@ -1,3 +1,4 @@
+// The algorithms that users can choose with SHOAL_SCALE_UP and SHOAL_SCALE_OUT.
 #pragma once
 
 #include <cstddef>
@@ -21,15 +22,15 @@ inline constexpr const char* kAlgorithmNames[] = {
 
 constexpr const char* name_of(Algorithm algorithm) { return kAlgorithmNames[static_cast<size_t>(algorithm)]; }
 
-// How a collective moves data within a host (`up`) and between hosts (`out`). It gets what the user asked
-// for, and leaves what it took: `automatic` then stands for a level that had no step of its own.
+// How a collective moves data within a host (`up`) and between hosts (`out`). Before a call it holds what the
+// user requested. Afterwards it holds what ran, where `automatic` means that the level had no step.
 struct Choice {
   Algorithm up = Algorithm::automatic, out = Algorithm::automatic;
 };
 
-// The user's wish, or else `fitting`.
-constexpr Algorithm settle(Algorithm& wish, Algorithm fitting) {
-  return wish = wish == Algorithm::automatic ? fitting : wish;
+// Replaces `automatic` with `preferred`, and returns the result.
+constexpr Algorithm choose(Algorithm& requested, Algorithm preferred) {
+  return requested = requested == Algorithm::automatic ? preferred : requested;
 }
 
 }  // namespace shoal

@@ -1,9 +1,10 @@
-// On one host, ranks hand each other their blocks directly. Long blocks otherwise go round a ring in host
-// order, so that each enters a host once.
+// On one host, ranks send each other their blocks directly. Between hosts, long blocks go round a ring in
+// host order, so that each block enters a host once.
 //
-// Short ones are collected by each host's first rank. These leaders run Bruck's algorithm: holding the blocks
-// of `held` hosts from its own on, a leader sends them `held` hosts back, which doubles what that one holds.
-// Scatter/gather lists put every block straight into its place.
+// Short blocks are collected by each host's first rank, its leader. The leaders run Bruck's algorithm: a
+// leader that has the blocks of `held` hosts, starting with its own, sends them to the leader `held` hosts
+// before it, which doubles what that leader has. Scatter/gather lists put every block straight into its
+// place.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -55,11 +56,11 @@ Task all_gather(Context& context, const Layout& layout, const Call& call, Choice
   const Bytes input = call.buffer;
   const Blocks outputs = call.outputs.span();
   const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
-  const bool few = layout.size() <= Layout::kMaxForAllPairs;
+  const bool few = layout.size() <= Layout::kMaxRanksForAllPairs;
   Array<Bytes> blocks(layout.size());
   const bool one_host = layout.host_count() == 1;
   const bool all_pairs = layout.size() == 2 || (one_host && (few || !is_short));
-  const Algorithm algorithm = settle(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
+  const Algorithm algorithm = choose(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
                                                                         : is_short ? Algorithm::bruck
                                                                                    : Algorithm::ring);
   if (!one_host && layout.max_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels

@@ -1,6 +1,7 @@
 // The buffer goes down a tree of one leader per host, and from each leader down a tree of its host's ranks.
-// A short buffer takes wide trees, for few steps. A long one takes narrow trees, since a node sends it once
-// per child; and across hosts a chain, once it is long enough to keep the whole chain busy.
+// A short buffer takes wide trees, which have few levels. A long buffer takes narrow trees, because a node
+// sends it once for each child. Across hosts it takes a chain, if it is long enough to keep the whole chain
+// busy.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -19,9 +20,9 @@ Task broadcast(Context& context, const Layout& layout, const Call& call, Choice&
   const int root = call.signature.root;
   const bool is_short = buffer.size() <= 32 * KiB;
   const int leader = std::max(layout.local.index_of(root), 0);
-  if (layout.max_per_host > 1) settle(choice.up, Algorithm::tree);
+  if (layout.max_per_host > 1) choose(choice.up, Algorithm::tree);
   if (layout.host_count() > 1) {
-    settle(choice.out, buffer.size() >= layout.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
+    choose(choice.out, buffer.size() >= layout.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
   }
   TreeNode node =
       tree_node(layout.local, leader, fanout_of(choice.up, layout.local.size(), is_short ? 8 : 2));
@@ -31,9 +32,10 @@ Task broadcast(Context& context, const Layout& layout, const Call& call, Choice&
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
-  // Slices only serve ranks that pass them on. A whole message lets the link see how long it is.
+  // Slices help only where ranks forward them. Otherwise one message is better, as the link then knows its
+  // length.
   const bool one_level = layout.host_count() == 1 && layout.size() <= 3 && choice.up != Algorithm::ring;
-  co_await relay(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
+  co_await tree_broadcast(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 
 }  // namespace shoal

@@ -8,7 +8,7 @@ namespace {
 
 uint64_t elements(Bytes bytes, Dtype dtype) { return bytes.size() / info(dtype).size; }
 
-void sign_blocks(Signature& signature, const Array<Bytes>& blocks) {
+void add_blocks_to(Signature& signature, const Array<Bytes>& blocks) {
   signature.count = 0;
   for (Bytes block : blocks) {
     signature.count += elements(block, signature.dtype);
@@ -29,17 +29,17 @@ bool overlap(Bytes a, Bytes b) {
   return !a.empty() && !b.empty() && a.data() < b.data() + b.size() && b.data() < a.data() + a.size();
 }
 
-// An input that the call's own results would overwrite is read from a copy. One that lies exactly on
-// `harmless` is not: that is an operation in place.
-void protect(Call& call, Bytes& input, std::span<const Bytes> outputs, Bytes harmless) {
-  if (input.data() == harmless.data()) return;
+// An input that the call's own results would overwrite is read from a copy. An input that starts at
+// `in_place` needs none, since the algorithms support that overlap.
+void copy_if_overlapping(Call& call, Bytes& input, std::span<const Bytes> outputs, Bytes in_place) {
+  if (input.data() == in_place.data()) return;
   if (std::ranges::none_of(outputs, [&](Bytes output) { return overlap(input, output); })) return;
   const Buffer& copy = call.copies.emplace_back(input.size());
   std::ranges::copy(input, copy.data());
   input = copy.span();
 }
 
-void protect_all(Call& call, std::span<const Bytes> outputs, int rank, Bytes own_output) {
+void copy_overlapping_inputs(Call& call, std::span<const Bytes> outputs, int rank, Bytes own_output) {
   std::vector<Bytes> sorted;
   if (outputs.size() > 16) {
     std::ranges::copy_if(outputs, std::back_inserter(sorted), [](Bytes output) { return !output.empty(); });
@@ -52,7 +52,7 @@ void protect_all(Call& call, std::span<const Bytes> outputs, int rank, Bytes own
       const auto after = std::ranges::lower_bound(sorted, input.data() + input.size(), {}, &Bytes::data);
       near = {after - (after != sorted.begin()), after};
     }
-    protect(call, input, near, static_cast<int>(other) == rank ? own_output : Bytes());
+    copy_if_overlapping(call, input, near, static_cast<int>(other) == rank ? own_output : Bytes());
   }
 }
 
@@ -66,11 +66,11 @@ Array<Bytes> only_block(size_t ranks, int rank, Bytes block) {
 void prepare_unrooted(Call& call, Buffers form, int rank) {
   const Array<Bytes>& blocks = form == Buffers::gather ? call.outputs : call.inputs;
   check_block(call, blocks[rank], rank);
-  sign_blocks(call.signature, blocks);
+  add_blocks_to(call.signature, blocks);
   if (form == Buffers::gather) {
-    protect(call, call.buffer, blocks.span(), blocks[rank]);
+    copy_if_overlapping(call, call.buffer, blocks.span(), blocks[rank]);
   } else {
-    protect_all(call, {&call.buffer, 1}, rank, call.buffer);
+    copy_overlapping_inputs(call, {&call.buffer, 1}, rank, call.buffer);
   }
 }
 
@@ -80,7 +80,7 @@ void prepare_rooted(Call& call, Buffers form, int rank, int ranks) {
   const Array<Bytes>& blocks = form == Buffers::gather ? call.outputs : call.inputs;
   for (int other = 0; rank == root && other < ranks; ++other) check_block(call, blocks[other], other);
   (form == Buffers::gather ? call.inputs : call.outputs) = only_block(ranks, root, call.buffer);
-  protect_all(call, call.outputs.span(), rank, call.outputs[rank]);
+  copy_overlapping_inputs(call, call.outputs.span(), rank, call.outputs[rank]);
 }
 
 void prepare_exchange(Call& call, int rank) {
@@ -88,7 +88,7 @@ void prepare_exchange(Call& call, int rank) {
     call.balance += mix(mix(rank, other << 32), call.inputs[other].size());
     call.balance -= mix(mix(other, uint64_t(rank) << 32), call.outputs[other].size());
   }
-  protect_all(call, call.outputs.span(), rank, call.outputs[rank]);
+  copy_overlapping_inputs(call, call.outputs.span(), rank, call.outputs[rank]);
 }
 
 }  // namespace

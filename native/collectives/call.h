@@ -1,3 +1,4 @@
+// One rank's arguments to a collective, and the signature that ranks compare.
 #pragma once
 
 #include <vector>
@@ -25,7 +26,6 @@ struct Signature {
 
 struct RowExchange;
 
-// One rank's arguments to a collective.
 struct Call {
   Signature signature;
   Bytes buffer;          // the side of the operation that is one piece

@@ -1,7 +1,8 @@
-// What an algorithm runs on: messages to ranks, over one channel each way per pair.
+// The context in which one algorithm runs. It sends and receives the algorithm's messages, over one channel
+// in each direction for each pair of ranks, and resumes the algorithm's coroutine when they complete.
 //
-// Algorithms see no errors. When a message goes wrong its context stops for good and shows it as its `fault`,
-// and the group decides what that means.
+// Algorithms handle no errors. If a message fails, its coroutine is never resumed; fault() then returns the
+// message, and the group reports the error.
 #pragma once
 
 #include "collectives/task.h"
@@ -28,7 +29,7 @@ struct Message : Transfer, Listed<Message> {
   ~Message() {
     if (status == Status::pending) link->cancel(*this);
   }
-  // Both sides of a collective know every size, so any other is a fault.
+  // Both sides of a collective know every size, so any other size is a fault.
   bool ok() const { return status == Status::idle || (status == Status::done && size == capacity); }
   bool has_failed() const { return status != Status::pending && !ok(); }
 
@@ -43,23 +44,23 @@ class Context {
   // `memory` is Bytes or a list of them.
   void send(Message& message, int rank, auto memory) {
     message.use(memory);
-    const Route route = enlist(message, rank);
+    const Route route = attach(message, rank);
     route.link->send(*route.out, message);
     bytes_sent += message.capacity;
   }
   void receive(Message& message, int rank, auto memory) {
     message.use(memory);
-    const Route route = enlist(message, rank);
+    const Route route = attach(message, rank);
     route.link->receive(*route.in, message);
   }
   void receive_loan(Message& message, int rank, size_t size) {
     message.use_loan(size);
-    const Route route = enlist(message, rank);
+    const Route route = attach(message, rank);
     route.link->receive(*route.in, message);
   }
 
-  // Builds a message in the link's memory, if that has room now. Between the two, use the link for nothing
-  // else.
+  // borrow() returns room for a message in the link's own memory, if there is any now, and commit() sends
+  // that message. Do not use the link between the two calls.
   Slot borrow(int rank, size_t size) {
     const Route route = router_.route(rank, channel_kind_);
     return route.link->borrow(*route.out, size);
@@ -83,11 +84,11 @@ class Context {
     const Message* message;
     std::optional<size_t> pending = std::nullopt;
   };
-  // Ready at once for a message that was never posted.
+  // Waiting for a message that was never posted ends at once.
   Pause wait(const Message& message) { return {*this, &message}; }
   // Lets the links and the other groups have a turn.
   Pause yield() { return {*this, nullptr}; }
-  // The same after a turn that has `moved` something; else it waits until any message has ended.
+  // Yields if the caller has `moved` some data, and otherwise waits until any of its messages has ended.
   Pause pause(bool moved) { return {*this, nullptr, moved ? std::nullopt : std::optional(count_pending())}; }
 
   void start(Task task) {
@@ -99,7 +100,7 @@ class Context {
   void stop() { start({}); }
   bool done() const { return task_.done(); }
 
-  // Runs the task as far as it can go, and says whether it moved.
+  // Runs the task as far as it can go, and returns whether it ran.
   bool advance() {
     if (done() || (awaited_ && !awaited_->ok()) || (pending_ && *pending_ == count_pending())) return false;
     ++resumptions_;
@@ -118,7 +119,7 @@ class Context {
   }
   const List<Message, Message>& messages() const { return messages_; }
 
-  // Changes whenever the task gets anywhere.
+  // A number that changes whenever the task makes progress. Timeouts watch it.
   uint64_t progress() const {
     uint64_t total = resumptions_ << 40;
     for (const Message& message : messages_) total += message.size;
@@ -134,7 +135,7 @@ class Context {
     return count;
   }
 
-  Route enlist(Message& message, int rank) {
+  Route attach(Message& message, int rank) {
     const Route route = router_.route(rank, channel_kind_);
     message.link = route.link;
     message.rank = rank;
@@ -148,7 +149,7 @@ class Context {
   Task task_;
   std::coroutine_handle<> resume_;
   const Message* awaited_ = nullptr;
-  std::optional<size_t> pending_;  // how many messages were, when the task began to wait for any
+  std::optional<size_t> pending_;  // the number of pending messages when pause() began to wait
   uint64_t resumptions_ = 0;
 };
 

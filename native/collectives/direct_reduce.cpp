@@ -1,7 +1,7 @@
-// Blocks are cut into `slices` that fit the cache. For each slice a member sends its part of every other
-// member's block, borrows their parts of its own where they arrive, and reduces them in one pass. `depth`
-// slices are under way at once, so nobody waits for a neighbour that is slightly behind. Where it can, that
-// pass also carries a later slice into the next member's shared memory.
+// Blocks are cut into slices that fit the cache. For each slice, a member sends its part of every other
+// member's block, reads their parts of its own block in the link's memory, and reduces those in one pass.
+// `depth` slices are in flight at once, so that nobody waits for a member that is slightly behind. Where it
+// can, the same pass also copies a later slice into the next member's shared memory.
 #include "collectives/patterns.h"
 
 namespace shoal {
@@ -15,9 +15,10 @@ struct Pair {
 
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Layout::kMaxForAllPairs ? 64 * KiB : 16 * KiB;
+  const size_t slice = members <= Layout::kMaxRanksForAllPairs ? 64 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
-  // Slices that are sent ahead are not carried along, which two ranks feel on a short block.
+  // The first `depth` slices are copied without overlapping a reduction, which slows two ranks on a short
+  // block.
   const size_t depth = std::min<size_t>(slices, members > 2 ? 4 : slices > 16 ? 2 : 1);
   Array<Pair> pairs(depth * (members - 1));
   Array<const std::byte*> sources(members);

@@ -21,7 +21,7 @@ std::vector<Step> check_steps_for(const Layout& layout) {
       if (other != layout.rank) steps.push_back({kind, other});
     }
   };
-  if (layout.host_count() == 1 && local.size() <= Layout::kMaxForAllPairs) {
+  if (layout.host_count() == 1 && local.size() <= Layout::kMaxRanksForAllPairs) {
     with_the_others(Step::send);
     with_the_others(Step::add);
   } else if (local.me > 0) {
@@ -47,14 +47,14 @@ std::vector<Step> doubling_steps(const Team& team) {
     const int partner = team.ranks[team.me - core];
     return {{Step::send, partner}, {Step::replace, partner}};
   }
-  const bool stands_in = team.me + core < team.size();
+  const bool has_extra = team.me + core < team.size();
   std::vector<Step> steps;
-  if (stands_in) steps.push_back({Step::add, team.ranks[team.me + core]});
+  if (has_extra) steps.push_back({Step::add, team.ranks[team.me + core]});
   for (int bit = 1; bit < core; bit *= 2) {
     steps.push_back({Step::send, team.ranks[team.me ^ bit]});
     steps.push_back({Step::add, team.ranks[team.me ^ bit]});
   }
-  if (stands_in) steps.push_back({Step::send, team.ranks[team.me + core]});
+  if (has_extra) steps.push_back({Step::send, team.ranks[team.me + core]});
   return steps;
 }
 

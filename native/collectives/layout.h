@@ -1,3 +1,4 @@
+// Which ranks share a host, and the rings, trees and partners that algorithms derive from that.
 #pragma once
 
 #include <cstddef>
@@ -16,17 +17,18 @@ struct Team {
   int index_of(int rank) const;
 };
 
-// One rank's part in combining a value over a team.
+// One step of a rank in an all-reduce over a team.
 struct Step {
   enum Kind {
     send,
-    add,      // combine what `rank` sends with the own value
+    add,      // combine what `rank` sends with this rank's value
     replace,  // take what `rank` sends as the result
   } kind;
   int rank;
 };
 
-// Recursive doubling. Members past the largest power of two are stood in for by a partner.
+// Recursive doubling. Each member past the largest power of two sends its value to a partner, and gets the
+// result from it.
 std::vector<Step> doubling_steps(const Team& team);
 
 struct TreeNode {
@@ -37,18 +39,19 @@ struct TreeNode {
 // This rank's place in a tree with `fanout` children per node, under the member at index `root`.
 TreeNode tree_node(const Team& team, int root, int fanout);
 
-// Which ranks share a host. The first `rails` ranks of every host also work across hosts, each with its
-// counterparts, so that several cores and connections serve the network.
+// A rail is the ranks with the same local index on every host. There are as many rails as the smallest host
+// has ranks. Each rail carries a part of the traffic between hosts, so that several cores and connections
+// serve it.
 struct Layout {
   // Up to this many ranks of a host may all talk to each other for a short message.
-  static constexpr int kMaxForAllPairs = 8;
+  static constexpr int kMaxRanksForAllPairs = 8;
 
   // Ranks with equal `host_labels` share a host.
   Layout(const std::vector<int>& host_labels, int rank);
 
   int size() const { return everyone.size(); }
   int host_count() const { return static_cast<int>(hosts.size()); }
-  // One rank per host: `root` for its own, else the first.
+  // One rank per host: `root` on its own host, and the first rank on the others.
   Team leaders_with(int root) const;
 
   int rank;
@@ -58,11 +61,11 @@ struct Layout {
   int max_per_host;
 
   Team everyone;
-  Team by_host;  // everyone, a host's ranks together
-  Team local;
-  Team rail;  // the ranks with this one's local index; empty beyond `rails`
+  Team by_host;  // everyone, sorted by host
+  Team local;    // the ranks of this host
+  Team rail;     // this rank's rail, or empty if it is on none
   std::vector<Step> rail_steps;
-  // With whom every collective's signature is checked. It depends on nothing that ranks can disagree on.
+  // The steps of the signature check. They depend on nothing that ranks can disagree on.
   std::vector<Step> check_steps;
 };
 

@@ -1,5 +1,5 @@
-// The ways of moving data that the collectives are put together from. Lists have one block per member of the
-// team, and outlive the task.
+// The building blocks of the collectives. A list of blocks has one for each member of the team, and must
+// outlive the task.
 #pragma once
 
 #include "collectives/context.h"
@@ -10,7 +10,7 @@ namespace shoal {
 
 using Blocks = std::span<const Bytes>;
 
-// Copies in slices, so that a long copy holds nobody up.
+// Copies in slices, so that a long copy does not stall other groups.
 Task copy(Context& context, Bytes to, Bytes from);
 
 // Sends `inputs[i]` to member i, and receives `outputs[i]` from it. Empty blocks cause no message.
@@ -19,10 +19,10 @@ Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs)
 // Member i gets the reduction of everyone's `inputs[i]`, in team order and rounded once.
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer);
 
-// The same result round a ring, with partial results in the input's dtype.
+// The same reduce-scatter on a ring. Partial results are rounded to the input's dtype.
 Task ring_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer);
 
-// Member i has `blocks[i]`; afterwards all have all.
+// Member i has `blocks[i]`; afterwards every member has all blocks.
 Task ring_gather(Context& context, const Team& team, Blocks blocks);
 
 // An all-reduce in place, in about log2(members) exchanges of the whole buffer.
@@ -30,6 +30,6 @@ Task doubling_reduce(Context& context, const std::vector<Step>& steps, int rank,
                      Reducer reducer);
 
 // Passes a buffer down a tree, slice by slice.
-Task relay(Context& context, const TreeNode& node, Bytes buffer, size_t slice);
+Task tree_broadcast(Context& context, const TreeNode& node, Bytes buffer, size_t slice);
 
 }  // namespace shoal

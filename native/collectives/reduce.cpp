@@ -1,5 +1,5 @@
-// Each host reduces on its `leader`, which on the root's host is the root. The leaders then add up a binary
-// tree, chunk by chunk so that its levels overlap. Only the root's buffer changes.
+// Each host reduces on its `leader`, which on the root's host is the root. The leaders then reduce up a
+// binary tree, chunk by chunk so that its levels overlap. Only the root's buffer changes.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -22,7 +22,7 @@ Task reduce(Context& context, const Layout& layout, const Call& call, Choice& ch
   }
 
   const bool leads = local.me == leader, is_root = layout.rank == root;
-  const int fanout = settle(choice.out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
+  const int fanout = choose(choice.out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
   const TreeNode node =
       leads ? tree_node(layout.leaders_with(root), layout.host_of[root], fanout) : TreeNode();
   const Buffer scratch(leads && !is_root ? std::min(kChunk, buffer.size()) : 0);

@@ -1,16 +1,18 @@
-// On one host, each rank reduces its own block directly. Across many hosts, short blocks are packed and
-// all-reduced, for few steps.
+// On one host, each rank reduces its own block directly. Across hosts, short blocks are packed and
+// all-reduced, which takes few steps.
 //
-// Otherwise blocks are taken in `pieces`. In each `turn`, rail l serves the rank with local index turn + l on
-// every host: each host reduces those ranks' pieces on its rail rank, and the rail reduces them round a ring.
-// There is more than one turn only if hosts differ in size; then the rail passes the result to its owner.
+// Long blocks are cut into chunks. Rail r (see layout.h) serves the `owners` with local index `first_owner +
+// r` on all hosts: each host reduces those owners' chunks on its rank of that rail, and the rail reduces them
+// on a ring. If all hosts have the same number of ranks, each rail rank is an owner itself, and `first_owner`
+// stays 0. Otherwise further rounds serve the remaining ranks, and the rail rank sends each result to its
+// owner.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
 namespace shoal {
 namespace {
 
-constexpr size_t kMaxToPack = 64 * KiB;
+constexpr size_t kMaxBytesToPack = 64 * KiB;
 constexpr size_t kScratch = 4 * MiB;
 
 Task by_all_reduce(Context& context, const Layout& layout, Bytes output, Blocks inputs, size_t total,
@@ -32,28 +34,29 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes output, Blocks 
   const int hosts = layout.host_count(), own_host = layout.host_of[layout.rank];
   const bool in_rail = local.me < layout.rails;
   const size_t longest = std::ranges::max(inputs, {}, &Bytes::size).size();
-  const size_t piece = std::min(longest, round_up(std::max(kScratch / hosts, 16 * KiB), 64));
-  const Buffer scratch(in_rail ? hosts * piece : 0);
+  const size_t chunk = std::min(longest, round_up(std::max(kScratch / hosts, 16 * KiB), 64));
+  const Buffer scratch(in_rail ? hosts * chunk : 0);
   Array<Bytes> to_rails(local.size()), sums(hosts);
   Message message;
-  for (size_t offset = 0; offset < longest; offset += piece) {
-    const Bytes own_output = clip(output, offset, piece);
-    for (int turn = 0; turn < layout.max_per_host; turn += layout.rails) {
+  for (size_t offset = 0; offset < longest; offset += chunk) {
+    const Bytes own_output = clip(output, offset, chunk);
+    for (int first_owner = 0; first_owner < layout.max_per_host; first_owner += layout.rails) {
       for (int host = 0; host < hosts; ++host) {
         const std::vector<int>& owners = layout.hosts[host];
         for (int rail = 0; rail < layout.rails; ++rail) {
-          const size_t owner = turn + rail;
-          to_rails[rail] = owner < owners.size() ? clip(inputs[owners[owner]], offset, piece) : Bytes();
+          const size_t owner = first_owner + rail;
+          to_rails[rail] = owner < owners.size() ? clip(inputs[owners[owner]], offset, chunk) : Bytes();
         }
-        sums[host] = clip(scratch.span(), host * piece, to_rails[local.me].size());
+        sums[host] = clip(scratch.span(), host * chunk, to_rails[local.me].size());
         co_await direct_reduce(context, local, to_rails.span(), sums[host], reducer.partial());
       }
       if (in_rail) {
-        const Bytes result = turn == 0 ? own_output : sums[own_host];
+        const Bytes result = first_owner == 0 ? own_output : sums[own_host];
         co_await ring_reduce(context, layout.rail, sums.span(), result, reducer);
-        if (turn > 0 && !result.empty()) context.send(message, local.ranks[turn + local.me], result);
-      } else if (local.me >= turn && local.me < turn + layout.rails && !own_output.empty()) {
-        context.receive(message, local.ranks[local.me - turn], own_output);
+        if (first_owner > 0 && !result.empty())
+          context.send(message, local.ranks[first_owner + local.me], result);
+      } else if (local.me >= first_owner && local.me < first_owner + layout.rails && !own_output.empty()) {
+        context.receive(message, local.ranks[local.me - first_owner], own_output);
       }
       co_await context.wait(message);
     }
@@ -68,12 +71,12 @@ Task reduce_scatter(Context& context, const Layout& layout, const Call& call, Ch
   const Reducer& reducer = call.reducer;
   if (layout.size() == 1) return copy(context, output, inputs[0]);
   if (layout.host_count() == 1) {
-    const bool round_a_ring = settle(choice.up, Algorithm::direct) == Algorithm::ring;
+    const bool round_a_ring = choose(choice.up, Algorithm::direct) == Algorithm::ring;
     return (round_a_ring ? ring_reduce : direct_reduce)(context, layout.everyone, inputs, output, reducer);
   }
   size_t total = 0;
   for (Bytes block : inputs) total += block.size();
-  settle(choice.out, total <= kMaxToPack && layout.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
+  choose(choice.out, total <= kMaxBytesToPack && layout.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
   if (layout.max_per_host > 1) choice.up = choice.out == Algorithm::ring ? Algorithm::direct : choice.out;
   if (choice.out == Algorithm::all_reduce)
     return by_all_reduce(context, layout, output, inputs, total, reducer);

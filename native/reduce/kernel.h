@@ -1,13 +1,15 @@
+// What the SIMD kernels take, and the table of kernels that each SIMD level provides.
 #pragma once
 
 #include "reduce/dtype.h"
 
 namespace shoal {
 
-// A copy, as long as the sources, that a kernel makes along the way. Its loads wait for memory while the
-// reduction's wait for another core, so together they take little longer than either.
+// A copy, of the same length as the sources, that a kernel makes in the same loop as its reduction. The copy
+// waits for memory while the reduction waits for another core's cache, so both together take little longer
+// than either.
 struct Carry {
-  std::byte* to = nullptr;  // on a cache line
+  std::byte* to = nullptr;  // aligned to a cache line
   const std::byte* from = nullptr;
   bool streaming = false;
 };
@@ -18,12 +20,13 @@ struct KernelJob {
   size_t source_count;
   size_t size;  // in bytes
   int divisor;
-  Carry carry;
+  Carry copy;
 };
 
 using Kernel = void (*)(const KernelJob&);
 
-// A `wide` row holds the values of a half type as float32, in an order of its own, padded to whole lines.
+// One row of a weighted sum. A `wide` row holds a half type's values as float32, in the order of row_sum.h's
+// wide_offset(), padded to whole cache lines.
 struct Term {
   const std::byte* row;
   float weight = 1;
@@ -41,7 +44,7 @@ struct RowSum {
 
 constexpr size_t kScaledBlock = 128;
 
-// From a matrix of bfloat16, float16 or float32.
+// Describes the quantization of a matrix of bfloat16, float16 or float32.
 struct Quantization {
   Dtype dtype;
   const std::byte* from;

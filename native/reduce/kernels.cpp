@@ -1,8 +1,9 @@
-// Compiled once per SIMD level, with SHOAL_LEVEL naming its one outside symbol.
+// The reduction kernels. This file is compiled once per SIMD level, and SHOAL_LEVEL names the one symbol it
+// exports.
 #include <type_traits>
 
+#include "reduce/formats.h"
 #include "reduce/kernel.h"
-#include "reduce/lanes.h"
 #include "reduce/quantize.h"
 #include "reduce/row_sum.h"
 
@@ -11,31 +12,33 @@ namespace {
 
 constexpr size_t kLine = 64;
 constexpr size_t kPage = 4096;
-// Hardware prefetchers stop at every page, so the loops prefetch for themselves: this far from another core.
-constexpr size_t kAhead = 1024;
+// Hardware prefetchers stop at every page, so the loops prefetch for themselves. This distance suits data in
+// another core's cache.
+constexpr size_t kPrefetchDistance = 1024;
 
-// For a source in memory. One early touch of each page gets its address translated in time.
+// Prefetches a source that is in main memory. One early touch of each page gets its address translated in
+// time.
 [[gnu::always_inline]] inline void prefetch_from_memory(const std::byte* from, size_t offset) {
   __builtin_prefetch(from + offset + kPage, 0, 2);
   if (offset % kPage < kLine) __builtin_prefetch(from + offset + 4 * kPage, 0, 2);
 }
 
-template <class T, Reduction kHow>
+template <class T, Reduction kReduction>
 Vector<T> combine(Vector<T> a, Vector<T> b) {
-  if constexpr (std::is_integral_v<T> && (kHow == Reduction::sum || kHow == Reduction::product)) {
+  if constexpr (std::is_integral_v<T> && (kReduction == Reduction::sum || kReduction == Reduction::product)) {
     using Wrapping = Vector<std::make_unsigned_t<T>>;
-    return (Vector<T>)(kHow == Reduction::sum ? (Wrapping)a + (Wrapping)b : (Wrapping)a * (Wrapping)b);
-  } else if constexpr (kHow == Reduction::sum) {
+    return (Vector<T>)(kReduction == Reduction::sum ? (Wrapping)a + (Wrapping)b : (Wrapping)a * (Wrapping)b);
+  } else if constexpr (kReduction == Reduction::sum) {
     return a + b;
-  } else if constexpr (kHow == Reduction::product) {
+  } else if constexpr (kReduction == Reduction::product) {
     return a * b;
-  } else if constexpr (kHow == Reduction::min) {
+  } else if constexpr (kReduction == Reduction::min) {
     return ((b < a) | (b != b)) ? b : a;
-  } else if constexpr (kHow == Reduction::max) {
+  } else if constexpr (kReduction == Reduction::max) {
     return ((b > a) | (b != b)) ? b : a;
-  } else if constexpr (kHow == Reduction::band) {
+  } else if constexpr (kReduction == Reduction::band) {
     return a & b;
-  } else if constexpr (kHow == Reduction::bor) {
+  } else if constexpr (kReduction == Reduction::bor) {
     return a | b;
   } else {
     return a ^ b;
@@ -54,23 +57,24 @@ Vector<T> divide(Vector<T> value, int divisor) {
   }
 }
 
-// Reduces the kWidth bytes that `source(0)` to `source(count - 1)` point to. The `witness` adds up all
-// results, and so is NaN if any was.
-template <class Format, Reduction kHow, class Source, class Witness>
+// Reduces the kWidth bytes that `source(0)` to `source(count - 1)` point to. `nan_check` adds up all
+// results, and so is NaN if any of them was.
+template <class Format, Reduction kReduction, class Source, class NanCheck>
 [[gnu::always_inline]] inline void reduce_vector(std::byte* to, size_t count, int divisor, Source source,
-                                                 Witness& witness) {
+                                                 NanCheck& nan_check) {
   using T = Format::Element;
   Vector<T> total[Format::kParts], next[Format::kParts];
   Format::load(source(0), total);
   for (size_t index = 1; index < count; ++index) {
     Format::load(source(index), next);
-    for (int part = 0; part < Format::kParts; ++part) total[part] = combine<T, kHow>(total[part], next[part]);
+    for (int part = 0; part < Format::kParts; ++part)
+      total[part] = combine<T, kReduction>(total[part], next[part]);
   }
   for (Vector<T>& value : total) {
-    if (kHow == Reduction::sum && divisor != 1) value = divide<T>(value, divisor);
+    if (kReduction == Reduction::sum && divisor != 1) value = divide<T>(value, divisor);
   }
   if constexpr (std::is_floating_point_v<T>)
-    witness += Format::kParts == 1 ? total[0] : total[0] + total[Format::kParts - 1];
+    nan_check += Format::kParts == 1 ? total[0] : total[0] + total[Format::kParts - 1];
   Format::store(to, total);
 }
 
@@ -101,136 +105,138 @@ void stream_copy(std::byte* to, const std::byte* from, size_t size) {
   end_streaming();
 }
 
-enum class Carrying { nothing, plain, streaming };
+enum class CopyKind { none, plain, streaming };
 
-template <class Format, Reduction kHow, Carrying kCarrying, class Source, class Witness>
+template <class Format, Reduction kReduction, CopyKind kCopy, class Source, class NanCheck>
 [[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor,
-                                                Source source, Witness& witness) {
+                                                Source source, NanCheck& nan_check) {
   std::byte* const to = job.to;
-  const Carry carry = job.carry;
+  const Carry copy = job.copy;
   for (size_t line = 0, end = job.size / kLine * kLine; line < end; line += kLine) {
     for (size_t index = 0; index < count; ++index) {
-      if constexpr (kCarrying == Carrying::nothing) __builtin_prefetch(source(index) + line + kPage, 0, 2);
-      __builtin_prefetch(source(index) + line + kAhead);
+      if constexpr (kCopy == CopyKind::none) __builtin_prefetch(source(index) + line + kPage, 0, 2);
+      __builtin_prefetch(source(index) + line + kPrefetchDistance);
     }
-    if constexpr (kCarrying != Carrying::nothing) prefetch_from_memory(carry.from, line);
-    if constexpr (kCarrying == Carrying::plain) __builtin_prefetch(carry.to + line + kAhead, 1);
+    if constexpr (kCopy != CopyKind::none) prefetch_from_memory(copy.from, line);
+    if constexpr (kCopy == CopyKind::plain) __builtin_prefetch(copy.to + line + kPrefetchDistance, 1);
 #pragma GCC unroll 4
     for (size_t step = 0; step < kLine; step += kWidth) {
       const size_t at = line + step;
-      if constexpr (kCarrying == Carrying::plain) write(carry.to + at, read<Words>(carry.from + at));
-      if constexpr (kCarrying == Carrying::streaming) stream(carry.to + at, read<Words>(carry.from + at));
-      reduce_vector<Format, kHow>(
-          to + at, count, divisor, [=](size_t index) { return source(index) + at; }, witness);
+      if constexpr (kCopy == CopyKind::plain) write(copy.to + at, read<Words>(copy.from + at));
+      if constexpr (kCopy == CopyKind::streaming) stream(copy.to + at, read<Words>(copy.from + at));
+      reduce_vector<Format, kReduction>(
+          to + at, count, divisor, [=](size_t index) { return source(index) + at; }, nan_check);
     }
   }
 }
 
-template <class Format, Reduction kHow, class Source, class Witness>
-[[gnu::always_inline]] inline void reduce_and_carry(const KernelJob& job, size_t count, int divisor,
-                                                    Source source, Witness& witness) {
-  const Carry& carry = job.carry;
-  // Only sums are common enough to be worth three loops each, and not those of float8.
-  constexpr bool kFuses = kHow == Reduction::sum && Format::kParts <= 2;
-  size_t carried = 0;
-  if (!kFuses || !carry.to) {
-    reduce_lines<Format, kHow, Carrying::nothing>(job, count, divisor, source, witness);
+template <class Format, Reduction kReduction, class Source, class NanCheck>
+[[gnu::always_inline]] inline void reduce_and_copy(const KernelJob& job, size_t count, int divisor,
+                                                   Source source, NanCheck& nan_check) {
+  const Carry& copy = job.copy;
+  // Fusing the copy triples a kernel's code, which is worth it only for sums of dtypes other than float8.
+  constexpr bool kFuses = kReduction == Reduction::sum && Format::kParts <= 2;
+  size_t copied = 0;
+  if (!kFuses || !copy.to) {
+    reduce_lines<Format, kReduction, CopyKind::none>(job, count, divisor, source, nan_check);
   } else if constexpr (kFuses) {
-    carried = job.size / kLine * kLine;
-    carry.streaming ? reduce_lines<Format, kHow, Carrying::streaming>(job, count, divisor, source, witness)
-                    : reduce_lines<Format, kHow, Carrying::plain>(job, count, divisor, source, witness);
+    copied = job.size / kLine * kLine;
+    copy.streaming
+        ? reduce_lines<Format, kReduction, CopyKind::streaming>(job, count, divisor, source, nan_check)
+        : reduce_lines<Format, kReduction, CopyKind::plain>(job, count, divisor, source, nan_check);
   }
-  if (!carry.to) return;
-  if (carry.streaming) return stream_copy(carry.to + carried, carry.from + carried, job.size - carried);
-  __builtin_memcpy(carry.to + carried, carry.from + carried, job.size - carried);
+  if (!copy.to) return;
+  if (copy.streaming) return stream_copy(copy.to + copied, copy.from + copied, job.size - copied);
+  __builtin_memcpy(copy.to + copied, copy.from + copied, job.size - copied);
 }
 
-template <class Format, Reduction kHow>
+template <class Format, Reduction kReduction>
 void kernel(const KernelJob& job) {
   using T = Format::Element;
-  Vector<T> witness{};
-  if (kHow == Reduction::sum && job.source_count == 2 && job.divisor == 1) {
+  Vector<T> nan_check{};
+  if (kReduction == Reduction::sum && job.source_count == 2 && job.divisor == 1) {
     const std::byte *first = job.sources[0], *second = job.sources[1];
-    reduce_and_carry<Format, kHow>(
-        job, 2, 1, [=](size_t index) { return index == 0 ? first : second; }, witness);
+    reduce_and_copy<Format, kReduction>(
+        job, 2, 1, [=](size_t index) { return index == 0 ? first : second; }, nan_check);
   } else {
     const std::byte* const* sources = job.sources;
-    reduce_and_carry<Format, kHow>(
-        job, job.source_count, job.divisor, [=](size_t index) { return sources[index]; }, witness);
+    reduce_and_copy<Format, kReduction>(
+        job, job.source_count, job.divisor, [=](size_t index) { return sources[index]; }, nan_check);
   }
   // The last bytes take the same vector code, padded with zeros.
   for (size_t at = job.size / kLine * kLine; at < job.size; at += kWidth) {
     const size_t size = job.size - at < kWidth ? job.size - at : kWidth;
     std::byte padded[kWidth] = {}, result[kWidth];
-    reduce_vector<Format, kHow>(
+    reduce_vector<Format, kReduction>(
         result, job.source_count, job.divisor,
         [&](size_t index) {
           __builtin_memcpy(padded, job.sources[index] + at, size);
           return padded;
         },
-        witness);
+        nan_check);
     __builtin_memcpy(job.to + at, result, size);
   }
   if constexpr (std::is_floating_point_v<T>) {
     for (size_t lane = 0; lane < kWidth / sizeof(T); ++lane) {
-      if (witness[lane] != witness[lane]) return make_nans_canonical<Format>(job.to, job.size);
+      if (nan_check[lane] != nan_check[lane]) return make_nans_canonical<Format>(job.to, job.size);
     }
   }
 }
 
 template <class Format>
-Kernel find_complex(Reduction how) {
-  return how == Reduction::sum || how == Reduction::avg ? kernel<Format, Reduction::sum> : nullptr;
+Kernel find_complex(Reduction reduction) {
+  return reduction == Reduction::sum || reduction == Reduction::avg ? kernel<Format, Reduction::sum>
+                                                                    : nullptr;
 }
 
 template <class Format>
-Kernel find_real(Reduction how) {
-  if (how == Reduction::product) return kernel<Format, Reduction::product>;
-  if (how == Reduction::min) return kernel<Format, Reduction::min>;
-  if (how == Reduction::max) return kernel<Format, Reduction::max>;
-  return find_complex<Format>(how);
+Kernel find_real(Reduction reduction) {
+  if (reduction == Reduction::product) return kernel<Format, Reduction::product>;
+  if (reduction == Reduction::min) return kernel<Format, Reduction::min>;
+  if (reduction == Reduction::max) return kernel<Format, Reduction::max>;
+  return find_complex<Format>(reduction);
 }
 
 template <class Format>
-Kernel find_bitwise(Reduction how) {
-  if (how == Reduction::band) return kernel<Format, Reduction::band>;
-  if (how == Reduction::bor) return kernel<Format, Reduction::bor>;
-  return how == Reduction::bxor ? kernel<Format, Reduction::bxor> : nullptr;
+Kernel find_bitwise(Reduction reduction) {
+  if (reduction == Reduction::band) return kernel<Format, Reduction::band>;
+  if (reduction == Reduction::bor) return kernel<Format, Reduction::bor>;
+  return reduction == Reduction::bxor ? kernel<Format, Reduction::bxor> : nullptr;
 }
 
 template <class T>
-Kernel find_integer(Reduction how) {
-  const Kernel bitwise = find_bitwise<Plain<uint8_t>>(how);
-  return bitwise ? bitwise : find_real<Plain<T>>(how);
+Kernel find_integer(Reduction reduction) {
+  const Kernel bitwise = find_bitwise<Plain<uint8_t>>(reduction);
+  return bitwise ? bitwise : find_real<Plain<T>>(reduction);
 }
 
-Kernel find_boolean(Reduction how) {
-  if (how == Reduction::sum || how == Reduction::max) how = Reduction::bor;
-  if (how == Reduction::product || how == Reduction::min) how = Reduction::band;
-  return find_bitwise<Boolean>(how);
+Kernel find_boolean(Reduction reduction) {
+  if (reduction == Reduction::sum || reduction == Reduction::max) reduction = Reduction::bor;
+  if (reduction == Reduction::product || reduction == Reduction::min) reduction = Reduction::band;
+  return find_bitwise<Boolean>(reduction);
 }
 
-Kernel find(Dtype dtype, Reduction how) {
+Kernel find(Dtype dtype, Reduction reduction) {
   // clang-format off
   switch (dtype) {
-    case Dtype::boolean:    return find_boolean(how);
-    case Dtype::int8:       return find_integer<int8_t>(how);
-    case Dtype::uint8:      return find_integer<uint8_t>(how);
-    case Dtype::int16:      return find_integer<int16_t>(how);
-    case Dtype::uint16:     return find_integer<uint16_t>(how);
-    case Dtype::int32:      return find_integer<int32_t>(how);
-    case Dtype::uint32:     return find_integer<uint32_t>(how);
-    case Dtype::int64:      return find_integer<int64_t>(how);
-    case Dtype::uint64:     return find_integer<uint64_t>(how);
-    case Dtype::float16:    return find_real<Float16>(how);
-    case Dtype::bfloat16:   return find_real<Bfloat16>(how);
-    case Dtype::float32:    return find_real<Plain<float>>(how);
-    case Dtype::float64:    return find_real<Plain<double>>(how);
-    case Dtype::complex32:  return find_complex<Float16>(how);
-    case Dtype::complex64:  return find_complex<Plain<float>>(how);
-    case Dtype::complex128: return find_complex<Plain<double>>(how);
-    case Dtype::float8_e4m3fn: return find_real<Float8<3>>(how);
-    case Dtype::float8_e5m2:   return find_real<Float8<2>>(how);
+    case Dtype::boolean:    return find_boolean(reduction);
+    case Dtype::int8:       return find_integer<int8_t>(reduction);
+    case Dtype::uint8:      return find_integer<uint8_t>(reduction);
+    case Dtype::int16:      return find_integer<int16_t>(reduction);
+    case Dtype::uint16:     return find_integer<uint16_t>(reduction);
+    case Dtype::int32:      return find_integer<int32_t>(reduction);
+    case Dtype::uint32:     return find_integer<uint32_t>(reduction);
+    case Dtype::int64:      return find_integer<int64_t>(reduction);
+    case Dtype::uint64:     return find_integer<uint64_t>(reduction);
+    case Dtype::float16:    return find_real<Float16>(reduction);
+    case Dtype::bfloat16:   return find_real<Bfloat16>(reduction);
+    case Dtype::float32:    return find_real<Plain<float>>(reduction);
+    case Dtype::float64:    return find_real<Plain<double>>(reduction);
+    case Dtype::complex32:  return find_complex<Float16>(reduction);
+    case Dtype::complex64:  return find_complex<Plain<float>>(reduction);
+    case Dtype::complex128: return find_complex<Plain<double>>(reduction);
+    case Dtype::float8_e4m3fn: return find_real<Float8<3>>(reduction);
+    case Dtype::float8_e5m2:   return find_real<Float8<2>>(reduction);
     default:                return nullptr;
   }
   // clang-format on

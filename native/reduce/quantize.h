@@ -1,22 +1,22 @@
-// The kernel of quantize(). Like lanes.h, it is for kernels.cpp alone.
+// The kernel of quantize(). Like formats.h, it is for kernels.cpp alone.
 #pragma once
 
 #include <type_traits>
 
+#include "reduce/formats.h"
 #include "reduce/kernel.h"
-#include "reduce/lanes.h"
 
 namespace shoal {
 namespace {
 
-// Gives the block's scale. Its steps are those of ep/_fp8.py, so that the bits are too.
+// Returns the block's scale. It takes the same steps as ep/_fp8.py, so that both give the same bits.
 template <class Format>
 [[gnu::always_inline]] inline float quantize_block(std::byte* to, const std::byte* from, bool power_of_two) {
   constexpr size_t kLanes = kWidth / sizeof(float), kInVector = kLanes * Format::kParts;
   constexpr float kLargest = 448, kMinRange = 1e-4f;
   using Signed = Vector<int32_t>;
   Floats values[kScaledBlock / kInVector][Format::kParts];
-  // As integers, so that NaN wins.
+  // Magnitudes are compared as integers, so that NaN counts as the largest.
   Signed ranges = (Signed)(Floats{} + kMinRange);
   for (size_t vector = 0; vector < kScaledBlock / kInVector; ++vector) {
     Format::load(from + vector * kWidth, values[vector]);

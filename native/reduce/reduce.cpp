@@ -27,12 +27,12 @@ void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode));
 
 // A thread may flush denormals (torch.set_flush_denormal), and which thread reduces depends on timing.
 template <class Job>
-void run_in_usual_mode(void (*kernel)(const Job&), const Job& job) {
+void run_in_default_float_mode(void (*kernel)(const Job&), const Job& job) {
   const uint64_t mode = float_mode();
-  const bool unusual = mode & kRoundingAndFlushing;
-  if (unusual) set_float_mode(mode & ~kRoundingAndFlushing);
+  const bool is_changed = mode & kRoundingAndFlushing;
+  if (is_changed) set_float_mode(mode & ~kRoundingAndFlushing);
   kernel(job);
-  if (unusual) set_float_mode(mode);
+  if (is_changed) set_float_mode(mode);
 }
 
 SimdLevel& chosen_level() {
@@ -80,12 +80,14 @@ Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& l
 }
 
 void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                         Carry carry) const {
-  run_in_usual_mode(kernel_, {to, sources, source_count, size, divisor_, carry});
+                         Carry copy) const {
+  run_in_default_float_mode(kernel_, {to, sources, source_count, size, divisor_, copy});
 }
 
-void sum_rows(const RowSum& job, const SimdLevel& level) { run_in_usual_mode(level.sum_rows, job); }
+void sum_rows(const RowSum& job, const SimdLevel& level) { run_in_default_float_mode(level.sum_rows, job); }
 
-void quantize(const Quantization& job, const SimdLevel& level) { run_in_usual_mode(level.quantize, job); }
+void quantize(const Quantization& job, const SimdLevel& level) {
+  run_in_default_float_mode(level.quantize, job);
+}
 
 }  // namespace shoal

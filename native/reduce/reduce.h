@@ -14,10 +14,11 @@ namespace shoal {
 // The levels this CPU can run, the best last.
 std::vector<SimdLevel> supported_simd_levels();
 const SimdLevel& simd_level();
-// For the whole process; call it before any reduction.
+// Sets the level for the whole process. Call it before any reduction.
 void choose_simd_level(std::string_view name);
 
-// With `streaming`, past the caches: for what this core will not read again soon.
+// `streaming` uses non-temporal stores, which bypass the caches. Use it for data that this core will not read
+// soon.
 inline void copy_bytes(std::byte* to, const std::byte* from, size_t size, bool streaming) {
   if (streaming) return simd_level().stream_copy(to, from, size);
   if (size > 0) __builtin_memcpy(to, from, size);
@@ -30,7 +31,7 @@ constexpr size_t kMinToStream = size_t{8} << 20;
 void sum_rows(const RowSum& job, const SimdLevel& level = simd_level());
 constexpr size_t wide_size(size_t size) { return (size + 63) / 64 * 128; }
 
-// To float8_e4m3fn, with a scale for each block that brings its largest magnitude to 448.
+// Quantizes to float8_e4m3fn, with a scale for each block that brings its largest magnitude to 448.
 void quantize(const Quantization& job, const SimdLevel& level = simd_level());
 
 class Reducer {
@@ -39,7 +40,7 @@ class Reducer {
   // Throws if `reduction` has no meaning for `dtype`. An average is over `ranks`.
   Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& level = simd_level());
 
-  // The same without an average's division, for sums that are not complete yet.
+  // The same reducer without an average's division, for sums that are not complete yet.
   Reducer partial() const {
     Reducer copy = *this;
     copy.divisor_ = 1;
@@ -48,7 +49,7 @@ class Reducer {
 
   // `to` may be one of the sources.
   void operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                  Carry carry = {}) const;
+                  Carry copy = {}) const;
 
  private:
   Kernel kernel_ = nullptr;

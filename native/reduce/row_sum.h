@@ -1,10 +1,10 @@
-// The kernel of sum_rows(). Like lanes.h, it is for kernels.cpp alone.
+// The kernel of sum_rows(). Like formats.h, it is for kernels.cpp alone.
 #pragma once
 
 #include <type_traits>
 
+#include "reduce/formats.h"
 #include "reduce/kernel.h"
-#include "reduce/lanes.h"
 
 namespace shoal {
 namespace {
@@ -29,7 +29,7 @@ struct Totals {
 #pragma GCC unroll 4
     for (size_t vector = 0; vector < kVectors; ++vector) {
       if (vector % kVectorsInLine == 0) {
-        // To the second cache, which can wait for more lines at once than the first.
+        // Prefetch into L2, which allows more outstanding misses than L1.
         for (int part = 0; part < (kIsWide ? Format::kParts : 1); ++part)
           __builtin_prefetch(from + 2048 + (part * kVectors + vector) * kWidth, 0, 2);
       }

@@ -131,7 +131,7 @@ def test_sends_to_a_second_backend_that_batches_are_batched():
 
     def body(place):
         world, other, got = place.init("cpu:gloo,cuda:shoal"), 1 - place.rank, torch.empty(1)
-        world._carried = Batching(world._carried)
+        world._inner = Batching(world._inner)
         batch = [
             dist.P2POp(dist.isend, torch.tensor([place.rank + 5.0]), other),
             dist.P2POp(dist.irecv, got, other),

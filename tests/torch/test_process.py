@@ -76,7 +76,7 @@ def test_importing_torch_loads_next_to_nothing_of_shoal():
         "shoal._lazy",
         "shoal.errors",
         "shoal.torch",
-        "shoal.torch._eager",
+        "shoal.torch._no_compile",
         "shoal.torch._patching",
         "shoal.torch._registration",
         "shoal.torch._versions",

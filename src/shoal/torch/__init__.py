@@ -7,16 +7,16 @@ from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.torch._backend import ShoalBackend, backend_of
-    from shoal.torch._eager import is_traced, never_compiled
     from shoal.torch._fast_paths import fast_path_observer, install_fast_paths, observe_fast_paths
-    from shoal.torch._gaps import c10d_operators
     from shoal.torch._legacy import ShoalProcessGroup, first_tensor, has_values
+    from shoal.torch._no_compile import is_traced, never_compiled
     from shoal.torch._observers import RECORDER_HOOK
     from shoal.torch._patching import arguments_of, patch_function
     from shoal.torch._registration import wrap_group_creation
     from shoal.torch._staging import DTYPES, as_raw
     from shoal.torch._versions import HAS_PYTHON_BACKENDS
     from shoal.torch._work import Work
+    from shoal.torch._workarounds import c10d_operators
 else:
     __getattr__ = lazy_exports(__name__)
 

@@ -1,4 +1,4 @@
-"""Shoal as a torch.distributed backend: its identity, its options and its life. _collectives.py has the rest."""
+"""Shoal's torch.distributed backend, from its creation to its shutdown. Its collectives are in _collectives.py."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,15 +13,15 @@ from shoal import _core
 from shoal.comm import join, monitored_barrier
 from shoal.errors import PeerError, ShoalError, WaitTimeoutError
 from shoal.torch._collectives import Collectives
-from shoal.torch._eager import methods_never_compiled
 from shoal.torch._interrupt import watch_interrupts
+from shoal.torch._no_compile import methods_never_compiled
 from shoal.torch._staging import as_raw
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
 
 # Without Python backends this is a plain object, which _legacy.py wraps in a process group.
 _Base: Any = c10d.Backend if HAS_PYTHON_BACKENDS else object
 _Wrapper: Any = getattr(c10d, "_ProcessGroupWrapper", ())
-# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only a backend's C++ half.
+# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only a backend's C++ base, so this keeps the Python object.
 _kept_for_wrappers: set["ShoalBackend"] = set()
 
 
@@ -29,7 +29,7 @@ _kept_for_wrappers: set["ShoalBackend"] = set()
 class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
     NAME = "shoal"
 
-    # All must be here: torch 2.14 and 2.15 recurse without end on one that is inherited.
+    # Each of these must be defined, because torch 2.14 and 2.15 recurse forever on one that is inherited.
     supports_splitting = True
     supports_abort_hooks = supports_coalescing = supports_reconfigure = supports_shrinking = False
     supports_time_estimate = _supports_time_estimate = supports_window = False
@@ -46,7 +46,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         global_ranks: Sequence[int] = (),
         options: Any = None,
     ) -> None:
-        """`group_name` is torch's key for the group. Errors use its description, and its `global_ranks`."""
+        """`group_name` is torch's key for the group. Error messages use `description` and `global_ranks`."""
         with relying_on_torch():
             if HAS_PYTHON_BACKENDS:
                 _Base.__init__(self, rank, size)
@@ -55,13 +55,15 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
                 options._timeout, options.group_name = timeout, group_name
                 options.global_ranks_in_group = list(global_ranks)
         self._options, self._group_name = options, group_name
-        self._numbers = global_ranks or range(size)
-        # For the fast paths: a hook on its group must see every call, and a second backend may get the barriers.
-        self._has_hooks = self._serves_all = False
+        self._global_ranks = global_ranks or range(size)
+        # The fast paths read these: a hook must see every call, and torch may give barriers to a second backend.
+        self._has_hooks = self._serves_all_devices = False
         watch_interrupts()
         self._native = _core.Group.__new__(_core.Group)
         label = group_name if description in (None, "", "undefined") else str(description)
-        self._paths = join(self._native, store, label, rank, self._numbers, timeout.total_seconds(), raw=True)
+        self._paths = join(
+            self._native, store, label, rank, self._global_ranks, timeout.total_seconds(), raw=True
+        )
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _kept_for_wrappers.add(self)
 
@@ -101,34 +103,39 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         return False
 
     def _nothing_to_do(self, *_: object) -> None:
-        """Ranks count calls from the group's creation, connect on first use, and split without the non-members."""
+        """Shoal always counts calls, connects on first use, and splits a group without its non-members."""
 
     _set_sequence_number_for_group = _enable_collectives_timing = _nothing_to_do
     eager_connect_single_device = perform_nocolor_split = _nothing_to_do
 
-    # ---- Further groups
+    # ---- Splitting and merging
 
-    def _relative(self, store: dist.Store, rank: int, size: int, options: Any, numbers: Sequence[int]) -> Any:
+    def _new_sibling(
+        self, store: dist.Store, rank: int, size: int, options: Any, global_ranks: Sequence[int]
+    ) -> Any:
         description = getattr(options, "group_desc", None)
-        names = {"group_name": options.group_name, "description": description, "global_ranks": numbers}
+        names = {"group_name": options.group_name, "description": description, "global_ranks": global_ranks}
         return type(self)(store, rank, size, options._timeout, **names)
 
     def split(self, store: dist.Store, ranks: list[int], options: Any) -> Any:
-        """None on a rank that is not in `ranks`."""
+        """Returns None on a rank that is not in `ranks`."""
         if self.rank() not in ranks:
             return None
         # The parts of a split may share a name, and with it the store's prefix.
-        store, numbers = dist.PrefixStore(f"{min(ranks)}/", store), [self._numbers[rank] for rank in ranks]
-        return self._relative(store, ranks.index(self.rank()), len(ranks), options, numbers)
+        store, global_ranks = (
+            dist.PrefixStore(f"{min(ranks)}/", store),
+            [self._global_ranks[rank] for rank in ranks],
+        )
+        return self._new_sibling(store, ranks.index(self.rank()), len(ranks), options, global_ranks)
 
     def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> Any:
         # The description is the parent's, which the other members need not share.
         options = SimpleNamespace(
             group_name=options.group_name, group_desc="merged", _timeout=options._timeout
         )
-        return self._relative(store, rank, size, options, ())
+        return self._new_sibling(store, rank, size, options, ())
 
-    # ---- Time and the end
+    # ---- Timeouts and shutdown
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """C++ passes an options object for `timeout`."""
@@ -136,7 +143,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         is_set = timeout is not None and timeout != timedelta(milliseconds=-1)
         seconds = timeout.total_seconds() if is_set else self._native.timeout
         empty = as_raw(torch.empty(0, dtype=torch.uint8, device="cpu"))
-        monitored_barrier(self._native, self._numbers, empty, seconds, wait_all_ranks)
+        monitored_barrier(self._native, self._global_ranks, empty, seconds, wait_all_ranks)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._native.timeout = timeout.total_seconds()

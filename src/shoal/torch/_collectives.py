@@ -1,4 +1,4 @@
-"""The backend's collectives. C++ calls them with an options object, and users also in shorter forms."""
+"""The backend's collectives. torch's C++ calls them with an options object; users may use torch's short forms."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
-from shoal.torch._eager import methods_never_compiled
+from shoal.torch._no_compile import methods_never_compiled
 from shoal.torch._sparse import sparse_all_reduce
 from shoal.torch._versions import unsupported
 from shoal.torch._work import Call
@@ -25,7 +25,7 @@ _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 def _reduction(opts: Any) -> Reduction:
     reduction = opts.reduceOp
-    if reduction == _SUM:  # takes a third of the lookup's time
+    if reduction == _SUM:  # This takes a third of the time of the lookup.
         return "sum"
     try:
         return _REDUCTIONS[reduction.op.value]
@@ -39,7 +39,7 @@ def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: d
     """torch's methods take an options object, or its fields one by one in the given order."""
     if type(opts) is kind:
         if more or named:
-            raise unsupported(f"a collective has got further arguments after its {kind.__name__}")
+            raise unsupported(f"a collective got further arguments after its {kind.__name__}")
         return opts
     options = kind()
     for name, value in (*zip(order.split(), (opts, *more), strict=False), *named.items()):
@@ -48,7 +48,7 @@ def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: d
     return options
 
 
-def _only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
+def _only_tensor(tensors: Tensor | Sequence[Tensor]) -> Tensor:
     if type(tensors) is not list and isinstance(tensors, Tensor):  # isinstance alone is slow on a list
         return tensors
     if len(tensors) != 1:
@@ -59,11 +59,12 @@ def _only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 def _blocks(lists: Sequence[Any]) -> list[Tensor]:
-    """A list with a tensor per rank, which may come wrapped in another."""
+    """Returns the list with a tensor per rank, which torch may have wrapped in another list."""
     return list(lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists)
 
 
 def element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int] | None:
+    """Turns all_to_all's splits from rows into elements. None stands for an even split."""
     length = tensor.shape[0] if tensor.dim() else 1
     if not len(rows):
         if length % ranks:
@@ -85,7 +86,7 @@ class Collectives:
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.AllreduceOptions, "op timeout", opts, more, named)
-        tensor = _only(tensors)
+        tensor = _only_tensor(tensors)
         if tensor.is_sparse:
             call = Call(self, "sparse_all_reduce", [tensor], opts)
             sparse_all_reduce(self._native, tensor, _reduction(opts), call.timeout)
@@ -111,21 +112,21 @@ class Collectives:
 
     def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.ReduceOptions, "root op timeout", opts, more, named)
-        tensor, root = _only(tensors), opts.rootRank
+        tensor, root = _only_tensor(tensors), opts.rootRank
         call = Call(self, "reduce", [tensor], opts)
         buffer = call.update(tensor) if root == self._native.rank else call.read(tensor)
         return call.work([tensor], self._native.reduce(buffer, root, _reduction(opts), call.is_async))
 
     def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = _options(c10d.BroadcastOptions, "root timeout", opts, more, named)
-        tensor, root = _only(tensors), opts.rootRank
+        tensor, root = _only_tensor(tensors), opts.rootRank
         call = Call(self, "broadcast", [tensor], opts)
         buffer = call.read(tensor) if root == self._native.rank else call.write(tensor)
         return call.work([tensor], self._native.broadcast(buffer, root, call.is_async))
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, "timeout", opts, (), named)
-        outputs, tensor = _blocks(output_tensors), _only(input_tensors)
+        outputs, tensor = _blocks(output_tensors), _only_tensor(input_tensors)
         call = Call(self, "all_gather", [tensor], opts)
         request = self._native.all_gather(list(map(call.write, outputs)), call.read(tensor), call.is_async)
         return call.work(outputs, request)
@@ -159,7 +160,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.ReduceScatterOptions, "op timeout", opts, more, named)
-        output, inputs = _only(output_tensors), _blocks(input_tensors)
+        output, inputs = _only_tensor(output_tensors), _blocks(input_tensors)
         call = Call(self, "reduce_scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         request = self._native.reduce_scatter(call.write(output), blocks, _reduction(opts), call.is_async)
@@ -184,7 +185,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.GatherOptions, "root timeout", opts, more, named)
-        outputs, tensor = _blocks(output_tensors), _only(input_tensors)
+        outputs, tensor = _blocks(output_tensors), _only_tensor(input_tensors)
         call = Call(self, "gather", [tensor], opts)
         blocks = list(map(call.write, outputs))
         return call.work(
@@ -200,7 +201,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.ScatterOptions, "root timeout", opts, more, named)
-        output, inputs = _only(output_tensors), _blocks(input_tensors)
+        output, inputs = _only_tensor(output_tensors), _blocks(input_tensors)
         call = Call(self, "scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         return call.work(
@@ -239,15 +240,15 @@ class Collectives:
         return call.work([], self._native.barrier(None, call.is_async))
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
-        tensor = _only(tensors)
+        tensor = _only_tensor(tensors)
         call = Call(self, "send", [tensor])
         return call.work([tensor], self._native.send(call.read(tensor), dstRank, tag, True))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        return self._receive("recv", _only(tensors), srcRank, tag)
+        return self._receive("recv", _only_tensor(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        return self._receive("recvAnySource", _only(tensors), None, tag)
+        return self._receive("recvAnySource", _only_tensor(tensors), None, tag)
 
     def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
         call = Call(self, operation, [tensor])
@@ -255,14 +256,14 @@ class Collectives:
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 
     def _move_rows(self, operation: str, method: Callable[..., Any], *arguments: Any) -> Any:
-        """For shoal.ep: a method of the core, and its arguments, which end with `async_op`."""
+        """Calls a `method` of the core for shoal.ep. The last of its `arguments` is `async_op`."""
         if not (arguments[-1] or profiler._is_profiler_enabled):
             return method(*arguments)
         call = Call(self, operation, [], is_async=arguments[-1])
         return call.work([], method(*arguments))
 
     allreduce_sparse = allreduce
-    # The older names.
+    # Older versions of torch use these names.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     gather_into_tensor = gather_single

@@ -16,11 +16,11 @@ from shoal.errors import UsageError
 from shoal.settings import replaces_gloo
 from shoal.torch._backend import ShoalBackend
 from shoal.torch._fast_paths import install_fast_paths
-from shoal.torch._gaps import close_gaps
-from shoal.torch._gloo import GlooStandIn, protect_ddp_logger
+from shoal.torch._gloo_constructor import using_real_gloo
+from shoal.torch._gloo_replacement import GlooReplacement, protect_ddp_logger
 from shoal.torch._patching import arguments_of
-from shoal.torch._replace import leave_gloo_alone
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+from shoal.torch._workarounds import install_workarounds
 
 _TYPES = dist.ProcessGroup.BackendType
 _standalone_numbers = itertools.count()
@@ -29,15 +29,15 @@ _standalone_numbers = itertools.count()
 def new_backend(name: str, *args: Any, **kwargs: Any) -> ShoalBackend:
     """`name` is the one that the job asked for."""
     with relying_on_torch():
-        close_gaps()
+        install_workarounds()
         install_fast_paths()
         if name == "gloo":
             protect_ddp_logger()
-    return (GlooStandIn if name == "gloo" else ShoalBackend)(*args, **kwargs)
+    return (GlooReplacement if name == "gloo" else ShoalBackend)(*args, **kwargs)
 
 
 def create_backend(name: str, options: Any, description: str | None = None) -> ShoalBackend:
-    """From the options that torch gives to a backend's creator."""
+    """Makes a backend from the options that torch passes to a backend's creator."""
     if getattr(options, "enable_reconfigure", False):
         raise UsageError("Shoal's groups cannot be reconfigured; leave out enable_reconfigure")
     with relying_on_torch():
@@ -65,7 +65,7 @@ def _names_to_serve(backends: dict[str, str], can_reconfigure: bool) -> set[str]
 
 
 @contextmanager
-def _setting(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+def _temporarily(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
     before, table[key] = table[key], value
     try:
         yield
@@ -80,9 +80,9 @@ def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
             given = arguments_of(original, args, kwargs)
             backends = dist.BackendConfig(given["backend"]).get_device_backend_map()
             names = _names_to_serve(backends, given.get("enable_reconfigure", False))
-            stack.enter_context(leave_gloo_alone())
+            stack.enter_context(using_real_gloo())
             if HAS_PYTHON_BACKENDS:
-                _offer_creators(stack, names, backends, given.get("group_desc"))
+                _register_creators(stack, names, backends, given.get("group_desc"))
         if HAS_PYTHON_BACKENDS or not names:
             return original(*args, **kwargs)
         from shoal.torch import _legacy
@@ -90,7 +90,7 @@ def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return _legacy.create_group(original, given, backends, names, create_backend)
 
 
-def _offer_creators(
+def _register_creators(
     stack: ExitStack, names: set[str], backends: dict[str, str], description: str | None
 ) -> None:
     def create(name: str, options: Any, _: object) -> ShoalBackend:
@@ -100,12 +100,12 @@ def _offer_creators(
     for name in names:
         registry._ensure_backend_registered(name)
         plugin = registry._plugins[name.upper()]._replace(creator_fn=functools.partial(create, name))
-        stack.enter_context(_setting(registry._plugins, name.upper(), plugin))
+        stack.enter_context(_temporarily(registry._plugins, name.upper(), plugin))
     # A group holds one backend of each type, and would silently use Shoal for nccl2's device too.
     others = {registry.backend_type_map.get(name) for name in backends.values() if name != NAME}
     if _TYPES.CUSTOM in others:
         free = next(kind for kind in (_TYPES.UCC, _TYPES.MPI) if kind not in others)
-        stack.enter_context(_setting(registry.backend_type_map, NAME, free))
+        stack.enter_context(_temporarily(registry.backend_type_map, NAME, free))
 
 
 def create_standalone_group(

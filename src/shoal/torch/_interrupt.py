@@ -7,7 +7,7 @@ import time
 from shoal import _core
 
 _ECHO = signal.SIGRTMAX - 3
-_PATIENCE = 0.2
+_GRACE_SECONDS = 0.2
 
 
 def _on_echo(*_: object) -> None:
@@ -15,7 +15,7 @@ def _on_echo(*_: object) -> None:
 
 
 def watch_interrupts() -> None:
-    """Leaves a program that handles either signal itself alone."""
+    """Does nothing in a program that has its own handler for either signal."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(_ECHO) != signal.SIG_DFL:
         return
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -26,7 +26,7 @@ def watch_interrupts() -> None:
 def interrupt_is_stuck() -> bool:
     if not _core.interrupt_is_pending():
         return False
-    time.sleep(_PATIENCE)
+    time.sleep(_GRACE_SECONDS)
     is_stuck = _core.interrupt_is_pending()
     _core.forget_interrupt()
     return is_stuck

@@ -1,4 +1,4 @@
-"""Swaps the body of a function of torch.distributed, if it is one that has been read and is known."""
+"""Swaps the body of a function of torch.distributed, but only if its source is one that Shoal was tested with."""
 
 import ast
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from shoal.torch._eager import never_compiled
+from shoal.torch._no_compile import never_compiled
 
 Function = Callable[..., Any]
 
@@ -27,7 +27,7 @@ KNOWN: dict[str, tuple[str, ...]] = {
 
 
 def digest_of(function: Function) -> str:
-    """Of its source, without the docstring and the lines of comment."""
+    """A checksum of the function's source, without its docstring and comment lines."""
     source = inspect.getsource(function)
     definition: Any = ast.parse(source).body[0]
     lines = source.splitlines()
@@ -47,9 +47,12 @@ def _cell_with_body(function: Any) -> CellType | None:
     return None
 
 
-def swap_body(name: str, improve: Callable[[Function], Function]) -> str | None:
-    """Says why not, if it does not. The function stays the same object for all that have imported it, and for
-    torch.compile, which knows it by its identity."""
+def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str | None:
+    """Swaps the body, or returns why it cannot.
+
+    The function stays the same object, for modules that have imported it and for torch.compile, which
+    recognizes it by identity.
+    """
     try:
         if (cell := _cell_with_body(getattr(distributed_c10d, name, None))) is None:
             return "it is not torch's own, or has lost its decorator"
@@ -57,5 +60,5 @@ def swap_body(name: str, improve: Callable[[Function], Function]) -> str | None:
             return f"torch has changed it, to digest {digest}"
     except (OSError, SyntaxError, TypeError, ValueError):
         return "its source cannot be read"
-    cell.cell_contents = never_compiled(improve(cell.cell_contents))
+    cell.cell_contents = never_compiled(make_fast_path(cell.cell_contents))
     return None

@@ -1,7 +1,8 @@
 """The adapter for torch 2.11 to 2.13, which take no backend written in Python. It can go when they do.
 
-Shoal's group is there a Python subclass of ProcessGroup, beside the dispatcher. torch then drops the group's other
-backends, so they are made first, in a plain group that this one `carries` and passes their devices' calls to.
+On these versions Shoal's group is a Python subclass of ProcessGroup, and its calls bypass the dispatcher. torch
+drops the other backends of such a group, as NCCL in "cpu:shoal,cuda:nccl". So those are made first, in a plain
+`inner` group, to which Shoal's group forwards the calls for their devices.
 """
 
 import functools
@@ -19,13 +20,13 @@ from torch._subclasses import FakeTensor
 from shoal._backends import NAME
 from shoal.errors import UsageError
 from shoal.torch._backend import ShoalBackend
-from shoal.torch._eager import methods_never_compiled, never_compiled
+from shoal.torch._no_compile import methods_never_compiled, never_compiled
 from shoal.torch._patching import patch_function
 from shoal.torch._work import Finished, Work
 
 _c10d: Any = dist.distributed_c10d
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
-# Each with its name in torch 2.11, which a carried group of any of these versions knows.
+# Maps each method to its name in torch 2.11, which an inner group of any of these versions knows.
 METHODS = {
     name: name
     for name in (
@@ -57,14 +58,14 @@ def first_tensor(arguments: Any) -> Tensor | None:
 
 
 def has_values(tensor: Tensor | None) -> bool:
-    """Not while a program is being compiled, or its memory planned."""
+    """False for the meta and fake tensors with which a program is compiled or its memory is planned."""
     return tensor is None or not (
         tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))
     )
 
 
 def _refuse_tracers(tensor: Tensor | None) -> None:
-    """They follow the dispatcher, and would leave the call out of their graph without a word."""
+    """Tracers follow the dispatcher, so they would silently leave the call out of their graph."""
     if (
         torch._C._is_tracing()
         or torch._C._get_dispatch_mode(_PROXY)
@@ -77,15 +78,15 @@ def _refuse_tracers(tensor: Tensor | None) -> None:
         raise _needs_newer_torch("a Shoal group takes no tensor of a torch.func transform")
 
 
-def _collective(name: str, carried_name: str) -> Callable[..., Any]:
+def _collective(name: str, inner_name: str) -> Callable[..., Any]:
     @never_compiled
     def method(self: "ShoalProcessGroup", *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
         tensor = first_tensor(values)
-        if self._carried is not None:
+        if self._inner is not None:
             device = getattr(values[0] if tensor is None and values else tensor, "device", None)
-            if device is not None and device.type in self._carried_devices:
-                return getattr(self._carried, carried_name)(*args, **kwargs)
+            if device is not None and device.type in self._inner_devices:
+                return getattr(self._inner, inner_name)(*args, **kwargs)
         _refuse_tracers(tensor)
         if not has_values(tensor):  # a no-op, as on gloo
             return Finished(torch.utils._pytree.tree_leaves(values[0]))
@@ -101,15 +102,15 @@ def _collective(name: str, carried_name: str) -> Callable[..., Any]:
 
 @methods_never_compiled
 class ShoalProcessGroup(dist.ProcessGroup):
-    def __init__(self, backend: ShoalBackend, store: dist.Store, devices: list[str], carried: Any) -> None:
+    def __init__(self, backend: ShoalBackend, store: dist.Store, devices: list[str], inner: Any) -> None:
         super().__init__(backend.rank(), backend.size())
-        self._backend, self._store, self._devices, self._carried = backend, store, devices, carried
+        self._backend, self._store, self._devices, self._inner = backend, store, devices, inner
         self._name, self._description = backend._group_name, "undefined"
-        theirs = carried._device_types if carried is not None else []
-        self._carried_devices = frozenset(device.type for device in theirs)
+        theirs = inner._device_types if inner is not None else []
+        self._inner_devices = frozenset(device.type for device in theirs)
         # Operators that C++ sends through the dispatcher look for the backend here.
         for device in theirs:
-            other = carried._get_backend(device)
+            other = inner._get_backend(device)
             kind = dist.Backend.backend_type_map.get(other.name(), dist.ProcessGroup.BackendType.CUSTOM)
             self._register_backend(device, kind, other)
         _install_patches()
@@ -147,18 +148,18 @@ class ShoalProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(name) for name in (*self._devices, *sorted(self._carried_devices))]
+        return [torch.device(name) for name in (*self._devices, *sorted(self._inner_devices))]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self._carried._get_backend(device) if device.type in self._carried_devices else self._backend
+        return self._inner._get_backend(device) if device.type in self._inner_devices else self._backend
 
     def _start_coalescing(self, device: torch.device) -> None:
-        if device.type not in self._carried_devices:
+        if device.type not in self._inner_devices:
             raise RuntimeError(f"Backend {self.name()} does not implement startCoalescing; pass no device")
-        self._carried._start_coalescing(device)
+        self._inner._start_coalescing(device)
 
     def _end_coalescing(self, device: torch.device) -> Any:
-        return self._carried._end_coalescing(device)
+        return self._inner._end_coalescing(device)
 
     def _set_sequence_number_for_group(self) -> None:
         self._backend._set_sequence_number_for_group()
@@ -178,22 +179,22 @@ class ShoalProcessGroup(dist.ProcessGroup):
         group_desc: str | None = None,
         device_types: list[torch.device] | None = None,
     ) -> Any:
-        """All ranks call it, for the carried backends' sake. Those not in `ranks` get None."""
+        """All ranks must call it, because the inner backends need that. Those not in `ranks` get None."""
         timeout, name = timeout or self.options._timeout, group_name or f"{self._name}:split:{ranks}"
         wanted = {device.type for device in device_types or self._device_types}
-        carried = None
-        if theirs := wanted & self._carried_devices:
-            only = None if theirs == self._carried_devices else [torch.device(kind) for kind in theirs]
+        inner = None
+        if theirs := wanted & self._inner_devices:
+            only = None if theirs == self._inner_devices else [torch.device(kind) for kind in theirs]
             opts = None if opts is self.options or isinstance(opts, SimpleNamespace) else opts
             given = {"opts": opts, "group_desc": group_desc, "device_types": only}  # The last is new in 2.13.
             given = {key: value for key, value in given.items() if value is not None}
-            carried = self._carried.split_group(ranks, timeout=timeout, group_name=name, **given)
+            inner = self._inner.split_group(ranks, timeout=timeout, group_name=name, **given)
         devices = [kind for kind in self._devices if kind in wanted]
         if self.rank() not in ranks or not devices:
-            return carried
+            return inner
         store = dist.PrefixStore(f"{name}/", self._store)
         options = SimpleNamespace(group_name=name, group_desc=group_desc, _timeout=timeout)
-        group = ShoalProcessGroup(self._backend.split(store, ranks, options), store, devices, carried)
+        group = ShoalProcessGroup(self._backend.split(store, ranks, options), store, devices, inner)
         group.setGroupDesc(group_desc or "undefined")
         return group
 
@@ -201,7 +202,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         raise _needs_newer_torch("Shoal's groups cannot be merged")
 
     def _on_all_backends(self, method: str, *args: Any) -> None:
-        for part in (self._backend, self._carried):
+        for part in (self._backend, self._inner):
             if part is not None:
                 getattr(part, method)(*args)
 
@@ -215,11 +216,11 @@ class ShoalProcessGroup(dist.ProcessGroup):
         self._on_all_backends("shutdown")
 
 
-for _name, _carried_name in METHODS.items():
-    setattr(ShoalProcessGroup, _name, _collective(_name, _carried_name))
+for _name, _inner_name in METHODS.items():
+    setattr(ShoalProcessGroup, _name, _collective(_name, _inner_name))
 
 
-def _own(group: Any) -> ShoalProcessGroup | None:
+def _shoal_group(group: Any) -> ShoalProcessGroup | None:
     """`group` may also be a name, or None for the default group."""
     group = _c10d._resolve_process_group(group) if isinstance(group, str) else group or dist.GroupMember.WORLD
     return group if isinstance(group, ShoalProcessGroup) else None
@@ -235,20 +236,20 @@ def create_group(
     names: set[str],
     create_backend: Callable[..., ShoalBackend],
 ) -> Any:
-    """In place of _new_process_group_helper, with the `given` arguments. Shoal serves the backends in `names`."""
+    """Replaces a call of _new_process_group_helper with `given`. Shoal serves the backends in `names`."""
     devices = [device for device, name in backends.items() if name in names]
     others = ",".join(f"{device}:{name}" for device, name in backends.items() if name not in names)
-    carried, device_id = None, given.get("device_id")
+    inner, device_id = None, given.get("device_id")
     if others:
         their_id = device_id if device_id is not None and device_id.type not in devices else None
-        carried, store = original(**{**given, "backend": others, "device_id": their_id})
-        if store is None or _own(carried):  # not a member, or the group's tag was known
-            return carried, store
-        _forget(carried, given["group_name"])
+        inner, store = original(**{**given, "backend": others, "device_id": their_id})
+        if store is None or _shoal_group(inner):  # not a member, or the group's tag was known
+            return inner, store
+        _forget(inner, given["group_name"])
 
     def create(options: Any, _: object) -> ShoalProcessGroup:
         backend = create_backend(backends[devices[0]], options, given.get("group_desc"))
-        group = ShoalProcessGroup(backend, options.store, devices, carried)
+        group = ShoalProcessGroup(backend, options.store, devices, inner)
         if device_id is not None:
             group.bound_device_id = device_id
         return group
@@ -283,26 +284,26 @@ def _forget(group: dist.ProcessGroup, name: str) -> None:
 
 
 def _set_pg_timeout(original: Callable[..., Any], timeout: timedelta, group: Any = None) -> Any:
-    own = _own(group)
-    return own.set_timeout(timeout) if own else original(timeout, group)
+    shoal_group = _shoal_group(group)
+    return shoal_group.set_timeout(timeout) if shoal_group else original(timeout, group)
 
 
 def _monitored_barrier(
     original: Callable[..., Any], group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
 ) -> Any:
-    if not (own := _own(group)):
+    if not (shoal_group := _shoal_group(group)):
         return original(group, timeout, wait_all_ranks)
     timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
-    return own.monitored_barrier(timeout, wait_all_ranks)
+    return shoal_group.monitored_barrier(timeout, wait_all_ranks)
 
 
 def _batch_isend_irecv(original: Callable[..., Any], p2p_op_list: Any) -> Any:
     """torch batches only for its own group class, and NCCL deadlocks on unbatched exchanges."""
     _c10d._check_p2p_op_list(p2p_op_list)
-    own, device = _own(p2p_op_list[0].group), p2p_op_list[0].tensor.device
-    if not own or not own._get_backend(device).supports_coalescing:
+    shoal_group, device = _shoal_group(p2p_op_list[0].group), p2p_op_list[0].tensor.device
+    if not shoal_group or not shoal_group._get_backend(device).supports_coalescing:
         return original(p2p_op_list)
-    with _c10d._coalescing_manager(own, device, async_ops=True) as batch:
+    with _c10d._coalescing_manager(shoal_group, device, async_ops=True) as batch:
         for op in p2p_op_list:
             peer = {"group_dst" if op.op is dist.isend else "group_src": op.group_peer}
             op.op(op.tensor, group=op.group, tag=op.tag, **peer)
@@ -316,9 +317,9 @@ def _route_all_gather_out() -> Any:
 
     @never_compiled
     def kernel(original: Any, keys: Any, input: Tensor, size: int, group: Any, *, out: Tensor) -> Any:
-        if not (own := _own(group)):
+        if not (shoal_group := _shoal_group(group)):
             return original.call_boxed(keys, input, size, group, out=out)
-        c10d._register_work(out, own._allgather_base(out, input))
+        c10d._register_work(out, shoal_group._allgather_base(out, input))
         return out
 
     for key in ("CPU", "CUDA"):
@@ -333,7 +334,7 @@ def _refuse_symmetric_memory() -> None:
     original = memory.rendezvous
 
     def rendezvous(tensor: Tensor, group_name: str | None = None) -> Any:
-        if group_name and _own(group_name):
+        if group_name and _shoal_group(group_name):
             raise _needs_newer_torch("symmetric memory cannot be set up over a Shoal group")
         return original(tensor, group_name)
 

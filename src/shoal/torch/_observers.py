@@ -1,4 +1,4 @@
-"""Tells whether anything in torch follows a group's calls, in which case they must go through the dispatcher."""
+"""Tells whether a profiler, hook, mode or tracer observes a group's calls, which must then use the dispatcher."""
 
 import os
 import weakref
@@ -15,10 +15,10 @@ from shoal.torch._backend import ShoalBackend, backend_of
 from shoal.torch._known_functions import Function
 from shoal.torch._patching import replace_method
 
-# The recorder's hooks have this id. They do not count, since the fast paths tell the recorder themselves.
+# The recorder's hooks have this id. They do not count, since the fast paths call the recorder directly.
 RECORDER_HOOK = 0x53484F414C
 
-# What tells that a mode, a transform or a tracer follows the calls on this thread.
+# These functions tell whether a mode, a transform or a tracer is active on this thread.
 _function_modes: Any = getattr(torch._C, "_is_torch_function_mode_enabled", None)
 _dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
 _transforms: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
@@ -34,18 +34,18 @@ def _look_up(group: Any) -> ShoalBackend | None:
     # A subclass may do anything in its methods, and the debug wrapper must see every call.
     is_plain = type(group) is dist.ProcessGroup or type(group).__module__.startswith("shoal.")
     if backend and (
-        not is_plain or group._get_backend(torch.device("cpu")) is not backend or why_all_are_off()
+        not is_plain or group._get_backend(torch.device("cpu")) is not backend or reason_all_are_off()
     ):
         backend = None
     if backend:
-        backend._serves_all = all(backend_of(group, device.type) for device in group._device_types)
+        backend._serves_all_devices = all(backend_of(group, device.type) for device in group._device_types)
     _by_group[id(group)] = backend
     weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
     return backend
 
 
-def unobserved(group: Any, async_op: bool) -> Any:
-    """Shoal's backend for the group's host tensors, if nothing else in torch has a part in the call."""
+def fast_path_backend(group: Any, async_op: bool) -> Any:
+    """Returns Shoal's backend for the group's host tensors, or None if the call must use the dispatcher."""
     if group is None:
         group = distributed_c10d._world.default_pg
     try:
@@ -57,7 +57,7 @@ def unobserved(group: Any, async_op: bool) -> Any:
         or backend._has_hooks
         or profiler._is_profiler_enabled
         or distributed_c10d._world._pg_coalesce_state
-        or _python_dispatch._is_in_torch_dispatch_mode  # also one of torch.export, which is on no thread's stack
+        or _python_dispatch._is_in_torch_dispatch_mode  # torch.export's mode is on no thread's stack.
         or _function_modes()
         or _dispatch_modes()
         or _transforms()
@@ -68,10 +68,10 @@ def unobserved(group: Any, async_op: bool) -> Any:
     return backend
 
 
-def notice_hooks() -> None:
+def watch_hook_registration() -> None:
     """torch cannot be asked whether a group has hooks, so their registration is watched."""
 
-    def noticing(original: Function) -> Function:
+    def watching(original: Function) -> Function:
         def register(group: Any = None, *args: Any, **kwargs: Any) -> Any:
             group = kwargs.pop("pg", group)
             if RECORDER_HOOK not in (*args, *kwargs.values()) and (backend := backend_of(group)):
@@ -82,12 +82,12 @@ def notice_hooks() -> None:
 
     for name in ("register_pre_hook", "register_post_hook"):
         if hasattr(dist.ProcessGroup, name):
-            replace_method(dist.ProcessGroup, name, noticing(getattr(dist.ProcessGroup, name)))
+            replace_method(dist.ProcessGroup, name, watching(getattr(dist.ProcessGroup, name)))
     if check := getattr(torch._C._distributed_c10d, "NanCheckHook", None):
-        check.attach = staticmethod(noticing(check.attach))
+        check.attach = staticmethod(watching(check.attach))
 
 
-def why_all_are_off() -> str | None:
+def reason_all_are_off() -> str | None:
     if not wants_fast_paths():
         return "SHOAL_FAST_PATHS=0"
     for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):  # in torch's order
@@ -97,7 +97,7 @@ def why_all_are_off() -> str | None:
     return None
 
 
-def can_tell_observers() -> bool:
+def can_detect_observers() -> bool:
     needed = [
         *(_function_modes, _dispatch_modes, _transforms, _tracing, _graphs_may_wait),
         getattr(profiler, "_is_profiler_enabled", None),

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.torch._eager import never_compiled
+from shoal.torch._no_compile import never_compiled
 
 
 def patch_function(name: str, patch: Callable[..., Any]) -> None:
-    """`patch` gets the original, and then the arguments."""
+    """`patch` is called with the original function, followed by the call's arguments."""
     original = getattr(dist.distributed_c10d, name)
 
     @never_compiled
@@ -25,8 +25,9 @@ def patch_function(name: str, patch: Callable[..., Any]) -> None:
 
 
 def replace_method(owner: type, name: str, method: Any) -> None:
-    """Of a C++ class. On a Python subclass, C++ takes `method` for an override, and would call it again without end
-    unless the running frame has the method's name."""
+    """Replaces a method of a C++ class."""
+    # On a Python subclass, pybind11 takes `method` for an override, and would call it again forever unless the
+    # running frame has the method's name.
     method.__code__ = method.__code__.replace(co_name=name)
     setattr(owner, name, never_compiled(functools.wraps(getattr(owner, name))(method)))
 

@@ -50,7 +50,7 @@ def _install_hook() -> None:
 
 @functools.cache
 def _catch_gloo_constructor() -> None:
-    from shoal.torch._replace import catch_gloo_constructor
+    from shoal.torch._gloo_constructor import catch_gloo_constructor
 
     def new_backend(*args: Any, **kwargs: Any) -> Any:
         with relying_on_torch():

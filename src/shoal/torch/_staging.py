@@ -19,7 +19,7 @@ _read_quickly = _core.TensorReader(getattr(Tensor, "__dlpack_c_exchange_api__", 
 
 
 def as_raw(tensor: Tensor) -> Raw | None:
-    """None unless the tensor's values lie in host memory, in order."""
+    """Returns None unless the tensor's values lie contiguously in host memory."""
     if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
         return None
     if raw := _read_quickly(tensor):
@@ -32,10 +32,10 @@ def as_raw(tensor: Tensor) -> Raw | None:
 
 
 class Staging:
-    """The host copies of one call.
+    """Holds the host copies of one call's tensors, and copies the results back.
 
-    A device tensor is read after all that its current stream had queued at the call. Results go back on a stream
-    of their own, which has ended before the call counts as complete, so that every stream sees them.
+    A device tensor is read once its current stream has finished all earlier work. Results go back on a separate
+    stream, which is synchronized before the call counts as complete, so that every stream sees them.
     """
 
     __slots__ = ("results",)
@@ -67,9 +67,9 @@ class Staging:
         with torch.inference_mode():
             host = self._allocate(tensor, tensor.numel()).view(tensor.shape)
             if fetch:
-                host.copy_(tensor)  # blocks, in the order of the current stream
+                host.copy_(tensor)  # This waits for earlier work on the current stream.
             else:
-                finish_queued_work(tensor.device)  # It may still read the tensor.
+                finish_queued_work(tensor.device)  # Earlier work may still read the tensor.
         if store:
             self.results.append((tensor, host))
         return host.data_ptr(), host.numel(), DTYPES[host.dtype], host

@@ -1,4 +1,4 @@
-"""Which torch this is, and the error for one that has changed what Shoal needs."""
+"""The version of torch, and the error for a torch that has changed something that Shoal needs."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from shoal import __version__
 from shoal.errors import ShoalError
 
 TORCH = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
-# Before, a backend had to be written in C++.
+# Before 2.14, a backend had to be written in C++.
 HAS_PYTHON_BACKENDS = TORCH >= (2, 14)
 NEWEST_TESTED = 2, 16
 
@@ -24,7 +24,7 @@ def unsupported(cause: object) -> ShoalError:
 
 @contextmanager
 def relying_on_torch() -> Iterator[None]:
-    """For code that takes no user's input, so that these errors can only mean that torch has changed."""
+    """Reports these errors as an unsupported torch. Use it only around code that takes no input from users."""
     try:
         yield
     except (AttributeError, ImportError, KeyError, TypeError) as error:

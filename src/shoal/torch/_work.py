@@ -1,4 +1,4 @@
-"""One call on its way from a backend's method to the Work that torch gets back."""
+"""The state of one call to the backend (`Call`), and the Work object that torch gets back for it."""
 
 import threading
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from torch.autograd import profiler
 
 from shoal import _core
 from shoal.errors import UsageError, WaitTimeoutError
-from shoal.torch._completion import cancel, soon_after, when_done
-from shoal.torch._eager import methods_never_compiled
-from shoal.torch._span import Span
+from shoal.torch._completion import poll_until_done, stop_polling, when_done
+from shoal.torch._no_compile import methods_never_compiled
+from shoal.torch._profiler_span import Span
 from shoal.torch._staging import Staging
 from shoal.torch._versions import unsupported
 
@@ -36,7 +36,7 @@ _KNOWN_OPTIONS = {
     "rootTensor",
     "timeout",
 }
-# What a later torch has added may change a call's meaning, so it is refused unless it has its default.
+# An option that a later torch has added may change a call's meaning, so only its default value is accepted.
 _NEW_OPTIONS = [
     (kind, name, getattr(kind(), name))
     for kind in (getattr(c10d, f"{name}Options") for name in _OPTION_TYPES.split())
@@ -51,7 +51,7 @@ def _seconds(timeout: timedelta | None) -> float | None:
 
 
 class Call(Staging):
-    __slots__ = ("_blocks", "_span", "group", "is_async", "timeout")
+    __slots__ = ("_is_blocking", "_span", "group", "is_async", "timeout")
 
     def __init__(
         self, backend: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None, is_async: bool = True
@@ -64,8 +64,8 @@ class Call(Staging):
             for kind, name, default in _NEW_OPTIONS:
                 if type(opts) is kind and getattr(opts, name) != default:
                     raise unsupported(f"{operation} has the new option {name}")
-        self._blocks = not is_async
-        # For the core, where only a request can take a timeout.
+        self._is_blocking = not is_async
+        # In the core, only an asynchronous call can have its own timeout.
         self.is_async = is_async or self.timeout is not None
         self._span = None
         if profiler._is_profiler_enabled:
@@ -73,7 +73,7 @@ class Call(Staging):
             self._span = Span(f"{backend.NAME}:{operation}", inputs, self.is_async or backend.NAME == "gloo")
 
     def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
-        """For a call that the core has been given."""
+        """Returns the Work for the `requests` that the core has returned. Those of a synchronous call are None."""
         if not self.is_async:
             if self.results or self._span is not None:
                 self.end(succeeded=True)
@@ -82,7 +82,7 @@ class Call(Staging):
             for request in requests:
                 request._set_timeout(self.timeout)
         work = Work(self, outputs, requests)
-        if self._blocks:
+        if self._is_blocking:
             work.wait()
         return work
 
@@ -93,7 +93,7 @@ class Call(Staging):
             self._span.end()
 
     @property
-    def has_last_step(self) -> bool:
+    def needs_finalizing(self) -> bool:
         return bool(self.results) or self._span is not None
 
 
@@ -115,11 +115,11 @@ def _completed(value: Any) -> torch.futures.Future[Any]:
 _SUCCEEDED = _completed(_SUCCESS)
 
 
-def find_own_work(wrapper: dist.Work) -> dist.Work | None:
-    """Shoal's Work inside one that has come through torch's C++. Only a call of a method can reach it."""
+def unwrap_work(wrapper: dist.Work) -> dist.Work | None:
+    """Finds Shoal's Work inside torch's C++ wrapper, by noting whose get_future the wrapper calls."""
     _probe.is_on = True
     try:
-        with suppress(RuntimeError):  # Another backend's may have no future.
+        with suppress(RuntimeError):  # Another backend's Work may have no future.
             _get_future(wrapper)
         return _probe.found
     finally:
@@ -127,7 +127,7 @@ def find_own_work(wrapper: dist.Work) -> dist.Work | None:
 
 
 @methods_never_compiled
-class _OwnWork(dist.Work):
+class _ShoalWork(dist.Work):
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         if not _probe.is_on:
             return self._future_of_outputs()
@@ -138,7 +138,7 @@ class _OwnWork(dist.Work):
         raise NotImplementedError
 
     def boxed(self) -> Any:
-        """C++ would keep only this object's base, which never ends."""
+        """torch's own version would keep only this object's C++ base, which never completes."""
         return c10d._create_work_from_future(self.get_future()).boxed()
 
     def is_success(self) -> bool:
@@ -152,7 +152,7 @@ class _OwnWork(dist.Work):
 
 
 @methods_never_compiled
-class Work(_OwnWork):
+class Work(_ShoalWork):
     def __init__(self, call: Call, outputs: list[Tensor], requests: Sequence[_core.Request]) -> None:
         dist.Work.__init__(self)
         self._call = call
@@ -163,22 +163,22 @@ class Work(_OwnWork):
         self._error: Exception | None = None
         self._trigger: torch.futures.Future[None] | None = None
         self._future: torch.futures.Future[list[Tensor]] | None = None
-        self._outcome: torch.futures.Future[int] | None = None
+        self._result_future: torch.futures.Future[int] | None = None
         self._watched = False
         self._on_start()
         if not requests:
             self._end()
-        elif call.has_last_step:
+        elif call.needs_finalizing:
             self._watch()
 
     def _watch(self) -> None:
-        # A group's collectives end in order, so the last stands for all.
+        # A group's collectives end in order, so it is enough to watch the last.
         with self._lock:
             first, self._watched = not self._watched, True
         if first:
             when_done(self._call.group, self._requests[-1], self._end)
 
-    # The recorder takes these over, to time also the calls that C++ waits for.
+    # The recorder replaces these two methods, so that it can also time the calls that C++ waits for.
     def _on_start(self) -> None:
         pass
 
@@ -200,15 +200,15 @@ class Work(_OwnWork):
             except Exception as error:
                 self._error = error
             self._ended = True
-            trigger, self._trigger, outcome = self._trigger, None, self._outcome
-        if outcome is not None:
-            cancel(self._watch)
-            outcome.set_result(self._outcome_code())
+            trigger, self._trigger, result_future = self._trigger, None, self._result_future
+        if result_future is not None:
+            stop_polling(self._watch)
+            result_future.set_result(self._result_code())
         if trigger is not None:
             trigger.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # Also after an error: a send or receive that has failed alone fails its group once it is waited for.
+        # Wait even after an error, because a failed send or receive fails its group only once it is waited for.
         if self._requests and (not self._ended or self._error is not None):
             last = self._requests[-1]
             try:
@@ -251,32 +251,31 @@ class Work(_OwnWork):
         if ended:
             trigger.set_result(None)
         else:
-            self._requests[
-                -1
-            ]._add_waiter()  # A wait for the future cannot be seen, so the timeout starts now.
+            # Shoal cannot tell when someone waits for the future, so the timeout starts now.
+            self._requests[-1]._add_waiter()
             self._watch()
         return future
 
-    def _outcome_code(self) -> int:
+    def _result_code(self) -> int:
         if self._error is None:
             return _SUCCESS
         return _TIMEOUT if isinstance(self._error, WaitTimeoutError) else _COMM_ERROR
 
     def get_future_result(self) -> torch.futures.Future[int]:
-        """The flight recorder asks on every call, so this must not cost a thread's waking."""
-        if not self._ended and not self._call.has_last_step and self._requests[-1].done():
+        """The flight recorder asks for this on every call, so it must not wake a thread."""
+        if not self._ended and not self._call.needs_finalizing and self._requests[-1].done():
             self._end()
         with self._lock:
-            if self._outcome is None:
+            if self._result_future is None:
                 if self._ended:
-                    return _SUCCEEDED if self._error is None else _completed(self._outcome_code())
-                self._outcome = torch.futures.Future()
-                soon_after(self._requests[-1], self._watch)
-            return self._outcome
+                    return _SUCCEEDED if self._error is None else _completed(self._result_code())
+                self._result_future = torch.futures.Future()
+                poll_until_done(self._requests[-1], self._watch)
+            return self._result_future
 
 
 @methods_never_compiled
-class Finished(_OwnWork):
+class Finished(_ShoalWork):
     """The work of a call that is over. It is much quicker to make than a Work."""
 
     def __init__(self, outputs: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""What makes Shoal's backend pass for gloo's under SHOAL_REPLACE."""
+"""The backend that SHOAL_REPLACE=gloo creates: Shoal's, with the name, class and options of gloo's."""
 
 import ctypes
 import functools
@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 
 from shoal.torch._backend import ShoalBackend, backend_of
-from shoal.torch._eager import methods_never_compiled
-from shoal.torch._replace import leave_gloo_alone
+from shoal.torch._gloo_constructor import using_real_gloo
+from shoal.torch._no_compile import methods_never_compiled
 from shoal.torch._versions import unsupported
 
 _Gloo: Any = getattr(dist, "ProcessGroupGloo", None)
 
 
 @methods_never_compiled
-class GlooStandIn(ShoalBackend):
+class GlooReplacement(ShoalBackend):
     NAME = "gloo"
 
     @staticmethod
@@ -27,20 +27,20 @@ class GlooStandIn(ShoalBackend):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """For `isinstance`, by which torch and others tell that a backend takes host tensors."""
+        """torch and other libraries use `isinstance` to tell whether a backend takes host tensors."""
         return _Gloo
 
 
 for _name in ("create_device", "create_default_device", "Device", "_Options"):
-    setattr(GlooStandIn, _name, inspect.getattr_static(_Gloo, _name, None))
+    setattr(GlooReplacement, _name, inspect.getattr_static(_Gloo, _name, None))
 
 
 @functools.cache
 def _idle_gloo() -> Any:
-    """Of one rank. It is never destroyed, which would hang in a forked child."""
+    """A real gloo backend of one rank. It is never destroyed, because that would hang in a forked child."""
     options = _Gloo._Options()
     options._devices = [_Gloo.create_device(hostname="127.0.0.1")]
-    with leave_gloo_alone():
+    with using_real_gloo():
         backend = _Gloo(dist.HashStore(), 0, 1, options)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
     return backend
@@ -76,7 +76,7 @@ def protect_ddp_logger() -> None:
         finally:
             self.process_group = group
         self.reducer._update_process_group(group)
-        del shown  # The reducer holds only its C++ half.
+        del shown  # It had to live until here, since the reducer holds only its C++ base.
         return result
 
     ddp._ddp_init_helper = set_up

@@ -21,7 +21,7 @@ _thread = _Thread()
 
 
 @contextmanager
-def leave_gloo_alone() -> Iterator[None]:
+def using_real_gloo() -> Iterator[None]:
     before, _thread.wants_real_gloo = _thread.wants_real_gloo, True
     try:
         yield
@@ -29,7 +29,7 @@ def leave_gloo_alone() -> Iterator[None]:
         _thread.wants_real_gloo = before
 
 
-def _stand_in(
+def _create_replacement(
     new_backend: Callable[..., Any],
     store: dist.Store,
     rank: int,
@@ -61,7 +61,7 @@ def _why_not(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str |
 
 
 def catch_gloo_constructor(new_backend: Callable[..., Any]) -> None:
-    """On the class itself, so that it also holds for modules that have imported its name."""
+    """Patches the class itself, so that modules that have already imported it are affected too."""
     if not dist.is_gloo_available():
         return
     gloo: Any = dist.ProcessGroupGloo
@@ -79,6 +79,6 @@ def catch_gloo_constructor(new_backend: Callable[..., Any]) -> None:
                 stacklevel=2,
             )
             return allocate(kind)
-        return _stand_in(new_backend, *args, **kwargs)
+        return _create_replacement(new_backend, *args, **kwargs)
 
     gloo.__new__ = staticmethod(new)

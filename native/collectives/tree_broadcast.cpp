@@ -1,10 +1,10 @@
-// A node passes each slice on to its children as soon as it has it, with kDepth slices under way, so a deep
-// tree costs one slice's delay per level and not the whole buffer's.
+// A node forwards each slice to its children as soon as it has arrived, with kDepth slices in flight. Each
+// level of the tree thus adds the delay of one slice, and not that of the whole buffer.
 #include "collectives/patterns.h"
 
 namespace shoal {
 
-Task relay(Context& context, const TreeNode& node, Bytes buffer, size_t slice) {
+Task tree_broadcast(Context& context, const TreeNode& node, Bytes buffer, size_t slice) {
   constexpr size_t kDepth = 8;
   const size_t slices = ceil_div(buffer.size(), slice), depth = std::min(slices, kDepth);
   const size_t children = node.children.size();

@@ -1,5 +1,6 @@
-// How each dtype is loaded into a vector to compute on, and stored again. For kernels.cpp alone: all here has
-// internal linkage, so the linker cannot hand one SIMD level's code to a CPU that lacks it.
+// How each dtype is loaded into a vector to compute on, and stored again. Only kernels.cpp includes this.
+// Everything here has internal linkage, so the linker cannot hand one SIMD level's code to a CPU that lacks
+// it.
 #pragma once
 
 #include <cstddef>
@@ -45,7 +46,7 @@ void write(std::byte* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// A store past the caches, to an aligned address. Other cores may see it late, until end_streaming().
+// A non-temporal store to an aligned address. Other cores may see it late, until end_streaming().
 inline void stream(std::byte* to, Words value) {
 #if defined(__AVX512F__)
   _mm512_stream_si512(reinterpret_cast<__m512i*>(to), (__m512i)value);
@@ -80,7 +81,7 @@ struct Boolean : Plain<uint8_t> {
   }
 };
 
-// Even and odd elements are widened apart, which takes no shuffle.
+// Even and odd elements are widened into separate vectors, which needs no shuffle.
 struct Bfloat16 {
   using Element = float;
   static constexpr int kParts = 2;
@@ -132,7 +133,7 @@ struct Float16 {
   }
   static Halves narrow(Floats value) {
     const Words magnitude = (Words)value & 0x7fffffff;
-    // Beside 0.5 a float32's last bit is worth a float16 denormal, so the sum does the rounding.
+    // At 0.5, a float32's last bit equals the smallest float16 denormal, so adding 0.5 does the rounding.
     const Words tiny = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
     const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
     Words bits = magnitude < 0x38800000 ? tiny : normal;
@@ -143,7 +144,8 @@ struct Float16 {
 #endif
 };
 
-// Each byte of a word is widened apart. E4M3 has no infinity, so it stops at its largest number.
+// Each byte of a word is widened into a separate vector. E4M3 has no infinity, so it saturates at its largest
+// number.
 template <uint32_t kFractionBits>
 struct Float8 {
   using Element = float;
@@ -162,7 +164,7 @@ struct Float8 {
   }
   static Words narrow(Floats value) {
     const Words magnitude = (Words)value & 0x7fffffff;
-    // Beside this number a float32's last bit is worth a denormal, so the sum does the rounding.
+    // At this number, a float32's last bit equals the smallest denormal, so adding it does the rounding.
     const Floats beside = power_of_two(kShift + 1 - kBias);
     const Words tiny = (Words)((Floats)magnitude + beside) - (Words)beside;
     const Words rounding = (1u << (kShift - 1)) - 1 + ((magnitude >> kShift) & 1);

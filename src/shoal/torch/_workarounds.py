@@ -1,4 +1,4 @@
-"""The ways round what torch's support for Python backends lacks. Each concerns Shoal's groups only."""
+"""Workarounds for gaps in torch's support for Python backends. Each affects only Shoal's groups."""
 
 import functools
 import threading
@@ -10,25 +10,25 @@ import torch
 import torch.distributed as dist
 
 from shoal.torch._backend import ShoalBackend, backend_of
-from shoal.torch._eager import never_compiled
+from shoal.torch._no_compile import never_compiled
 from shoal.torch._patching import patch_function, replace_method
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, TORCH
-from shoal.torch._work import find_own_work
+from shoal.torch._work import unwrap_work
 
 _lock = threading.Lock()
 _libraries: list[object] = []  # Kernels last as long as their library.
 
 
 def _forward_work_methods() -> None:
-    """torch wraps a backend's Work in one of its own, which does not pass all methods on. Before 2.16 it never
-    counts as completed, and a receive from any source cannot tell its sender."""
+    """torch wraps a backend's Work in one of its own, which does not pass all methods on. Before 2.16 the
+    wrapper never counts as completed, and a receive from any source cannot tell its sender."""
     names = ["is_success", "exception"]
     if TORCH < (2, 16):
         names += ["is_completed", "result", "source_rank", "_source_rank"]
 
     def forwarding(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def method(work: dist.Work) -> Any:
-            own = find_own_work(work) if type(work) is dist.Work else None
+            own = unwrap_work(work) if type(work) is dist.Work else None
             return original(work) if own is None else getattr(own, name)()
 
         return method
@@ -42,25 +42,25 @@ def _pass_lazy_views_through() -> None:
     """The dispatcher gives a backend a copy of a lazily negated or conjugated tensor, and drops the result."""
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
 
-    def kernel_for(operator: Any, place: int, key: str) -> Callable[..., Any]:
+    def kernel_for(operator: Any, group_index: int, key: str) -> Callable[..., Any]:
         copying, skipped = torch.library.get_kernel(operator, key), getattr(torch._C.DispatchKey, key)
 
         @never_compiled
         def kernel(keys: Any, *args: Any) -> Any:
-            device = torch.utils._pytree.tree_leaves(args[:place])[0].device.type
-            if backend_of(dist.ProcessGroup.unbox(args[place]), device):
+            device = torch.utils._pytree.tree_leaves(args[:group_index])[0].device.type
+            if backend_of(dist.ProcessGroup.unbox(args[group_index]), device):
                 return operator._handle.redispatch_boxed(keys.remove(skipped), *args)
             return copying.call_boxed(keys, *args)
 
         return kernel
 
-    for name, operator, place in c10d_operators():
+    for name, operator, group_index in c10d_operators():
         for key in ("Negative", "Conjugate"):
-            library.impl(name, kernel_for(operator, place, key), key, with_keyset=True)
+            library.impl(name, kernel_for(operator, group_index, key), key, with_keyset=True)
 
 
 def c10d_operators() -> list[tuple[str, Any, int]]:
-    """The name of each collective in the dispatcher, its operator, and the place of its group argument."""
+    """The name of each collective in the dispatcher, its operator, and the index of its group argument."""
     found = []
     for full_name in torch._C._dispatch_get_all_op_names():
         space, _, name = full_name.partition("::")
@@ -101,17 +101,17 @@ def _keep_nccl_from_splitting_shoal() -> None:
 
 
 @functools.cache
-def _close_once() -> None:
+def _install_once() -> None:
     steps = [_replace_builtin_fp16_hook]
     if HAS_PYTHON_BACKENDS:
         steps += [_forward_work_methods, _pass_lazy_views_through]
     if TORCH < (2, 15):
         steps.append(_keep_nccl_from_splitting_shoal)
     for step in steps:
-        with suppress(AttributeError):  # A later torch has dropped what it mends.
+        with suppress(AttributeError):  # A later torch has removed what this step patches.
             step()
 
 
-def close_gaps() -> None:
+def install_workarounds() -> None:
     with _lock:
-        _close_once()
+        _install_once()

@@ -1,7 +1,7 @@
 """Keeps torch.compile out of Shoal.
 
-After a graph break it compiles whatever Python the eager code calls. It cannot follow raw addresses, and raises at
-any attribute of a process group that it does not know.
+After a graph break, torch.compile compiles whatever Python the eager code calls. It cannot trace raw addresses, and
+it raises at any attribute of a process group that it does not know.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,12 @@ Class = TypeVar("Class", bound=type)
 
 
 def never_compiled(function: Function) -> Function:
-    """It and all that it calls. torch.compiler.disable would take seconds to import, and time in every call."""
+    """Excludes `function` and all that it calls.
+
+    torch.compiler.disable does the same, but it takes seconds to import and slows every call down.
+    """
     vars(function)["_torchdynamo_disable"] = True
-    with suppress(AttributeError):  # Without it, torch.compile raises where it cannot follow.
+    with suppress(AttributeError):  # On a torch without these, torch.compile raises at Shoal's code.
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -33,7 +36,7 @@ def methods_never_compiled(kind: Class) -> Class:
 
 
 def is_traced() -> bool:
-    """Whether something follows torch's operations, and would miss work that is done by address."""
+    """Whether a tracer or a mode is active, which would miss work that is done through raw addresses."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
