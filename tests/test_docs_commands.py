@@ -1,17 +1,16 @@
 """Runs what the docs tell users to type. Measurements are cut to one call, and those for a cluster to a dry run."""
 
-import os
 import re
 import shlex
 import shutil
-import sys
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
 
 from support.bench import shoal, task, write_config
-from support.commands import run
+from support.commands import launched, python
+from support.docs import in_a_shell
 from support.logs import log
 
 ROOT = Path(__file__).parents[1]
@@ -29,14 +28,6 @@ def commands_of(page, command):
         words = shlex.split(line, comments=True)
         if "shoal" in words and (rest := words[words.index("shoal") + 1 :])[:1] == [command]:
             yield words[: words.index("shoal")], rest
-
-
-def in_a_shell(commands, folder, code=0):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    on_any_port = {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
-    result = run(["bash", "-euc", commands], timeout=200, cwd=folder, PATH=path, **on_any_port)
-    assert result.returncode == code, result.stdout + result.stderr
-    return result
 
 
 @pytest.fixture
@@ -94,12 +85,14 @@ def test_the_prediction_page(folder):
     assert 0 < found["found"].low[0] < found["found"].seconds[1] < found["found"].high[1]
 
 
-@pytest.mark.parametrize("page", ["transfers", "experts", "torch"])
-def test_a_pages_first_program(page):
-    program = blocks_of(f"docs/{page}.md", "python")[0]
-    assert "assert" in program
-    result = run([sys.executable, "-c", program])
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("page", ["torch", "communicator", "transfers", "nixl", "experts", "deep_ep"])
+def test_a_pages_programs(page):
+    """A block with an assertion is a whole program, which runs as a job of one rank. The others are fragments."""
+    programs = [block for block in blocks_of(f"docs/{page}.md", "python") if "assert " in block]
+    assert programs
+    for program in programs:
+        (result,) = launched(python(program), ranks=1)
+        assert result.returncode == 0, result.stderr
 
 
 def test_the_hang_on_its_page_is_reported_as_shown(folder):
