@@ -1,4 +1,4 @@
-"""Dispatch plus combine at DeepSeek-V3's shape, beside plain torch. The experts return their rows as they came."""
+"""Compares dispatch plus combine with plain torch, at DeepSeek-V3's shape. The experts return rows unchanged."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,22 +26,22 @@ class Plain:
 
     def __call__(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         local, exchange = EXPERTS // self.ranks, partial(dist.all_to_all_single, group=self.group)
-        wanted = torch.zeros(self.ranks, len(x), dtype=torch.bool).scatter_(0, experts.T // local, True)
-        tokens, counts, arriving = (
-            wanted.nonzero()[:, 1],
-            wanted.sum(1),
-            torch.empty(self.ranks, dtype=torch.int64),
+        token_in_rank = torch.zeros(self.ranks, len(x), dtype=torch.bool).scatter_(
+            0, experts.T // local, True
         )
-        exchange(arriving, counts)
-        out, back = counts.tolist(), arriving.tolist()
+        tokens = token_in_rank.nonzero()[:, 1]
+        counts = token_in_rank.sum(1)
+        recv_counts = torch.empty(self.ranks, dtype=torch.int64)
+        exchange(recv_counts, counts)
+        out, back = counts.tolist(), recv_counts.tolist()
         sent, rows = self.sent[: len(tokens)], self.received[: sum(back)]
         exchange(rows, torch.index_select(x, 0, tokens, out=sent), back, out)
         # The experts' numbers and weights share one call.
-        labels = torch.empty(len(rows), 2 * TOP_K)
-        exchange(labels, torch.cat([experts.float(), weights], 1).index_select(0, tokens), back, out)
-        own = labels[:, :TOP_K].long() - self.group.rank() * local
-        is_foreign = (own < 0) | (own >= local)
-        self.labels = own.masked_fill_(is_foreign, -1), labels[:, TOP_K:].masked_fill(is_foreign, 0)
+        metadata = torch.empty(len(rows), 2 * TOP_K)
+        exchange(metadata, torch.cat([experts.float(), weights], 1).index_select(0, tokens), back, out)
+        own = metadata[:, :TOP_K].long() - self.group.rank() * local
+        is_remote = (own < 0) | (own >= local)
+        self.metadata = own.masked_fill_(is_remote, -1), metadata[:, TOP_K:].masked_fill(is_remote, 0)
         exchange(sent, rows, out, back)
         return self.result.zero_().index_add_(0, tokens, sent)
 
@@ -95,8 +95,8 @@ def measure_fp8() -> None:
     heading("Quantizing to FP8", ["tokens", "shoal.ep", "torch's operations", "speed-up"])
     for tokens in (128, 4096):
         x = torch.randn(tokens, HIDDEN).bfloat16()
-        ways = {"ours": ep.quantize, "torch": partial(_quantize_in_torch, power_of_two=False)}
-        ours, theirs = race({name: quantizing(way, x) for name, way in ways.items()}).values()
+        versions = {"ours": ep.quantize, "torch": partial(_quantize_in_torch, power_of_two=False)}
+        ours, theirs = race({name: quantizing(version, x) for name, version in versions.items()}).values()
         row([str(tokens), format_seconds(ours), format_seconds(theirs), ratio(theirs / ours)])
 
 

@@ -1,4 +1,4 @@
-// For shoal.ep alone. Like all raw buffers, its addresses are taken on trust; `keep` holds their owners.
+// The bindings that only shoal.ep uses. Addresses are not checked, and `keep` keeps their owners alive.
 #include "bindings/experts.h"
 
 #include <nanobind/stl/optional.h>
@@ -17,14 +17,14 @@ namespace {
 constexpr Operation kAllToAll = operation_named("all_to_all");
 constexpr Operation kDispatch = operation_named("dispatch"), kCombine = operation_named("combine");
 
-using ColumnRow = std::tuple<uintptr_t, uintptr_t, size_t>;
+using PairAddresses = std::tuple<uintptr_t, uintptr_t, size_t>;
 
 template <class T = std::byte>
 T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Of a contiguous array, which the caller keeps alive.
+// Returns the memory of a contiguous array, which the caller keeps alive.
 Bytes memory_of(nb::handle array) {
   Py_buffer view;
   if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
@@ -34,51 +34,51 @@ Bytes memory_of(nb::handle array) {
 }
 
 template <class T = int64_t>
-std::span<T> numbers_in(nb::handle array) {
+std::span<T> span_of(nb::handle array) {
   const Bytes memory = memory_of(array);
   return {reinterpret_cast<T*>(memory.data()), memory.size() / sizeof(T)};
 }
 
-// `hop` is a shoal.ep._hop.Hop.
-std::shared_ptr<RowExchange> start(const nb::tuple& hop, const std::vector<ColumnRow>& columns) {
-  auto job = std::make_shared<RowExchange>();
-  job->tokens = nb::cast<size_t>(hop[0]);
-  job->hop = {numbers_in(hop[1]), numbers_in(hop[2]), numbers_in(hop[3])};
-  if (const nb::object places = hop[5]; !places.is_none()) {
-    job->hop.places = numbers_in(places).data();
-    job->hop.fanout = nb::cast<size_t>(places.attr("shape")[1]);
+// `layout` is the named tuple DispatchLayout of src/shoal/ep/_layout.py.
+std::shared_ptr<RowExchange> make_exchange(const nb::tuple& layout, const std::vector<PairAddresses>& pairs) {
+  auto exchange = std::make_shared<RowExchange>();
+  exchange->num_tokens = nb::cast<size_t>(layout[0]);
+  exchange->layout = {span_of(layout[1]), span_of(layout[2]), span_of(layout[3])};
+  if (const nb::object row_indices = layout[5]; !row_indices.is_none()) {
+    exchange->layout.row_indices = span_of(row_indices).data();
+    exchange->layout.fanout = nb::cast<size_t>(row_indices.attr("shape")[1]);
   }
-  for (const auto& [tokens, rows, width] : columns) job->columns.push_back({at(tokens), at(rows), width});
-  return job;
+  for (const auto& [tokens, rows, width] : pairs) exchange->pairs.push_back({at(tokens), at(rows), width});
+  return exchange;
 }
 
-nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExchange> job, nb::handle keep,
-                 bool async_op) {
+nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExchange> exchange,
+                 nb::handle keep, bool async_op) {
   Operands operands(true);
   operands.one(nb::make_tuple(0, 0, 0, keep), Access::read);
-  Call call{.signature = {.operation = operation, .dtype = job->dtype}};
-  for (const Column& column : job->columns) call.signature.count += column.width;
-  call.signature.shape = mix(job->wishes.sent.size(), job->is_wide);
-  call.rows = std::move(job);
+  Call call{.signature = {.operation = operation, .dtype = exchange->dtype}};
+  for (const TensorPair& pair : exchange->pairs) call.signature.count += pair.width;
+  call.signature.shape = mix(exchange->maps.sent.size(), exchange->sends_float32);
+  call.rows = std::move(exchange);
   return group.issue(std::move(call), operands, async_op);
 }
 
 void bind_indices(nb::module_& module) {
   using Numbers = nb::handle;
   module.def("list_sends", [](Numbers experts, size_t top_k, int32_t local, Numbers sent, Numbers counts) {
-    return list_sends(numbers_in<int32_t>(experts), top_k, local, numbers_in(sent), numbers_in(counts));
+    return list_sends(span_of<int32_t>(experts), top_k, local, span_of(sent), span_of(counts));
+  });
+  module.def("localize_experts", [](Numbers metadata, size_t width, size_t top_k, int64_t first, Numbers own,
+                                    Numbers counts) {
+    localize_experts(span_of<int32_t>(metadata), width, top_k, first, span_of(own), span_of(counts));
+  });
+  module.def("assign_rows", [](Numbers experts, Numbers next, Numbers row_indices) {
+    assign_rows(span_of(experts), span_of(next), span_of(row_indices));
   });
   module.def(
-      "keep_own", [](Numbers labels, size_t width, size_t top_k, int64_t first, Numbers own, Numbers counts) {
-        keep_own(numbers_in<int32_t>(labels), width, top_k, first, numbers_in(own), numbers_in(counts));
+      "list_map_entries", [](Numbers maps, size_t local, Numbers tokens, Numbers experts, Numbers counts) {
+        list_map_entries(span_of<char>(maps), local, span_of(tokens), span_of(experts), span_of(counts));
       });
-  module.def("place_by_expert", [](Numbers experts, Numbers next, Numbers places) {
-    place_by_expert(numbers_in(experts), numbers_in(next), numbers_in(places));
-  });
-  module.def("list_wishes", [](Numbers wishes, size_t local, Numbers tokens, Numbers experts,
-                               Numbers counts) {
-    list_wishes(numbers_in<char>(wishes), local, numbers_in(tokens), numbers_in(experts), numbers_in(counts));
-  });
 }
 
 }  // namespace
@@ -93,9 +93,9 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
     without_gil(
         [&] { quantize({Dtype(dtype), at(from), at(to), at<float>(scales), rows, channels, power_of_two}); });
   });
-  // An even all_to_all under another name, which its errors then bear.
-  type.def("_announce", [](GroupHandle& group, std::string_view operation, nb::handle output,
-                           nb::handle input, bool async_op) {
+  // This is an even all_to_all that bears the name of `operation` in the signature check and in errors.
+  type.def("_exchange_headers", [](GroupHandle& group, std::string_view operation, nb::handle output,
+                                   nb::handle input, bool async_op) {
     Operands operands(false);
     Call call{.inputs = operands.blocks(input, Access::read, group.size),
               .outputs = operands.blocks(output, Access::write, group.size)};
@@ -106,27 +106,27 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
   });
   type.def(
       "_dispatch",
-      [](GroupHandle& group, const nb::tuple& hop, const std::vector<ColumnRow>& columns,
-         std::optional<std::tuple<uintptr_t, uintptr_t, size_t, size_t>> wishes, nb::handle keep,
+      [](GroupHandle& group, const nb::tuple& layout, const std::vector<PairAddresses>& pairs,
+         std::optional<std::tuple<uintptr_t, uintptr_t, size_t, size_t>> maps, nb::handle keep,
          bool async_op) {
-        std::shared_ptr<RowExchange> job = start(hop, columns);
-        if (wishes) {
-          const auto [sent, received, size, experts] = *wishes;
-          job->wishes = {{at(sent), size}, {at(received), size}, experts};
+        std::shared_ptr<RowExchange> exchange = make_exchange(layout, pairs);
+        if (maps) {
+          const auto [sent, received, size, experts] = *maps;
+          exchange->maps = {{at(sent), size}, {at(received), size}, experts};
         }
-        return issue(group, kDispatch, std::move(job), keep, async_op);
+        return issue(group, kDispatch, std::move(exchange), keep, async_op);
       },
-      "hop"_a, "columns"_a, "wishes"_a.none(), "keep"_a.none(), "async_op"_a);
-  type.def("_combine", [](GroupHandle& group, const nb::tuple& hop, const ColumnRow& column, int dtype,
-                          uintptr_t row_weights, uintptr_t sent_weights, const std::vector<uintptr_t>& biases,
-                          bool is_wide, nb::handle keep, bool async_op) {
-    std::shared_ptr<RowExchange> job = start(hop, {column});
-    job->dtype = Dtype(dtype);
-    job->row_weights = at<float>(row_weights);
-    job->sent_weights = at<float>(sent_weights);
-    for (uintptr_t bias : biases) job->biases.push_back(at(bias));
-    job->is_wide = is_wide;
-    return issue(group, kCombine, std::move(job), keep, async_op);
+      "layout"_a, "pairs"_a, "maps"_a.none(), "keep"_a.none(), "async_op"_a);
+  type.def("_combine", [](GroupHandle& group, const nb::tuple& layout, const PairAddresses& pair, int dtype,
+                          uintptr_t row_weights, uintptr_t send_weights, const std::vector<uintptr_t>& biases,
+                          bool sends_float32, nb::handle keep, bool async_op) {
+    std::shared_ptr<RowExchange> exchange = make_exchange(layout, {pair});
+    exchange->dtype = Dtype(dtype);
+    exchange->row_weights = at<float>(row_weights);
+    exchange->send_weights = at<float>(send_weights);
+    for (uintptr_t bias : biases) exchange->biases.push_back(at(bias));
+    exchange->sends_float32 = sends_float32;
+    return issue(group, kCombine, std::move(exchange), keep, async_op);
   });
 }
 

@@ -1,3 +1,4 @@
+// Adds the functions and methods that shoal.ep needs to the Python module.
 #pragma once
 
 #include "bindings/handles.h"

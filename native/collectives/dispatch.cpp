@@ -1,6 +1,6 @@
-// Links read the tokens where they lie, and each arrival is copied from the link's memory to its places. A
-// `turn` serves every rank once, the own included, so a token is still in the cache when the next rank needs
-// it.
+// The expert dispatch. Links read the tokens in place, and each received token is copied from the link's
+// memory to its rows. Every pass of the loop serves each rank once, including this one, so that a token is
+// still in the cache when the next rank needs it.
 #include "collectives/operations.h"
 #include "collectives/row_streams.h"
 #include "collectives/rows.h"
@@ -9,15 +9,15 @@
 namespace shoal {
 namespace {
 
-// Sends the wish lists ahead of the rows, and works out the receiving half of the hop from those that come.
-class Wishes {
+// Exchanges the routing maps ahead of the tokens, and derives the layout's receiving half from them.
+class MapExchange {
  public:
-  Wishes(Context& context, const Team& team, const WishLists& lists)
-      : lists_(lists), ranks_(team.size()), messages_(lists.experts ? 2 * ranks_ : 0) {
-    if (lists.experts == 0) return;
-    const size_t size = lists.sent.size() / ranks_;
+  MapExchange(Context& context, const Team& team, const RoutingMaps& maps)
+      : maps_(maps), ranks_(team.size()), messages_(maps.experts ? 2 * ranks_ : 0) {
+    if (maps.experts == 0) return;
+    const size_t size = maps.sent.size() / ranks_;
     for (int rank = 0; rank < team.size(); ++rank) {
-      const Bytes out = lists.sent.subspan(rank * size, size), in = lists.received.subspan(rank * size, size);
+      const Bytes out = maps.sent.subspan(rank * size, size), in = maps.received.subspan(rank * size, size);
       if (rank == team.me) {
         std::ranges::copy(out, in.begin());
       } else {
@@ -27,90 +27,94 @@ class Wishes {
     }
   }
 
-  // Whether `hop` is complete.
-  bool settle(Hop& hop) {
-    if (lists_.experts == 0 || !counts_.empty()) return true;
+  // Completes `layout` once all maps have arrived, and returns whether it is complete.
+  bool complete(DispatchLayout& layout) {
+    if (maps_.experts == 0 || !counts_.empty()) return true;
     if (!std::ranges::all_of(messages_, &Message::ok)) return false;
-    const size_t experts = lists_.experts, tokens = lists_.received.size() / experts;
-    auto wishes_of = [&](size_t token) { return lists_.received.subspan(token * experts, experts); };
+    const size_t experts = maps_.experts, tokens = maps_.received.size() / experts;
+    auto experts_of = [&](size_t token) { return maps_.received.subspan(token * experts, experts); };
     for (size_t token = 0; token < tokens; ++token)
-      hop.fanout = std::max<size_t>(hop.fanout, experts - std::ranges::count(wishes_of(token), std::byte{0}));
+      layout.fanout =
+          std::max<size_t>(layout.fanout, experts - std::ranges::count(experts_of(token), std::byte{0}));
     counts_.resize(ranks_);
     std::vector<int64_t> filled(experts);
     for (size_t token = 0; token < tokens; ++token) {
-      const size_t before = places_.size();
+      const size_t before = row_indices_.size();
       for (size_t expert = 0; expert < experts; ++expert) {
-        if (wishes_of(token)[expert] != std::byte{0}) places_.push_back(expert * tokens + filled[expert]++);
+        if (experts_of(token)[expert] != std::byte{0})
+          row_indices_.push_back(expert * tokens + filled[expert]++);
       }
-      if (places_.size() == before) continue;
-      places_.resize(before + hop.fanout, -1);
+      if (row_indices_.size() == before) continue;
+      row_indices_.resize(before + layout.fanout, -1);
       ++counts_[token / (tokens / ranks_)];
     }
-    hop.arrival_counts = counts_;
-    hop.places = places_.data();
+    layout.recv_counts = counts_;
+    layout.row_indices = row_indices_.data();
     return true;
   }
 
  private:
-  const WishLists& lists_;
+  const RoutingMaps& maps_;
   const size_t ranks_;
   Array<Message> messages_;
-  std::vector<int64_t> counts_, places_;
+  std::vector<int64_t> counts_, row_indices_;
 };
 
-Task dispatch_strip(Context& context, const Team& team, Hop& hop, Wishes& wishes, Column column,
-                    size_t size) {
-  const std::vector<size_t> sent = starts_of(hop.sent_counts);
-  auto token = [&](size_t index) { return column.tokens + hop.sent[index] * column.width; };
-  std::vector<RowsOut> outs;
-  outs.reserve(team.size());
+Task dispatch_tile(Context& context, const Team& team, DispatchLayout& layout, MapExchange& maps,
+                   TensorPair pair, size_t size) {
+  const std::vector<size_t> send_offsets = offsets_of(layout.send_counts);
+  auto token = [&](size_t index) { return pair.tokens + layout.send_indices[index] * pair.width; };
+  std::vector<RowSender> senders;
+  senders.reserve(team.size());
   for (int distance = 1; distance < team.size(); ++distance) {
     const int rank = team.shifted(distance);
-    outs.emplace_back(context, rank, sent[rank], hop.sent_counts[rank], size);
+    senders.emplace_back(context, rank, send_offsets[rank], layout.send_counts[rank], size);
   }
   auto send = [&] {
-    bool moved = false;
-    for (RowsOut& out : outs) moved |= out.gather(token);
-    return moved;
+    bool progressed = false;
+    for (RowSender& sender : senders) progressed |= sender.gather(token);
+    return progressed;
   };
-  while (!wishes.settle(hop)) co_await context.pause(send());
+  while (!maps.complete(layout)) co_await context.pause(send());
 
-  const std::vector<size_t> arrivals = starts_of(hop.arrival_counts);
-  std::vector<RowsIn> ins;
-  ins.reserve(team.size());
+  const std::vector<size_t> recv_offsets = offsets_of(layout.recv_counts);
+  std::vector<RowReceiver> receivers;
+  receivers.reserve(team.size());
   for (int distance = 1; distance < team.size(); ++distance) {
     const int rank = team.shifted(-distance);
-    ins.emplace_back(context, rank, arrivals[rank], hop.arrival_counts[rank], size);
+    receivers.emplace_back(context, rank, recv_offsets[rank], layout.recv_counts[rank], size);
   }
   const bool streaming =
-      size >= KiB && arrivals.back() * std::max<size_t>(hop.fanout, 1) * size >= kMinToStream;
-  auto place = [&](size_t arrival, const std::byte* from) {
-    hop.for_each_place(
-        arrival, [&](size_t row) { copy_bytes(column.rows + row * column.width, from, size, streaming); });
+      size >= KiB && recv_offsets.back() * std::max<size_t>(layout.fanout, 1) * size >= kMinToStream;
+  auto store = [&](size_t received, const std::byte* from) {
+    layout.for_each_row(received,
+                        [&](size_t row) { copy_bytes(pair.rows + row * pair.width, from, size, streaming); });
   };
-  const size_t own = hop.sent_counts[team.me];
-  for (size_t kept = 0;;) {
-    bool moved = send();
-    for (const size_t end = std::min(own, kept + RowStream::kMessage / size); kept < end;
-         ++kept, moved = true)
-      place(arrivals[team.me] + kept, token(sent[team.me] + kept));
-    for (RowsIn& in : ins) {
-      moved |= in.listen();
-      for (; const std::byte* row = in.find(in.next()); in.take(1), moved = true) place(in.next(), row);
+  const size_t own = layout.send_counts[team.me];
+  for (size_t copied = 0;;) {
+    bool progressed = send();
+    for (const size_t end = std::min(own, copied + RowStream::kMessageBytes / size); copied < end;
+         ++copied, progressed = true)
+      store(recv_offsets[team.me] + copied, token(send_offsets[team.me] + copied));
+    for (RowReceiver& in : receivers) {
+      progressed |= in.poll();
+      for (; const std::byte* row = in.find(in.next()); in.consume(1), progressed = true)
+        store(in.next(), row);
     }
-    if (kept == own && std::ranges::all_of(outs, &RowsOut::done) && std::ranges::all_of(ins, &RowsIn::done))
+    if (copied == own && std::ranges::all_of(senders, &RowSender::done) &&
+        std::ranges::all_of(receivers, &RowReceiver::done))
       break;
-    co_await context.pause(moved);
+    co_await context.pause(progressed);
   }
 }
 
-Task dispatch_rows(Context& context, const Team& team, const RowExchange& job) {
-  Hop hop = job.hop;
-  Wishes wishes(context, team, job.wishes);
-  for (const auto [tokens, rows, width] : job.columns) {
-    for (size_t offset = 0; offset < width; offset += kWidestStrip) {
-      const Column strip{tokens + offset, rows + offset, width};
-      co_await dispatch_strip(context, team, hop, wishes, strip, std::min(kWidestStrip, width - offset));
+Task dispatch_rows(Context& context, const Team& team, const RowExchange& exchange) {
+  DispatchLayout layout = exchange.layout;
+  MapExchange maps(context, team, exchange.maps);
+  for (const auto [tokens, rows, width] : exchange.pairs) {
+    for (size_t offset = 0; offset < width; offset += kMaxTileBytes) {
+      const TensorPair tile{tokens + offset, rows + offset, width};
+      co_await dispatch_tile(context, team, layout, maps, tile, std::min(kMaxTileBytes, width - offset));
     }
   }
 }

@@ -1,5 +1,6 @@
-// The index arrays of a hop. With caches cold from the rows, each call of NumPy costs more than a loop here.
-// Callers vouch for the numbers, and give outputs that are long enough.
+// Loops that compute the index arrays of a dispatch. They are in C++ because moving the rows empties the
+// caches, after which one NumPy call costs more than a whole loop. They check neither indices nor output
+// lengths.
 #pragma once
 
 #include <algorithm>
@@ -13,8 +14,9 @@ namespace shoal {
 
 using Indices = std::span<int64_t>;
 
-// Lists by rank the tokens that want one of its `local` experts, and gives the length of that list.
-inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t local, Indices sent,
+// Fills a layout's send indices and counts, given `local` experts on each rank. Returns the number of
+// indices.
+inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t local, Indices send_indices,
                          Indices counts) {
   auto for_each_send = [&](auto visit) {
     std::vector<int64_t> last_token(counts.size(), -1);
@@ -30,38 +32,37 @@ inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t
   for_each_send([&](size_t rank, size_t) { ++counts[rank]; });
   std::vector<int64_t> next(counts.size());
   std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
-  for_each_send([&](size_t rank, size_t token) { sent[next[rank]++] = token; });
+  for_each_send([&](size_t rank, size_t token) { send_indices[next[rank]++] = token; });
   return next.back();
 }
 
-// A label is `width` numbers, of which `top_k` after the first are experts. Those from `first` on, one for
-// each of the `counts`, are this rank's and get their local number; the others get -1.
-inline void keep_own(std::span<const int32_t> labels, size_t width, size_t top_k, int64_t first, Indices own,
-                     Indices counts) {
+// A token's metadata is `width` numbers: its position, `top_k` experts, and any weights. This rank's experts
+// start at `first`. Writes each expert's local number, or -1 for another rank's, and counts the local ones.
+inline void localize_experts(std::span<const int32_t> metadata, size_t width, size_t top_k, int64_t first,
+                             Indices localized, Indices counts) {
   std::ranges::fill(counts, 0);
-  for (size_t label = 0, at = 0; label < labels.size(); label += width) {
-    for (int32_t expert : labels.subspan(label + 1, top_k)) {
+  for (size_t start = 0, at = 0; start < metadata.size(); start += width) {
+    for (int32_t expert : metadata.subspan(start + 1, top_k)) {
       const size_t number = expert - first;
       const bool is_own = number < counts.size();
-      own[at++] = is_own ? number : -1;
+      localized[at++] = is_own ? number : -1;
       counts[is_own ? number : 0] += is_own;
     }
   }
 }
 
-// Gives each entry that is not -1 the `next` row of its expert, and moves that on.
-inline void place_by_expert(Indices experts, Indices next, Indices places) {
+// Gives each entry that is not -1 the `next` free row of its expert, and advances `next`.
+inline void assign_rows(Indices experts, Indices next, Indices row_indices) {
   for (size_t entry = 0; entry < experts.size(); ++entry)
-    places[entry] = experts[entry] < 0 ? -1 : next[experts[entry]]++;
+    row_indices[entry] = experts[entry] < 0 ? -1 : next[experts[entry]]++;
 }
 
-// Lists the token and the expert of each wish in [ranks, most tokens, local experts], and counts them by
-// rank.
-inline void list_wishes(std::span<const char> wishes, size_t local, Indices tokens, Indices experts,
-                        Indices counts) {
-  const size_t per_rank = wishes.size() / counts.size();
+// Lists the token and the expert of each true entry of a routing map, and counts the entries by rank.
+inline void list_map_entries(std::span<const char> map, size_t local, Indices tokens, Indices experts,
+                             Indices counts) {
+  const size_t per_rank = map.size() / counts.size();
   for (size_t rank = 0, found = 0; rank < counts.size(); ++rank) {
-    const char *const start = wishes.data() + rank * per_rank, *const end = start + per_rank;
+    const char *const start = map.data() + rank * per_rank, *const end = start + per_rank;
     counts[rank] = 0;
     for (const char* at = start; (at = static_cast<const char*>(std::memchr(at, 1, end - at))); ++at) {
       tokens[found] = (at - start) / local;

@@ -1,8 +1,7 @@
-// One `hop` of tokens towards their experts, or back.
+// The arguments of an expert dispatch or combine. src/shoal/ep/_layout.py computes the index arrays.
 //
-// In a dispatch, a rank sends some of its `tokens` to each rank. What it gets, in the order of the senders,
-// are its `arrivals`, and it copies each to some `places` among its `rows`. A combine is the reverse, with
-// sums in place of copies.
+// A token is a row of a dispatch's input, and a row is a row of its output. A dispatch copies each token to
+// its rows on other ranks, and a combine sums those rows back into the token.
 #pragma once
 
 #include "collectives/context.h"
@@ -11,47 +10,45 @@
 
 namespace shoal {
 
-// The caller vouches for all numbers, and keeps the arrays alive.
-struct Hop {
-  std::span<const int64_t> sent;  // tokens, by rank and then ascending
-  std::span<const int64_t> sent_counts, arrival_counts;
-  const int64_t* places = nullptr;  // `fanout` for each arrival, of which some may be -1
-  size_t fanout = 0;                // with 0, each arrival is a row
+// The indices are not checked here, and the caller keeps the arrays alive.
+struct DispatchLayout {
+  std::span<const int64_t> send_indices;  // the tokens to send, by destination rank and then ascending
+  std::span<const int64_t> send_counts, recv_counts;
+  const int64_t* row_indices = nullptr;  // `fanout` rows for each received token, with -1 for none
+  size_t fanout = 0;                     // If it is 0, the i-th received token goes to row i.
 
   template <class Visit>
-  void for_each_place(size_t arrival, Visit visit) const {
-    if (fanout == 0) return visit(arrival);
-    for (int64_t place : std::span(places + arrival * fanout, fanout)) {
-      if (place >= 0) visit(place);
+  void for_each_row(size_t received, Visit visit) const {
+    if (fanout == 0) return visit(received);
+    for (int64_t row : std::span(row_indices + received * fanout, fanout)) {
+      if (row >= 0) visit(row);
     }
   }
 };
 
-// A tensor on both sides of a hop.
-struct Column {
+// A matrix of tokens and the matrix of their rows.
+struct TensorPair {
   std::byte *tokens, *rows;
   size_t width;  // in bytes
 };
 
-// A byte for each rank, token and expert of that rank, which says whether the token wants the expert.
-struct WishLists {
+// A routing map has bytes [ranks, max tokens, local experts], which say whether a token goes to an expert.
+struct RoutingMaps {
   Bytes sent, received;
-  size_t experts = 0;
+  size_t experts = 0;  // It is 0 if there are no maps.
 };
 
 struct RowExchange {
-  Hop hop;
-  std::vector<Column> columns;  // one in a combine
+  DispatchLayout layout;
+  std::vector<TensorPair> pairs;  // A combine has exactly one.
+  RoutingMaps maps;               // A low-latency dispatch has these in place of the layout's receiving half.
 
-  // With these, a dispatch learns of its arrivals on the way. Every expert then has rows for all tokens.
-  WishLists wishes;
-
-  // Of a combine.
+  // Only a combine uses the rest.
   Dtype dtype = Dtype::uint8;
-  size_t tokens = 0;
-  const float *row_weights = nullptr, *sent_weights = nullptr;
+  size_t num_tokens = 0;
+  const float *row_weights = nullptr, *send_weights = nullptr;
   std::vector<const std::byte*> biases;
-  bool is_wide = false;  // whether sums travel in float32
+  bool sends_float32 = false;  // whether partial sums travel in float32
 };
 
 }  // namespace shoal

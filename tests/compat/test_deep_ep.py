@@ -5,10 +5,10 @@ import shoal
 from shoal import ep
 from shoal.compat import deep_ep
 from shoal.compat.deep_ep.utils import EventHandle, EventOverlap
-from support.experts import BOTH_PATHS, Case, assert_rounded, same_bits
+from support.experts import BOTH_TRANSPORTS, Case, assert_rounded, same_bits
 from support.ranks import run_ranks
 
-both_paths = pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_PATHS)
+both_paths = pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_TRANSPORTS)
 
 
 def cases(place):

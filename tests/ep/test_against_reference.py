@@ -3,7 +3,7 @@ import torch
 
 from shoal import ep
 from support.devices import GPUS, needs_gpu
-from support.experts import WAYS, Case, assert_rounded, same_bits
+from support.experts import CONFIGURATIONS, Case, assert_rounded, same_bits
 from support.ranks import run_ranks
 
 
@@ -46,13 +46,13 @@ def check_grouped(dispatcher, case, rank, roundings, device, align):
 
 def check_low_latency(dispatcher, case, rank, device):
     x, experts, weights = (each[rank].to(device) for each in (case.x, case.experts, case.weights))
-    most = max(1, *map(len, case.x))
+    max_tokens = max(1, *map(len, case.x))
     # The first waits for the other ranks, and the next two are under way together.
-    dispatcher.low_latency_dispatch(x, experts, max_tokens=most).wait()
-    pending = [dispatcher.low_latency_dispatch(sign * x, experts, max_tokens=most) for sign in (1, -1)]
+    dispatcher.low_latency_dispatch(x, experts, max_tokens=max_tokens).wait()
+    pending = [dispatcher.low_latency_dispatch(sign * x, experts, max_tokens=max_tokens) for sign in (1, -1)]
     returning = []
     for sign, got in zip((1, -1), map(ep.Pending.wait, pending), strict=True):
-        assert got.x.shape == (case.local, len(case.x) * most, x.shape[1])
+        assert got.x.shape == (case.local, len(case.x) * max_tokens, x.shape[1])
         results = torch.full_like(got.x, torch.nan)
         for expert, (tokens, _) in enumerate(case.by_expert(rank)):
             rows = got.x[expert, : got.counts[expert]]
@@ -72,13 +72,13 @@ def check_cases(place, seeds, roundings, device="cpu"):
         check_low_latency(dispatcher, case, place.rank, device)
 
 
-@pytest.mark.parametrize(("backend", "layout", "ranks"), WAYS)
+@pytest.mark.parametrize(("backend", "layout", "ranks"), CONFIGURATIONS)
 def test_random_routings(backend, layout, ranks):
     """On one host a sum is rounded once."""
 
     def body(place):
         place.init(backend)
-        first = 100 * WAYS.index((backend, layout, ranks))
+        first = 100 * CONFIGURATIONS.index((backend, layout, ranks))
         check_cases(place, range(first, first + (8 if ranks > 3 else 16)), 1 if layout == "shm" else 2)
 
     run_ranks(body, ranks, layout)

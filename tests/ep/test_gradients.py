@@ -3,7 +3,7 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from shoal import ep
-from support.experts import BOTH_PATHS, Case
+from support.experts import BOTH_TRANSPORTS, Case
 from support.ranks import run_ranks
 
 
@@ -30,7 +30,7 @@ def distributed(dispatcher, x, experts, weights, grouped):
     return dispatcher.combine(rows, got.routing, bias=x).x
 
 
-@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_PATHS)
+@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_TRANSPORTS)
 def test_gradients_equal_those_of_one_process(backend, layout, ranks):
     def body(place):
         place.init(backend)

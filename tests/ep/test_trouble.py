@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import shoal
 from shoal import ep
-from support.experts import BOTH_PATHS
+from support.experts import BOTH_TRANSPORTS
 from support.ranks import bytes_sent, run_ranks
 
 X, EXPERTS, WEIGHTS = torch.ones(4, 16), torch.tensor([[0, 5]] * 4), torch.ones(4, 2)
@@ -23,7 +23,7 @@ def fails_everywhere(place, good, bad, words):
     good()
 
 
-@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_PATHS)
+@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_TRANSPORTS)
 def test_one_ranks_bad_call_raises_on_all_and_the_group_goes_on(backend, layout, ranks):
     def body(place):
         place.init(backend, timeout=20)
@@ -63,14 +63,14 @@ def test_one_ranks_bad_call_raises_on_all_and_the_group_goes_on(backend, layout,
     run_ranks(body, ranks, layout)
 
 
-@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_PATHS)
+@pytest.mark.parametrize(("backend", "layout", "ranks"), BOTH_TRANSPORTS)
 def test_so_it_does_once_the_others_have_begun_to_send(backend, layout, ranks):
     def body(place):
         place.init(backend, timeout=20)
         dispatcher = ep.Dispatcher(6)
 
-        def layer(x=X, experts=EXPERTS, most=4, change=lambda rows: rows):
-            got = dispatcher.low_latency_dispatch(x, experts, max_tokens=most).wait()
+        def layer(x=X, experts=EXPERTS, max_tokens=4, change=lambda rows: rows):
+            got = dispatcher.low_latency_dispatch(x, experts, max_tokens=max_tokens).wait()
             assert torch.equal(
                 dispatcher.low_latency_combine(change(got.x), got.routing, WEIGHTS).wait().x, 2 * X
             )
@@ -78,7 +78,7 @@ def test_so_it_does_once_the_others_have_begun_to_send(backend, layout, ranks):
         for bad, words in [
             (lambda: layer(X.repeat(2, 1), EXPERTS.repeat(2, 1)), "too many tokens: x has 8"),
             (lambda: layer(experts=EXPERTS + 1), "is 6"),
-            (lambda: layer(most=5), "disagree on the most tokens"),
+            (lambda: layer(max_tokens=5), "disagree on the most tokens"),
             (lambda: layer(X[:, :8]), "disagree on the hidden size"),
             (lambda: layer(X.clone().requires_grad_()), "no gradients"),
             (lambda: dispatcher.dispatch(X, EXPERTS), "disagree on the call"),

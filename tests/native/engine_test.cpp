@@ -249,13 +249,13 @@ TEST_P(Engines, DispatchAndCombineRows) {
       sent.push_back(index % kTokens);
       places.insert(places.end(), {index, -1, index + int64_t{kArrivals}});
     }
-    const Column column{reinterpret_cast<std::byte*>(tokens.data()),
-                        reinterpret_cast<std::byte*>(rows.data()), 4 * kHidden};
+    const TensorPair pair{reinterpret_cast<std::byte*>(tokens.data()),
+                          reinterpret_cast<std::byte*>(rows.data()), 4 * kHidden};
     const auto job =
-        std::make_shared<RowExchange>(RowExchange{.hop = {sent, counts, counts, places.data(), 3},
-                                                  .columns = {column},
+        std::make_shared<RowExchange>(RowExchange{.layout = {sent, counts, counts, places.data(), 3},
+                                                  .pairs = {pair},
                                                   .dtype = Dtype::float32,
-                                                  .tokens = kTokens});
+                                                  .num_tokens = kTokens});
     ASSERT_EQ(me.run(*group, {.signature = {.operation = operation_named("dispatch")}, .rows = job}), "");
     for (size_t block = 0; block < 2 * kRanks; ++block)
       EXPECT_TRUE(std::ranges::equal(std::span(rows).subspan(block * tokens.size(), tokens.size()),

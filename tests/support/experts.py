@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 # The backend, the layout and the ranks. "mixed" is two hosts.
-WAYS = [
+CONFIGURATIONS = [
     ("shoal", "shm", 1),
     ("shoal", "shm", 3),
     ("shoal", "tcp", 2),
@@ -16,7 +16,7 @@ WAYS = [
     ("gloo", "shm", 2),
     ("gloo", "mixed", 5),
 ]
-BOTH_PATHS = [("shoal", "shm", 2), ("shoal", "mixed", 3), ("gloo", "mixed", 3)]
+BOTH_TRANSPORTS = [("shoal", "shm", 2), ("shoal", "mixed", 3), ("gloo", "mixed", 3)]
 
 
 def same_bits(a, b):

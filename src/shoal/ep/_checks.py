@@ -1,4 +1,4 @@
-"""Checks of one rank's arguments."""
+"""Checks one rank's arguments, without communicating."""
 
 import operator
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.ep._hop import Array
+from shoal.ep._layout import Array
 from shoal.ep._routing import Routing
 from shoal.errors import UsageError
 
@@ -16,7 +16,7 @@ SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 FLOATS = (*SUMMABLE, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-BLOCK = 128
+BLOCK = 128  # FP8 tokens have one scale for this many channels.
 MAX_EXPERTS = 1 << 20
 MAX_ROWS = (1 << 31) - 1
 
@@ -28,18 +28,14 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def on_host(tensor: Tensor) -> Array:
-    """`force` takes four operators, even where none has anything to do."""
+    """`force=True` runs four torch operators even if they have nothing to do, so it is passed only if needed."""
     return tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu)
 
 
 def check_tensor(
-    name: str,
-    tensor: Any,
-    shape: Sequence[int | str],
-    dtypes: Sequence[torch.dtype],
-    beside: Tensor | None = None,
+    name: str, tensor: Any, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], x: Tensor | None = None
 ) -> None:
-    """A word in `shape` stands for any length."""
+    """A string in `shape` matches any length. The tensor must be on the device of `x`, if that is given."""
     if not isinstance(tensor, Tensor):
         raise UsageError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -50,24 +46,24 @@ def check_tensor(
         raise UsageError(f"{name} must be {' or '.join(map(name_of, dtypes))}, not {name_of(tensor.dtype)}")
     actual = tensor.shape
     if len(actual) != len(shape) or False in [
-        wanted == length or type(wanted) is str for wanted, length in zip(shape, actual, strict=True)
+        expected == length or type(expected) is str for expected, length in zip(shape, actual, strict=True)
     ]:
         raise UsageError(f"{name} must have the shape [{', '.join(map(str, shape))}], not {list(actual)}")
-    if beside is not None and tensor.device != beside.device:
-        raise UsageError(f"{name} is on {tensor.device}, but x is on {beside.device}")
+    if x is not None and tensor.device != x.device:
+        raise UsageError(f"{name} is on {tensor.device}, but x is on {x.device}")
 
 
-def check_count(name: str, value: Any, least: int = 1, most: int = MAX_ROWS) -> int:
+def check_count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_ROWS) -> int:
     try:
-        if least <= (count := operator.index(value)) <= most:
+        if minimum <= (count := operator.index(value)) <= maximum:
             return count
     except TypeError:
         pass
-    raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    raise UsageError(f"{name} must be a whole number from {minimum} to {maximum}, not {value!r}")
 
 
 def check_num_experts(num_experts: Any, ranks: int) -> int:
-    if (count := check_count("the number of experts", num_experts, most=MAX_EXPERTS)) % ranks:
+    if (count := check_count("the number of experts", num_experts, maximum=MAX_EXPERTS)) % ranks:
         raise UsageError(f"{count} experts cannot be shared evenly among {ranks} ranks")
     return count
 
@@ -75,7 +71,7 @@ def check_num_experts(num_experts: Any, ranks: int) -> int:
 def check_scales(
     scales: Any, x: Tensor, dtypes: Sequence[torch.dtype] = (torch.float32, torch.int32)
 ) -> None:
-    """As int32, four exponents share a word."""
+    """Scales of dtype int32 are DeepEP's packed format, in which each element holds four exponents."""
     block = BLOCK * (4 if getattr(scales, "dtype", None) is torch.int32 else 1)
     check_tensor("scales", scales, (*x.shape[:-1], -(-x.shape[-1] // block)), dtypes, x)
 
@@ -95,7 +91,7 @@ def check_tokens(x: Any, scales: Any, tokens: int | str = "tokens") -> None:
 
 
 def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = "experts") -> Array:
-    """A copy on the host, as int32."""
+    """Checks the top-k expert indices, and returns a copy of them on the host as int32."""
     check_tensor(name, experts, (tokens, "top-k"), INDICES)
     numbers: Array = on_host(experts)
     if numbers.size and (numbers.min() < -1 or numbers.max() >= num_experts):
@@ -109,8 +105,7 @@ def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = 
 
 def check_routing(routing: Any, kind: type[Kind], group: object) -> Kind:
     if not isinstance(routing, kind):
-        is_of_other_mode = isinstance(routing, Routing)
-        found = "one of the other mode" if is_of_other_mode else type(routing).__name__
+        found = "one of the other mode" if isinstance(routing, Routing) else type(routing).__name__
         raise UsageError(f"this call needs the routing that its dispatch returned, not {found}")
     if routing._group is not group:
         raise UsageError("the routing is from a dispatch on another process group")

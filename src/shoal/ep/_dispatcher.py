@@ -1,4 +1,4 @@
-"""The public calls. T is this rank's tokens, N its rows, L its experts, H the hidden size and K the top-k."""
+"""Dispatcher, which has the public calls. _results.py explains the letters in the shapes."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from shoal.ep._checks import check_num_experts
 from shoal.ep._gradients import CombineNode, DispatchNode
-from shoal.ep._modes import Modes
 from shoal.ep._results import Batched, Combined, Dispatched, Pending
 from shoal.ep._routing import Routing, ThroughputRouting
-from shoal.ep._throughput import Choices, experts_of_rows
+from shoal.ep._runtime import Runtime
+from shoal.ep._throughput import RoutingRequest, experts_of_rows
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
@@ -21,19 +21,19 @@ def _needs_gradient(*tensors: Any) -> bool:
 
 
 class Dispatcher:
-    """Moves tokens among a group's ranks, which all make the same calls, this one too.
+    """Moves tokens among the ranks of a group. All ranks make the same calls, including the constructor.
 
     Each rank holds L = `num_experts` / ranks of the experts, in order.
     """
 
     def __init__(self, num_experts: int, group: dist.ProcessGroup | None = None) -> None:
-        self._modes = Modes(group)
-        wire = self._modes.wire
-        with wire.checking("dispatch"):
-            self.num_experts = check_num_experts(num_experts, wire.size)
-        wire.agree("dispatch", {"number of experts": self.num_experts})
-        local = self.num_experts // wire.size
-        self.local_experts = range(wire.rank * local, (wire.rank + 1) * local)
+        self._runtime = Runtime(group)
+        peers = self._runtime.group
+        with peers.sharing_errors("dispatch"):
+            self.num_experts = check_num_experts(num_experts, peers.size)
+        peers.exchange_headers("dispatch", {"number of experts": self.num_experts})
+        local = self.num_experts // peers.size
+        self.local_experts = range(peers.rank * local, (peers.rank + 1) * local)
 
     @never_compiled
     def dispatch(
@@ -48,26 +48,26 @@ class Dispatcher:
     ) -> Dispatched:
         """Sends each token of `x` [T, H] to the ranks of its `experts`: integers [T, K], with -1 for none.
 
-        A routing in place of the experts repeats an earlier dispatch, with its grouping. `weights` [T, K] travel
-        along, and so do the `scales` [T, H / 128] of FP8 tokens. There is a row for each token, in the order of the
-        ranks; or if `grouped`, one for each token and expert, with zero rows up to a multiple of `align` after each
-        expert's.
+        Passing a routing as `experts` repeats an earlier dispatch, with its grouping. `weights` [T, K] and the
+        `scales` [T, H / 128] of FP8 tokens are sent along. The result has a row for each received token, ordered by
+        source rank. If `grouped`, it has a row for each token and expert, ordered by expert, and each expert's rows
+        are padded with zeros to a multiple of `align`.
         """
-        mode, is_repeat = self._modes.throughput, isinstance(experts, Routing)
+        mode, is_repeat = self._runtime.throughput, isinstance(experts, Routing)
         if align != 1 and not grouped and not is_repeat:
-            with mode.wire.checking("dispatch"):
+            with mode.group.sharing_errors("dispatch"):
                 raise UsageError("align needs grouped=True")
         if grouped and isinstance(experts, ThroughputRouting) and not experts.grouping:
-            with mode.wire.checking("dispatch"):
+            with mode.group.sharing_errors("dispatch"):
                 raise UsageError("grouped=True needs the routing of a grouped dispatch")
-        how = experts if is_repeat else Choices(experts, self.num_experts, grouped, align)
-        planned = mode.route(x, scales, weights, how, _needs_gradient(x, weights))
-        routing = planned.routing
-        if planned.needs_gradient and torch.is_grad_enabled():
+        request = experts if is_repeat else RoutingRequest(experts, self.num_experts, grouped, align)
+        plan = mode.route(x, scales, weights, request, _needs_gradient(x, weights))
+        routing = plan.routing
+        if plan.needs_gradient and torch.is_grad_enabled():
             anchor = torch.empty(0, requires_grad=True)
-            rows, scales, weights = DispatchNode.apply(mode, planned, x, scales, weights, anchor)
+            rows, scales, weights = DispatchNode.apply(mode, plan, x, scales, weights, anchor)
         else:
-            rows, scales, weights = DispatchNode.forward(None, mode, planned, x, scales, weights)
+            rows, scales, weights = DispatchNode.forward(None, mode, plan, x, scales, weights)
         offsets = x.new_tensor(routing.grouping.ends, dtype=torch.int32) if routing.grouping else None
         return Dispatched(
             rows, scales, experts_of_rows(routing, x), weights, routing.counts.tolist(), offsets, routing
@@ -78,12 +78,9 @@ class Dispatcher:
         self, x: Tensor, routing: Routing, weights: Tensor | None = None, *, bias: Tensor | None = None
     ) -> Combined:
         """Gives each token the sum of `bias` [T, H] and of its rows in `x` [N, H], times their `weights` [N]."""
-        mode, biases, needs_here = (
-            self._modes.throughput,
-            [] if bias is None else [bias],
-            _needs_gradient(x, weights, bias),
-        )
-        checked, needs_anywhere = mode.agree_to_combine(x, routing, weights, biases, None, needs_here)
+        mode, biases = self._runtime.throughput, [] if bias is None else [bias]
+        needs_here = _needs_gradient(x, weights, bias)
+        checked, needs_anywhere = mode.check_combine(x, routing, weights, biases, None, needs_here)
         if needs_anywhere and torch.is_grad_enabled():
             anchor = None if needs_here else torch.empty(0, requires_grad=True)
             return Combined(CombineNode.apply(mode, checked, x, weights, bias, anchor))
@@ -91,7 +88,7 @@ class Dispatcher:
 
     def _refuse_gradients(self, operation: str, *tensors: Any) -> None:
         if _needs_gradient(*tensors):
-            with self._modes.wire.checking(operation):
+            with self._runtime.group.sharing_errors(operation):
                 raise UsageError("the low-latency mode has no gradients; call it under torch.no_grad()")
 
     @never_compiled
@@ -100,14 +97,13 @@ class Dispatcher:
     ) -> Pending[Batched]:
         """Starts to send `x` [T, H], with T up to `max_tokens`. Leave it unchanged until `wait()` has returned."""
         self._refuse_gradients("dispatch", x)
-        return self._modes.low_latency.dispatch(x, scales, experts, self.num_experts, max_tokens)
+        return self._runtime.low_latency.dispatch(x, scales, experts, self.num_experts, max_tokens)
 
     @never_compiled
     def low_latency_combine(self, x: Tensor, routing: Routing, weights: Tensor) -> Pending[Combined]:
-        """Starts to sum the rows of `x` [L, ranks * max_tokens, H], times the `weights` [T, K] of this rank's
-        tokens.
+        """Starts to sum each token's rows in `x` [L, ranks * max_tokens, H], times its `weights` [T, K].
 
         Leave `x` unchanged until `wait()` has returned.
         """
         self._refuse_gradients("combine", x, weights)
-        return self._modes.low_latency.combine(x, routing, weights)
+        return self._runtime.low_latency.combine(x, routing, weights)

@@ -1,4 +1,4 @@
-"""FP8 with a scale for each 128 channels."""
+"""Converts tokens to and from FP8, with one scale for each block of 128 channels."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from shoal import _core
 from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
 from shoal.torch import as_raw, is_traced
 
-_LARGEST, _MIN_RANGE = 448.0, 1e-4
+_FP8_MAX, _MIN_AMAX = 448.0, 1e-4
 
 
 def _in_blocks(x: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _in_blocks(x: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
-    """Gives float8_e4m3fn [T, H] and its float32 scales [T, H / 128], with a shorter last block if need be."""
+    """Returns float8_e4m3fn [T, H] and its float32 scales [T, H / 128]. The last block may be shorter."""
     check_tensor("x", x, ("tokens", "hidden"), SUMMABLE)
     if is_traced() or not (raw := as_raw(x)):
         return _quantize_in_torch(x.detach(), power_of_two)
@@ -30,9 +30,9 @@ def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
 
 def _quantize_in_torch(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
     blocks = _in_blocks(x)
-    ranges = blocks.abs().amax(-1).float().clamp_(min=_MIN_RANGE)
-    scales, factors = ranges / _LARGEST, _LARGEST / ranges
-    if power_of_two:
+    amax = blocks.abs().amax(-1).float().clamp_(min=_MIN_AMAX)
+    scales, factors = amax / _FP8_MAX, _FP8_MAX / amax
+    if power_of_two:  # Each scale is rounded up, by carrying its mantissa into its exponent.
         scales = (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
         factors = 1 / scales
     payload = blocks.to(torch.float32, copy=True).mul_(factors.unsqueeze(-1)).to(torch.float8_e4m3fn)

@@ -1,7 +1,8 @@
-"""Each of dispatch and combine is the other's backward pass.
+"""The autograd functions of dispatch and combine, each of which is the other's backward pass.
 
-All that a call moves hangs on one node of the graph, so every rank makes the same calls on the way back,
-whichever of the results it has used.
+All outputs of a call belong to one node of the graph, so every rank makes the same calls in the backward pass,
+whichever outputs it has used. The `anchor` is an empty tensor that requires a gradient. It puts the node into the
+graph of a rank whose own inputs need none.
 """
 
 from typing import Any
@@ -10,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.ep._planning import Plan
+from shoal.ep._planning import DispatchPlan
 from shoal.ep._routing import ThroughputRouting
-from shoal.ep._throughput import Throughput, terms_of, weights_of_rows
+from shoal.ep._throughput import Throughput, signature_of, weights_of_rows
 
 
 def _dense(gradient: Tensor) -> Tensor:
-    """No check has seen a gradient. It may be sparse, or a wrapper with no memory of its own."""
+    """Gradients are not checked as arguments are, so one may be sparse or a wrapper with no memory of its own."""
     if type(gradient) is Tensor and gradient.layout is torch.strided:
         return gradient
     dense = torch.empty(gradient.shape, dtype=gradient.dtype, device=gradient.device)
@@ -28,34 +29,30 @@ class DispatchNode(torch.autograd.Function):
     def forward(
         ctx: Any,
         mode: Throughput,
-        planned: Plan,
+        plan: DispatchPlan,
         x: Tensor,
         scales: Tensor | None,
         weights: Tensor | None,
         anchor: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The `anchor` puts the node into the graph of a rank whose own inputs need no gradient."""
-        routing = planned.routing
-        rows = mode.spread(routing, x) if scales is None else mode.spread(routing, x, scales)
+        routing = plan.routing
+        rows = mode.dispatch(routing, x, scales)
         if ctx is not None:
             ctx.mode, ctx.routing, ctx.is_fp8 = mode, routing, scales is not None
             ctx.mark_non_differentiable(*(rows if ctx.is_fp8 else ()))
-        return rows[0], None if scales is None else rows[1], weights_of_rows(planned, x)
+        return rows[0], None if scales is None else rows[1], weights_of_rows(plan, x)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_rows: Tensor, _: None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, row_grads: Tensor, _: None, weight_grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         mode, routing = ctx.mode, ctx.routing
-        mode.wire.agree("combine", {"call": "backward of dispatch", "routing": routing._name})
-        of_x = None if ctx.is_fp8 else mode.fold(routing, _dense(of_rows))
-        return (
-            None,
-            None,
-            of_x,
-            None,
-            None if of_weights is None else mode.fold_weights(routing, _dense(of_weights)),
-            None,
-        )
+        mode.group.exchange_headers("combine", {"call": "backward of dispatch", "routing": routing._name})
+        x_grads = None if ctx.is_fp8 else mode.combine(routing, _dense(row_grads))
+        if weight_grads is not None:
+            weight_grads = mode.combine_weights(routing, _dense(weight_grads))
+        return None, None, x_grads, None, weight_grads, None
 
 
 class CombineNode(torch.autograd.Function):
@@ -72,18 +69,19 @@ class CombineNode(torch.autograd.Function):
         if ctx is not None:
             ctx.mode, ctx.routing = mode, routing
             ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights)
-        return mode.fold(routing, x, weights, [] if bias is None else [bias])
+        return mode.combine(routing, x, weights, [] if bias is None else [bias])
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_tokens: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, token_grads: Tensor) -> tuple[Tensor | None, ...]:
         mode, routing, (x, weights) = ctx.mode, ctx.routing, ctx.saved_tensors
-        mode.wire.agree("dispatch", terms_of("backward of combine", of_tokens) | {"routing": routing._name})
-        (of_rows,), of_weights = mode.spread(routing, _dense(of_tokens)), None
+        signature = signature_of("backward of combine", token_grads) | {"routing": routing._name}
+        mode.group.exchange_headers("dispatch", signature)
+        (row_grads,), weight_grads = mode.dispatch(routing, _dense(token_grads)), None
         if x is not None:
-            of_weights = (of_rows.float() * x).sum(1)
-            if routing.grouping:  # Padding may hold anything.
-                of_weights[torch.from_numpy(routing.grouping.padding)] = 0
+            weight_grads = (row_grads.float() * x).sum(1)
+            if routing.grouping:  # The padding rows of x may hold any values.
+                weight_grads[torch.from_numpy(routing.grouping.padding)] = 0
         if weights is not None:
-            of_rows.mul_(weights[:, None])
-        return None, None, of_rows, of_weights, of_tokens if ctx.needs_input_grad[4] else None, None
+            row_grads.mul_(weights[:, None])
+        return None, None, row_grads, weight_grads, token_grads if ctx.needs_input_grad[4] else None, None

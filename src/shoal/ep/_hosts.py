@@ -1,4 +1,7 @@
-"""Which ranks share a host, and who takes in a rank's tokens on each."""
+"""Which ranks share a host, and which rank relays a sender's tokens on each host.
+
+A sender's *relay* on a host is the rank with the same local rank there. On its own host it is its own relay.
+"""
 
 import hashlib
 import socket
@@ -8,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.ep._hop import Array
+from shoal.ep._layout import Array
 from shoal.settings import Settings
 
 
-def guess_host_label() -> int:
-    """For groups of other backends. A wrong guess costs speed only."""
+def guess_host_id() -> int:
+    """Identifies this host in a group whose backend is not Shoal. A wrong guess only costs speed."""
     boot = ""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -22,27 +25,26 @@ def guess_host_label() -> int:
 
 
 class Hosts:
-    """A rank's `relay` on a host is the one with the same place there, so on its own host itself."""
-
-    def __init__(self, labels: Sequence[int], rank: int) -> None:
+    def __init__(self, host_ids: Sequence[int], rank: int) -> None:
         members: dict[int, list[int]] = {}
-        places = []
-        for other, label in enumerate(labels):
-            places.append(len(members.setdefault(label, [])))
-            members[label].append(other)
+        local_ranks = []
+        for other, host_id in enumerate(host_ids):
+            local_ranks.append(len(members.setdefault(host_id, [])))
+            members[host_id].append(other)
         self.members = list(members.values())
-        self.are_several = len(members) > 1
-        self.need_relays = 1 < len(members) < len(labels)
-        self.is_local = np.array(labels) == labels[rank]
-        self._own_relays = [ranks[places[rank] % len(ranks)] for ranks in self.members]
-        local = members[labels[rank]]
-        self.relays_here = np.array([local[place % len(local)] for place in places])
+        self.has_several = len(members) > 1
+        self.needs_relays = 1 < len(members) < len(host_ids)
+        self.is_local = np.array(host_ids) == host_ids[rank]
+        self._my_relays = [ranks[local_ranks[rank] % len(ranks)] for ranks in self.members]
+        local = members[host_ids[rank]]
+        # For each sender, this is its relay on this rank's host.
+        self.local_relays = np.array([local[local_rank % len(local)] for local_rank in local_ranks])
 
-    def any_on_each(self, wanted: Array) -> Array:
-        """From [ranks, tokens] to [hosts, tokens]."""
-        return np.stack([wanted[ranks].any(0) for ranks in self.members])
+    def token_in_host(self, token_in_rank: Array) -> Array:
+        """Reduces a mask of [ranks, tokens] to one of [hosts, tokens]."""
+        return np.stack([token_in_rank[ranks].any(0) for ranks in self.members])
 
-    def wanted_of_relays(self, wanted: Array) -> Array:
-        by_relay = np.zeros_like(wanted)
-        by_relay[self._own_relays] = self.any_on_each(wanted)
+    def token_in_relay(self, token_in_rank: Array) -> Array:
+        by_relay = np.zeros_like(token_in_rank)
+        by_relay[self._my_relays] = self.token_in_host(token_in_rank)
         return by_relay

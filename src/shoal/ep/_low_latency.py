@@ -1,12 +1,11 @@
-"""The low-latency mode: rows leave without waiting for anyone, and land in a fixed range for each expert.
+"""The low-latency mode: a rank sends without waiting for headers, and each expert has a fixed range of rows.
 
-A rank does that only in the call that all ranks *expect* from their common history: a dispatch like the last one,
-or the combine of the oldest of the last two dispatches. So those that have begun always fit together, and a rank
-that cannot make the call can stand in. Any other call first waits for the notices.
+A rank skips the wait only in the call that all ranks *expect* from their common history: a dispatch like the last
+one, or the combine of the older of the last two dispatches. So the ranks that have begun to send always agree, and
+a rank that cannot make that call can still join it without data. Any other call first waits for the headers.
 """
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,166 +25,178 @@ from shoal.ep._checks import (
     on_host,
     read_experts,
 )
-from shoal.ep._hop import Array, Hop, returning_hop, sends_to
-from shoal.ep._mover import Finish, Sum
+from shoal.ep._group import ExpertGroup, Signature
+from shoal.ep._layout import Array, DispatchLayout, layout_from_maps, sends_from_experts
 from shoal.ep._results import Batched, Combined, Pending
 from shoal.ep._routing import Routing
-from shoal.ep._throughput import plain, terms_of
-from shoal.ep._wire import Terms, Wire
+from shoal.ep._throughput import contiguous, signature_of
+from shoal.ep._transport import CombineArgs, Wait
 from shoal.errors import MismatchError, UsageError
 
 _DISPATCH, _COMBINE = "low-latency dispatch", "low-latency combine"
 
 
-def _wishes_for(experts: Array, shape: tuple[int, ...]) -> Array:
-    """Where the slots that are not -1 lie in the flattened wishes."""
-    _, most, local = shape
+def _map_indices(experts: Array, shape: tuple[int, ...]) -> Array:
+    """The position in the flattened routing map of each entry of `experts` that is not -1."""
+    _, max_tokens, local = shape
     is_used = experts >= 0
-    ranks, own = np.divmod(experts[is_used].astype(np.int64), local)
-    wishes: Array = (ranks * most + is_used.nonzero()[0]) * local + own
-    return wishes
+    ranks, local_experts = np.divmod(experts[is_used].astype(np.int64), local)
+    indices: Array = (ranks * max_tokens + is_used.nonzero()[0]) * local + local_experts
+    return indices
 
 
 @dataclass(eq=False, repr=False)
 class LowLatencyRouting(Routing):
     experts: Array
-    wishes: Array  # of those experts
-    # bool [ranks, max_tokens, local experts]: whether a token wants an expert
-    sent_wishes: Array
-    received_wishes: Array
-    arrive: Finish | None = None
-    hop: Hop | None = None
+    map_indices: Array  # where those experts are in `send_map`
+    send_map: Array  # See `layout_from_maps`.
+    recv_map: Array
+    wait_for_data: Wait | None = None
+    layout: DispatchLayout | None = None
     counts: Array | None = None
 
-    def settle(self) -> Hop:
-        if self.hop is None:
-            assert self.arrive
-            self.arrive()
-            self.hop, self.counts = returning_hop(self.sent_wishes, self.received_wishes, self._tokens)
-            self.arrive = None
-        return self.hop
+    def wait(self) -> DispatchLayout:
+        """Waits for the dispatch, and returns the layout of its combine."""
+        if self.layout is None:
+            assert self.wait_for_data
+            self.wait_for_data()
+            self.layout, self.counts = layout_from_maps(self.send_map, self.recv_map, self._tokens)
+            self.wait_for_data = None
+        return self.layout
 
     @property
     def shape(self) -> tuple[int, int]:
-        ranks, most, local = self.sent_wishes.shape
-        return local, ranks * most
+        ranks, max_tokens, local = self.send_map.shape
+        return local, ranks * max_tokens
 
 
-def _after(read_notices: Callable[[], object], finish: Finish) -> None:
+def _wait_for_both(read_headers: Wait, finish: Wait) -> None:
     try:
-        read_notices()
-    except MismatchError:
+        read_headers()
+    except MismatchError:  # The ranks that disagree join without data, so the call still completes.
         finish()
         raise
     finish()
 
 
 class LowLatency:
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
-        self._last_dispatch: tuple[Terms, list[Tensor], int, int] | None = None  # its tensors have no tokens
-        self._last_combine: tuple[Terms, Tensor] | None = None
+    def __init__(self, group: ExpertGroup) -> None:
+        self._group = group
+        # The tensors in these two are empty, and only record a width, dtype and device.
+        self._last_dispatch: tuple[Signature, list[Tensor], int, int] | None = None
+        self._last_combine: tuple[Signature, Tensor] | None = None
         self._uncombined: deque[LowLatencyRouting] = deque(maxlen=2)
 
-    def _announce(self, operation: str, terms: Terms, is_expected: bool) -> Callable[[], object]:
-        read = self._wire.announce(operation, terms, is_sending=is_expected)
+    def _post_headers(self, operation: str, signature: Signature, is_expected: bool) -> Wait:
+        read = self._group.post_headers(operation, signature, is_sending=is_expected)
         if is_expected:
             return read
         read()
         return lambda: None
 
-    def stand_in(self, notice: str) -> None:
-        if _DISPATCH in notice and self._last_dispatch:
+    def join_without_data(self, signature: str) -> None:
+        """Takes part in the expected call that other ranks have begun, so that they do not hang."""
+        if _DISPATCH in signature and self._last_dispatch:
             _, tensors, num_experts, max_tokens = self._last_dispatch
-            self._send(tensors, np.empty((0, 1), np.int32), num_experts, max_tokens)[0].settle()
+            self._start_dispatch(tensors, np.empty((0, 1), np.int32), num_experts, max_tokens)[0].wait()
         elif self._last_combine:
             routing, like = self._uncombined[0], self._last_combine[1]
-            hop = routing.settle()._replace(places=None)
-            rows, tokens = (like.new_zeros((count, like.shape[1])) for count in (hop.arrivals, hop.tokens))
-            self._return(routing, hop, Sum(rows, tokens))()
+            layout = routing.wait()._replace(row_indices=None)
+            counts = layout.num_received, layout.num_tokens
+            rows, tokens = (like.new_zeros((count, like.shape[1])) for count in counts)
+            self._start_combine(routing, layout, CombineArgs(rows, tokens))()
 
-    def _send(
+    def _start_dispatch(
         self, tensors: list[Tensor], experts: Array, num_experts: int, max_tokens: int
     ) -> tuple[LowLatencyRouting, list[Tensor]]:
-        wire = self._wire
-        sent, received = np.zeros((2, wire.size, max_tokens, num_experts // wire.size), bool)
-        tokens, wishes = len(experts), _wishes_for(experts, sent.shape)
-        routing = LowLatencyRouting(wire.group, wire.new_name(), tokens, experts, wishes, sent, received)
-        sent.put(wishes, True)
-        hop = Hop(tokens, *sends_to(experts, sent.shape[2], wire.size), np.zeros(wire.size, np.int64), 0)
-        batches = [wire.pool.empty((*routing.shape, each.shape[1]), each, is_sparse=True) for each in tensors]
-        columns = [(each, rows.flatten(0, 1)) for each, rows in zip(tensors, batches, strict=True)]
-        routing.arrive = wire.mover(tensors[0].device).spread_by_wishes(hop, columns, sent, received)
+        group = self._group
+        send_map, recv_map = np.zeros((2, group.size, max_tokens, num_experts // group.size), bool)
+        tokens, map_indices = len(experts), _map_indices(experts, send_map.shape)
+        routing = LowLatencyRouting(
+            group.process_group, group.new_name(), tokens, experts, map_indices, send_map, recv_map
+        )
+        send_map.put(map_indices, True)
+        sends = sends_from_experts(experts, send_map.shape[2], group.size)
+        layout = DispatchLayout(tokens, *sends, np.zeros(group.size, np.int64), 0)
+        batches = [
+            group.pool.empty((*routing.shape, each.shape[1]), each, is_sparse=True) for each in tensors
+        ]
+        pairs = [(each, rows.flatten(0, 1)) for each, rows in zip(tensors, batches, strict=True)]
+        transport = group.transport(tensors[0].device)
+        routing.wait_for_data = transport.dispatch_by_map(layout, pairs, send_map, recv_map)
         self._uncombined.append(routing)
         return routing, batches
 
     def dispatch(
         self, x: Any, scales: Any, experts: Any, num_experts: Any, max_tokens: Any
     ) -> Pending[Batched]:
-        wire = self._wire
-        with wire.checking("dispatch"):
+        group = self._group
+        with group.sharing_errors("dispatch"):
             check_tokens(x, scales)
-            num_experts = check_num_experts(num_experts, wire.size)
-            max_tokens = check_count("the most tokens per rank", max_tokens, most=MAX_ROWS // num_experts)
+            num_experts = check_num_experts(num_experts, group.size)
+            limit = MAX_ROWS // num_experts
+            max_tokens = check_count("the maximum number of tokens per rank", max_tokens, maximum=limit)
             if len(x) > max_tokens:
                 raise UsageError(
                     f"too many tokens: x has {len(x)}, but the buffers are for {max_tokens} from each rank"
                 )
             experts = read_experts(experts, len(x), num_experts)
         sizes = {"number of experts": num_experts, "most tokens per rank": max_tokens}
-        terms = terms_of(_DISPATCH, x, scales) | sizes
-        tensors = [plain(each) for each in (x, scales) if each is not None]
-        is_expected = self._last_dispatch is not None and self._last_dispatch[0] == terms
-        read_notices = self._announce("dispatch", terms, is_expected)
+        signature = signature_of(_DISPATCH, x, scales) | sizes
+        tensors = [contiguous(each) for each in (x, scales) if each is not None]
+        is_expected = self._last_dispatch is not None and self._last_dispatch[0] == signature
+        read_headers = self._post_headers("dispatch", signature, is_expected)
         if not is_expected:
             empty = [each.new_empty((0, each.shape[1])) for each in tensors]
-            self._last_dispatch = terms, empty, num_experts, max_tokens
-        routing, batches = self._send(tensors, experts, num_experts, max_tokens)
+            self._last_dispatch = signature, empty, num_experts, max_tokens
+        routing, batches = self._start_dispatch(tensors, experts, num_experts, max_tokens)
         counts = x.new_empty(routing.shape[0], dtype=torch.int32)
 
         def finish() -> None:
-            _after(read_notices, routing.settle)
+            _wait_for_both(read_headers, routing.wait)
             counts.copy_(torch.from_numpy(routing.counts))
 
         return Pending(Batched(batches[0], None if scales is None else batches[1], counts, routing), finish)
 
-    def _return(self, routing: LowLatencyRouting, hop: Hop, job: Sum) -> Finish:
+    def _start_combine(self, routing: LowLatencyRouting, layout: DispatchLayout, args: CombineArgs) -> Wait:
         while routing in self._uncombined:
             self._uncombined.popleft()
-        return self._wire.mover(job.rows.device).fold(hop, job, True)
+        return self._group.transport(args.rows.device).combine(layout, args, True)
 
     def combine(
-        self, x: Any, routing: Any, weights: Any, experts: Any = None, copies: bool = False
+        self, x: Any, routing: Any, weights: Any, experts: Any = None, copy_input: bool = False
     ) -> Pending[Combined]:
-        """`experts` may leave out some of the dispatch's. If it `copies` x, that may change at once."""
-        wire = self._wire
-        with wire.checking("combine"):
-            routing = check_routing(routing, LowLatencyRouting, wire.group)
+        """`experts` may omit some experts of the dispatch. With `copy_input`, the caller may change `x` at once."""
+        group = self._group
+        with group.sharing_errors("combine"):
+            routing = check_routing(routing, LowLatencyRouting, group.process_group)
             check_rows(x, routing.shape)
-            num_experts = routing.shape[0] * wire.size
+            num_experts = routing.shape[0] * group.size
             experts = (
                 routing.experts if experts is None else read_experts(experts, routing._tokens, num_experts)
             )
             check_tensor("weights", weights, experts.shape, FLOATS, x)
-            wishes = routing.wishes
+            map_indices = routing.map_indices
             if experts is not routing.experts:
-                wishes = _wishes_for(experts, routing.sent_wishes.shape)
-                if not routing.sent_wishes.take(wishes).all():
+                map_indices = _map_indices(experts, routing.send_map.shape)
+                if not routing.send_map.take(map_indices).all():
                     raise UsageError("the experts are not those that were dispatched")
-            hop = routing.settle()
-        terms = terms_of(_COMBINE, x)
+            layout = routing.wait()
+        signature = signature_of(_COMBINE, x)
         is_oldest = bool(self._uncombined) and self._uncombined[0] is routing
-        is_expected = is_oldest and self._last_combine is not None and self._last_combine[0] == terms
-        read_notices = self._announce("combine", terms | {"routing": routing._name}, is_expected)
-        self._last_combine = terms, x.new_empty((0, x.shape[2]))
+        is_expected = is_oldest and self._last_combine is not None and self._last_combine[0] == signature
+        read_headers = self._post_headers("combine", signature | {"routing": routing._name}, is_expected)
+        self._last_combine = signature, x.new_empty((0, x.shape[2]))
 
         # A token that names an expert twice has one row there, with both weights.
-        order = np.searchsorted(routing.sent_wishes.ravel().nonzero()[0], wishes)
-        sums = np.bincount(order, on_host(weights.float())[experts >= 0], len(hop.sent))
+        order = np.searchsorted(routing.send_map.ravel().nonzero()[0], map_indices)
+        sums = np.bincount(order, on_host(weights.float())[experts >= 0], len(layout.send_indices))
         rows = x.detach().flatten(0, 1)
-        if copies or not rows.is_contiguous():
-            places, hop = torch.from_numpy(hop.pairs()[1]).to(x.device), hop._replace(places=None)
-            rows = torch.index_select(rows, 0, places, out=wire.pool.empty((len(places), x.shape[2]), x))
-        tokens = wire.pool.empty((hop.tokens, x.shape[2]), x)
-        finish = self._return(routing, hop, Sum(plain(rows), tokens, None, sums.astype(np.float32)))
-        return Pending(Combined(tokens), lambda: _after(read_notices, finish))
+        if copy_input or not rows.is_contiguous():
+            used = torch.from_numpy(layout.copies()[1]).to(x.device)
+            layout = layout._replace(row_indices=None)
+            rows = torch.index_select(rows, 0, used, out=group.pool.empty((len(used), x.shape[2]), x))
+        tokens = group.pool.empty((layout.num_tokens, x.shape[2]), x)
+        args = CombineArgs(contiguous(rows), tokens, None, sums.astype(np.float32))
+        finish = self._start_combine(routing, layout, args)
+        return Pending(Combined(tokens), lambda: _wait_for_both(read_headers, finish))

@@ -1,4 +1,4 @@
-"""Host memory for results. Faulting in fresh pages takes longer than the exchange itself, so it is used again."""
+"""A pool of host memory for results, because faulting in fresh pages takes longer than the exchange itself."""
 
 import math
 import mmap
@@ -15,38 +15,38 @@ from torch import Tensor
 from shoal.torch import never_compiled
 from shoal.units import KIB
 
-_MIN_POOLED = 256 * KIB
-_MAX_SPARES = 8
+_MIN_POOLED_BYTES = 256 * KIB
+_MAX_FREE_BLOCKS = 8
 
 
 @never_compiled
-def _give_back(
-    lent: dict[int, tuple[object, mmap.mmap]], returned: deque[mmap.mmap], watcher: object
+def _release(
+    in_use: dict[int, tuple[object, mmap.mmap]], released: deque[mmap.mmap], reference: object
 ) -> None:
-    returned.append(lent.pop(id(watcher))[1])
+    released.append(in_use.pop(id(reference))[1])
 
 
 class Pool:
-    """A block comes back once the last tensor on it has gone, so no living result is overwritten."""
+    """A block is reused only after the last tensor on it is freed, so no live result is overwritten."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._spares: list[mmap.mmap] = []
-        # The collector may return a block at any moment, even while the lock is held.
-        self._returned: deque[mmap.mmap] = deque(maxlen=_MAX_SPARES)
-        self._lent: dict[int, tuple[object, mmap.mmap]] = {}
+        self._free: list[mmap.mmap] = []
+        # The garbage collector may release a block at any moment, even while the lock is held.
+        self._released: deque[mmap.mmap] = deque(maxlen=_MAX_FREE_BLOCKS)
+        self._in_use: dict[int, tuple[object, mmap.mmap]] = {}
 
     def _take(self, size: int, is_sparse: bool) -> mmap.mmap:
         with self._lock:
-            while self._returned:
-                self._spares.insert(0, self._returned.popleft())
-            fitting = [block for block in self._spares if size <= len(block) <= 2 * size]
+            while self._released:
+                self._free.insert(0, self._released.popleft())
+            fitting = [block for block in self._free if size <= len(block) <= 2 * size]
             if fitting:
-                self._spares.remove(block := min(fitting, key=len))
-            del self._spares[_MAX_SPARES:]
+                self._free.remove(block := min(fitting, key=len))
+            del self._free[_MAX_FREE_BLOCKS:]
         if fitting:
             return block
-        # The next batch's share will differ a little, and pages that are never touched cost nothing.
+        # The next batch may be a little larger, and pages that are never touched cost nothing.
         block = mmap.mmap(-1, size + size // 4, mmap.MAP_PRIVATE)
         with suppress(OSError):
             block.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
@@ -54,11 +54,11 @@ class Pool:
 
     def empty(self, shape: tuple[int, ...], like: Tensor, *, is_sparse: bool = False) -> Tensor:
         size = math.prod(shape) * like.element_size()
-        if size < _MIN_POOLED or not like.is_cpu:
+        if size < _MIN_POOLED_BYTES or not like.is_cpu:
             return like.new_empty(shape)
         block = self._take(size, is_sparse)
-        lease = np.frombuffer(block, np.uint8, size)
-        watcher = weakref.ref(lease, partial(_give_back, self._lent, self._returned))
-        self._lent[id(watcher)] = watcher, block
+        owner = np.frombuffer(block, np.uint8, size)
+        reference = weakref.ref(owner, partial(_release, self._in_use, self._released))
+        self._in_use[id(reference)] = reference, block
         # Unlike a view, a resized tensor may be changed in place after autograd has handed it out.
-        return torch.frombuffer(lease, dtype=like.dtype).resize_(shape)
+        return torch.frombuffer(owner, dtype=like.dtype).resize_(shape)

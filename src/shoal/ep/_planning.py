@@ -1,7 +1,7 @@
-"""Works out a routing for the throughput mode, with the other ranks.
+"""Computes the routing of a dispatch in the throughput mode, together with the other ranks.
 
-Between hosts of several ranks a token takes two hops: once to each host that wants it, to the relay there, and on
-to that host's ranks. Otherwise it takes one.
+If there are several hosts with several ranks, a dispatch has two stages, each with its own layout: a token crosses
+once to the relay on each host that needs it, and the relay forwards it within that host. Otherwise it has one.
 """
 
 from typing import NamedTuple
@@ -9,66 +9,72 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal import _core
-from shoal.ep._hop import Array, Hop, sends_for, sends_to
+from shoal.ep._group import ExpertGroup, Signature
+from shoal.ep._layout import Array, DispatchLayout, sends_from_experts, sends_from_mask
 from shoal.ep._routing import ThroughputRouting
-from shoal.ep._wire import Terms, Wire
 
 
-class Plan(NamedTuple):
+class DispatchPlan(NamedTuple):
     routing: ThroughputRouting
     weights: Array | None  # [received, K]
-    needs_gradient: bool  # on any rank
+    needs_gradient: bool  # whether any rank needs one
 
 
-def ranks_wanting(experts: Array, num_experts: int, ranks: int) -> Array:
-    """bool [ranks, tokens]."""
-    wanted = np.zeros((ranks + 1, len(experts)), bool)  # -1 lands in the last row
-    wanted[experts.T // (num_experts // ranks), np.arange(len(experts))] = True
-    return wanted[:ranks]
+def token_in_rank_mask(experts: Array, num_experts: int, ranks: int) -> Array:
+    """Returns bool [ranks, tokens], the transpose of DeepEP's `is_token_in_rank`."""
+    token_in_rank = np.zeros((ranks + 1, len(experts)), bool)  # An expert of -1 lands in the extra row.
+    token_in_rank[experts.T // (num_experts // ranks), np.arange(len(experts))] = True
+    return token_in_rank[:ranks]
 
 
-def _hop_from_relays(wire: Wire, wanted_bits: Array, source_counts: Array) -> Hop:
-    hosts = wire.hosts
-    wanted = np.unpackbits(wanted_bits, 1, wire.size).view(bool).T & hosts.is_local[:, None]
-    relays = np.repeat(hosts.relays_here, source_counts)
-    counts, places = np.bincount(relays, minlength=wire.size), np.argsort(relays, kind="stable")[:, None]
-    return Hop(len(wanted_bits), *sends_for(wanted), counts, len(relays), places)
+def _layout_from_relays(group: ExpertGroup, packed_mask: Array, source_counts: Array) -> DispatchLayout:
+    """The second stage. `packed_mask` has, for each token that this rank relays, a bit for each destination."""
+    hosts = group.hosts
+    token_in_rank = np.unpackbits(packed_mask, 1, group.size).view(bool).T & hosts.is_local[:, None]
+    relays = np.repeat(hosts.local_relays, source_counts)
+    counts = np.bincount(relays, minlength=group.size)
+    row_indices = np.argsort(relays, kind="stable")[:, None]
+    return DispatchLayout(len(packed_mask), *sends_from_mask(token_in_rank), counts, len(relays), row_indices)
 
 
-def plan(
-    wire: Wire,
+def plan_dispatch(
+    group: ExpertGroup,
     experts: Array,
     weights: Array | None,
     num_experts: int,
-    wanted: Array | None,
-    terms: Terms,
+    token_in_rank: Array | None,
+    signature: Signature,
     needs_gradient: bool,
-) -> Plan:
-    (tokens, top_k), hosts, local = experts.shape, wire.hosts, num_experts // wire.size
-    if hosts.need_relays:
-        wanted = ranks_wanting(experts, num_experts, wire.size) if wanted is None else wanted
-        (sent, sent_counts), final_counts = sends_for(hosts.wanted_of_relays(wanted)), wanted.sum(1)
+) -> DispatchPlan:
+    (tokens, top_k), hosts, local = experts.shape, group.hosts, num_experts // group.size
+    if hosts.needs_relays:
+        if token_in_rank is None:
+            token_in_rank = token_in_rank_mask(experts, num_experts, group.size)
+        sends, final_counts = sends_from_mask(hosts.token_in_relay(token_in_rank)), token_in_rank.sum(1)
+    elif token_in_rank is None:
+        _, final_counts = sends = sends_from_experts(experts, local, group.size)
     else:
-        sent, sent_counts = sends_to(experts, local, wire.size) if wanted is None else sends_for(wanted)
-        final_counts = sent_counts
-    numbers = [
-        (*counts, needs_gradient) for counts in zip(sent_counts.tolist(), final_counts.tolist(), strict=True)
-    ]
-    arrivals, sources, flags = zip(*wire.agree("dispatch", terms, numbers), strict=True)
-    arrival_counts, source_counts = np.array((arrivals, sources))
-    hops = [Hop(tokens, sent, sent_counts, arrival_counts, sum(arrivals), None, hosts.are_several)]
+        _, final_counts = sends = sends_from_mask(token_in_rank)
+    # Each rank learns how many tokens this rank sends it in the first stage, and how many reach it in the end.
+    numbers = [(*pair, needs_gradient) for pair in zip(sends[1].tolist(), final_counts.tolist(), strict=True)]
+    received, sources, flags = zip(*group.exchange_headers("dispatch", signature, numbers), strict=True)
+    recv_counts, source_counts = np.array((received, sources))
+    layouts = [DispatchLayout(tokens, *sends, recv_counts, sum(received), None, hosts.has_several)]
 
-    # A token's label is its position, its experts and the bits of its weights.
+    # A token's metadata is its position, its experts and the bits of its weights.
     parts = [np.arange(tokens, dtype=np.int32)[:, None], experts]
-    labels = np.concatenate(parts if weights is None else [*parts, weights.view(np.int32)], 1)
-    if hosts.need_relays and wanted is not None:
-        labels = wire.carry(hops, labels)
-        hops.append(_hop_from_relays(wire, wire.carry(hops, np.packbits(wanted.T, 1)), source_counts))
-    labels = wire.carry(hops[-1:], labels)
+    metadata = np.concatenate(parts if weights is None else [*parts, weights.view(np.int32)], 1)
+    if hosts.needs_relays and token_in_rank is not None:
+        metadata = group.dispatch_array(layouts, metadata)
+        packed_mask = group.dispatch_array(layouts, np.packbits(token_in_rank.T, 1))
+        layouts.append(_layout_from_relays(group, packed_mask, source_counts))
+    metadata = group.dispatch_array(layouts[-1:], metadata)
 
-    own, counts = np.empty((len(labels), top_k), np.int64), np.empty(local, np.int64)
-    _core.keep_own(labels, labels.shape[1], top_k, wire.rank * local, own, counts)
+    local_experts, counts = np.empty((len(metadata), top_k), np.int64), np.empty(local, np.int64)
+    _core.localize_experts(metadata, metadata.shape[1], top_k, group.rank * local, local_experts, counts)
+    name, positions = group.new_name(), metadata[:, 0]
     routing = ThroughputRouting(
-        wire.group, wire.new_name(), tokens, hops, source_counts, labels[:, 0], own, counts
+        group.process_group, name, tokens, layouts, source_counts, positions, local_experts, counts
     )
-    return Plan(routing, None if weights is None else labels[:, 1 + top_k :].view(np.float32), any(flags))
+    weights = None if weights is None else metadata[:, 1 + top_k :].view(np.float32)
+    return DispatchPlan(routing, weights, any(flags))

@@ -1,4 +1,8 @@
-"""What the calls return. T is this rank's tokens, N its rows, L its experts, H the hidden size and K the top-k."""
+"""The results of a Dispatcher's calls.
+
+In shapes, T is the number of this rank's tokens, N of the rows that it receives, and L of its experts. H is the
+hidden size and K the top-k.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ class Dispatched:
     scales: Tensor | None  # [N, H / 128], with FP8
     experts: Tensor  # int64 local experts: [N, K] with -1 for those of other ranks, or [N] if grouped
     weights: Tensor | None  # float32, shaped like `experts`, and 0 where that is -1
-    counts: list[int]  # L numbers: the tokens that want each expert
+    counts: list[int]  # L numbers: the tokens that each expert gets
     offsets: Tensor | None  # if grouped, int32 [L]: where each expert's rows end, with their padding
     routing: Routing
 
@@ -28,7 +32,7 @@ class Dispatched:
 class Batched:
     x: Tensor  # [L, ranks * max_tokens, H]
     scales: Tensor | None  # [L, ranks * max_tokens, H / 128], with FP8
-    counts: Tensor  # int32 [L]: how many of each expert's rows mean something
+    counts: Tensor  # int32 [L]: how many of each expert's rows are valid
     routing: Routing
 
 
@@ -38,10 +42,10 @@ class Combined:
 
 
 class Pending(Generic[Result]):
-    """A call that goes on in the background."""
+    """A call that runs in the background. `wait()` returns its result."""
 
     def __init__(self, result: Result, finish: Callable[[], None]) -> None:
-        self._result = result  # its tensors are there at once, and filled by `finish`
+        self._result = result  # Its tensors exist at once, and `finish` fills them.
         self._finish: Callable[[], None] | None = finish
         self._error: Exception | None = None
         self._is_for_inference = torch.is_inference_mode_enabled()
@@ -49,7 +53,7 @@ class Pending(Generic[Result]):
     @never_compiled
     def wait(self) -> Result:
         if self._is_for_inference and not torch.is_inference_mode_enabled():
-            with torch.inference_mode():  # Tensors that were made in it can be filled only in it.
+            with torch.inference_mode():  # Inference tensors can be written only in inference mode.
                 return self.wait()
         if self._finish is not None:
             try:

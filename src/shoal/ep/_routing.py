@@ -1,11 +1,11 @@
-"""Where one batch's tokens go."""
+"""The record of where one batch's tokens went, which DeepEP calls a handle."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from shoal import _core
-from shoal.ep._hop import Array, Hop
+from shoal.ep._layout import Array, DispatchLayout
 
 
 @dataclass(eq=False, repr=False)
@@ -22,34 +22,34 @@ class Routing:
 
 @dataclass(frozen=True)
 class Grouping:
-    """A row for each token and expert, with each expert's rows side by side."""
+    """The permutation that gives each pair of token and expert a row, with each expert's rows together."""
 
-    places: Array  # [received, K]
-    ends: Array  # of each expert's rows, with the padding
-    experts: Array  # of each row, or -1
-    padding: Array
+    row_indices: Array  # [received, K]: the row of each pair, or -1
+    ends: Array  # where each expert's rows end, including the padding
+    experts: Array  # the expert of each row, or -1
+    padding: Array  # the indices of the padding rows
 
     @classmethod
     def of(cls, experts: Array, counts: Array, align: int) -> "Grouping":
         padded = counts if align == 1 else -(-counts // align) * align
-        ends, places = padded.cumsum(), np.empty_like(experts)
-        _core.place_by_expert(experts, ends - padded, places)
-        of_rows = np.full(ends[-1] + 1, -1)  # The last takes those of other ranks.
-        of_rows[places] = experts
-        return cls(places, ends, of_rows[:-1], (of_rows[:-1] < 0).nonzero()[0])
+        ends, row_indices = padded.cumsum(), np.empty_like(experts)
+        _core.assign_rows(experts, ends - padded, row_indices)
+        by_row = np.full(ends[-1] + 1, -1)  # The index -1 writes to the extra element.
+        by_row[row_indices] = experts
+        return cls(row_indices, ends, by_row[:-1], (by_row[:-1] < 0).nonzero()[0])
 
 
 @dataclass(eq=False, repr=False)
 class ThroughputRouting(Routing):
-    """Its `received` tokens are in the order of their ranks, and then of their positions there."""
+    """Received tokens are ordered by source rank, and then by their position on that rank."""
 
-    hops: list[Hop]  # from the tokens to the received ones
-    source_counts: Array
-    positions: Array
-    experts: Array  # [received, K]: local ones, or -1
-    counts: Array  # of tokens, for each local expert
+    layouts: list[DispatchLayout]  # one for each stage, before any grouping
+    source_counts: Array  # the tokens received from each rank
+    positions: Array  # the index of each received token on its source rank
+    experts: Array  # [received, K]: local experts, or -1
+    counts: Array  # the tokens that each local expert gets
     grouping: Grouping | None = None
-    capacity: int | None = None  # rows in all, if there are spare ones
+    capacity: int | None = None  # the fixed number of output rows, if the caller asked for one
 
     @property
     def received(self) -> int:
@@ -64,12 +64,14 @@ class ThroughputRouting(Routing):
         return self.used_rows if self.capacity is None else self.capacity
 
     @property
-    def row_hops(self) -> list[Hop]:
-        """From the tokens to the rows."""
+    def row_layouts(self) -> list[DispatchLayout]:
+        """`layouts`, with the last stage changed to write to the final rows."""
         if self.grouping is None and self.capacity is None:
-            return self.hops
-        *earlier, last = self.hops
-        places = last.places
+            return self.layouts
+        *earlier, last = self.layouts
+        indices = last.row_indices
         if self.grouping:
-            places = self.grouping.places if places is None else self.grouping.places[places[:, 0]]
-        return [*earlier, last._replace(places=places, rows=self.rows)]
+            indices = (
+                self.grouping.row_indices if indices is None else self.grouping.row_indices[indices[:, 0]]
+            )
+        return [*earlier, last._replace(row_indices=indices, num_rows=self.rows)]

@@ -1,4 +1,4 @@
-"""DeepEP's Buffer, of its first version."""
+"""Buffer, the API of DeepEP's first version. Its low-latency methods are in _low_latency.py."""
 
 from typing import Any
 
@@ -7,29 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.compat.deep_ep._arguments import Bias, Tokens, biases_in, refuse, with_scales
+from shoal import ep
+from shoal.compat.deep_ep._common import Bias, Tokens, biases_in, refuse_unsupported, with_scales
 from shoal.compat.deep_ep._config import Config
-from shoal.compat.deep_ep._events import (
-    Event,
-    EventHandle,
-    EventOverlap,
-    current_stream,
-    event_after,
-    wait_for,
-)
-from shoal.compat.deep_ep._low_latency import LowLatencyCalls
-from shoal.ep import (
-    INDICES,
-    Choices,
-    check_count,
-    check_num_experts,
-    check_tensor,
-    check_tokens,
-    experts_of_rows,
-    ranks_wanting,
-    read_experts,
-    weights_of_rows,
-)
+from shoal.compat.deep_ep._events import Event, EventHandle, EventOverlap, event_after, wait_for
+from shoal.compat.deep_ep._low_latency import LowLatencyBuffer
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
@@ -44,7 +26,7 @@ def _int32(numbers: Any, like: Tensor) -> Tensor:
     return torch.tensor(numbers, dtype=torch.int32, device=like.device)
 
 
-class Buffer(LowLatencyCalls):
+class Buffer(LowLatencyBuffer):
     num_sms = 20
 
     def __init__(
@@ -63,7 +45,7 @@ class Buffer(LowLatencyCalls):
         use_fabric: bool = False,
         is_intranode: bool | None = None,
     ) -> None:
-        refuse(enable_shrink=enable_shrink, comm=group is None and comm is not None)
+        refuse_unsupported(enable_shrink=enable_shrink, comm=group is None and comm is not None)
         super().__init__(group, explicitly_destroy)
         self.rank, self.group_size = self.group.rank(), self.group.size()
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
@@ -89,9 +71,6 @@ class Buffer(LowLatencyCalls):
 
     get_combine_config = get_dispatch_config
 
-    def get_comm_stream(self) -> Any:
-        return current_stream()
-
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,
@@ -99,11 +78,11 @@ class Buffer(LowLatencyCalls):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """Memory of the size that the constructor was given, which Shoal itself never touches."""
+        """Returns scratch memory of the size that the constructor was given. Shoal itself never uses it."""
         if use_rdma_buffer not in self._scratch:
             nbytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
             self._scratch[use_rdma_buffer] = torch.empty(
-                nbytes, dtype=torch.uint8, device=self._modes.wire.device
+                nbytes, dtype=torch.uint8, device=self._runtime.group.device
             )
         memory = self._scratch[use_rdma_buffer]
         tensor = memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)[offset:]
@@ -122,20 +101,18 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        wire = self._modes.wire
+        group = self._runtime.group
         wait_for(previous_event)
-        # The other ranks learn of an error here in the dispatch that follows.
-        with wire.checking("dispatch"):
-            num_experts = check_num_experts(num_experts, wire.size)
-            experts = read_experts(topk_idx, "tokens", num_experts, "topk_idx")
-        wanted = ranks_wanting(experts, num_experts, wire.size)
-        return (
-            _int32(wanted.sum(1), topk_idx),
-            _int32(wire.hosts.any_on_each(wanted).sum(1), topk_idx) if wire.hosts.are_several else None,
-            _int32(np.bincount(experts.ravel() + 1, minlength=num_experts + 1)[1:], topk_idx),
-            torch.from_numpy(wanted.T.copy()).to(topk_idx.device),
-            event_after(async_finish),
-        )
+        # If these checks fail, the other ranks get the error in their next dispatch.
+        with group.sharing_errors("dispatch"):
+            num_experts = ep.check_num_experts(num_experts, group.size)
+            experts = ep.read_experts(topk_idx, "tokens", num_experts, "topk_idx")
+        mask = ep.token_in_rank_mask(experts, num_experts, group.size)
+        hosts, per_expert = group.hosts, np.bincount(experts.ravel() + 1, minlength=num_experts + 1)[1:]
+        per_host = _int32(hosts.token_in_host(mask).sum(1), topk_idx) if hosts.has_several else None
+        per_rank = _int32(mask.sum(1), topk_idx)
+        is_in_rank = torch.from_numpy(mask.T.copy()).to(topk_idx.device)
+        return per_rank, per_host, _int32(per_expert, topk_idx), is_in_rank, event_after(async_finish)
 
     @never_compiled
     def dispatch(
@@ -155,49 +132,49 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        wire, mode, (tokens, scales) = self._modes.wire, self._modes.throughput, with_scales(x)
+        group, mode, (tokens, scales) = self._runtime.group, self._runtime.throughput, with_scales(x)
         wait_for(previous_event)
-        with wire.checking("dispatch"):
+        with group.sharing_errors("dispatch"):
             if handle is not None and (topk_idx is not None or topk_weights is not None):
                 raise UsageError("with a handle, topk_idx and topk_weights must be None")
-            how = _routing_in(handle)
+            request = _routing_in(handle)
             if handle is None:
-                check_tokens(tokens, scales)
-                check_tensor("is_token_in_rank", is_token_in_rank, (len(tokens), wire.size), (torch.bool,))
-                check_tensor("num_tokens_per_expert", num_tokens_per_expert, ("experts",), INDICES)
+                ep.check_tokens(tokens, scales)
+                ep.check_tensor(
+                    "is_token_in_rank", is_token_in_rank, (len(tokens), group.size), (torch.bool,)
+                )
+                ep.check_tensor("num_tokens_per_expert", num_tokens_per_expert, ("experts",), ep.INDICES)
                 assert is_token_in_rank is not None
                 assert num_tokens_per_expert is not None
-                align = check_count("expert_alignment", expert_alignment)
+                align = ep.check_count("expert_alignment", expert_alignment)
                 if topk_idx is None and topk_weights is not None:
                     raise UsageError("topk_weights needs topk_idx")
-                how = Choices(
-                    torch.empty((len(tokens), 0), dtype=torch.int64, device="cpu")
-                    if topk_idx is None
-                    else topk_idx,
-                    len(num_tokens_per_expert),
-                    wanted=is_token_in_rank.numpy(force=True).T,
-                    capacity=check_count("num_worst_tokens", num_worst_tokens, least=0) or None,
-                )
-                loads = num_tokens_per_expert.numpy(force=True)
-        planned = mode.route(tokens, scales, topk_weights, how)
-        routing, weights = planned.routing, weights_of_rows(planned, tokens)
-        rows = mode.spread(routing, tokens) if scales is None else mode.spread(routing, tokens, scales)
+                chosen = topk_idx
+                if chosen is None:
+                    chosen = torch.empty((len(tokens), 0), dtype=torch.int64, device="cpu")
+                mask = is_token_in_rank.numpy(force=True).T
+                capacity = ep.check_count("num_worst_tokens", num_worst_tokens, minimum=0) or None
+                request = ep.RoutingRequest(chosen, len(num_tokens_per_expert), False, 1, mask, capacity)
+                per_expert_sent = num_tokens_per_expert.numpy(force=True)
+        plan = mode.route(tokens, scales, topk_weights, request)
+        routing, weights = plan.routing, ep.weights_of_rows(plan, tokens)
+        rows = mode.dispatch(routing, tokens, scales)
         received = rows[0] if scales is None else (rows[0], rows[1])
         if handle is not None:
             return received, None, None, None, None, event_after(async_finish)
 
-        experts = None if topk_idx is None else experts_of_rows(routing, tokens).to(topk_idx.dtype)
-        counts = wire.swap(
-            np.hstack([np.tile(how.wanted.sum(1), (wire.size, 1)), loads.reshape(wire.size, -1)])
+        experts = None if topk_idx is None else ep.experts_of_rows(routing, tokens).to(topk_idx.dtype)
+        # Each rank gets this rank's token counts for all ranks, followed by those for its own experts.
+        per_rank_sent = np.tile(request.token_in_rank.sum(1), (group.size, 1))
+        counts = group.all_to_all(np.hstack([per_rank_sent, per_expert_sent.reshape(group.size, -1)]))
+        per_expert = (
+            [] if num_worst_tokens else (-(-counts[:, group.size :].sum(0) // align) * align).tolist()
         )
-        per_expert = [] if num_worst_tokens else (-(-counts[:, wire.size :].sum(0) // align) * align).tolist()
-        totals, positions = (
-            _int32(counts[:, : wire.size].cumsum(0), tokens),
-            _int32(routing.positions, tokens),
-        )
-        # Between nodes DeepEP has this rank's column fourth from the end.
-        column = totals[:, wire.rank] if wire.hosts.are_several else None
-        handle = totals, None, column, positions, is_token_in_rank, routing
+        rank_prefix_matrix = _int32(counts[:, : group.size].cumsum(0), tokens)
+        # DeepEP's internode handle has this rank's column as its fourth item from the end.
+        column = rank_prefix_matrix[:, group.rank] if group.hosts.has_several else None
+        positions = _int32(routing.positions, tokens)
+        handle = rank_prefix_matrix, None, column, positions, is_token_in_rank, routing
         return received, experts, weights, per_expert, handle, event_after(async_finish)
 
     @never_compiled
@@ -212,13 +189,12 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        mode, biases = self._modes.throughput, biases_in(bias)
+        mode, biases = self._runtime.throughput, biases_in(bias)
         wait_for(previous_event)
-        routing, _ = mode.agree_to_combine(x, _routing_in(handle), None, biases, topk_weights)
-        combined = mode.fold(routing, x, None, biases)
-        weights = (
-            None if topk_weights is None else mode.fold_weights(routing, topk_weights, keep_foreign=True)
-        )
-        return combined, weights, event_after(async_finish)
+        routing, _ = mode.check_combine(x, _routing_in(handle), None, biases, topk_weights)
+        combined = mode.combine(routing, x, None, biases)
+        if topk_weights is not None:
+            topk_weights = mode.combine_weights(routing, topk_weights, keep_remote=True)
+        return combined, topk_weights, event_after(async_finish)
 
     internode_dispatch, internode_combine = dispatch, combine

@@ -1,9 +1,9 @@
-"""Tuning for DeepEP's kernels, which Shoal takes and does not need."""
+"""DeepEP's settings for tuning its kernels, which Shoal accepts and ignores."""
 
 from dataclasses import dataclass
 
-# Shoal sizes its memory by itself, but programs test these sizes against 0.
-TOKEN_SIZE = 128
+# Every size hint returns this. Shoal needs no such buffer, but programs check that the hints are above 0.
+DUMMY_SIZE = 128
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Config:
     num_max_rdma_chunked_recv_tokens: int = 256
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return TOKEN_SIZE
+        return DUMMY_SIZE
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return TOKEN_SIZE
+        return DUMMY_SIZE

@@ -8,7 +8,7 @@ import torch
 
 
 def _device_module() -> Any:
-    """None until this process uses an accelerator."""
+    """Returns a module such as torch.cuda, or None until this process has used an accelerator."""
     accelerator = torch.accelerator.current_accelerator()
     module = accelerator and torch.get_device_module(accelerator)
     return module if module and getattr(module, "is_initialized", bool)() else None

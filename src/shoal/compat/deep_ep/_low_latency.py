@@ -1,4 +1,4 @@
-"""The low-latency half of DeepEP's Buffer."""
+"""The low-latency methods of DeepEP's Buffer."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.compat.deep_ep._arguments import OnGroup, Tokens, refuse
-from shoal.compat.deep_ep._config import TOKEN_SIZE
+from shoal.compat.deep_ep._common import BufferBase, Tokens, refuse_unsupported
+from shoal.compat.deep_ep._config import DUMMY_SIZE
 from shoal.compat.deep_ep._events import EventOverlap, event_after
 from shoal.ep import INDICES, Pending, check_num_experts, check_rows, check_tensor, quantize
 from shoal.errors import UsageError
@@ -19,6 +19,7 @@ Hook = Callable[[], object] | None
 
 
 def _packed_exponents(scales: Tensor) -> Tensor:
+    """Converts scales that are powers of two to UE8M0, with four exponents in each int32."""
     exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
     words = scales.new_zeros((len(scales), -(-scales.shape[1] // 4)), dtype=torch.int32)
     if len(scales):
@@ -26,21 +27,21 @@ def _packed_exponents(scales: Tensor) -> Tensor:
     return words
 
 
-def _sources(routing: Any, src_info: Tensor, layout_range: Tensor) -> Tensor:
-    """Fills the handle's tensors, and gives the rows that are in use."""
-    wishes = routing.received_wishes
-    _, most, local = wishes.shape
-    places, positions, counts = (
-        torch.from_numpy(np.ascontiguousarray(numbers)).to(src_info.device)
-        for numbers in (
-            routing.settle().pairs()[1],
-            wishes.ravel().nonzero()[0] // local % most,
-            wishes.sum(1).T,
-        )
+def _fill_handle(routing: Any, src_info: Tensor, layout_range: Tensor) -> Tensor:
+    """Fills the handle's tensors, and returns the indices of the valid rows."""
+    recv_map = routing.recv_map
+    _, max_tokens, local = recv_map.shape
+    arrays = (
+        routing.wait().copies()[1],
+        recv_map.ravel().nonzero()[0] // local % max_tokens,
+        recv_map.sum(1).T,
     )
-    src_info.view(-1)[places] = positions.int()
+    row_indices, positions, counts = (
+        torch.from_numpy(np.ascontiguousarray(each)).to(src_info.device) for each in arrays
+    )
+    src_info.view(-1)[row_indices] = positions.int()
     layout_range.copy_(counts.cumsum(1) - counts << 32 | counts)
-    return places
+    return row_indices
 
 
 def _now_or_in_hook(finish: Callable[[], None], return_recv_hook: bool) -> Hook:
@@ -51,18 +52,18 @@ def _now_or_in_hook(finish: Callable[[], None], return_recv_hook: bool) -> Hook:
 
 
 def _routing_in(handle: Any) -> Any:
-    """It rides on the handle's first tensor, which leaves the tuple as DeepEP has it."""
+    """The routing is an attribute of the handle's first tensor, so the tuple keeps DeepEP's items."""
     return getattr(handle[0], "_routing", handle) if isinstance(handle, tuple | list) and handle else handle
 
 
-class LowLatencyCalls(OnGroup):
+class LowLatencyBuffer(BufferBase):
     _combine_buffer: Tensor | None = None
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        return TOKEN_SIZE
+        return DUMMY_SIZE
 
     def destroy(self) -> None:
         super().destroy()
@@ -88,11 +89,11 @@ class LowLatencyCalls(OnGroup):
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
-        wire, statistics, scales = self._modes.wire, cumulative_local_expert_recv_stats, None
-        with wire.checking("dispatch"):
-            refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats is not None)
+        group, statistics, scales = self._runtime.group, cumulative_local_expert_recv_stats, None
+        with group.sharing_errors("dispatch"):
+            refuse_unsupported(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats is not None)
             check_rows(x, ("tokens",))
-            local = check_num_experts(num_experts, wire.size) // wire.size
+            local = check_num_experts(num_experts, group.size) // group.size
             if statistics is not None:
                 check_tensor("cumulative_local_expert_recv_stats", statistics, (local,), INDICES, x)
             if use_fp8 and use_ue8m0 and not round_scale:
@@ -101,41 +102,39 @@ class LowLatencyCalls(OnGroup):
             x, scales = quantize(x, power_of_two=round_scale)
             scales = _packed_exponents(scales) if use_ue8m0 else scales
         elif return_recv_hook:
-            x = x.clone()  # DeepEP has read it by the time it returns.
-        pending = self._modes.low_latency.dispatch(
+            x = x.clone()  # DeepEP lets the caller change x as soon as the call returns.
+        pending = self._runtime.low_latency.dispatch(
             x, scales, topk_idx, num_experts, num_max_dispatch_tokens_per_rank
         )
         batch = pending._result
         rows = batch.x.shape[1]
-        src_info, layout_range = (
-            batch.counts.new_zeros((local, rows)),
-            x.new_empty((local, wire.size), dtype=torch.int64),
-        )
+        src_info = batch.counts.new_zeros((local, rows))
+        layout_range = x.new_empty((local, group.size), dtype=torch.int64)
         src_info._routing = batch.routing  # type: ignore[attr-defined]
-        swapped = None if scales is None else wire.pool.empty((local, scales.shape[1], rows), scales).mT
+        transposed = None if scales is None else group.pool.empty((local, scales.shape[1], rows), scales).mT
 
         def finish() -> None:
             pending.wait()
-            places = _sources(batch.routing, src_info, layout_range)
-            if swapped is not None and batch.scales is not None:
-                swapped[places // rows, places % rows] = batch.scales.flatten(0, 1)[places]
+            row_indices = _fill_handle(batch.routing, src_info, layout_range)
+            if transposed is not None and batch.scales is not None:
+                transposed[row_indices // rows, row_indices % rows] = batch.scales.flatten(0, 1)[row_indices]
             if statistics is not None:
                 statistics.add_(batch.counts)
 
         hook = _now_or_in_hook(finish, return_recv_hook)
         handle = src_info, layout_range, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
-        received = batch.x if swapped is None else (batch.x, swapped)
+        received = batch.x if transposed is None else (batch.x, transposed)
         return received, batch.counts, handle, event_after(async_finish), hook
 
     @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """One serves all combines of a shape, since each has read it by the time it returns."""
-        shape, kept = (*handle[0].shape, handle[3]), self._combine_buffer
-        if kept is None or kept.shape != shape or kept.device != handle[0].device:
-            with torch.inference_mode(False):  # It may be filled in either mode.
+        """One buffer serves all combines of a shape, since a combine has read it by the time it returns."""
+        shape, buffer = (*handle[0].shape, handle[3]), self._combine_buffer
+        if buffer is None or buffer.shape != shape or buffer.device != handle[0].device:
+            with torch.inference_mode(False):  # The caller may fill it inside or outside inference mode.
                 like = torch.empty(0, dtype=torch.bfloat16, device=handle[0].device)
-                kept = self._combine_buffer = self._modes.wire.pool.empty(shape, like, is_sparse=True)
-        return kept.detach()
+                buffer = self._combine_buffer = self._runtime.group.pool.empty(shape, like, is_sparse=True)
+        return buffer.detach()
 
     @never_compiled
     def low_latency_combine(
@@ -159,9 +158,11 @@ class LowLatencyCalls(OnGroup):
         src_signals: Tensor | None = None,
         src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook]:
-        with self._modes.wire.checking("combine"):
+        with self._runtime.group.sharing_errors("combine"):
             has_statistics = combine_wait_recv_cost_stats is not None
-            refuse(use_logfmt=use_logfmt, overlap=overlap, combine_wait_recv_cost_stats=has_statistics)
+            refuse_unsupported(
+                use_logfmt=use_logfmt, overlap=overlap, combine_wait_recv_cost_stats=has_statistics
+            )
             if zero_copy and self._combine_buffer is None:
                 raise UsageError("zero_copy needs the rows in get_next_low_latency_combine_buffer()")
             rows: Any = self._combine_buffer if zero_copy else x
@@ -169,7 +170,7 @@ class LowLatencyCalls(OnGroup):
             check_tensor("topk_idx", topk_idx, ("tokens", "top-k"), INDICES)
             if out is not None:
                 check_tensor("out", out, (len(topk_idx), rows.shape[2]), (rows.dtype,), rows)
-        pending = self._modes.low_latency.combine(
+        pending = self._runtime.low_latency.combine(
             rows, _routing_in(handle), topk_weights, topk_idx, return_recv_hook
         )
 

@@ -1,18 +1,19 @@
-"""The forms of arguments that DeepEP's buffers share."""
+"""The argument types and the base class that Buffer and ElasticBuffer share."""
 
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.ep import Modes
+from shoal.compat.deep_ep._events import current_stream
+from shoal.ep import Runtime
 from shoal.errors import UsageError
 
 Tokens = Tensor | tuple[Tensor, Tensor]
 Bias = Tensor | tuple[Tensor, Tensor] | None
 
 
-def refuse(**is_asked_for: object) -> None:
+def refuse_unsupported(**is_asked_for: object) -> None:
     for name, is_asked in is_asked_for.items():
         if is_asked:
             raise UsageError(f"Shoal does not support DeepEP's {name}")
@@ -26,16 +27,19 @@ def biases_in(bias: Any) -> list[Any]:
     return [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
 
 
-class OnGroup:
+class BufferBase:
     def __init__(self, group: dist.ProcessGroup | None, explicitly_destroy: bool) -> None:
-        self.runtime: Modes | None = Modes(group)
-        self.group, self.explicitly_destroy = self.runtime.wire.group, explicitly_destroy
+        self.runtime: Runtime | None = Runtime(group)
+        self.group, self.explicitly_destroy = self.runtime.group.process_group, explicitly_destroy
 
     @property
-    def _modes(self) -> Modes:
+    def _runtime(self) -> Runtime:
         if self.runtime is None:
             raise UsageError("this buffer has been destroyed")
         return self.runtime
+
+    def get_comm_stream(self) -> Any:
+        return current_stream()
 
     def destroy(self) -> None:
         self.runtime = None

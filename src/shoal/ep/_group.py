@@ -1,0 +1,163 @@
+"""A process group as expert parallelism uses it: its transports, its hosts and the exchange of headers.
+
+Every call starts by sending each rank a *header* of fixed size. It holds three numbers, such as token counts, and a
+text: either the call's *signature*, which must be equal on all ranks, or the error that stops this rank. So a bad
+argument on one rank raises on all of them, and the group stays usable.
+"""
+
+import secrets
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from shoal.ep._hosts import Hosts, guess_host_id
+from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._memory import Pool
+from shoal.ep._native_transport import NativeTransport
+from shoal.ep._torch_transport import TorchTransport
+from shoal.ep._transport import Transport
+from shoal.errors import MismatchError, UsageError
+from shoal.torch import backend_of
+
+Signature = Mapping[str, object]
+Numbers = Sequence[tuple[int, int, int]]  # the numbers in the header to or from each rank
+
+_TEXT_BYTES = 352
+_HEADER = struct.Struct(f"4q{_TEXT_BYTES}s")  # the state, the numbers and the text
+# A rank in the state _SENDING sends its data without waiting for the headers of the others.
+_WAITING, _SENDING, _FAILED = range(3)
+_CPU = torch.device("cpu")
+
+
+def _device_for_headers(group: dist.ProcessGroup) -> torch.device:
+    if any(device.type == "cpu" for device in group._device_types) and group.name() not in ("nccl", "xccl"):
+        return _CPU
+    accelerator = torch.accelerator.current_accelerator()
+    return torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else _CPU
+
+
+def _text_of(header: tuple[Any, ...]) -> str:
+    return str(header[-1].rstrip(b"\0").decode(errors="ignore"))
+
+
+class _SharingErrors:
+    """A context manager that sends an exception from its block to all ranks, as this rank's header."""
+
+    def __init__(self, group: "ExpertGroup", operation: str) -> None:
+        self._group, self._operation = group, operation
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            with suppress(MismatchError):
+                self._group._post(self._operation, _FAILED, str(error), None)()
+
+
+class ExpertGroup:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        if group is None and not dist.is_initialized():
+            raise UsageError("there is no process group; call torch.distributed.init_process_group first")
+        chosen = dist.group.WORLD if group is None else group
+        if not isinstance(chosen, dist.ProcessGroup):
+            raise UsageError(
+                f"the group must be a process group that this rank is in, not {type(group).__name__}"
+            )
+        self.process_group, self.rank, self.size = chosen, chosen.rank(), chosen.size()
+        self.pool = Pool()
+        # Runtime points this at LowLatency.join_without_data.
+        self.join_without_data: Callable[[str], object] = lambda signature: None
+        self._transports: dict[torch.device, Transport] = {}
+        self._serials = count()
+        self.device = _device_for_headers(chosen)
+        host_id = backend._paths.host if (backend := backend_of(chosen, None)) else guess_host_id()
+        if self.device == _CPU and (backend := backend_of(chosen)):
+            self._transports[_CPU] = NativeTransport(backend)
+        nonce = secrets.randbits(32)
+        numbers = self.exchange_headers("dispatch", {"call": "set-up"}, [(host_id, nonce, 0)] * self.size)
+        self.hosts, self._name = Hosts([each[0] for each in numbers], self.rank), f"{numbers[0][1]:x}"
+
+    def new_name(self) -> str:
+        """A name for a routing, which is the same on all ranks and differs between dispatchers."""
+        return f"{self._name}#{next(self._serials)}"
+
+    def transport(self, device: torch.device) -> Transport:
+        if device not in self._transports:
+            self._transports[device] = TorchTransport(self.process_group, self.pool, device)
+        return self._transports[device]
+
+    def all_to_all(self, sent: Array) -> Array:
+        """Sends row i to rank i. The ranks must have agreed on the length of a row."""
+        sent = np.ascontiguousarray(sent, np.int64)
+        received = np.empty_like(sent)
+        self.transport(self.device).all_to_all("dispatch", sent, received, False)()
+        return received
+
+    def dispatch_array(self, layouts: Sequence[DispatchLayout], table: Array) -> Array:
+        """Turns a table with a row for each token into one with a row for each received token."""
+        for layout in layouts:
+            table = self.transport(self.device).dispatch_array(layout, np.ascontiguousarray(table))
+        return table
+
+    def _name_of(self, rank: int) -> str:
+        with suppress(ValueError, KeyError, RuntimeError):
+            rank = dist.get_global_rank(self.process_group, rank)
+        return f"rank {rank}"
+
+    def _describe_mismatch(self, operation: str, headers: list[tuple[Any, ...]]) -> str:
+        texts = list(map(_text_of, headers))
+        for rank, header in enumerate(headers):
+            if header[0] == _FAILED:
+                return f"{self._name_of(rank)} could not {operation}: {texts[rank]}"
+        other = next(rank for rank, text in enumerate(texts) if text != texts[0])
+        first, second = (
+            dict(term.partition("=")[::2] for term in texts[rank].split(";")) for rank in (0, other)
+        )
+        key = next(key for key in first | second if first.get(key) != second.get(key))
+        return (
+            f"ranks disagree on the {key} in {operation}: {self._name_of(0)} has {first.get(key, 'none')}, "
+            f"but {self._name_of(other)} has {second.get(key, 'none')}"
+        )
+
+    def _post(self, operation: str, state: int, text: str, numbers: Numbers | None) -> Callable[[], Numbers]:
+        encoded = text.encode(errors="replace").ljust(_TEXT_BYTES, b"\0")
+        memory = bytearray().join(
+            [_HEADER.pack(state, *each, encoded) for each in numbers or [(0, 0, 0)] * self.size]
+        )
+        sent = np.ndarray((self.size, _HEADER.size // 8), np.int64, memory)
+        received = sent.copy()
+        wait_for_data = self.transport(self.device).all_to_all(operation, sent, received, state == _SENDING)
+
+        def read() -> Numbers:
+            wait_for_data()
+            headers = list(_HEADER.iter_unpack(received.data))
+            agreed = [header[1:4] for header in headers if header[0] != _FAILED and header[4] == encoded]
+            if len(agreed) == self.size:
+                return agreed
+            if state != _SENDING and (begun := [header for header in headers if header[0] == _SENDING]):
+                self.join_without_data(_text_of(begun[0]))
+            raise MismatchError(self._describe_mismatch(operation, headers))
+
+        return read
+
+    def post_headers(
+        self, operation: str, signature: Signature, numbers: Numbers | None = None, *, is_sending: bool
+    ) -> Callable[[], Numbers]:
+        """Returns a function that waits for all ranks' headers, and gives their numbers or raises."""
+        text = ";".join([f"{key}={value}" for key, value in signature.items()])
+        return self._post(operation, _SENDING if is_sending else _WAITING, text, numbers)
+
+    def exchange_headers(
+        self, operation: str, signature: Signature, numbers: Numbers | None = None
+    ) -> Numbers:
+        return self.post_headers(operation, signature, numbers, is_sending=False)()
+
+    def sharing_errors(self, operation: str) -> _SharingErrors:
+        return _SharingErrors(self, operation)

@@ -1,0 +1,67 @@
+"""The transport for host tensors on Shoal's backend. The core copies directly between tensors and links."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shoal._core import address_of
+from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._transport import CombineArgs, Pairs, Wait
+from shoal.torch import DTYPES, ShoalBackend, fast_path_observer
+
+
+def _addresses(tokens: Tensor, rows: Tensor) -> tuple[int, int, int]:
+    return tokens.data_ptr(), rows.data_ptr(), tokens.shape[1] * tokens.element_size()
+
+
+def _finished() -> None:
+    pass
+
+
+class NativeTransport:
+    def __init__(self, backend: ShoalBackend) -> None:
+        self._backend, self._core, self._ones = backend, backend._native, [1] * backend.size()
+
+    def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Wait:
+        """`call` is a method of the core and its arguments, ending with `async_op`. The sizes are for traces."""
+        backend = self._backend
+        if observer := fast_path_observer():
+            rows = "rows", operation, width, sent, received
+            work = observer(backend, call[-1], rows, backend._move_rows, (operation, *call))
+        else:
+            work = backend._move_rows(operation, *call)
+        return _finished if work is None else work.wait
+
+    def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
+        call = self._core._exchange_headers, operation, received, sent, is_async
+        return self._run(operation, sent.strides[0], self._ones, self._ones, *call)
+
+    def _dispatch(self, layout: DispatchLayout, pairs: list[tuple[int, int, int]]) -> None:
+        width = sum([pair[2] for pair in pairs])
+        counts = layout.send_counts.tolist(), layout.recv_counts.tolist()
+        self._run("dispatch", width, *counts, self._core._dispatch, layout, pairs, None, None, False)
+
+    def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
+        rows = np.empty((layout.num_rows, table.shape[1]), table.dtype)
+        self._dispatch(layout, [(address_of(table), address_of(rows), table.shape[1] * table.itemsize)])
+        return rows
+
+    def dispatch(self, layout: DispatchLayout, pairs: Pairs) -> None:
+        self._dispatch(layout, [_addresses(*pair) for pair in pairs])
+
+    def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
+        raw = [_addresses(*pair) for pair in pairs]
+        maps = address_of(send_map), address_of(recv_map), send_map.size, send_map.shape[2]
+        bound = [send_map.shape[1]] * len(send_map)  # The receiver does not know the true counts yet.
+        call = self._core._dispatch, layout, raw, maps, (layout, pairs, send_map, recv_map), True
+        return self._run("dispatch", sum(pair[2] for pair in raw), bound, bound, *call)
+
+    def combine(self, layout: DispatchLayout, args: CombineArgs, is_async: bool) -> Wait:
+        pair, sends_float32 = _addresses(args.tokens, args.rows), args.sends_float32(layout)
+        row_weights = 0 if args.row_weights is None else args.row_weights.data_ptr()
+        send_weights = 0 if args.send_weights is None else address_of(args.send_weights)
+        terms = DTYPES[args.rows.dtype], row_weights, send_weights, [bias.data_ptr() for bias in args.biases]
+        call = self._core._combine, layout, pair, *terms, sends_float32, (layout, args), is_async
+        counts = layout.recv_counts.tolist(), layout.send_counts.tolist()
+        return self._run("combine", pair[2] * (1 + sends_float32), *counts, *call)

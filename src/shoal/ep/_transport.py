@@ -1,0 +1,49 @@
+"""The interface for moving rows, which _native_transport.py and _torch_transport.py implement.
+
+All tensors are contiguous matrices, and the ranks have already agreed on their widths and dtypes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from shoal.ep._layout import Array, DispatchLayout
+
+Wait = Callable[[], object]  # It blocks until the call that returned it has completed.
+Pairs = Sequence[tuple[Tensor, Tensor]]  # Each is an input of tokens and its output of rows.
+
+
+class CombineArgs(NamedTuple):
+    """Each of the `tokens` is set to the sum of its biases and its weighted `rows`."""
+
+    rows: Tensor
+    tokens: Tensor
+    row_weights: Tensor | None = None  # float32, for each row
+    send_weights: Array | None = None  # float32, for each of the layout's `send_indices`
+    biases: Sequence[Tensor] = ()
+
+    def has_partial_sums(self, layout: DispatchLayout) -> bool:
+        """Whether a rank weights or sums its rows before it sends them back."""
+        return self.row_weights is not None or (
+            layout.row_indices is not None and layout.row_indices.shape[1] > 1
+        )
+
+    def sends_float32(self, layout: DispatchLayout) -> bool:
+        """Within a host, partial sums of half types travel as float32, so that a result is rounded only once."""
+        return self.has_partial_sums(layout) and self.rows.element_size() < 4 and not layout.crosses_hosts
+
+
+class Transport(Protocol):
+    def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
+        """Exchanges host arrays of int64 [ranks, any]. Errors and traces call it `operation`."""
+
+    def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
+        """Dispatches a small host array that has a row for each token."""
+
+    def dispatch(self, layout: DispatchLayout, pairs: Pairs) -> None: ...
+
+    def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
+        """Needs only the sending half of `layout`. The routing maps travel with the tokens, and fill `recv_map`."""
+
+    def combine(self, layout: DispatchLayout, args: CombineArgs, is_async: bool) -> Wait: ...
