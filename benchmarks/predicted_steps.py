@@ -1,4 +1,4 @@
-"""A workload's communication as predicted from a sweep, beside running it; and the speed of the model."""
+"""Compares a step's predicted communication time with a real run, and measures the speed of the model."""
 
 import json
 import statistics

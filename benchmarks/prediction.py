@@ -13,20 +13,27 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal import UsageError
-from shoal.predict._holdout import Split, every_second_size, largest_sizes, most_ranks, run_trial, split
+from shoal.predict._holdout import (
+    Split,
+    every_second_size,
+    largest_rank_count,
+    largest_sizes,
+    run_trial,
+    split,
+)
 from shoal.predict._network import Topology
 from shoal.predict._systems import Point, System, read_systems
 
 
 class Machine(NamedTuple):
-    """What a user would state, and the bandwidths in GB/s that aiconfigurator's system files would."""
+    """The topology that a user would give, and the bandwidths in GB/s of aiconfigurator's system files."""
 
     topology: Topology
     within: float = 1
     across: float = 1
 
 
-# By a word in the file's path or the device's name. All others get the model's default nodes.
+# A key is a word in the file's path or the device's name. Other machines get the model's default nodes.
 # The GB200's nodes share an NVLink domain.
 MACHINES = {
     "gb200": Machine(Topology(4)),
@@ -34,8 +41,8 @@ MACHINES = {
 }
 
 
-def rule(kept: list[Point], held: list[Point], machine: Machine) -> np.ndarray:
-    """Its errors. Of rows that repeat the first counts, and beyond the data time is in proportion to size."""
+def rule_errors(kept: list[Point], held: list[Point], machine: Machine) -> np.ndarray:
+    """The errors of aiconfigurator's rule. It uses the first of repeated rows, and extrapolates in proportion."""
     curves: dict[tuple[object, ...], dict[int, float]] = defaultdict(dict)
     for point in kept:
         curves[point.operation, point.dtype, point.ranks, point.nodes].setdefault(
@@ -89,7 +96,7 @@ def is_another_cluster(name: str, system: System) -> bool:
     return not is_known and any(point.ranks > 8 or point.nodes not in (None, 1) for point in system.points)
 
 
-# Which tables, the split, and the most that our median error may be: as a share of the rule's, or by itself.
+# A trial has a filter of tables, a split, and a limit on the median error, relative to the rule's or absolute.
 TRIALS = {
     "every second size": (is_a_table, every_second_size, 1, None),
     "the 4 largest sizes": (is_a_table, largest_sizes, 1 / 3, None),
@@ -108,11 +115,13 @@ TRIALS = {
     ),
     "80 H100s, from one node and the topology": (is_of("xxrjun"), from_one_node, None, 0.4),
 }
-UNTARGETED = {"other clusters at their most ranks, from fewer": (is_another_cluster, most_ranks, None, None)}
+UNTARGETED = {
+    "other clusters at their most ranks, from fewer": (is_another_cluster, largest_rank_count, None, None)
+}
 
 
 def tables_in(folders: list[Path]) -> Iterator[tuple[str, System]]:
-    """Without those that repeat another's rows in a different format. No two have the same name."""
+    """Yields each table with a unique name. It skips a table that repeats another's rows in a different format."""
     seen: list[set[tuple[object, ...]]] = []
     names = {
         path: path.relative_to(folder).with_suffix("")
@@ -153,7 +162,7 @@ def results_of(tables: list[tuple[str, System]], title: str) -> dict[str, tuple[
         kinds = {point[:2] for point in kept}
         held = [point for point in held if point[:2] in kinds]
         if applies(name, system) and (trial := run_trial(system, machine.topology, kept, held)):
-            results[name] = trial.errors, trial.is_inside, rule(kept, held, machine)
+            results[name] = trial.errors, trial.is_inside, rule_errors(kept, held, machine)
     return results
 
 
@@ -161,11 +170,11 @@ def main(folders: list[Path]) -> None:
     tables, all_inside = list(tables_in(folders)), []
     print("\nMedian / p90 error on held-out rows\n")
     print(f"| held out | rows | Shoal | aiconfigurator's rule | ratio | in the 80% interval |\n{'|---' * 6}|")
-    for title, (_, _, most_ratio, most_error) in (TRIALS | UNTARGETED).items():
+    for title, (_, _, max_ratio, max_error) in (TRIALS | UNTARGETED).items():
         if not (results := results_of(tables, title)):
             continue
         ours, is_inside, theirs = map(np.concatenate, zip(*results.values(), strict=True))
-        limit = most_error or (most_ratio * np.median(theirs) if most_ratio else np.inf)
+        limit = max_error or (max_ratio * np.median(theirs) if max_ratio else np.inf)
         row(f"**{title}**", ours, is_inside, theirs, f" (MISSES {limit:.1%})" * bool(np.median(ours) > limit))
         all_inside.append(is_inside)
         for name, result in results.items() if len(results) > 1 or title in UNTARGETED else ():

@@ -41,7 +41,7 @@ def test_operations_sizes_and_ranks_take_lists(tmp_path, table):
         )
 
 
-def test_a_sweep_of_our_own_prices_a_step(tmp_path):
+def test_a_sweep_of_our_own_estimates_a_step(tmp_path):
     sweep = tmp_path / "sweep.json"
     assert shoal("bench", "-e", "64K", "-f", 16, "--iters", 3, "--json", sweep).code == 0
     assert "Choose one with --system" in refusal("predict", "--table", sweep)

@@ -13,7 +13,7 @@ from shoal.predict._model import Topology
 from shoal.predict._systems import EXAMPLE, Point, System
 from support.bench import SHARED, needs_shared
 from support.logs import log
-from support.timings import SIZES, ring_seconds, write_table, write_timings
+from support.timings import NOISE, SIZES, noisy_seconds, ring_seconds, write_table, write_timings
 
 NETWORK = {"ranks_per_node": 8, "nics_per_node": 8, "nic_gbps": 100}
 
@@ -185,14 +185,38 @@ def test_any_table_gives_finite_ordered_estimates(some, operation, per_node):
     ).all()
 
 
-@needs_shared
-def test_on_real_tables_the_errors_and_intervals_hold():
-    tables, inside = list(tables_in([SHARED / "tables", SHARED / "multinode"])), []
-    for title, (_, _, most_ratio, most_error) in TRIALS.items():
+def median_errors(folders):
+    """The model's and the rule's error in each trial. It also checks that about 80% lie in the 80% interval."""
+    tables, errors, inside = list(tables_in(folders)), {}, []
+    for title in TRIALS:
         ours, is_inside, theirs = map(np.concatenate, zip(*results_of(tables, title).values(), strict=True))
-        assert np.median(ours) <= (most_error or most_ratio * np.median(theirs)), title
+        errors[title] = np.median(ours), np.median(theirs)
         inside.append(is_inside)
     assert 0.7 < np.concatenate(inside).mean() < 0.9
+    return errors
+
+
+@needs_shared
+def test_on_real_tables_the_errors_and_intervals_hold():
+    for title, (ours, theirs) in median_errors([SHARED / "tables", SHARED / "multinode"]).items():
+        *_, max_ratio, max_error = TRIALS[title]
+        assert ours <= (max_error or max_ratio * theirs), title
+
+
+def test_on_noisy_tables_the_errors_and_intervals_hold(tmp_path):
+    write_table(tmp_path / "table.csv", sizes=SIZES[:16], seconds=partial(noisy_seconds, nodes=1))
+    # The benchmark chooses a table's trials and topology by its name.
+    for name, per_node, counts in [
+        ("gb200", 4, [2, 4, 8, 16, 32, 64]),
+        ("abci", 4, [8, 16, 32, 64, 128]),
+        ("xxrjun", 8, [2, 4, 8, 80]),
+    ]:
+        layouts = [(ranks, -(-ranks // per_node)) for ranks in counts]
+        write_timings(tmp_path / f"{name}.csv", layouts, partial(noisy_seconds, "all_gather", seed=name))
+    errors = median_errors([tmp_path])
+    assert errors.pop("every second size")[0] < 1.5 * NOISE
+    for title, (ours, theirs) in errors.items():
+        assert ours <= (TRIALS[title][-1] or theirs / 2), title
 
 
 def test_more_nodes_do_not_go_on_making_a_call_faster(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from shoal.predict import LatencyModel
 from shoal.predict._layouts import rank_layouts
 from shoal.predict._memory import bytes_needed
-from shoal.predict._step import Pricer, ranks_on_a_node
+from shoal.predict._step import StepEstimator, ranks_on_a_node
 from shoal.workloads._actions import transfers_in
 from shoal.workloads._model import PRESETS
 from shoal.workloads._plan import Strided, make_workload
@@ -38,40 +38,40 @@ def latencies(tmp_path_factory):
     ],
 )
 def test_the_calls_are_those_that_bench_makes(latencies, model, plan):
-    job, most = workload(model, plan), defaultdict(list)
+    job, by_stage = workload(model, plan), defaultdict(list)
     for stage in range(job.plan.pp):
         for group in job.plan.groups():
             own = [each for each in transfers_in(derive_step(job, stage)) if each.group == group]
-            most[group].append((len(own), sum(each.size_bytes for each in own)))
-    price = Pricer(latencies, job, None).price()
-    assert {each.group for each in price.groups} == {
-        group for group, stages in most.items() if max(stages)[0]
+            by_stage[group].append((len(own), sum(each.size_bytes for each in own)))
+    found = StepEstimator(latencies, job, None).estimate()
+    assert {each.group for each in found.groups} == {
+        group for group, stages in by_stage.items() if max(stages)[0]
     }
-    assert all((each.calls, each.size_bytes) in most[each.group] for each in price.groups)
-    assert price.low_seconds < price.seconds < price.high_seconds
-    assert Pricer(latencies, job, 1e12).least_seconds() <= Pricer(latencies, job, 1e12).seconds()
+    assert all((each.calls, each.size_bytes) in by_stage[each.group] for each in found.groups)
+    assert found.low_seconds < found.seconds < found.high_seconds
+    assert StepEstimator(latencies, job, 1e12).lower_bound() <= StepEstimator(latencies, job, 1e12).seconds()
 
 
 def test_blocking_calls_add_up(latencies):
     job = workload("tiny", "tp=4")
     calls = transfers_in(derive_step(job, 0))
     total = sum(latencies.estimate(each.operation, each.size_bytes, 4).seconds for each in calls)
-    assert Pricer(latencies, job, None).seconds() == pytest.approx(total)
+    assert StepEstimator(latencies, job, None).seconds() == pytest.approx(total)
 
 
 def test_compute_hides_the_gradients_but_not_tensor_parallelism(latencies):
-    price = Pricer(latencies, workload("llama3-8b", "dp=4 tp=2"), 100e12).price()
-    tp, dp = price.groups
+    found = StepEstimator(latencies, workload("llama3-8b", "dp=4 tp=2"), 100e12).estimate()
+    tp, dp = found.groups
     assert tp.exposed_seconds == pytest.approx(tp.alone_seconds)
     assert dp.exposed_seconds < dp.alone_seconds / 5
-    assert price.seconds == pytest.approx(price.compute_seconds + tp.exposed_seconds + dp.exposed_seconds)
+    assert found.seconds == pytest.approx(found.compute_seconds + tp.exposed_seconds + dp.exposed_seconds)
 
 
 @pytest.mark.parametrize("microbatches", [1, 4, 29])
 def test_an_even_pipeline_has_the_textbook_bubble(latencies, microbatches):
     job = workload("llama3-8b", f"pp=4 microbatches={microbatches}")
-    price = Pricer(latencies, replace(job, model=replace(job.model, vocab=1)), 1e12).price()
-    assert price.bubble_seconds / price.seconds == pytest.approx(3 / (microbatches + 3), rel=0.01)
+    found = StepEstimator(latencies, replace(job, model=replace(job.model, vocab=1)), 1e12).estimate()
+    assert found.bubble_seconds / found.seconds == pytest.approx(3 / (microbatches + 3), rel=0.01)
 
 
 def test_groups_are_placed_on_nodes_by_their_stride():

@@ -1,13 +1,26 @@
 """Tables of a made-up machine whose times are known everywhere."""
 
+import random
+
 from shoal.ops import bus_factor
 
+NOISE = 0.06
 SIZES = [1 << power for power in range(8, 29)]
 
 
 def ring_seconds(operation, size, ranks, rate=100e9):
     steps = (ranks - 1) * (2 if operation == "all_reduce" else 1)
     return 4e-6 + 1e-6 * steps + size * bus_factor(operation, ranks) / rate
+
+
+def noisy_seconds(operation, size, ranks, nodes, seed=0):
+    """A less tidy machine, with noise, a slower protocol for small sizes, and links that 8 ranks must share."""
+    steps = (ranks - 1) * (2 if operation == "all_reduce" else 1)
+    rate = (200e9 if nodes == 1 else 100e9) / (2 if size < 1 << 18 else 1) / (1.1 if ranks >= 8 else 1)
+    noise = random.Random(f"{seed} {operation} {size} {ranks}").lognormvariate(0, NOISE)
+    return (
+        4e-6 + steps * (1e-6 if nodes == 1 else 2e-6) + size * bus_factor(operation, ranks) / rate
+    ) * noise
 
 
 def write_table(

@@ -1,24 +1,16 @@
-"""Whether measurements are plausible: among themselves, and beside those of a baseline."""
+"""Checks whether measurements are plausible, both against their neighbours and against the model of a baseline."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median
 
-import numpy as np
-
 from shoal.errors import UsageError
-from shoal.predict._curve import SPIKE
-from shoal.predict._holdout import every_second_size, largest_sizes, most_ranks, run_trial
+from shoal.predict._curve import OUTLIER_FACTOR
 from shoal.predict._model import BeyondOneNodeError, Estimate, LatencyModel
 from shoal.predict._systems import Point, operation_of, point_of
 from shoal.results import Measurement, Results
-
-_TRIALS = {
-    "every second size": every_second_size,
-    "the 4 largest sizes": largest_sizes,
-    "the most ranks": most_ranks,
-}
 
 
 @dataclass(frozen=True)
@@ -29,16 +21,9 @@ class Suspect:
 
 
 @dataclass(frozen=True)
-class HoldOut:
-    held_out: str
-    rows: int
-    median_error: float
-    p90_error: float
-    in_interval: float
-
-
-@dataclass(frozen=True)
 class Unusual:
+    """A measurement that lies outside the 80% interval of its estimate."""
+
     row: Measurement
     estimate: Estimate
 
@@ -49,10 +34,12 @@ class Unusual:
 
 @dataclass
 class Normality:
+    """How a run compares with the model of a baseline."""
+
     system: str
     judged: int = 0
     unusual: list[Unusual] = field(default_factory=list)
-    unjudged: dict[str, int] = field(default_factory=dict)  # by why
+    unjudged: dict[str, int] = field(default_factory=dict)  # counts the rows with no estimate, by reason
 
     def has_slow_rows(self, tolerance: float) -> bool:
         return any(
@@ -60,7 +47,7 @@ class Normality:
         )
 
 
-def _at_the_neighbours_rate(sizes: list[int], times: list[float], index: int) -> float:
+def _time_at_neighbours_bandwidth(sizes: list[int], times: list[float], index: int) -> float:
     near = [other for other in range(max(index - 2, 0), min(index + 2, len(sizes))) if other != index]
     return max(times[other] * sizes[index] / max(sizes[other], 1) for other in near)
 
@@ -73,15 +60,17 @@ def _suspects_in_curve(points: list[Point]) -> Iterator[Suspect]:
     times = [median(point.seconds for point in by_size[size]) for size in sizes]
     for index, size in enumerate(sizes):
         before, after = times[max(index - 2, 0) : index], times[index + 1 : index + 3]
+        fastest = min(point.seconds for point in by_size[size])
+        bound = _time_at_neighbours_bandwidth(sizes, times, index) if index else inf
         for point in by_size[size]:
-            # Both of two neighbours must disagree, lest one bad row cast doubt on those beside it.
-            if len(after) > 1 and point.seconds > SPIKE * max(after):
+            # Two neighbours must disagree with a row, so that one bad row does not make its neighbours suspect.
+            if len(after) > 1 and point.seconds > OUTLIER_FACTOR * max(after):
                 yield Suspect(point, max(after), "slower than larger sizes")
-            elif len(before) > 1 and point.seconds * SPIKE < min(before):
+            elif len(before) > 1 and point.seconds * OUTLIER_FACTOR < min(before):
                 yield Suspect(point, min(before), "faster than smaller sizes")
-            elif point.seconds > SPIKE * (least := min(other.seconds for other in by_size[size])):
-                yield Suspect(point, least, "slower than its repeat")
-            elif index and point.seconds > SPIKE * (bound := _at_the_neighbours_rate(sizes, times, index)):
+            elif point.seconds > OUTLIER_FACTOR * fastest:
+                yield Suspect(point, fastest, "slower than its repeat")
+            elif point.seconds > OUTLIER_FACTOR * bound:
                 yield Suspect(point, bound, "slower by the byte than its neighbours")
 
 
@@ -90,15 +79,6 @@ def suspects_in(points: Sequence[Point]) -> list[Suspect]:
     for point in points:
         curves[point.operation, point.dtype, point.ranks, point.nodes].append(point)
     return [suspect for curve in curves.values() for suspect in _suspects_in_curve(curve)]
-
-
-def hold_outs(model: LatencyModel) -> list[HoldOut]:
-    found = []
-    for name, hold_out in _TRIALS.items():
-        if trial := run_trial(model._system, model._topology, *hold_out(model._system.points)):
-            middle, high = np.quantile(trial.errors, [0.5, 0.9]).tolist()
-            found.append(HoldOut(name, len(trial.errors), middle, high, float(trial.is_inside.mean())))
-    return found
 
 
 def judge(runs: Sequence[Results], baseline: LatencyModel) -> Normality:
@@ -114,12 +94,11 @@ def judge(runs: Sequence[Results], baseline: LatencyModel) -> Normality:
                 row.operation, row.size_bytes, row.ranks, point.ranks_per_node, dtype=point.known_dtype
             )
         except UsageError as error:
-            is_beyond = isinstance(error, BeyondOneNodeError)  # Its remedy names flags of `shoal predict`.
-            why = (
-                "the baseline was measured within one node, and these ranks span several"
-                if is_beyond
-                else str(error)
-            )
+            why = str(error)
+            if isinstance(
+                error, BeyondOneNodeError
+            ):  # Its message names flags that only `shoal predict` has.
+                why = "the baseline was measured within one node, and these ranks span several"
             normality.unjudged[why] = normality.unjudged.get(why, 0) + 1
             continue
         normality.judged += 1

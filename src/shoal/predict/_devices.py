@@ -1,10 +1,10 @@
-"""What is assumed of well-known devices, unless the user says otherwise."""
+"""The memory and speed of well-known GPUs, which `shoal predict plan` uses as defaults."""
 
 import re
 from typing import NamedTuple
 
-# Of the data sheet's dense 16-bit rate, as large training runs reach it.
-USUAL_UTILISATION = 0.45
+# Large training runs reach about this fraction of the data sheet's dense 16-bit FLOP/s.
+TYPICAL_UTILISATION = 0.45
 
 
 class Device(NamedTuple):
@@ -12,7 +12,7 @@ class Device(NamedTuple):
     peak_flops: float
 
 
-# The memory in GB, and the TFLOP/s, of the SXM parts.
+# The memory in GB and the peak TFLOP/s of the SXM variants. The PCIe and NVL variants differ.
 _KNOWN = {
     "gb200": (186, 2500),
     "b200": (180, 2250),

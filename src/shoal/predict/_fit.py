@@ -1,4 +1,4 @@
-"""Turns points into families of curves."""
+"""Fits a ScalingModel to measured points, falling back to another dtype or operation if need be."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,23 +8,25 @@ from statistics import median
 import numpy as np
 
 from shoal.ops import ELEMENT_BYTES, TABLE
+from shoal.predict._alpha_beta import PAIRWISE, bandwidth_term_of, inter_node_traffic, total_time, traffic
 from shoal.predict._curve import Curve
-from shoal.predict._family import Family
-from shoal.predict._structure import PAIRWISE, USUAL_NORM, joined, rest_of, traffic, traffic_between_nodes
+from shoal.predict._scaling import ScalingModel
 from shoal.predict._systems import Point
 
-# The operations whose curves stand in for one that has none, in the order of preference.
-_FALLBACKS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
-STAND_IN_DOUBT, _DTYPE_DOUBT = 0.4, 0.06
+# These operations make the best fallbacks, in this order.
+_PREFERRED = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
+# The uncertainty that is added by falling back to another operation, and to a dtype of another width.
+FALLBACK_UNCERTAINTY, _DTYPE_UNCERTAINTY = 0.4, 0.06
 
 
-def stand_ins_for(operation: str) -> list[str]:
-    preferred = TABLE[operation].predicted_like or operation
-    return list(dict.fromkeys([operation, preferred, *_FALLBACKS, "gather", "scatter"]))
+def fallbacks_for(operation: str) -> list[str]:
+    """The operations whose measurements can serve for `operation`, best first. It is the first itself."""
+    moving_data = (name for name, row in TABLE.items() if row.buffers != "none")
+    return [operation, TABLE[operation].predicted_like or operation, *_PREFERRED, *moving_data]
 
 
 def _noise_of(points: Iterable[Point]) -> float:
-    """From rows that repeat, and from their own iterations."""
+    """The larger of the spread between repeated rows and the spread between the iterations of a row."""
     repeats, spreads = defaultdict(list), []
     for point in points:
         repeats[point.ranks, point.dtype, point.size_bytes].append(point.seconds)
@@ -34,61 +36,59 @@ def _noise_of(points: Iterable[Point]) -> float:
     return max(between_runs / 2**0.5, min(median(spreads), 0.5))
 
 
-def _likest_dtype(points: Sequence[Point], dtype: str | None) -> str:
-    """Some devices reduce int8 more slowly, so dtypes are not averaged. Training mostly moves 16 bits."""
+def _closest_dtype(points: Sequence[Point], dtype: str | None) -> str:
+    """Dtypes are not averaged, because some devices reduce int8 more slowly. The default width is 16 bits."""
     counts, width = Counter(point.dtype for point in points), ELEMENT_BYTES.get(dtype or "", 2)
     return max(
-        counts, key=lambda own: (own == dtype, ELEMENT_BYTES.get(own) == width, "float" in own, counts[own])
+        counts,
+        key=lambda each: (each == dtype, ELEMENT_BYTES.get(each) == width, "float" in each, counts[each]),
     )
 
 
 def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve:
-    """Other dtypes count by their bytes, where the one that is asked for has nothing near."""
-    asked, dtype = dtype, _likest_dtype(points, dtype)
-    if asked and ELEMENT_BYTES[asked] != ELEMENT_BYTES.get(dtype):
-        noise = math.hypot(noise, _DTYPE_DOUBT)
-    own = [point.size_bytes for point in points if point.dtype == dtype]
-    least, most = min(own), max(own)
+    """The curve of the closest dtype. Points of other dtypes extend it to smaller and larger sizes."""
+    closest = _closest_dtype(points, dtype)
+    if dtype and ELEMENT_BYTES[dtype] != ELEMENT_BYTES.get(closest):
+        noise = math.hypot(noise, _DTYPE_UNCERTAINTY)
+    covered = sorted(point.size_bytes for point in points if point.dtype == closest)
     by_size = defaultdict(list)
     for point in points:
-        if point.dtype == dtype or not least <= point.size_bytes <= most:
+        if point.dtype == closest or not covered[0] <= point.size_bytes <= covered[-1]:
             by_size[point.size_bytes].append(point.seconds)
     sizes = sorted(by_size)
     return Curve(sizes, [median(by_size[size]) for size in sizes], noise)
 
 
-def _load(operation: str, ranks: int, per_node: float | None) -> float:
-    """The share of the size that passes the slowest link. Across nodes that is a NIC, and a ring uses them all."""
+def _bottleneck_traffic(operation: str, ranks: int, per_node: float | None) -> float:
+    """The bytes on the slowest link per byte of size. Across nodes that link is a NIC, and a ring uses all NICs."""
     if per_node is None:
         return float(traffic(operation, ranks))
-    leaving = traffic_between_nodes(operation, ranks, max(ranks / per_node, 2))
+    leaving = inter_node_traffic(operation, ranks, max(ranks / per_node, 2))
     return float(leaving if operation in PAIRWISE else leaving / per_node)
 
 
-def _standing_in(curve: Curve, theirs: str, ours: str, ranks: int, per_node: float | None) -> Curve:
-    if ours == "barrier":
-        return Curve([0], [curve.floor], curve.noise)
-    times = curve.trend(curve.sizes) / curve.bumps(curve.sizes)  # A bump would be scaled as if it were bytes.
-    passes = [1 + (operation == "all_reduce") / 2 for operation in (ours, theirs)]
-    rest = (
-        rest_of(times, curve.floor, USUAL_NORM)
-        * _load(ours, ranks, per_node)
-        / _load(theirs, ranks, per_node)
+def _convert(curve: Curve, measured: str, wanted: str, ranks: int, per_node: float | None) -> Curve:
+    """Turns the curve of the `measured` operation into one of the `wanted` operation."""
+    if TABLE[wanted].buffers == "none":
+        return Curve([0], [curve.latency], curve.noise)
+    times = curve.trend(curve.sizes) / curve.bumps(curve.sizes)  # A bump must not scale with the traffic.
+    bandwidth_term = bandwidth_term_of(times, curve.latency) * _bottleneck_traffic(wanted, ranks, per_node)
+    bandwidth_term /= _bottleneck_traffic(measured, ranks, per_node)
+    # An operation that goes round the ring twice has 1.5 times the latency.
+    factors = [1.5 if TABLE[operation].ring_passes == 2 else 1 for operation in (wanted, measured)]
+    return Curve(
+        curve.sizes, total_time(curve.latency * factors[0] / factors[1], bandwidth_term), curve.noise
     )
-    return Curve(curve.sizes, joined(curve.floor * passes[0] / passes[1], rest, USUAL_NORM), curve.noise)
 
 
-def family_of(
-    points: Sequence[Point], operation: str, dtype: str | None, ranks_per_node: float | None
-) -> Family:
-    """The `points` are all of one operation, which may be a stand-in."""
-    by_ranks, noise, theirs = defaultdict(list), _noise_of(points), points[0].operation
+def fit(points: Sequence[Point], operation: str, dtype: str | None, per_node: float | None) -> ScalingModel:
+    """The `points` are all of one operation, which is `operation` or a fallback for it."""
+    by_ranks, noise, measured = defaultdict(list), _noise_of(points), points[0].operation
     for point in points:
         by_ranks[point.ranks].append(point)
-    curves = {ranks: _curve_of(own, dtype, noise) for ranks, own in by_ranks.items()}
-    if theirs != operation:
+    curves = {ranks: _curve_of(selected, dtype, noise) for ranks, selected in by_ranks.items()}
+    if measured != operation:
         curves = {
-            ranks: _standing_in(curve, theirs, operation, ranks, ranks_per_node)
-            for ranks, curve in curves.items()
+            ranks: _convert(curve, measured, operation, ranks, per_node) for ranks, curve in curves.items()
         }
-    return Family(operation, curves, ranks_per_node)
+    return ScalingModel(operation, curves, per_node)

@@ -1,4 +1,4 @@
-"""Tests the model on points that it has not seen."""
+"""Measures the error of the model by fitting it to some points and testing it on the others."""
 
 import math
 from collections import defaultdict
@@ -8,32 +8,41 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shoal.errors import UsageError
-from shoal.predict._guess import Array
 from shoal.predict._model import LatencyModel
 from shoal.predict._network import Topology
+from shoal.predict._prediction import Array
 from shoal.predict._systems import Point, System
 
-Split = tuple[list[Point], list[Point]]  # those kept, and those held out
+Split = tuple[list[Point], list[Point]]  # the points to fit, and the points held out
 
 
 @dataclass(frozen=True)
 class Trial:
-    errors: Array  # as shares of the measured times
-    is_inside: Array  # the interval
+    errors: Array  # relative to the measured times
+    is_inside: Array  # whether each measured time lies in its 80% interval
 
 
-def _octave(point: Point) -> int:
-    """Sizes that differ only by their rounding to whole blocks are one."""
+@dataclass(frozen=True)
+class HoldOut:
+    held_out: str
+    rows: int
+    median_error: float
+    p90_error: float
+    in_interval: float
+
+
+def _size_class(point: Point) -> int:
+    """Sizes that differ only by rounding to whole blocks fall into the same class."""
     return round(8 * math.log2(max(point.size_bytes, 1)))
 
 
 def _by_size(points: Sequence[Point], pick: Callable[[list[int]], list[int]]) -> Split:
-    """A size is held out in all dtypes, which would else give it away."""
+    """Holds a size out in all dtypes, since the model could otherwise look it up in another dtype."""
     sizes = defaultdict(set)
     for point in points:
-        sizes[point.operation, point.ranks, point.nodes].add(_octave(point))
-    held = {key: set(pick(sorted(own))) for key, own in sizes.items()}
-    return split(points, lambda point: _octave(point) in held[point.operation, point.ranks, point.nodes])
+        sizes[point.operation, point.ranks, point.nodes].add(_size_class(point))
+    held = {key: set(pick(sorted(classes))) for key, classes in sizes.items()}
+    return split(points, lambda point: _size_class(point) in held[point.operation, point.ranks, point.nodes])
 
 
 def split(points: Sequence[Point], is_held: Callable[[Point], bool]) -> Split:
@@ -48,13 +57,13 @@ def largest_sizes(points: Sequence[Point]) -> Split:
     return _by_size(points, lambda sizes: sizes[-4:] if len(sizes) >= 8 else [])
 
 
-def most_ranks(points: Sequence[Point]) -> Split:
-    most = max(point.ranks for point in points)
-    return split(points, lambda point: point.ranks == most)
+def largest_rank_count(points: Sequence[Point]) -> Split:
+    largest = max(point.ranks for point in points)
+    return split(points, lambda point: point.ranks == largest)
 
 
 def run_trial(system: System, topology: Topology, kept: list[Point], held: list[Point]) -> Trial | None:
-    """None if the points that are kept cannot answer."""
+    """Returns None if a model of the kept points cannot estimate the held-out ones."""
     if not (kept and held):
         return None
     model, groups = LatencyModel(replace(system, points=kept), topology), defaultdict(list)
@@ -70,3 +79,16 @@ def run_trial(system: System, topology: Topology, kept: list[Point], held: list[
         errors.append(np.abs(estimate.seconds / times - 1))
         is_inside.append((estimate.low <= times) & (times <= estimate.high))
     return Trial(np.concatenate(errors), np.concatenate(is_inside))
+
+
+def hold_outs(model: LatencyModel) -> list[HoldOut]:
+    found = []
+    for name, hold_out in {
+        "every second size": every_second_size,
+        "the 4 largest sizes": largest_sizes,
+        "the most ranks": largest_rank_count,
+    }.items():
+        if trial := run_trial(model._system, model._topology, *hold_out(model._system.points)):
+            middle, high = np.quantile(trial.errors, [0.5, 0.9]).tolist()
+            found.append(HoldOut(name, len(trial.errors), middle, high, float(trial.is_inside.mean())))
+    return found

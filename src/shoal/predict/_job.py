@@ -1,4 +1,4 @@
-"""Prices a traced job's communication, also with more or fewer data-parallel ranks."""
+"""Estimates a traced job's communication time, also with more or fewer data-parallel replicas."""
 
 import re
 from collections import defaultdict
@@ -8,28 +8,28 @@ import numpy as np
 
 from shoal._names import advice, quoted
 from shoal.errors import UsageError
-from shoal.ops import DTYPES
-from shoal.predict._guess import BASES
+from shoal.ops import DTYPES, IN_BLOCKS, ROOTED
 from shoal.predict._model import LatencyModel
+from shoal.predict._prediction import BASES
 from shoal.predict._step import ranks_on_a_node
 from shoal.trace import POINT_TO_POINT, Cost, Frame, Group, Kind, Profile
 from shoal.units import format_ranks
 from shoal.workloads import Strided
 
-# As device meshes and Megatron describe them.
+# Device meshes and Megatron put these words into the description of a data-parallel group.
 _DATA_PARALLEL = re.compile(r"(?i)(^|[^a-z])(dp|ddp|fsdp|hsdp|data)($|[^a-z])")
 
 
 @dataclass(frozen=True)
-class SitePrice:
-    """For one of the ranks that make the call."""
+class SiteEstimate:
+    """The totals of one call site, for one of the ranks that make the call."""
 
     site: Frame | None
     operation: str
     ranks: int
     calls: float
     size_bytes: int
-    recorded_seconds: float | None  # moving data
+    recorded_seconds: float | None  # without the time spent waiting for late ranks
     seconds: float
     low_seconds: float
     high_seconds: float
@@ -38,31 +38,31 @@ class SitePrice:
 
 @dataclass(frozen=True)
 class JobPrice:
-    """For the average rank."""
+    """The totals of a job, for the average rank."""
 
     recorded_ranks: int
     ranks: int
     seconds: float
     low_seconds: float
     high_seconds: float
-    sites: list[SitePrice]
+    sites: list[SiteEstimate]
     notes: list[str]
 
 
-def _data_parallel(profile: Profile, title: str | None) -> list[Group]:
+def _data_parallel_groups(profile: Profile, title: str | None) -> list[Group]:
     groups = [profile.trace.groups[key] for key in dict.fromkeys(kind.group for kind in profile.costs)]
     titles = dict.fromkeys(group.title for group in groups)
     if title is not None:
         if title not in titles:
             raise UsageError(f"group: the trace has no {quoted(title)}; {advice(title, titles)}")
         chosen = next(group for group in groups if group.title == title)
-        # Its like among the other ranks may have other names.
+        # The corresponding groups of the other ranks may have other names.
         return [group for group in groups if _pattern(group) == _pattern(chosen)]
     found = [group for group in groups if _DATA_PARALLEL.search(group.label)]
     if not found and all(len(group.members) == profile.trace.size for group in groups):
         found = groups
     if len({len(group.members) for group in found}) != 1:
-        # One of each shape is enough, since its like are found with it.
+        # One group of each shape is listed, since naming it selects all groups of that shape.
         shapes = {_pattern(group): group for group in sorted(groups, key=lambda each: each.members)[::-1]}
         choices = sorted(f"{group.title} ({format_ranks(group.members)})" for group in shapes.values())
         raise UsageError(
@@ -76,64 +76,59 @@ def _pattern(group: Group) -> Strided:
     return Strided(second - first, len(group.members))
 
 
-class _Scaling:
-    """The data-parallel groups grow, and with them those of the whole job."""
+class _ResizedJob:
+    """A traced job on another number of ranks. Its data-parallel groups and its groups of all ranks are resized."""
 
     def __init__(self, profile: Profile, dp: int | None, ranks: int | None, title: str | None) -> None:
         self._trace, self.ranks = profile.trace, profile.trace.size
-        self._growing: set[str] = set()
+        self._resized: set[str] = set()
         self._sharded = {kind.group for kind in profile.costs if kind.operation == "reduce_scatter"}
         if dp is None and title is None and ranks in (None, self.ranks):
             return
-        groups = _data_parallel(profile, title)
+        groups = _data_parallel_groups(profile, title)
         self._stride, replica = _pattern(groups[0]).stride, self.ranks // len(groups[0].members)
         self.ranks = dp * replica if dp else ranks or self.ranks
         if self.ranks % replica or ranks not in (None, self.ranks):
             raise UsageError(
                 f"a replica has {replica} rank{'s' * (replica > 1)}, so -n must be dp times that, not {ranks}"
             )
-        self._growing = {group.key for group in groups}
-        self._growing |= {
-            key for key, group in self._trace.groups.items() if len(group.members) == self._trace.size
+        self._resized = {
+            key for key, each in self._trace.groups.items() if len(each.members) == self._trace.size
         }
+        self._resized |= {group.key for group in groups}
 
     def pattern(self, key: str) -> Strided:
         old = _pattern(self._trace.groups[key])
-        if key in self._growing:
+        if key in self._resized:
             return Strided(old.stride, old.size * self.ranks // self._trace.size)
-        is_outside = self._growing and old.stride > self._stride
+        # A dimension outside the data-parallel one, such as the pipeline, keeps its size but not its stride.
+        is_outside = self._resized and old.stride > self._stride
         return Strided(max(old.stride * self.ranks // self._trace.size, 1), old.size) if is_outside else old
 
     def size(self, kind: Kind) -> int:
-        """Shards of weights get smaller, so the whole stays. What is gathered from every rank grows."""
-        is_by_rank = kind.operation in ("gather", "scatter") or (
-            kind.operation == "all_gather" and kind.group not in self._sharded
-        )
-        return (
-            kind.size_bytes * self.ranks // self._trace.size
-            if is_by_rank and kind.group in self._growing
-            else kind.size_bytes
-        )
+        """A call that has a fixed block per rank grows with its group. Sharded weights keep their total size."""
+        gathers_blocks = kind.operation == "all_gather" and kind.group not in self._sharded
+        if kind.group in self._resized and (gathers_blocks or kind.operation in ROOTED & IN_BLOCKS):
+            return kind.size_bytes * self.ranks // self._trace.size
+        return kind.size_bytes
 
 
-def price_job(
+def estimate_job(
     model: LatencyModel, profile: Profile, dp: int | None, ranks: int | None, title: str | None
 ) -> JobPrice:
-    scaling, batches = _Scaling(profile, dp, ranks, title), defaultdict(list)
+    """`dp` or `ranks` gives the new size of the job, and `title` names its data-parallel group."""
+    job, batches, node_size = _ResizedJob(profile, dp, ranks, title), defaultdict(list), model._largest_node
     for kind in profile.costs:
-        batches[kind.site, kind.operation, scaling.pattern(kind.group), DTYPES.find(kind.dtype)].append(kind)
+        batches[kind.site, kind.operation, job.pattern(kind.group), DTYPES.find(kind.dtype)].append(kind)
+    # For each site: the recorded cost, the totals of bytes, seconds, low and high, and the estimates' bases.
     sums: dict[tuple[Frame | None, str, int], tuple[Cost, list[float], set[str]]] = {}
-    for (site, operation, pattern, dtype), kinds in batches.items():
-        per_node, node = ranks_on_a_node(pattern, scaling.ranks, model._largest_node), model._largest_node
-        sizes, calls = (
-            list(map(scaling.size, kinds)),
-            np.array([profile.costs[kind].calls for kind in kinds], float),
-        )
+    for (site, operation, group, dtype), kinds in batches.items():
+        local, sizes = ranks_on_a_node(group, job.ranks, node_size), list(map(job.size, kinds))
+        calls = np.array([profile.costs[kind].calls for kind in kinds], float)
         name = "send_recv" if operation in POINT_TO_POINT else operation
-        found = model._estimate(
-            name, sizes, pattern.size, node if per_node == pattern.size else per_node, dtype, node
-        )
-        cost, totals, bases = sums.setdefault((site, operation, pattern.size), (Cost(), [0.0] * 4, set()))
+        per_node = node_size if local == group.size else local
+        found = model._estimate(name, sizes, group.size, per_node, dtype, node_size)
+        cost, totals, bases = sums.setdefault((site, operation, group.size), (Cost(), [0.0] * 4, set()))
         for kind in kinds:
             cost.add(profile.costs[kind])
         for index, values in enumerate((sizes, found.seconds, found.low, found.high)):
@@ -141,19 +136,15 @@ def price_job(
         bases.update(found.basis.tolist())
     sites = []
     for (site, operation, count), (cost, totals, bases) in sums.items():
-        size, time, low, high = (total / len(cost.ranks) for total in totals)
-        recorded, calls_each = (
-            None
-            if cost.untimed or 2 * cost.overlapped >= cost.calls
-            else cost.moving_seconds / len(cost.ranks),
-            cost.calls / len(cost.ranks),
-        )
-        basis = max(bases, key=BASES.index)
+        callers, basis = len(cost.ranks), max(bases, key=BASES.index)
+        size, time, low, high = (total / callers for total in totals)
+        is_timed = not cost.untimed and 2 * cost.overlapped < cost.calls
+        recorded, each = cost.moving_seconds / callers if is_timed else None, cost.calls / callers
         sites.append(
-            SitePrice(site, operation, count, calls_each, round(size), recorded, time, low, high, basis)
+            SiteEstimate(site, operation, count, each, round(size), recorded, time, low, high, basis)
         )
     time, low, high = (
-        sum(totals[index] for _, totals, _ in sums.values()) / profile.trace.size for index in (1, 2, 3)
+        sum(totals[i] for _, totals, _ in sums.values()) / profile.trace.size for i in (1, 2, 3)
     )
     sites.sort(key=lambda each: -each.seconds)
-    return JobPrice(profile.trace.size, scaling.ranks, time, low, high, sites, profile.notes)
+    return JobPrice(profile.trace.size, job.ranks, time, low, high, sites, profile.notes)

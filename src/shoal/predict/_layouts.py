@@ -1,4 +1,4 @@
-"""Ranks the ways to spread a model over some devices. All do the same work: one global batch."""
+"""Orders the parallel layouts of a model by their estimated time for one step of the same global batch."""
 
 import math
 from bisect import insort
@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from shoal._names import folded
 from shoal.errors import UsageError
-from shoal.predict._memory import USABLE_SHARE, bytes_needed
+from shoal.predict._memory import USABLE_FRACTION, bytes_needed
 from shoal.predict._model import LatencyModel
-from shoal.predict._step import Pricer, StepPrice
+from shoal.predict._step import StepEstimator, StepPrice
 from shoal.units import format_size
 from shoal.workloads import Model, Plan, Workload, plan_values
 
@@ -31,8 +32,8 @@ class Ranking:
     model: str
     devices: int
     global_batch: int
-    valid: int
-    fitting: int
+    valid: int  # the number of layouts
+    fitting: int  # the number of those that fit in memory
     best: list[Layout]
 
 
@@ -42,9 +43,9 @@ def _divisors(number: int) -> list[int]:
 
 
 def _candidates(
-    model: Model, given: Mapping[str, object], devices: int, global_batch: int
+    model: Model, given: Mapping[str, Any], devices: int, global_batch: int
 ) -> Iterator[Workload]:
-    base = Plan(**given)  # type: ignore[arg-type]
+    base = Plan(**given)
     is_training = base.step == "train"
     choices = {
         "tp": _divisors(math.gcd(devices, model.heads)),
@@ -52,18 +53,15 @@ def _candidates(
         "ep": _divisors(math.gcd(devices, model.experts or 1)),
         "sharding": ["ddp", "zero1", "fsdp"] if is_training else ["ddp"],
     }
-    for tp, pp, ep, sharding in product(
-        *([given[key]] if key in given else values for key, values in choices.items())
-    ):  # type: ignore[call-overload]
-        dp, rest = divmod(devices, tp * pp * base.cp)
-        if rest or given.get("dp", dp) != dp or global_batch % (dp * base.batch):
+    allowed: list[Any] = [[given[key]] if key in given else values for key, values in choices.items()]
+    for tp, pp, ep, sharding in product(*allowed):
+        dp, remainder = divmod(devices, tp * pp * base.cp)
+        if remainder or given.get("dp", dp) != dp or global_batch % (dp * base.batch):
             continue
         if dp * base.cp == 1 and sharding != "ddp" and "sharding" not in given:
             continue
-        splits_positions = is_training and tp > 1 and base.seq // base.cp % tp == 0
-        plan = replace(
-            base, dp=dp, tp=tp, pp=pp, ep=ep, sharding=sharding, sp=bool(given.get("sp", splits_positions))
-        )
+        sp = bool(given.get("sp", is_training and tp > 1 and base.seq // base.cp % tp == 0))
+        plan = replace(base, dp=dp, tp=tp, pp=pp, ep=ep, sharding=sharding, sp=sp)
         with suppress(UsageError):
             Workload(model, plan).check()
             yield Workload(model, replace(plan, microbatches=global_batch // (dp * base.batch)))
@@ -72,14 +70,15 @@ def _candidates(
 def _fastest(
     latencies: LatencyModel, workloads: list[Workload], rate: float, needs: Mapping[Workload, int], top: int
 ) -> list[Workload]:
-    """Only those are priced in full whose bound does not rule them out."""
-    bounds = {workload: Pricer(latencies, workload, rate).least_seconds() for workload in workloads}
-    priced: list[tuple[float, int, int, Workload]] = []
+    """Returns the `top` fastest. A workload is simulated only if its lower bound could place it among them."""
+    bounds = {workload: StepEstimator(latencies, workload, rate).lower_bound() for workload in workloads}
+    ranked: list[tuple[float, int, int, Workload]] = []
     for workload in sorted(workloads, key=bounds.__getitem__):
-        if len(priced) >= top and bounds[workload] > priced[top - 1][0]:
+        if len(ranked) >= top and bounds[workload] > ranked[top - 1][0]:
             break
-        insort(priced, (Pricer(latencies, workload, rate).seconds(), needs[workload], len(priced), workload))
-    return [workload for *_, workload in priced[:top]]
+        seconds = StepEstimator(latencies, workload, rate).seconds()
+        insort(ranked, (seconds, needs[workload], len(ranked), workload))
+    return [workload for *_, workload in ranked[:top]]
 
 
 def rank_layouts(
@@ -92,7 +91,7 @@ def rank_layouts(
     memory_bytes: int,
     top: int,
 ) -> Ranking:
-    """`settings` fix parts of the plan."""
+    """Searches dp, tp, pp, ep and sharding, except for those that `settings` fixes."""
     if devices > MAX_DEVICES:
         raise UsageError(f"plans are ranked for up to {MAX_DEVICES} devices, not {devices}")
     if "microbatches" in map(folded, settings):
@@ -100,27 +99,26 @@ def rank_layouts(
     given = plan_values(settings)
     model = replace(model, layers=given.pop("layers", model.layers))
     global_batch = global_batch or max(devices // given.get("cp", 1), 1) * given.get("batch", 1)
-    needs = {
-        workload: bytes_needed(workload) for workload in _candidates(model, given, devices, global_batch)
-    }
+    needs = {each: bytes_needed(each) for each in _candidates(model, given, devices, global_batch)}
     if not needs:
         raise UsageError(
-            f"no layout of {model.name} is valid on {devices} devices with these settings: dp x tp x pp x "
-            "cp must be "
-            f"{devices}, tp must divide the {model.heads} heads, and dp x batch the global batch of {global_batch}"
+            f"no layout of {model.name} is valid on {devices} devices with these settings: "
+            f"dp x tp x pp x cp must be {devices}, tp must divide the {model.heads} heads, "
+            f"and dp x batch the global batch of {global_batch}"
         )
-    if not (fitting := [workload for workload, need in needs.items() if need <= USABLE_SHARE * memory_bytes]):
-        least = min(needs, key=needs.__getitem__)
+    fitting = [workload for workload, need in needs.items() if need <= USABLE_FRACTION * memory_bytes]
+    if not fitting:
+        smallest = min(needs, key=needs.__getitem__)
         raise UsageError(
-            f"none of the {len(needs)} layouts fits in {USABLE_SHARE:.0%} of {format_size(memory_bytes)}; "
-            "the smallest, "
-            f"{least.plan}, needs {format_size(needs[least])}. Take more devices, or a smaller seq or batch"
+            f"none of the {len(needs)} layouts fits in {USABLE_FRACTION:.0%} of {format_size(memory_bytes)}; "
+            f"the smallest, {smallest.plan}, needs {format_size(needs[smallest])}. "
+            "Take more devices, or a smaller seq or batch"
         )
     best = []
     for workload in _fastest(latencies, fitting, flops_per_second, needs, top):
-        step, plan = Pricer(latencies, workload, flops_per_second).price(), workload.plan
+        step, plan = StepEstimator(latencies, workload, flops_per_second).estimate(), workload.plan
         tokens = global_batch * (1 if plan.step == "decode" else plan.seq)
-        # Both have defaults that depend on the rest.
+        # dp and microbatches are always written out, because their defaults depend on the other settings.
         words = [word for word in str(plan).split() if not word.startswith(("dp=", "microbatches="))]
         settings_text = " ".join([f"dp={plan.dp}", *words, f"microbatches={plan.microbatches}"])
         best.append(Layout(settings_text, needs[workload], tokens / step.seconds, step))

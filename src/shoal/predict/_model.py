@@ -1,11 +1,11 @@
-"""The latency model: which measurements answer a question, and the shapes of its arguments."""
+"""LatencyModel, which checks a query and chooses the measurements that answer it."""
 
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,26 @@ import numpy.typing as npt
 
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, OPERATIONS
-from shoal.predict._family import Family
-from shoal.predict._fit import STAND_IN_DOUBT, family_of, stand_ins_for
-from shoal.predict._guess import BASES, Array, Guess
-from shoal.predict._network import MAX_RANKS, Topology, from_another_layout, from_the_nics
+from shoal.predict._fit import FALLBACK_UNCERTAINTY, fallbacks_for, fit
+from shoal.predict._network import MAX_RANKS, Topology, predict_from_one_node, predict_from_several_nodes
+from shoal.predict._prediction import BASES, Array, Prediction
+from shoal.predict._scaling import ScalingModel
 from shoal.predict._systems import Point, System, choose_system, operation_of, read_systems
 
-USUAL_NODE = 8
+_DEFAULT_NODE_SIZE = 8  # A node's size is the number of ranks that it holds.
 _MAX_BYTES = 1 << 60
-_WITHIN = 0.0  # in place of the ranks per node
+_ONE_NODE = 0.0  # Points are grouped by their ranks per node, and this is the key of those within one node.
 
 File = str | os.PathLike[str]
 
 
 class BeyondOneNodeError(UsageError):
-    """Neither a measurement nor the topology says what lies between nodes."""
+    """The ranks span several nodes, but neither a measurement nor the topology describes the network."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Numbers and a string if all arguments were scalars, and else arrays of their common shape."""
+    """The fields are scalars if all arguments were scalars, and otherwise arrays of their common shape."""
 
     seconds: Any
     low: Any  # the ends of the 80% interval
@@ -41,16 +41,15 @@ class Estimate:
     basis: Any  # "measured", "interpolated" or "extrapolated"
 
 
-def _numbers(name: str, values: npt.ArrayLike, least: int, most: int, is_whole: bool) -> Array:
+def _numbers(name: str, values: npt.ArrayLike, low: int, high: int, is_whole: bool) -> Array:
     try:
         numbers = np.asarray(values, float)
     except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{name} must be a number or an array of numbers, not {values!r:.60}") from None
-    is_good = (numbers >= least) & (numbers <= most) & (not is_whole or numbers == np.floor(numbers))
+    is_good = (numbers >= low) & (numbers <= high) & (not is_whole or numbers == np.floor(numbers))
     if not is_good.all():
-        raise UsageError(
-            f"{name} must be {'whole and ' * is_whole}from {least} to {most}, not {numbers[~is_good][0]:g}"
-        )
+        bad = numbers[~is_good][0]
+        raise UsageError(f"{name} must be {'whole and ' * is_whole}from {low} to {high}, not {bad:g}")
     return numbers
 
 
@@ -59,11 +58,15 @@ class LatencyModel:
 
     def __init__(self, system: System, topology: Topology) -> None:
         self._system, self._topology = system, topology
-        self._has_large_table = any(point.ranks > USUAL_NODE and not point.nodes for point in system.points)
-        self._node = topology.ranks_per_node or self._node_of_measurements()
-        self._estimate_one = lru_cache(1 << 16)(self._estimate)
-        self._layouts = cache(self._sort_by_layout)
-        self._family = cache(self._fit_family)
+        # nccl_perf tables do not record nodes.
+        table_ranks = [point.ranks for point in system.points if not point.nodes]
+        self._has_large_table = max(table_ranks, default=0) > _DEFAULT_NODE_SIZE
+        self._known_node_size = topology.ranks_per_node or self._measured_node_size()
+        # This is the node size of a query that gives none.
+        within_one = [point.ranks for point in system.points if point.nodes == 1]
+        self._largest_node = self._known_node_size or max([_DEFAULT_NODE_SIZE, *within_one])
+        self._cached_estimate = lru_cache(1 << 16)(self._estimate)
+        self._cached_points, self._cached_fit = cache(self._group_points), cache(self._fit)
 
     @classmethod
     def from_files(
@@ -76,10 +79,10 @@ class LatencyModel:
         nics_per_node: int | None = None,
         nic_gbps: float | None = None,
     ) -> "LatencyModel":
-        """From Shoal's results, nccl-tests logs and nccl_perf tables.
+        """Reads Shoal's results, nccl-tests logs and nccl_perf tables.
 
-        Of several devices, backends or versions, `system` picks one by words of its name, and `mix` pools them. The
-        other arguments describe its nodes, with each NIC's speed in Gbit/s.
+        If they cover several devices, backends or versions, `system` picks one by words of its name, or `mix` pools
+        them. The other arguments describe the nodes, with each NIC's speed in Gbit/s.
         """
         files = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
         topology = Topology(ranks_per_node, nics_per_node, nic_gbps)
@@ -90,130 +93,112 @@ class LatencyModel:
         """The backend, version and device."""
         return str(self._system)
 
-    @property
-    def _is_on_cpu(self) -> bool:
-        return self._system.backend in ("shoal", "gloo")
-
-    def _node_of_measurements(self) -> int | None:
-        """Only a run on several nodes shows where one ends. It need not fill them, so a table may show more."""
-        labelled = [point for point in self._system.points if point.nodes]
-        if not any(point.nodes != 1 for point in labelled):
+    def _measured_node_size(self) -> int | None:
+        """Only a run on several nodes shows a node's size. If it did not fill them, a table may show more."""
+        with_nodes = [point for point in self._system.points if point.nodes]
+        if all(point.nodes == 1 for point in with_nodes):
             return None
-        most = max(point.ranks_per_node or 1 for point in labelled)
+        largest = max(point.ranks_per_node or 1 for point in with_nodes)
         if self._has_large_table:
-            return most if most > 1 else None
-        return max([most, *(point.ranks for point in self._system.points if not point.nodes)])
+            return largest if largest > 1 else None
+        return max([largest, *(point.ranks for point in self._system.points if not point.nodes)])
 
-    @cached_property
-    def _largest_node(self) -> int:
-        alone = [point.ranks for point in self._system.points if point.nodes == 1]
-        return self._node or max([USUAL_NODE, *alone])
+    def _table_node_size(self, queried: int | None) -> int:
+        """A table with more ranks than a default node is assumed to have the node size of the query."""
+        use_query = queried and self._has_large_table and queried > 1
+        return self._known_node_size or (use_query and queried) or _DEFAULT_NODE_SIZE
 
-    def _sort_by_layout(self, node: int) -> dict[str, dict[float, list[Point]]]:
-        """By operation and ranks per node. Tables record no nodes, so theirs count as full ones."""
-        layouts: dict[str, dict[float, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    def _group_points(self, node_size: int) -> dict[str, dict[float, list[Point]]]:
+        """Groups the points by operation and by ranks per node. A table's rows are assumed to fill their nodes."""
+        groups: dict[str, dict[float, list[Point]]] = defaultdict(lambda: defaultdict(list))
         for point in self._system.points:
             if point.nodes:
-                per_node = float(point.ranks_per_node or 1) if point.nodes > 1 else _WITHIN
+                per_node = float(point.ranks_per_node or 1) if point.nodes > 1 else _ONE_NODE
             else:
-                per_node = node if point.ranks > node else _WITHIN
-            layouts[point.operation][per_node].append(point)
-        return layouts
+                per_node = node_size if point.ranks > node_size else _ONE_NODE
+            groups[point.operation][per_node].append(point)
+        return groups
 
-    def _fit_family(
-        self, operation: str, theirs: str, dtype: str | None, node: int, per_node: float
-    ) -> Family:
-        return family_of(self._layouts(node)[theirs][per_node], operation, dtype, per_node or None)
+    def _fit(
+        self, operation: str, measured: str, dtype: str | None, node_size: int, per_node: float
+    ) -> ScalingModel:
+        return fit(self._cached_points(node_size)[measured][per_node], operation, dtype, per_node or None)
 
-    def _node_of_tables(self, asked: int | None) -> int:
-        """A table that goes past one node of the usual size is taken to have the nodes that are asked about."""
-        return self._node or (asked if asked and self._has_large_table and asked > 1 else USUAL_NODE)
+    def _find(
+        self, operation: str, dtype: str | None, node_size: int, per_node: int | None
+    ) -> tuple[ScalingModel, bool] | None:
+        """Returns the model within one node if `per_node` is None, and else that of the closest layout of nodes.
 
-    def _within(self, operation: str, dtype: str | None, node: int) -> tuple[Family, bool] | None:
-        """And whether it is a stand-in's."""
-        for theirs in stand_ins_for(operation):
-            if _WITHIN in self._layouts(node).get(theirs, ()):
-                return self._family(operation, theirs, dtype, node, _WITHIN), theirs != operation
+        The result also says whether the model was fitted to a fallback operation.
+        """
+        for measured in fallbacks_for(operation):
+            layouts = self._cached_points(node_size).get(measured, {}).keys()
+            if usable := layouts - {_ONE_NODE} if per_node else layouts & {_ONE_NODE}:
+                closest = min(
+                    usable, key=lambda each: (abs(math.log(each / per_node)), -each) if per_node else 0
+                )
+                return self._cached_fit(operation, measured, dtype, node_size, closest), measured != operation
         return None
 
-    def _across(
-        self, operation: str, dtype: str | None, node: int, per_node: int
-    ) -> tuple[Family, bool] | None:
-        for theirs in stand_ins_for(operation):
-            if layouts := [layout for layout in self._layouts(node).get(theirs, ()) if layout != _WITHIN]:
-                nearest = min(layouts, key=lambda layout: (abs(math.log(layout / per_node)), -layout))
-                return self._family(operation, theirs, dtype, node, nearest), theirs != operation
-        return None
-
-    def _guess(
+    def _predict(
         self,
         operation: str,
         dtype: str | None,
-        node: int,
+        node_size: int,
         sizes: Array,
         ranks: Array,
         per_node: int | None,
-        busy: int | None,
-    ) -> Guess:
-        """`per_node` is None for groups within a node."""
-        if per_node is not None and (found := self._across(operation, dtype, node, per_node)):
-            guess = from_another_layout(found[0], self._topology, sizes, ranks, per_node, busy or per_node)
-        elif not (found := self._within(operation, dtype, node)):
-            has_any = self._across(operation, dtype, node, 1)
+        senders: int,
+    ) -> Prediction:
+        """`per_node` is None for groups within one node."""
+        if per_node and (found := self._find(operation, dtype, node_size, per_node)):
+            result = predict_from_several_nodes(found[0], self._topology, sizes, ranks, per_node, senders)
+        elif not (found := self._find(operation, dtype, node_size, None)):
+            has_any = self._find(operation, dtype, node_size, 1)
             raise UsageError(
                 f"{self.system} has no measurement {'within one node' if has_any else 'that moves data'}; "
                 f"add one of {operation}{' on the ranks of a single node' if has_any else ''}"
             )
         elif per_node is None:
-            guess = found[0].at(sizes, ranks)
+            result = found[0].predict(sizes, ranks)
         elif self._topology.has_network:
-            guess = from_the_nics(found[0], self._topology, sizes, ranks, per_node, busy or per_node)
+            result = predict_from_one_node(found[0], self._topology, sizes, ranks, per_node, senders)
         else:
             raise BeyondOneNodeError(
-                f"{ranks.min():.0f} ranks at {per_node} per node span several nodes, but {self.system} "
-                "was measured within "
-                "one. Add a measurement across nodes, or give the topology: --ranks-per-node, --nics-per-node and "
-                "--nic-gbps (in Python, those arguments of from_files)"
+                f"{ranks.min():.0f} ranks at {per_node} per node span several nodes, but {self.system} was "
+                "measured within one. Add a measurement across nodes, or give the topology: --ranks-per-node, "
+                "--nics-per-node and --nic-gbps (in Python, those arguments of from_files)"
             )
-        return guess.with_doubt(guess.seconds, STAND_IN_DOUBT) if found[1] else guess
+        return result.derive(result.seconds, FALLBACK_UNCERTAINTY) if found[1] else result
 
     def _estimate(
-        self,
-        op: str,
-        nbytes: npt.ArrayLike,
-        ranks: npt.ArrayLike,
-        per_node: Any,
-        dtype: str | None,
-        busy: int | None = None,
+        self, op: str, nbytes: Any, ranks: Any, per_node: Any, dtype: str | None, senders: int | None = None
     ) -> Estimate:
-        """`busy` ranks of a node send at once, in this group and others like it."""
+        """`senders` is the number of a node's ranks that send at once, in this group and in others like it."""
         operation = operation_of(OPERATIONS.get(op, "the operation"))
         dtype = None if dtype is None else DTYPES.get(str(dtype).removeprefix("torch."), "the dtype")
+        local_ranks = self._largest_node if per_node is None else per_node
         arguments = (
             _numbers("the size", nbytes, 0, _MAX_BYTES, False),
             _numbers("ranks", ranks, 1, MAX_RANKS, True),
-            _numbers(
-                "ranks_per_node", self._largest_node if per_node is None else per_node, 1, MAX_RANKS, True
-            ),
+            _numbers("ranks_per_node", local_ranks, 1, MAX_RANKS, True),
         )
+        shapes = [argument.shape for argument in arguments]
         try:
-            shape = np.broadcast_shapes(*(argument.shape for argument in arguments))
+            shape = np.broadcast_shapes(*shapes)
         except ValueError:
-            raise UsageError(
-                f"the arguments' shapes do not fit together: {[each.shape for each in arguments]}"
-            ) from None
-        sizes, counts, nodes = (np.broadcast_to(argument, shape).ravel() for argument in arguments)
+            raise UsageError(f"the arguments' shapes do not fit together: {shapes}") from None
+        sizes, counts, per_nodes = (np.broadcast_to(argument, shape).ravel() for argument in arguments)
         sizes = sizes * (operation != "barrier")
-        guess = Guess.zeros(len(sizes))
-        for size in map(int, np.unique(arguments[2])):
-            node = self._node_of_tables(None if per_node is None or busy else size)
-            for layout, is_there in ((None, counts <= size), (size, counts > size)):
-                if len(here := (is_there & (nodes == size) & (counts > 1)).nonzero()[0]):
-                    guess.put(
-                        here, self._guess(operation, dtype, node, sizes[here], counts[here], layout, busy)
-                    )
-        factor = np.exp(guess.spread)
-        fields = guess.seconds, guess.seconds / factor, guess.seconds * factor, np.array(BASES)[guess.basis]
+        result = Prediction.zeros(len(sizes))
+        for local in map(int, np.unique(arguments[2])):
+            node_size = self._table_node_size(None if per_node is None or senders else local)
+            for layout, applies in ((None, counts <= local), (local, counts > local)):
+                if len(chosen := (applies & (per_nodes == local) & (counts > 1)).nonzero()[0]):
+                    query = sizes[chosen], counts[chosen], layout, senders or local
+                    result.put(chosen, self._predict(operation, dtype, node_size, *query))
+        seconds, factor = result.seconds, np.exp(result.uncertainty)
+        fields = seconds, seconds / factor, seconds * factor, np.array(BASES)[result.basis]
         return Estimate(*(field.reshape(shape) if shape else field.item() for field in fields))
 
     def estimate(

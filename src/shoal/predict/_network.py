@@ -1,4 +1,7 @@
-"""Estimates for layouts across nodes that were not measured, from the NICs."""
+"""Estimates for layouts across nodes that were not measured, from the NICs that a group can use.
+
+Here a group has `per_node` ranks on each node. In all, `senders` ranks of a node send at once and share its NICs.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,22 +11,22 @@ import numpy as np
 
 from shoal.errors import UsageError
 from shoal.ops import IN_BLOCKS
-from shoal.predict._family import Family
-from shoal.predict._guess import Array, Guess
-from shoal.predict._structure import (
+from shoal.predict._alpha_beta import (
     PAIRWISE,
-    USUAL_NORM,
-    joined,
-    rest_of,
+    bandwidth_term_of,
+    inter_node_traffic,
     steps,
+    total_time,
     traffic,
-    traffic_between_nodes,
 )
+from shoal.predict._prediction import Array, Prediction
+from shoal.predict._scaling import ScalingModel
 
 MAX_RANKS = 1 << 24
-_PAYLOAD_SHARE = 0.9  # of a NIC's line rate
-_HOP_SECONDS = 5e-6  # a step between nodes, with its software
-_RATE_DOUBT, _FLOOR_DOUBT, _LAYOUT_DOUBT = 0.5, 1.0, 0.25
+_NIC_EFFICIENCY = 0.9  # Payload gets this fraction of a NIC's line rate.
+_STEP_SECONDS = 5e-6  # One step of an algorithm takes this long between nodes, software included.
+# The uncertainty of a bandwidth term and a latency term that rest on the topology alone, and of a change of layout.
+_BANDWIDTH_UNCERTAINTY, _LATENCY_UNCERTAINTY, _LAYOUT_UNCERTAINTY = 0.5, 1.0, 0.25
 
 
 def _is_count(value: Any) -> bool:
@@ -42,59 +45,65 @@ class Topology:
         for name in ("ranks_per_node", "nics_per_node"):
             if (value := getattr(self, name)) is not None and not _is_count(value):
                 raise UsageError(f"{name} must be a whole number from 1 to {MAX_RANKS}, not {value!r}")
-        if self.nic_gbps is not None and not (
-            isinstance(self.nic_gbps, int | float) and 1e-3 <= self.nic_gbps <= 1e6
-        ):
-            raise UsageError(f"a NIC's speed must be from 0.001 to 1000000 Gbit/s, not {self.nic_gbps!r}")
+        speed = self.nic_gbps
+        if speed is not None and not (isinstance(speed, int | float) and 1e-3 <= speed <= 1e6):
+            raise UsageError(f"a NIC's speed must be from 0.001 to 1000000 Gbit/s, not {speed!r}")
 
     @property
     def has_network(self) -> bool:
         return self.nics_per_node is not None and self.nic_gbps is not None
 
-    def nics_for(self, operation: str, per_node: float, busy: float) -> float:
-        """What a group with `per_node` ranks on a node gets, while `busy` ranks there send. A rank drives one."""
-        of_a_rank = min((self.nics_per_node or math.inf) / busy, 1)
-        return of_a_rank if operation in PAIRWISE else of_a_rank * per_node
+    def nics_for(self, operation: str, per_node: float, senders: float) -> float:
+        """How many NICs of a node carry a group's traffic. A rank drives at most one."""
+        per_rank = min((self.nics_per_node or math.inf) / senders, 1)
+        return per_rank if operation in PAIRWISE else per_rank * per_node
 
 
-def from_the_nics(
-    inside: Family, topology: Topology, sizes: Array, ranks: Array, per_node: int, busy: int
-) -> Guess:
-    """The slower of the NICs and the links inside a node sets the rate. Both add their steps to the floor."""
-    operation, nodes = inside.operation, np.ceil(ranks / per_node)
+def predict_from_one_node(
+    model: ScalingModel, topology: Topology, sizes: Array, ranks: Array, per_node: int, senders: int
+) -> Prediction:
+    """The slower of the NICs and a node's internal links sets the bandwidth. Both add steps to the latency."""
+    operation, nodes = model.operation, np.ceil(ranks / per_node)
     assert topology.nic_gbps
-    rate = topology.nics_for(operation, per_node, busy) * topology.nic_gbps * 1e9 / 8 * _PAYLOAD_SHARE
-    rest = sizes * traffic_between_nodes(operation, ranks, nodes) / rate
-    local = max(per_node, 2)
-    empty, doubled = inside.at(np.zeros(2), np.array([local, 2 * local])).seconds
-    guess = inside.at(sizes, np.full(len(sizes), local))
-    if per_node > 1:
-        # What leaves a node passes its links too.
-        more = traffic(operation, ranks) / traffic(operation, local)
-        rest = np.maximum(rest, rest_of(guess.seconds, empty, USUAL_NORM) * more)
-    if operation in IN_BLOCKS:  # a step for each rank
-        floor = empty + (doubled - empty) / local * (ranks - local) + _HOP_SECONDS * (nodes - 1)
-    else:
-        floor = empty + _HOP_SECONDS * steps(operation, ranks, nodes) * np.ceil(traffic(operation, ranks))
-    seconds = joined(floor, rest, USUAL_NORM)
-    return guess.with_doubt(seconds, _RATE_DOUBT + (_FLOOR_DOUBT - _RATE_DOUBT) * floor / seconds)
-
-
-def from_another_layout(
-    across: Family, topology: Topology, sizes: Array, ranks: Array, per_node: int, busy: int
-) -> Guess:
-    """The rate follows the NICs that the group can use."""
-    operation, theirs = across.operation, across.ranks_per_node
-    assert theirs
-    slowdown = topology.nics_for(operation, theirs, theirs) / topology.nics_for(operation, per_node, busy)
-    if theirs == per_node and slowdown == 1:
-        return across.at(sizes, ranks)
-    # Steps count ranks in a ring, and nodes in a tree.
-    alike = ranks if operation in IN_BLOCKS else np.ceil(np.ceil(ranks / per_node) * theirs)
-    measured = across.ranks[-1]
-    leaving = traffic_between_nodes(operation, ranks, np.ceil(ranks / per_node)) / traffic(operation, alike)
-    leaving_there = traffic_between_nodes(operation, measured, max(measured / theirs, 2)) / traffic(
-        operation, measured
+    bandwidth = (
+        topology.nics_for(operation, per_node, senders) * topology.nic_gbps * 1e9 / 8 * _NIC_EFFICIENCY
     )
-    guess = across.at(sizes * slowdown * leaving / leaving_there, alike)
-    return guess.with_doubt(guess.seconds, _LAYOUT_DOUBT * (1 + abs(math.log2(slowdown))) ** 0.5)
+    bandwidth_term = sizes * inter_node_traffic(operation, ranks, nodes) / bandwidth
+    local = max(per_node, 2)
+    local_latency, doubled_latency = model.predict(np.zeros(2), np.array([local, 2 * local])).seconds
+    within_node = model.predict(sizes, np.full(len(sizes), local))
+    if per_node > 1:  # Data that leaves a node also passes the node's internal links.
+        growth = traffic(operation, ranks) / traffic(operation, local)
+        bandwidth_term = np.maximum(
+            bandwidth_term, bandwidth_term_of(within_node.seconds, local_latency) * growth
+        )
+    if operation in IN_BLOCKS:  # A ring takes a step for each rank.
+        per_rank = (doubled_latency - local_latency) / local
+        latency = local_latency + per_rank * (ranks - local) + _STEP_SECONDS * (nodes - 1)
+    else:
+        passes = np.ceil(traffic(operation, ranks))
+        latency = local_latency + _STEP_SECONDS * steps(operation, ranks, nodes) * passes
+    seconds = total_time(latency, bandwidth_term)
+    uncertainty = _BANDWIDTH_UNCERTAINTY + (_LATENCY_UNCERTAINTY - _BANDWIDTH_UNCERTAINTY) * latency / seconds
+    return within_node.derive(seconds, uncertainty)
+
+
+def predict_from_several_nodes(
+    model: ScalingModel, topology: Topology, sizes: Array, ranks: Array, per_node: int, senders: int
+) -> Prediction:
+    """If `model` has other ranks per node, it is asked for a call with as many steps and as much load on a NIC."""
+    operation, measured_per_node, measured_ranks = model.operation, model.ranks_per_node, model.ranks[-1]
+    assert measured_per_node
+    measured_nics = topology.nics_for(operation, measured_per_node, measured_per_node)
+    slowdown = measured_nics / topology.nics_for(operation, per_node, senders)
+    if measured_per_node == per_node and slowdown == 1:
+        return model.predict(sizes, ranks)
+    nodes, measured_nodes = np.ceil(ranks / per_node), max(measured_ranks / measured_per_node, 2)
+    # A ring's steps depend on the ranks, and a tree's on the nodes.
+    equivalent_ranks = ranks if operation in IN_BLOCKS else np.ceil(nodes * measured_per_node)
+    load = inter_node_traffic(operation, ranks, nodes) / traffic(operation, equivalent_ranks)
+    measured_load = inter_node_traffic(operation, measured_ranks, measured_nodes) / traffic(
+        operation, measured_ranks
+    )
+    found = model.predict(sizes * slowdown * load / measured_load, equivalent_ranks)
+    return found.derive(found.seconds, _LAYOUT_UNCERTAINTY * (1 + abs(math.log2(slowdown))) ** 0.5)

@@ -1,4 +1,4 @@
-"""Sorts measurements by the system that they are of, so that none are mixed by accident."""
+"""Groups measurements by system (backend, version and device), so that no two systems are mixed by accident."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shoal._names import folded, quoted
 from shoal.errors import UsageError
-from shoal.ops import DTYPES, OPERATIONS
+from shoal.ops import DTYPES, OPERATIONS, TABLE
 from shoal.results import GOOD, Measurement, Results, read_files
 
 EXAMPLE = Path(str(files("shoal.predict").joinpath("l40s_2.27.3.csv")))
@@ -17,14 +17,16 @@ _MAX_LISTED = 8
 
 
 class Point(NamedTuple):
+    """One measured time. `shoal predict check` saves these fields under their names."""
+
     operation: str
     dtype: str
     size_bytes: int
     ranks: int
     nodes: int | None
     seconds: float
-    spread: float = 0.0  # of its own iterations
-    place: str = ""
+    spread: float = 0.0  # the relative spread between its iterations
+    place: str = ""  # the file and line
 
     @property
     def ranks_per_node(self) -> int | None:
@@ -50,12 +52,12 @@ class System:
 
 
 def operation_of(name: str) -> str:
-    """An uneven all_to_all is priced as an even one of its size."""
-    return "all_to_all" if name == "all_to_all_v" else name
+    """The operation that the model uses for `name`. An uneven all_to_all counts as an even one of its size."""
+    return (TABLE[name].runs_as or name) if name in TABLE else name
 
 
 def point_of(row: Measurement, source: str = "") -> Point | None:
-    """None for what says nothing about a collective."""
+    """Returns None for a row that is not a valid measurement of a collective."""
     if not (row.status in GOOD and row.time_seconds and row.ranks > 1 and row.operation in OPERATIONS):
         return None
     if row.size_bytes == 0 and row.operation != "barrier":  # NCCL returns from such a call at once.
@@ -71,20 +73,17 @@ def systems_in(runs: Iterable[Results]) -> list[System]:
     found: dict[tuple[str, ...], System] = {}
     for results in runs:
         versions = results.environment.versions
-        # Chosen algorithms and uneven splits count only where nothing usual was measured.
-        usual = [row for row in results.measurements if not row.variant and row.operation != "all_to_all_v"]
-        covered = {(row.backend, row.operation) for row in usual}
-        others = [
-            row for row in results.measurements if (row.backend, operation_of(row.operation)) not in covered
-        ]
-        for row in usual + others:
+        default_version = f"(torch {versions['torch']})" if "torch" in versions else ""
+        # Rows with a forced algorithm or uneven splits count only for an operation that has no other rows.
+        rows = results.measurements
+        plain = [row for row in rows if not row.variant and row.operation == operation_of(row.operation)]
+        covered = {(row.backend, row.operation) for row in plain}
+        others = [row for row in rows if (row.backend, operation_of(row.operation)) not in covered]
+        for row in plain + others:
             if point := point_of(row, results.source):
-                version = versions.get(row.backend) or (
-                    f"(torch {versions['torch']})" if "torch" in versions else ""
-                )
-                # The older tables name no device, and nothing says that two of them are of one system.
+                # Older tables name no device, so each such file counts as a system of its own.
                 unnamed = "" if row.device else re.sub(r" \(run \d+\)$", "", results.source)
-                key = row.backend, version, row.device
+                key = row.backend, versions.get(row.backend) or default_version, row.device
                 system = found.setdefault((*map(folded, key), unnamed), System(*key, unnamed_in=unnamed))
                 system.sources[results.source] = None
                 system.points.append(point._replace(operation=operation_of(point.operation)))
@@ -105,7 +104,7 @@ def _listing(systems: Sequence[System]) -> str:
 
 
 def matching(systems: Sequence[System], words: str | None) -> list[System]:
-    """Those whose name has all the words. Whole words go first, so that b200 is not also gb200."""
+    """The systems whose name contains all the words. Whole words are preferred, so that b200 excludes gb200."""
     wanted = (words or "").split()
     if found := [each for each in systems if all(folded(word) in folded(str(each)) for word in wanted)]:
         patterns = [rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in wanted]

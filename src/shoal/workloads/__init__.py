@@ -1,4 +1,4 @@
-"""What a job runs: a model and a parallel plan, and the communication that follows from them. Private."""
+"""Derives the calls of a training or decoding step from a model and a parallel plan. This package is private."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shoal.workloads._hugging_face import find_model
     from shoal.workloads._layers import Layers
     from shoal.workloads._model import Model, Weight
-    from shoal.workloads._plan import Plan, Strided, Workload, make_workload, plan_values
+    from shoal.workloads._plan import Plan, Strided, Workload, is_whole_number, make_workload, plan_values
     from shoal.workloads._step import derive_step
 else:
     __getattr__ = lazy_exports(__name__)

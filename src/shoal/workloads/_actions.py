@@ -1,18 +1,18 @@
-"""What a rank does during a step, in order."""
+"""The actions that make up a step. A rank's step is a list of them, which is benchmarked or simulated."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """By itself, it blocks until it has ended."""
+    """A communication call. It blocks, unless it is wrapped in a Start."""
 
     group: str
     operation: str
     size_bytes: int
     dtype: str
     reduction: str = ""
-    # For send_recv: the peers, as distances round the group. All the messages go together.
+    # The peers of a send_recv, as offsets from this rank in the group. All the messages are posted as one batch.
     send_to: tuple[int, ...] = ()
     receive_from: tuple[int, ...] = ()
     tag: int = 0
@@ -21,6 +21,8 @@ class Transfer:
 
 @dataclass(frozen=True, eq=False)
 class Start:
+    """Starts a call asynchronously. A later Wait waits for it."""
+
     transfer: Transfer
 
 
@@ -32,7 +34,7 @@ class Wait:
 @dataclass(frozen=True)
 class Compute:
     flops: int
-    seconds: float = 0  # in place of those, for a gap in a trace
+    seconds: float = 0  # replaces `flops` for a gap between the calls of a trace
 
 
 Action = Transfer | Start | Wait | Compute

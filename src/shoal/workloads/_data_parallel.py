@@ -1,6 +1,6 @@
-"""What data parallelism moves for one stage, as PyTorch's DDP and FSDP2 do it.
+"""The data-parallel calls of one pipeline stage, as PyTorch's DDP and FSDP2 make them.
 
-A `unit` is what FSDP shards as one: a layer, or the `root` with the embedding and the head.
+A *unit* is a set of weights that FSDP gathers together: one layer, or the *root* unit of embedding and head.
 """
 
 from collections.abc import Iterator
@@ -13,25 +13,25 @@ from shoal.workloads._model import Weight
 from shoal.workloads._plan import Plan
 
 Unit = list[Weight]
-_FIRST_BUCKET = MIB  # unless a size is given
+_FIRST_BUCKET = MIB  # DDP's first bucket is this small, unless the user sets a bucket size.
 
 
-class Replicas:
-    """Nothing to move, as in decoding. Subclasses answer the moments of a step."""
+class DataParallel:
+    """Hooks that a step calls, each of which returns actions. This base class has none, which suits decoding."""
 
     def __init__(self, plan: Plan, layers: Layers) -> None:
         self._plan, self._layers = plan, layers
-        self._gradients = plan.grad_dtype or plan.dtype
+        self._grad_dtype = plan.grad_dtype or plan.dtype
         self._pending: list[Start] = []
 
     def _group_of(self, weight: Weight) -> str:
         return "expert_dp" if weight.experts and self._plan.ep > 1 else "dp"
 
-    def _drain(self) -> Iterator[Action]:
+    def _wait_for_pending(self) -> Iterator[Action]:
         pending, self._pending = self._pending, []
         return map(Wait, pending)
 
-    def before(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
+    def before_unit(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
         return iter(())
 
     def gradients_ready(self, weights: list[Weight], microbatch: int) -> Iterator[Action]:
@@ -41,21 +41,21 @@ class Replicas:
         return iter(())
 
     def finish(self) -> Iterator[Action]:
-        return self._drain()
+        return self._wait_for_pending()
 
 
-class Buckets(Replicas):
-    """DDP and ZeRO-1: in the last microbatch, a bucket leaves as soon as it is full."""
+class Ddp(DataParallel):
+    """DDP and ZeRO-1: in the last microbatch, a bucket of gradients is reduced as soon as it is full."""
 
     def __init__(self, plan: Plan, layers: Layers) -> None:
         super().__init__(plan, layers)
-        self._filling: dict[str, int] = {}
+        self._open_buckets: dict[str, int] = {}  # elements by group
         self._sent: list[tuple[str, int]] = []
 
     def _send(self, group: str) -> Iterator[Action]:
-        self._sent.append((group, elements := self._filling.pop(group)))
+        self._sent.append((group, elements := self._open_buckets.pop(group)))
         operation = "all_reduce" if self._plan.sharding == "ddp" else "reduce_scatter"
-        starts = list(map(Start, self._layers.transfer(group, operation, elements, self._gradients)))
+        starts = list(map(Start, self._layers.transfer(group, operation, elements, self._grad_dtype)))
         self._pending += starts
         return iter(starts)
 
@@ -64,23 +64,25 @@ class Buckets(Replicas):
             return
         for weight in reversed(weights):
             group = self._group_of(weight)
-            self._filling[group] = self._filling.get(group, 0) + self._layers.own_part(weight).elements
+            self._open_buckets[group] = (
+                self._open_buckets.get(group, 0) + self._layers.local_shard(weight).elements
+            )
             is_first = not any(sent == group for sent, _ in self._sent)
             limit = _FIRST_BUCKET if is_first and self._plan.bucket == Plan.bucket else self._plan.bucket
-            if self._filling[group] * ELEMENT_BYTES[self._gradients] >= limit:
+            if self._open_buckets[group] * ELEMENT_BYTES[self._grad_dtype] >= limit:
                 yield from self._send(group)
 
     def finish(self) -> Iterator[Action]:
-        for group in list(self._filling):
+        for group in list(self._open_buckets):
             yield from self._send(group)
-        yield from self._drain()
+        yield from self._wait_for_pending()
         if self._plan.sharding == "zero1":
             for group, elements in reversed(self._sent):
                 yield from self._layers.transfer(group, "all_gather", elements)
 
 
-class Shards(Replicas):
-    """FSDP gathers a unit for every pass, one unit ahead. ZeRO-2 gathers it once a step."""
+class Fsdp(DataParallel):
+    """FSDP gathers each unit for every pass, and prefetches the following unit. ZeRO-2 gathers it once per step."""
 
     def __init__(self, plan: Plan, layers: Layers) -> None:
         super().__init__(plan, layers)
@@ -89,16 +91,14 @@ class Shards(Replicas):
     def _starts(self, unit: Unit, operation: str, dtype: str) -> list[Start]:
         starts: list[Start] = []
         for name, group in self._plan.groups().items():
-            parts = [self._layers.own_part(weight) for weight in unit if self._group_of(weight) == name]
+            parts = [self._layers.local_shard(weight) for weight in unit if self._group_of(weight) == name]
             # Each weight's rows are padded to a multiple of the ranks.
-            elements = sum(
-                part.elements + -part.rows * max(part.experts, 1) % group.size * part.columns
-                for part in parts
-            )
+            padding = sum(-part.rows * max(part.experts, 1) % group.size * part.columns for part in parts)
+            elements = sum(part.elements for part in parts) + padding
             starts += map(Start, self._layers.transfer(name, operation, elements, dtype))
         return starts
 
-    def before(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
+    def before_unit(self, unit: Unit, following: Unit, backward: bool, microbatch: int) -> Iterator[Action]:
         if self._plan.sharding == "zero2" and (backward or microbatch):
             return
         if self._prefetched is None:
@@ -110,12 +110,12 @@ class Shards(Replicas):
 
     def after_backward(self, unit: Unit) -> Iterator[Action]:
         if unit:
-            yield from self._drain()
-            self._pending = self._starts(unit, "reduce_scatter", self._gradients)
+            yield from self._wait_for_pending()
+            self._pending = self._starts(unit, "reduce_scatter", self._grad_dtype)
             yield from self._pending
 
 
-def replicas_for(plan: Plan, layers: Layers) -> Replicas:
+def data_parallel_for(plan: Plan, layers: Layers) -> DataParallel:
     if plan.step == "decode":
-        return Replicas(plan, layers)
-    return (Buckets if plan.sharding in ("ddp", "zero1") else Shards)(plan, layers)
+        return DataParallel(plan, layers)
+    return (Ddp if plan.sharding in ("ddp", "zero1") else Fsdp)(plan, layers)

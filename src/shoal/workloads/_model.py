@@ -8,10 +8,10 @@ from typing import Literal
 class Weight:
     rows: int
     columns: int
-    # Which side tensor parallelism cuts, and into how many parts at most (0: any number).
-    cut: Literal["rows", "columns"] | None = None
-    most_parts: int = 0
-    experts: int = 0  # how many of it there are, if it belongs to a routed expert
+    # The dimension that tensor parallelism splits, and the limit on the number of shards (0 for no limit).
+    tp_split: Literal["rows", "columns"] | None = None
+    max_shards: int = 0
+    experts: int = 0  # the number of routed experts that each have such a weight
 
     @property
     def elements(self) -> int:
@@ -30,13 +30,13 @@ class Model:
     vocab: int
     gated: bool = True
     tied: bool = False
-    # A mixture of experts, after `dense_layers` ordinary ones.
+    # In a mixture of experts, all layers but the first `dense_layers` have experts.
     experts: int = 0
     top_k: int = 0
     expert_ffn: int = 0
     shared_ffn: int = 0
     dense_layers: int = 0
-    # Latent attention. `rope_dim` is the part of `head_dim` that all heads share.
+    # These describe multi-head latent attention. `rope_dim` is the part of `head_dim` that all heads share.
     kv_rank: int = 0
     q_rank: int = 0
     rope_dim: int = 0
@@ -52,7 +52,7 @@ class Model:
         return Weight(self.vocab, self.hidden, "rows")
 
     def attention(self) -> list[Weight]:
-        """In the order of the forward pass, as are the other lists."""
+        """This and `feed_forward` list the weights in the order of the forward pass."""
         hidden, heads = self.hidden, self.heads
         query = [Weight(heads * self.head_dim, self.q_rank or hidden, "rows")]
         if self.q_rank:

@@ -1,4 +1,4 @@
-"""How a model is spread over ranks. Ranks are numbered with tp fastest, then cp, dp and pp."""
+"""A parallel plan, which spreads a model over ranks. In rank numbers tp varies fastest, then cp, dp and pp."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -8,10 +8,9 @@ from shoal._names import Names, is_on, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES
 from shoal.units import MIB, format_size, parse_size
-from shoal.workloads._hugging_face import MAX_LAYERS
 from shoal.workloads._model import Model
 
-MAX_LAYER_PASSES = 50_000
+MAX_LAYERS, MAX_LAYER_PASSES = 10_000, 50_000
 _CHOICES = {
     "sharding": Names(("ddp", "zero1", "zero2", "fsdp"), zero3="fsdp", fsdp2="fsdp", none="ddp"),
     "context": Names(("ring", "ulysses")),
@@ -35,12 +34,12 @@ class Strided:
 
 @dataclass(frozen=True)
 class Plan:
-    dp: int = 1
+    dp: int = 1  # the degrees of data, tensor, pipeline, context and expert parallelism
     tp: int = 1
     pp: int = 1
     cp: int = 1
     ep: int = 1
-    sp: bool = False
+    sp: bool = False  # sequence parallelism
     sharding: str = "ddp"
     context: str = "ring"
     step: str = "train"
@@ -57,11 +56,11 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        """Of one microbatch, on one rank."""
+        """The tokens of one microbatch on one rank."""
         return self.batch * (1 if self.step == "decode" else self.seq // self.cp)
 
     def groups(self) -> dict[str, Strided]:
-        """Gradients are summed over cp too. Experts spread over a stage's ranks, and `expert_dp` copies them."""
+        """ "dp" spans cp too, as both sum gradients. The ranks of an "expert_dp" group hold the same experts."""
         stage = self.ranks // self.pp
         groups = {
             "tp": Strided(1, self.tp),
@@ -96,49 +95,39 @@ class Workload:
 
     def check(self) -> None:
         model, plan = self.model, self.plan
-        heads = model.heads // plan.tp
+        heads, kv_heads = model.heads // plan.tp, max(model.kv_heads, plan.tp)
+        positions, stage_ranks = plan.seq // plan.cp, plan.ranks // plan.pp
         multiples = [
             (f"the {model.heads} heads", model.heads, "tp", plan.tp),
-            (
-                f"the {max(model.kv_heads, plan.tp)} key heads",
-                max(model.kv_heads, plan.tp),
-                "tp",
-                min(model.kv_heads, plan.tp),
-            ),
+            (f"the {kv_heads} key heads", kv_heads, "tp", min(model.kv_heads, plan.tp)),
             (f"seq={plan.seq}", plan.seq, "cp", plan.cp),
-            (
-                f"a rank's {plan.seq // plan.cp} positions",
-                plan.seq // plan.cp,
-                "tp",
-                plan.tp if plan.sp else 1,
-            ),
+            (f"a rank's {positions} positions", positions, "tp", plan.tp if plan.sp else 1),
             (f"a rank's {heads} heads", heads, "cp", plan.cp if plan.context == "ulysses" else 1),
             (f"the {model.experts} experts", model.experts, "ep", plan.ep),
-            (f"a stage's {plan.ranks // plan.pp} ranks (tp x cp x dp)", plan.ranks // plan.pp, "ep", plan.ep),
+            (f"a stage's {stage_ranks} ranks (tp x cp x dp)", stage_ranks, "ep", plan.ep),
         ]
         for what, whole, key, parts in multiples:
             if whole % parts:
                 raise UsageError(f"{key}={getattr(plan, key)} does not divide {what} of {model.name}")
-        problems = {
-            f"pp={plan.pp} is more than the {model.layers} layers": plan.pp > model.layers,
-            f"ep={plan.ep} needs a model with experts, and {model.name} has none": plan.ep > 1
-            and not model.experts,
-            "sp=on needs tp above 1": plan.sp and plan.tp == 1,
-            "ep with tp needs sp=on, so that no token is routed twice": plan.ep > 1
-            and plan.tp > 1
-            and not plan.sp
-            and plan.step == "train",
-            "step=decode has one token per sequence, so neither sp nor cp": plan.step == "decode"
-            and (plan.sp or plan.cp > 1),
-            f"layers x microbatches is over the limit of {MAX_LAYER_PASSES}": model.layers * plan.microbatches
-            > MAX_LAYER_PASSES,
-        }
-        for problem, applies in problems.items():
-            if applies:
-                raise UsageError(problem)
+        if plan.pp > model.layers:
+            raise UsageError(f"pp={plan.pp} is more than the {model.layers} layers")
+        if plan.ep > 1 and not model.experts:
+            raise UsageError(f"ep={plan.ep} needs a model with experts, and {model.name} has none")
+        if plan.sp and plan.tp == 1:
+            raise UsageError("sp=on needs tp above 1")
+        if plan.ep > 1 and plan.tp > 1 and not plan.sp and plan.step == "train":
+            raise UsageError("ep with tp needs sp=on, so that no token is routed twice")
+        if plan.step == "decode" and (plan.sp or plan.cp > 1):
+            raise UsageError("step=decode has one token per sequence, so it works with neither sp nor cp")
+        if model.layers * plan.microbatches > MAX_LAYER_PASSES:
+            raise UsageError(f"layers x microbatches is over the limit of {MAX_LAYER_PASSES}")
 
 
 _KEYS = Names([*(field.name for field in fields(Plan)), "layers"], seq_len="seq")
+
+
+def is_whole_number(text: str, minimum: int, maximum: int) -> bool:
+    return text.isascii() and text.isdecimal() and len(text) < 10 and minimum <= int(text) <= maximum
 
 
 def _value(key: str, text: str) -> Any:
@@ -148,9 +137,9 @@ def _value(key: str, text: str) -> Any:
         return is_on(text, key)
     if key == "bucket":
         return parse_size(text, key)
-    most = MAX_LAYERS if key == "layers" else 1 << 24
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most):
-        raise UsageError(f"{key}: {quoted(text)} is not a whole number from 1 to {most}")
+    maximum = MAX_LAYERS if key == "layers" else 1 << 24
+    if not is_whole_number(text, 1, maximum):
+        raise UsageError(f"{key}: {quoted(text)} is not a whole number from 1 to {maximum}")
     return int(text)
 
 
@@ -161,7 +150,7 @@ def plan_values(settings: Mapping[str, str]) -> dict[str, Any]:
 
 
 def make_workload(model: Model, settings: Mapping[str, str], ranks: int | None) -> Workload:
-    """Unless it is given, dp takes up the job's remaining ranks."""
+    """If `settings` has no dp, dp takes the job's remaining ranks. The default is one microbatch per stage."""
     values = plan_values(settings)
     model = replace(model, layers=values.pop("layers", model.layers))
     plan = Plan(**values)

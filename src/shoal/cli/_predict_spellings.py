@@ -1,0 +1,75 @@
+"""Lets `shoal predict` be called without the name of a subcommand, or with options before that name."""
+
+import os
+from itertools import islice
+from typing import Any
+
+from typer.core import TyperGroup
+
+from shoal._names import folded, quoted
+from shoal.errors import UsageError
+from shoal.ops import OPERATIONS
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+    """Returns the positional words, and each option's name with its arguments. --backend becomes --system."""
+    words: list[str] = []
+    options, remaining = [], iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            words += remaining
+        elif argument == "-" or not argument.startswith("-"):
+            words.append(argument)
+        else:
+            name = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
+            value = list(islice(remaining, name == argument and name not in ("--mix", "--help")))
+            current = "--system" if name == "--backend" else name
+            options.append((current, [current + argument[len(name) :], *value]))
+    return words, options
+
+
+def _choose_subcommand(words: list[str], has_model: bool) -> tuple[str, list[str]]:
+    """Returns the subcommand that the words name or imply, and the words to pass to it."""
+    first, *rest = words or [""]
+    if folded(first) in ("step", "plan", "check"):
+        return folded(first), rest
+    # `shoal predict job dp=4` means the trace in the folder "job", if there is one.
+    if first in ("collective", "job") and not (os.path.isdir(first) and all("=" in word for word in rest)):
+        return first, rest
+    if not OPERATIONS.find(first):
+        if os.path.isfile(first):
+            raise UsageError(
+                f"{quoted(first)} is a file; give a table with --table, and a trace as its folder"
+            )
+        resizes_a_job = not has_model and any(word.startswith(("dp=", "group=")) for word in rest)
+        if os.path.isdir(first) or ("=" not in first and ("/" in first or resizes_a_job)):
+            return "job", words
+    return "step" if has_model or any("=" in word for word in words) else "collective", words
+
+
+class PredictGroup(TyperGroup):
+    """Rewrites every accepted spelling as `SUBCOMMAND WORDS OPTIONS` before Typer parses it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args == ["--help"]:
+            return super().parse_args(ctx, args)
+        words, options = _split(args)
+        chosen, words = _choose_subcommand(words, "--model" in dict(options))
+        kept = []
+        for name, arguments in options:
+            owners = [
+                key for key, each in self.commands.items() if any(name in one.opts for one in each.params)
+            ]
+            if not owners or chosen in owners:
+                kept += arguments
+            elif name != "--top":  # Every subcommand accepts --top, though only `plan` uses it.
+                hint = (
+                    "; write dtype=NAME" if name in ("-d", "--dtype") and chosen in ("step", "plan") else ""
+                )
+                raise UsageError(
+                    f"{name} is an option of {', '.join(owners)}, not of `shoal predict {chosen}`{hint}"
+                )
+        needs_separator = any(word.startswith("-") for word in words)
+        return super().parse_args(
+            ctx, [chosen, *kept, "--", *words] if needs_separator else [chosen, *words, *kept]
+        )
