@@ -1,6 +1,6 @@
-"""Reads files as people save them, and writes them so that a crash leaves the old content."""
+"""Reads text files in any common encoding, and writes files so that a crash leaves the old content."""
 
-import codecs
+import math
 import os
 import re
 from pathlib import Path
@@ -8,14 +8,12 @@ from pathlib import Path
 from shoal.errors import UsageError
 from shoal.units import format_size
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What word processors, web pages, DOS and shared disks leave in a text.
-_PLAIN = {0: " ", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
+# latin_1 takes the few bytes that cp1252 leaves undefined, so that a stray byte cannot make a log unreadable.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+# An ANSI code, such as a colour. In UTF-16 and UTF-32, NULs follow each of its bytes.
+_ANSI_CODE = re.compile(rb"\x1b(\0{0,3})\[\1(?:[0-9;]\1){0,40}[A-Za-z]\1")
+# Word processors, web pages, DOS and network file systems leave these characters in a text.
+_INVISIBLE = {0: " ", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -30,24 +28,20 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return content
 
 
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    head = content[:64]
-    if head and head[1::2].count(0) > len(head) // 3:
-        return "utf-16-le"
-    return "utf-16-be" if head and head[::2].count(0) > len(head) // 3 else "utf-8"
-
-
 def decode(content: bytes, path: Path) -> str:
-    try:
-        text = content.decode(_encoding_of(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    """Returns the text with Unix line ends and plain spaces, and without colours."""
+    from charset_normalizer import from_bytes
+
+    # The library takes ANSI codes and runs of NULs for signs of a wrong encoding. So it gets no codes, samples
+    # only the start of the file, and rejects no encoding that can decode all of it.
+    content = _ANSI_CODE.sub(b"", content)
+    matches = from_bytes(
+        content, cp_isolation=_ENCODINGS, steps=1, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(matches.best())
     if re.search("[\x01-\x06]", text[:4096]):
         raise UsageError(f"{path}: not a text file")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").translate(_PLAIN)
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").translate(_INVISIBLE)
     if not text.strip():
         raise UsageError(f"{path}: the file is empty")
     return text
@@ -58,7 +52,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def check_writable(path: Path) -> None:
-    """So that a long run does not end in a file that cannot be written."""
+    """Commands call this first, so that a long run does not end with a file that cannot be written."""
     folder = path.resolve().parent
     if path.is_dir():
         raise UsageError(f"{path}: cannot be written: it is a folder")
@@ -69,25 +63,25 @@ def check_writable(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Such as a pipe or /dev/stdout, which cannot be replaced."""
+    """Whether `path` is a pipe or a device such as /dev/stdout, which cannot be replaced by renaming."""
     return path.exists() and (not path.is_file() or path.parent in (Path("/dev"), Path("/dev/fd")))
 
 
 def write_text(path: Path, text: str) -> None:
     content = text.encode(errors="replace")
     target = path.resolve()
-    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
+    temporary = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
     try:
         if is_stream(path):
             with path.open("ab") as stream:
                 stream.write(content)
             return
         try:
-            draft.write_bytes(content)
+            temporary.write_bytes(content)
             if target.exists():
-                draft.chmod(target.stat().st_mode & 0o777)
-            draft.replace(target)
+                temporary.chmod(target.stat().st_mode & 0o777)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror}") from None

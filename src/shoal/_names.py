@@ -10,27 +10,29 @@ _MAX_LISTED = 40
 
 
 def folded(text: str) -> str:
-    """Without letter case and separators, so that `AllReduce`, `all-reduce` and `all_reduce` are one name."""
+    """Drops letter case and separators, so that `AllReduce`, `all-reduce` and `all_reduce` are equal."""
     return re.sub(r"[\s_-]+", "", text).casefold()
 
 
 def quoted(value: object) -> str:
+    """Quotes a user's value for a message, and shortens a long one."""
     text = printable(str(value))
     return f'"{text[:57]}..."' if len(text) > 60 else f'"{text}"'
 
 
 def printable(text: str) -> str:
-    """Control characters would steer the terminal."""
+    """Replaces control characters, which a terminal would act on."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def closest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_folded = {folded(choice): choice for choice in choices}
-    close = difflib.get_close_matches(folded(text[:200]), by_folded, 1, cutoff)
-    return by_folded[close[0]] if close else None
+    by_key = {folded(choice): choice for choice in choices}
+    close = difflib.get_close_matches(folded(text[:200]), by_key, 1, cutoff)
+    return by_key[close[0]] if close else None
 
 
 def advice(text: str, choices: Iterable[str]) -> str:
+    """Returns the end of an error message: the choice closest to `text`, if any, and the list of choices."""
     listed = list(choices)
     guess = closest(text, listed)
     more = ", ..." if len(listed) > _MAX_LISTED else ""
@@ -39,18 +41,18 @@ def advice(text: str, choices: Iterable[str]) -> str:
 
 
 class Names:
-    """Allowed names, and other spellings of them."""
+    """A set of allowed names. Each keyword argument is another spelling of one of them."""
 
     def __init__(self, names: Iterable[str], /, **aliases: str) -> None:
         self._names = tuple(names)
-        self._by_folded = {folded(alias): name for alias, name in aliases.items() if name in self._names}
-        self._by_folded |= {folded(name): name for name in self._names}
+        self._by_key = {folded(alias): name for alias, name in aliases.items() if name in self._names}
+        self._by_key |= {folded(name): name for name in self._names}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def find(self, text: str) -> str | None:
-        return self._by_folded.get(folded(text))
+        return self._by_key.get(folded(text))
 
     def get(self, text: object, where: str = "") -> str:
         if isinstance(text, str) and (name := self.find(text)):
@@ -59,17 +61,17 @@ class Names:
         raise UsageError(f"{where}: {problem}" if where else problem)
 
 
-_SWITCH = Names(
+_BOOLEANS = Names(
     ("on", "off"), true="on", yes="on", y="on", false="off", no="off", n="off", **{"1": "on", "0": "off"}
 )
 
 
 def is_on(text: object, where: str = "") -> bool:
-    return text if isinstance(text, bool) else _SWITCH.get(text, where) == "on"
+    return text if isinstance(text, bool) else _BOOLEANS.get(text, where) == "on"
 
 
 def as_dict(settings: Iterable[str]) -> dict[str, str]:
-    """From `key=value` arguments."""
+    """Parses `key=value` arguments."""
     values: dict[str, str] = {}
     for key, _, value in (setting.partition("=") for setting in settings):
         if key in values:

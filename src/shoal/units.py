@@ -1,4 +1,4 @@
-"""Sizes, times and rank lists as people read them. Private."""
+"""Parses and formats sizes, times and lists of ranks. This module is private."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _SIZE = re.compile(
 
 
 def parse_size(text: object, where: str = "") -> int:
-    """Bytes. K, KB and KiB are all 1024, as in nccl-tests and DLComm."""
+    """Returns bytes. K, KB and KiB are all 1024, as in nccl-tests and DLComm."""
     match = _SIZE.fullmatch(str(text).strip().lower().replace("_", ""))
     if not match:
         comma = ", with a point for decimals and no commas" if "," in str(text) else ""
@@ -42,7 +42,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-6, 9`."""
+    """Returns text such as `rank 3` or `ranks 0-6, 9`."""
     ordered = sorted(ranks)
     parts: list[str] = []
     for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):

@@ -9,6 +9,7 @@ import pytest
 from shoal.results._read import read_results
 from support.bench import refusal, shoal, task, write_config
 from support.browser import in_a_browser
+from support.dumps import Call, write_dumps
 from support.logs import log
 
 VERSION_1 = Path(__file__).with_name("results_v1.json")
@@ -175,7 +176,7 @@ def test_the_page_draws_offline_and_names_stay_text(tmp_path):
     )
     dom = in_a_browser(page, tmp_path / "profile")
     assert "<title>Shoal report</title>" in dom
-    assert dom.count('class="plot-container') == page.read_text().count("<div class=chart ") >= 8
+    assert dom.count('class="plot-container') == page.read_text().count('<div class="chart" ') >= 8
     labels = [html.unescape(text) for text in re.findall(r"<text[^>]*>([^<]*)</text>", dom)]
     for words in (
         "Latency",
@@ -188,3 +189,48 @@ def test_the_page_draws_offline_and_names_stay_text(tmp_path):
     ):
         assert any(words in label for label in labels), words
     assert not re.findall("<(?:img|b|i)[ >]", dom)
+
+
+def test_every_text_of_a_results_file_stays_text(tmp_path):
+    names = (
+        "task",
+        "backend",
+        "device",
+        "dtype",
+        "layout",
+        "algorithm",
+        "detail",
+        "group",
+        "hosts",
+        "command",
+    )
+
+    def hostile(value, key=""):
+        if isinstance(value, dict):
+            return {name: hostile(each, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [hostile(each, key) for each in value]
+        return HOSTILE + "'\"{{ 7 * 7 }}" if key in names and isinstance(value, str) else value
+
+    path = changed(tmp_path, lambda content: content.update(hostile(content), notes=[HOSTILE]))
+    page = tmp_path / "page.html"
+    assert shoal("report", path, "--html", page).code == 0
+    body = page.read_text().partition("<script>")[0]
+    assert body.startswith("<!doctype html>")
+    assert "{{ 7 * 7 }}" in body
+    assert not re.findall("<img|<b>|</script", body)
+    figures = [json.loads(text) for text in re.findall("data-figure='([^']*)'></div>", body)]
+    assert len(figures) == body.count('class="chart"') >= 4
+    assert "&lt;img" in json.dumps(figures)
+    assert "<img" not in json.dumps(figures)
+
+
+def test_the_page_of_a_diagnosis_has_its_graph_and_names_stay_text(tmp_path):
+    calls = [[Call("all_reduce", HOSTILE, done=False)]] * 2 + [[]]
+    write_dumps(tmp_path, "gloo, torch 2.16", "pickle", calls, {HOSTILE: range(3)})
+    page = tmp_path / "page.html"
+    assert shoal("diagnose", tmp_path, "--html", page).code == 3
+    text = page.read_text()
+    assert [text.count(f'class="{name}"') for name in ("edge", "node", "node culprit")] == [1, 1, 1]
+    assert HOSTILE in html.unescape(text)
+    assert not re.findall("<img|<b>|script>", text)

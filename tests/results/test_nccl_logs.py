@@ -106,23 +106,36 @@ def test_a_bandwidth_that_does_not_follow_is_pointed_out(read):
     assert "on 1 rows the bus bandwidth does not follow" in results.notes[0]
 
 
+def check_printed_bandwidths(path):
+    """Returns the number of rows."""
+    runs = read_results(path)
+    assert all(results.complete and not results.notes for results in runs)
+    lines = [line.rpartition(">:")[2].split() for line in path.read_text().splitlines()]
+    printed = [words for words in lines if len(words) > 10 and words[0].isdecimal()]
+    for words, row in zip(printed, [row for results in runs for row in results.measurements], strict=True):
+        assert row.size_bytes == int(words[0])
+        assert (row.bus_bytes_per_second or 0) / 1e9 == pytest.approx(float(words[-6]), rel=0.001, abs=0.006)
+    return len(printed)
+
+
+def test_a_log_gives_back_its_printed_bus_bandwidth(tmp_path):
+    """These bandwidths are written out, so they do not depend on Shoal's own bus factors."""
+    rows = {
+        "all_reduce": "1048576 262144 float sum -1 100.0 10.49 15.73 0 100.0 10.49 15.73 0",
+        "all_gather": "0 0 float none -1 0.50 0.00 0.00 0 0.50 0.00 0.00 0\n"
+        "1048576 65536 float none -1 100.0 10.49 7.86 0 100.0 10.49 7.86 0",
+        "alltoall": "1048576 131072 half none -1 100.0 10.49 7.86 0 100.0 10.49 7.86 N/A",
+        "broadcast": "1048576 262144 float none 0 100.0 10.49 10.49 0 100.0 10.49 10.49 0",
+    }
+    heading = log(ranks=4).partition("        1024 ")[0]
+    runs = (f"./{name}_perf\n{heading}{text}\n# Out of bounds values : 0 OK\n" for name, text in rows.items())
+    (path := tmp_path / "out.log").write_text(re.sub("(?m)^", "[1,0]<stdout>:", "".join(runs)))
+    assert check_printed_bandwidths(path) == 5
+
+
 @needs_shared
 def test_real_logs_give_back_their_printed_bus_bandwidth():
-    rows = 0
-    for path in (SHARED / "nccl-tests").iterdir():
-        runs = read_results(path)
-        assert all(results.complete and not results.notes for results in runs)
-        lines = [line.rpartition(">:")[2].split() for line in path.read_text().splitlines()]
-        printed = [words for words in lines if len(words) > 10 and words[0].isdecimal()]
-        for words, row in zip(
-            printed, [row for results in runs for row in results.measurements], strict=True
-        ):
-            assert row.size_bytes == int(words[0])
-            assert (row.bus_bytes_per_second or 0) / 1e9 == pytest.approx(
-                float(words[-6]), rel=0.001, abs=0.006
-            )
-            rows += 1
-    assert rows == 196
+    assert sum(map(check_printed_bandwidths, (SHARED / "nccl-tests").iterdir())) == 196
 
 
 def test_a_run_that_failed_or_repeats_is_not_lost(read):

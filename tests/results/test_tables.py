@@ -4,8 +4,8 @@ import io
 import pytest
 
 from shoal.errors import UsageError
-from shoal.results._csv import format_csv
-from shoal.results._perf_table import format_table
+from shoal.results._csv_export import format_csv
+from shoal.results._nccl_perf import format_nccl_perf
 from shoal.results._read import read_results
 from support.bench import SHARED, needs_shared
 from support.logs import log
@@ -69,6 +69,33 @@ def test_parquet_reads_like_csv(read):
     assert rows_of(read(content.getvalue())[0]) == ROWS
 
 
+def test_a_parquet_table_with_numeric_and_empty_cells_reads_like_csv(read):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    import pyarrow.csv
+
+    table = pyarrow.csv.read_csv(io.BytesIO(TABLE.encode()), pyarrow.csv.ReadOptions(use_threads=False))
+    parquet.write_table(table.set_column(2, "device", pyarrow.nulls(2)), content := io.BytesIO())
+    assert rows_of(read(content.getvalue())[0]) == ROWS
+
+
+def test_the_older_table_without_device_and_version_reads_like_the_newer(read):
+    (results,) = read(
+        "nccl_dtype,num_gpus,message_size,kernel_source,op_name,latency\n"
+        "half,2,256,NCCL,all_gather,0.0053\nint8,8,1048576,NCCL,alltoall,1.234\n"
+    )
+    assert (rows_of(results), results.environment.devices, results.environment.versions) == (ROWS, [], {})
+
+
+def test_a_csv_of_timings_keeps_nodes_wrong_results_and_devices_apart(read):
+    one, other = read(
+        "op,device,dtype,num_gpus,num_nodes,bytes,time_us,wrong\n"
+        "all_gather,A,half,2,1,512,5.3,0\nalltoall,A,int8,8,2,1048576,1234,7\nbroadcast,B,,2,,4,0,\n"
+    )
+    assert rows_of(one) == ROWS
+    assert [(row.nodes, row.status) for row in one.measurements] == [(1, "unchecked"), (2, "wrong")]
+    assert rows_of(other) == [("broadcast", "float32", 2, 4, None)]
+
+
 def test_systems_stay_apart_and_oneccls_sizes_are_converted(read):
     nccl, ccl = read(TABLE + "VLLM,2021.17,Other,all_gather,oneCCL,half,4,256,0.01\n")
     assert (nccl.source, len(nccl.measurements)) == ("table.csv (Made-up X1 2.27.3)", 2)
@@ -98,7 +125,7 @@ def test_a_bad_table_names_its_line_and_fault(read, content, words):
 
 def test_an_exported_table_keeps_bytes_and_times(read):
     runs = read(log() + log("broadcast"))
-    text, notes = format_table(runs)
+    text, notes = format_nccl_perf(runs)
     assert text.splitlines()[1] == "unknown,,Made-up X1,all_reduce,NCCL,half,16,512,0.02"
     assert [row[2:] for row in rows_of(read(text)[0])] == [
         (*row[2:4], pytest.approx(row[4])) for row in rows_of(runs[0])
@@ -108,7 +135,7 @@ def test_an_exported_table_keeps_bytes_and_times(read):
 
 def test_names_stay_text_in_a_spreadsheet(read):
     runs = read(TABLE.replace("Made-up X1", '"=HYPERLINK(""x"",1)"'))
-    for text in (format_csv(runs), format_table(runs)[0]):
+    for text in (format_csv(runs), format_nccl_perf(runs)[0]):
         assert [row["device"] for row in csv.DictReader(io.StringIO(text))] == ['\'=HYPERLINK("x",1)'] * 2
 
 

@@ -8,7 +8,7 @@ from shoal.trace.record._journal import Journal
 
 
 class Written:
-    """One rank's files. `groups` are lists of members, by name."""
+    """Writes one rank's trace. `groups` has the members of each group, by the group's name."""
 
     def __init__(self, folder, rank, size, groups=None, backend="gloo", **header):
         self.stem, self.clock = (
@@ -35,7 +35,7 @@ class Written:
         return self.journal.counters[channel] - 1
 
     def call(self, operation, group="world", state=BLOCKS | DONE, position=-1, ref=-1, line=1, **fields):
-        """Gives the serial and the position."""
+        """Returns the event's serial number and the call's position on its channel."""
         channel = channel_of(operation, group, fields.get("peer", 0), fields.get("tag", 0))
         if channel and fields.get("role") != "wait" and fields.get("peer") != -1:
             position = self.next_position(channel)

@@ -37,7 +37,7 @@ def written(folder, calls_of, hosts="aa", skew=0, groups=None, backend="shoal", 
 def late_ranks(folder):
     return {
         each.rank: round(each.delay_seconds * 1000 / STEPS)
-        for each in profile_of(open_trace([folder])).habitually_late
+        for each in profile_of(open_trace([folder])).stragglers
     }
 
 
@@ -150,14 +150,14 @@ def test_a_clock_that_is_ahead_makes_no_rank_late(tmp_path):
     profile = profile_of(open_trace([written(tmp_path, calls_of, ("a", "b"), skew=500)]))
     (cost,) = profile.costs.values()
     assert (cost.waiting_seconds, cost.moving_seconds) == pytest.approx((0.036, 0.048))
-    assert [each[:4] for each in profile.habitually_late] == [(0, "a", 12, 12)]
+    assert [each[:4] for each in profile.stragglers] == [(0, "a", 12, 12)]
 
 
 def test_ranks_that_take_turns_are_not_habitually_late(tmp_path):
     folder = written(
         tmp_path, lambda rank: [(10 * step + 3 * (rank == step % 2), 10 * step + 5, {}) for step in range(24)]
     )
-    assert profile_of(open_trace([folder])).habitually_late == []
+    assert profile_of(open_trace([folder])).stragglers == []
 
 
 def test_buckets_overlap_the_gaps_and_their_wait_is_no_gap(tmp_path):

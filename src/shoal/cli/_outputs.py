@@ -1,8 +1,7 @@
-"""The files and the comparison that `bench` and `report` both offer."""
+"""The output files and the comparison with a baseline, which `shoal bench` and `shoal report` both offer."""
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal._files import check_writable, is_stream, write_text
+from shoal._readers import markers_in
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,55 +17,27 @@ if TYPE_CHECKING:
     from shoal.report import Table
     from shoal.results import Results
 
-FINDING = 3
+FINDING = 3  # the exit code for a hang, a regression or a suspect measurement
 PANEL = "Results"
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write a page with charts.", rich_help_panel=PANEL)
-]
-Csv = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the measurements as CSV.", rich_help_panel=PANEL)
-]
-NcclPerf = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Write aiconfigurator's nccl_perf table.", rich_help_panel=PANEL),
-]
-Baseline = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="FILE",
-        help="Exit 3 if slower than this beyond the noise. May be repeated.",
-        rich_help_panel=PANEL,
-    ),
-]
-Tolerance = Annotated[
-    float,
-    typer.Option(
-        min=0, metavar="PERCENT", help="The slowdown allowed on top of the noise.", rich_help_panel=PANEL
-    ),
-]
 
 
-def option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
+def option(panel: str, text: str, *names: str, show_default: bool = False, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=show_default, **more)
 
 
-def _marks_in(path: Path) -> set[bytes]:
-    """`--html *.log` would make the first log the page."""
-    with suppress(OSError), path.open("rb") as file:
-        head = file.read(1 << 16)
-        if not head.startswith((b"<!doctype", b"source,")):
-            return {
-                mark
-                for mark in (b"nThread", b"busbw", b"message_size", b"time_us", b"PAR1", b"shoal-results")
-                if mark in head
-            }
-    return set()
+Html = Annotated[Path | None, option(PANEL, "Write an HTML page with charts.", metavar="FILE")]
+Csv = Annotated[Path | None, option(PANEL, "Write the measurements as CSV.", metavar="FILE")]
+NcclPerf = Annotated[Path | None, option(PANEL, "Write aiconfigurator's nccl_perf table.", metavar="FILE")]
+_BASELINE_HELP = "Compare with these results, and exit with code 3 on a regression. May be repeated."
+Baseline = Annotated[list[Path] | None, option(PANEL, _BASELINE_HELP, metavar="FILE")]
+_TOLERANCE_HELP = "How much slower than the baseline a result may be, on top of the measured noise."
+Tolerance = Annotated[float, option(PANEL, _TOLERANCE_HELP, min=0, metavar="PERCENT", show_default=True)]
 
 
-def _models_of(baselines: Sequence["Results"]) -> list["LatencyModel"]:
+def _baseline_models(baselines: Sequence["Results"]) -> list["LatencyModel"]:
     from shoal.predict import LatencyModel, Topology, systems_in
 
-    # Shoal's own results have each row's noise, and are compared row by row.
+    # Shoal's own results record each row's noise, so they are compared row by row and need no model.
     foreign = [each for each in baselines if not any(row.timing for row in each.measurements)]
     return [LatencyModel(system, Topology()) for system in systems_in(foreign)]
 
@@ -81,16 +53,12 @@ class Outputs:
     def check(
         self, inputs: Sequence[Path], json: Path | None = None, json_mark: bytes = b"shoal-results"
     ) -> None:
-        """Before any work, and so that no file is written over one that is needed."""
+        """Checks the output paths before any work is done, so that none overwrites an input or other results."""
         if not self.tolerance < float("inf"):
             raise UsageError("--tolerance must be a number")
         taken = {path.resolve() for path in (*inputs, *self.baselines)}
-        for path, own_mark in (
-            (self.html, b""),
-            (self.csv, b""),
-            (self.nccl_perf, b"message_size"),
-            (json, json_mark),
-        ):
+        outputs = (self.html, b""), (self.csv, b""), (self.nccl_perf, b"message_size"), (json, json_mark)
+        for path, own_marker in outputs:
             if path is None:
                 continue
             check_writable(path)
@@ -98,7 +66,7 @@ class Outputs:
                 continue
             if path.resolve() in taken:
                 raise UsageError(f"{path} is named twice, and would be written over")
-            if _marks_in(path) - {own_mark}:
+            if markers_in(path) - {own_marker}:  # `--html *.log` would turn the first log into the page.
                 raise UsageError(f"{path} holds measurements of another kind, and would be written over")
             taken.add(path.resolve())
 
@@ -110,40 +78,37 @@ class Outputs:
     def _compare(
         self, runs: Sequence["Results"], baselines: Sequence["Results"], models: Sequence["LatencyModel"]
     ) -> tuple[list["Table"], bool]:
-        """Rows that the baseline has too are compared with those, and all with the `models`."""
+        """Compares with the baselines' rows and `models`. Returns tables, and whether there is a regression."""
         from shoal.predict import judge
         from shoal.report import comparison_table, normality_table
         from shoal.results import compare
 
-        judged, tolerance = [judge(runs, model) for model in models], self.tolerance / 100
-        tables = list(map(normality_table, judged))
+        checks, tolerance = [judge(runs, model) for model in models], self.tolerance / 100
+        tables = list(map(normality_table, checks))
         try:
             comparison = compare(runs, baselines, tolerance)
         except UsageError as error:
-            if not any(each.judged for each in judged):
-                whys = [why for each in judged for why in each.unjudged]
-                raise UsageError(". And ".join([str(error), *whys[:1]])) from None
-            return tables, all(each.has_slow_rows(tolerance) for each in judged if each.judged)
-        is_slow = (
-            comparison.only_here > 0
-            and bool(judged)
-            and all(each.has_slow_rows(tolerance) for each in judged)
-        )
-        return [comparison_table(comparison), *tables], is_slow or bool(comparison.regressions)
+            if not any(check.judged for check in checks):
+                reasons = [reason for check in checks for reason in check.unjudged]
+                raise UsageError(". And ".join([str(error), *reasons[:1]])) from None
+            return tables, all(check.has_slow_rows(tolerance) for check in checks if check.judged)
+        # The models decide only if some rows have no counterpart in the baseline.
+        is_slow = bool(checks) and all(check.has_slow_rows(tolerance) for check in checks)
+        has_regression = bool(comparison.regressions) or (is_slow and comparison.not_in_baseline > 0)
+        return [comparison_table(comparison), *tables], has_regression
 
     def check_comparable(self, planned: "Results", baselines: Sequence["Results"]) -> None:
-        """Refuses baselines that will have nothing to say about the `planned` rows."""
-        rows = [
-            row.model_copy(update={"status": "unchecked", "time_seconds": 1.0})
-            for row in planned.measurements
-        ]
-        self._compare([planned.model_copy(update={"measurements": rows})], baselines, _models_of(baselines))
+        """Raises an error before a run if none of its `planned` rows could be compared with the baselines."""
+        succeeded = {"status": "unchecked", "time_seconds": 1.0}
+        rows = [row.model_copy(update=succeeded) for row in planned.measurements]
+        runs = [planned.model_copy(update={"measurements": rows})]
+        self._compare(runs, baselines, _baseline_models(baselines))
 
     def deliver(self, runs: Sequence["Results"], baselines: Sequence["Results"]) -> bool:
-        """Whether there is a regression."""
+        """Writes the output files and prints the comparison. Returns whether there is a regression."""
         from shoal.report import as_text, table_lines
 
-        models = _models_of(baselines)
+        models = _baseline_models(baselines)
         tables: list[Table] = []
         try:
             tables, has_regression = self._compare(runs, baselines, models) if baselines else ([], False)
@@ -154,18 +119,18 @@ class Outputs:
         return has_regression
 
     def _write(
-        self, runs: Sequence["Results"], findings: list["Table"], models: Sequence["LatencyModel"]
+        self, runs: Sequence["Results"], tables: list["Table"], models: Sequence["LatencyModel"]
     ) -> None:
-        from shoal.report import format_page
-        from shoal.results import format_csv, format_table
+        from shoal.report import format_results_page
+        from shoal.results import format_csv, format_nccl_perf
 
         sys.stdout.flush()
         if self.csv:
             write_text(self.csv, format_csv(runs))
         if self.nccl_perf:
-            table, notes = format_table(runs)
+            table, notes = format_nccl_perf(runs)
             write_text(self.nccl_perf, table)
             for note in notes:
                 print(f"shoal: {self.nccl_perf}: {note}", file=sys.stderr)
         if self.html:
-            write_text(self.html, format_page(runs, findings, models))
+            write_text(self.html, format_results_page(runs, tables, models))

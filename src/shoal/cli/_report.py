@@ -1,9 +1,12 @@
+"""The `shoal report` command."""
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shoal._files import write_text
 from shoal.cli._outputs import FINDING, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance
 from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
@@ -11,14 +14,16 @@ from shoal.ops import OPERATIONS
 if TYPE_CHECKING:
     from shoal.results import Results
 
+_PATHS_HELP = "Shoal's JSON, nccl-tests logs, nccl_perf tables or CSV timings; or a trace folder."
+_RANKS_HELP = "The number of ranks of a log that does not list them all."
 
-def _lines(results: "Results") -> Iterator[str]:
+
+def _file_lines(results: "Results") -> Iterator[str]:
     from shoal.report import environment_facts, results_lines
 
     facts = environment_facts(results)
-    yield "; ".join(
-        [f"== {results.source}", *(facts[name] for name in ("devices", "versions") if name in facts)]
-    )
+    system = [facts[name] for name in ("devices", "versions") if name in facts]
+    yield "; ".join([f"== {results.source}", *system])
     yield from results.notes
     yield from results_lines(results)
     if not results.complete:
@@ -26,49 +31,37 @@ def _lines(results: "Results") -> Iterator[str]:
 
 
 def _report_trace(folders: list[Path], outputs: Outputs, has_log_flags: bool) -> None:
-    from shoal._files import write_text
-    from shoal.report import as_text, format_profile, profile_tables, summary_lines, table_lines
+    from shoal.report import as_text, format_profile_page, profile_tables, summary_lines, table_lines
     from shoal.trace import files_among, open_trace, profile_of
 
-    if (
-        has_log_flags
-        or outputs.csv
-        or outputs.nccl_perf
-        or outputs.baselines
-        or not all(map(Path.is_dir, folders))
-    ):
-        raise UsageError("a trace is reported by itself, and of the other flags takes only --html")
+    has_other_flags = has_log_flags or outputs.csv or outputs.nccl_perf or outputs.baselines
+    if has_other_flags or not all(map(Path.is_dir, folders)):
+        raise UsageError("a trace cannot be reported together with files of results, and takes only --html")
     outputs.check(files_among(folders))
     profile = profile_of(open_trace(folders))
     lines = [line for table in profile_tables(profile) for line in table_lines(table)]
-    print(as_text(iter([*summary_lines(profile), "", *lines])), end="", flush=True)
+    print(as_text([*summary_lines(profile), "", *lines]), end="", flush=True)
     if outputs.html:
-        write_text(outputs.html, format_profile(profile))
+        write_text(outputs.html, format_profile_page(profile))
 
 
 def report(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="PATH...", help="Shoal's JSON, nccl-tests logs or nccl_perf tables; or a job's trace."
-        ),
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help=_PATHS_HELP)],
     html: Html = None,
     csv: Csv = None,
     nccl_perf: NcclPerf = None,
     baseline: Baseline = None,
     tolerance: Tolerance = 10.0,
     collective: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For a log that does not name its collective.")
+        str | None, typer.Option(metavar="NAME", help="The collective of a log that does not name it.")
     ] = None,
     ranks: Annotated[
-        int | None,
-        typer.Option("-n", "--ranks", min=1, max=1 << 24, help="For a log that lacks its list of ranks."),
+        int | None, typer.Option("-n", "--ranks", min=1, max=1 << 24, metavar="N", help=_RANKS_HELP)
     ] = None,
 ) -> None:
-    """Show results as tables, compare them with a baseline, and turn them into a page or another format.
+    """Print benchmark results as tables, compare them with a baseline, or convert them to HTML or CSV.
 
-    Of a SHOAL_TRACE folder, show where the job's communication time went, and which rank is late.
+    Given a SHOAL_TRACE folder, show where the job's communication time went and which ranks are stragglers.
     """
     from shoal.report import as_text
     from shoal.results import read_files
@@ -81,7 +74,7 @@ def report(
     runs = read_files(paths, operation, ranks)
     baselines = outputs.read_baselines(operation, ranks)
     for results in runs:
-        print(as_text(_lines(results)), end="")
+        print(as_text(_file_lines(results)), end="")
     if outputs.deliver(runs, baselines):
         raise typer.Exit(FINDING)
     return None

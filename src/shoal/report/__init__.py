@@ -1,4 +1,7 @@
-"""Results as people read them. Private: the commands are the interface."""
+"""Formats results, predictions, traces and diagnoses as text, HTML pages and timelines.
+
+This package is private. The commands are the public interface.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +10,7 @@ from shoal._lazy import lazy_exports
 if TYPE_CHECKING:
     from shoal.report._finding import fact_lines, finding_lines
     from shoal.report._finding_page import format_finding_page
-    from shoal.report._html import format_page, format_prediction, format_profile
+    from shoal.report._pages import format_prediction, format_profile_page, format_results_page
     from shoal.report._perfetto import format_timeline
     from shoal.report._plan import plan_lines
     from shoal.report._prediction import (

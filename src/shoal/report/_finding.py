@@ -1,4 +1,4 @@
-"""A diagnosis as text."""
+"""Formats a diagnosis as lines of text."""
 
 import os
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ _MAX_FACTS = 12
 _MAX_FRAMES = 8
 
 
-def source_line(frame: Frame) -> str:
-    """Only of Python files: a trace could name any."""
+def _source_line(frame: Frame) -> str:
+    """Only Python files are read, since a trace could name any file on this machine."""
     with suppress(OSError, ValueError):
         if frame[0].endswith(".py") and os.path.isfile(frame[0]):
             with open(frame[0], errors="replace") as file:
@@ -22,35 +22,31 @@ def source_line(frame: Frame) -> str:
     return ""
 
 
-def frames_of(fact: Fact) -> list[Frame]:
-    """The innermost frame says what it is doing, and the user's own say why."""
+def stack_lines(fact: Fact) -> list[str]:
+    """Shows the innermost frame, which says what the rank is doing, and the user's frames, which say why."""
     frames = [frame for index, frame in enumerate(fact.stack) if not index or not is_library(frame[0])]
-    return frames[:_MAX_FRAMES] or ([fact.site] if fact.site else [])
+    frames = frames[:_MAX_FRAMES] or ([fact.site] if fact.site else [])
+    return [f"{frame[0]}:{frame[1]}  {_source_line(frame)}".rstrip() for frame in frames]
 
 
 def fact_lines(facts: list[Fact]) -> Iterator[str]:
     for fact in facts[:_MAX_FACTS]:
         yield f"  {format_ranks(fact.ranks)}: {fact.text}"
-        yield from (
-            f"      {frame[0]}:{frame[1]}  {source_line(frame)}".rstrip() for frame in frames_of(fact)
-        )
+        yield from (f"      {line}" for line in stack_lines(fact))
     if more := facts[_MAX_FACTS:]:
         yield f"  and {len(more)} more"
 
 
-def finding_lines(found: Finding) -> Iterator[str]:
-    yield f"shoal: {found.verdict}: {found.summary}"
-    yield from fact_lines(found.facts)
-    if found.verdict == "ok":
-        texts = (
-            f"its {fact.text} was not matched by {format_ranks(fact.waits_for)}" for fact in found.unmatched
-        )
-        yield from fact_lines(
-            [
-                fact.model_copy(update={"text": text})
-                for fact, text in zip(found.unmatched, texts, strict=True)
-            ]
-        )
-    if found.fix:
-        yield f"  Likely fix: {found.fix}"
-    yield from (f"  Note: {note}" for note in found.notes)
+def _as_unmatched(fact: Fact) -> Fact:
+    text = f"its {fact.text} was not matched by {format_ranks(fact.waits_for)}"
+    return fact.model_copy(update={"text": text})
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    yield f"shoal: {finding.verdict}: {finding.summary}"
+    yield from fact_lines(finding.facts)
+    if finding.verdict == "ok":
+        yield from fact_lines(list(map(_as_unmatched, finding.unmatched)))
+    if finding.fix:
+        yield f"  Likely fix: {finding.fix}"
+    yield from (f"  Note: {note}" for note in finding.notes)

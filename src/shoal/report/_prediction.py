@@ -1,165 +1,87 @@
-"""What the latency model says, as tables."""
+"""The tables of `shoal predict`, and of the comparison of results with a baseline's latency model."""
 
 from collections.abc import Sequence
 
 from shoal.ops import bus_bandwidth
 from shoal.predict import Answer, HoldOut, Normality, Ranking, StepPrice, Suspect
-from shoal.report._tables import Table, seconds
+from shoal.report._tables import Table, interval, not_shown, seconds
 from shoal.results import describe
 from shoal.units import format_size
 
 _MAX_ROWS = 200
 
 
-def interval(low: float, high: float) -> str:
-    return f"{seconds(low)} to {seconds(high)}"
-
-
-def _and_more(rows: Sequence[object]) -> list[str]:
-    return [f"and {len(rows) - _MAX_ROWS} more"] * (len(rows) > _MAX_ROWS)
-
-
 def answers_table(system: str, answers: Sequence[Answer]) -> Table:
-    rows = [
-        [
-            each.operation,
-            each.basis,
-            str(each.ranks),
-            format_size(each.size_bytes),
-            seconds(each.seconds),
-            interval(each.low_seconds, each.high_seconds),
-            f"{bus_bandwidth(each.operation, each.size_bytes, each.ranks, each.seconds) / 1e9:.3g}"
-            if each.seconds and each.size_bytes
-            else "",
-        ]
-        for each in answers
-    ]
-    return Table(
-        f"Estimates for {system}",
-        ["operation", "basis", "ranks", "size", "time", "80% interval", "bus\nGB/s"],
-        rows,
-        2,
-    )
+    rows = []
+    for each in answers:
+        size, time = each.size_bytes, each.seconds
+        rate = f"{bus_bandwidth(each.operation, size, each.ranks, time) / 1e9:.3g}" if time and size else ""
+        times = seconds(time), interval(each.low_seconds, each.high_seconds)
+        rows.append([each.operation, each.basis, str(each.ranks), format_size(size), *times, rate])
+    header = ["operation", "basis", "ranks", "size", "time", "80% interval", "bus\nGB/s"]
+    return Table(f"Estimates for {system}", header, rows, 2)
 
 
 def step_price_table(system: str, step: StepPrice) -> Table:
-    rows = [
-        [
-            *(
-                each.group,
-                each.basis,
-                str(each.ranks),
-                str(each.nodes),
-                str(each.calls),
-                format_size(each.size_bytes),
-            ),
-            *(seconds(each.alone_seconds), seconds(each.exposed_seconds)),
-        ]
-        for each in step.groups
-    ]
-    footer = [f"compute: {seconds(step.compute_seconds)}"] * bool(step.compute_seconds)
-    if step.bubble_seconds > 0:
-        footer.append(
-            f"pipeline bubble: {seconds(step.bubble_seconds)}, {step.bubble_seconds / step.seconds:.0%} of the step"
-        )
-    what = "step" if step.compute_seconds else "step, without compute (add --tflops)"
-    footer.append(
-        f"{what}: {seconds(step.seconds)}, 80% interval {interval(step.low_seconds, step.high_seconds)}"
-    )
+    rows = []
+    for each in step.groups:
+        counts = str(each.ranks), str(each.nodes), str(each.calls), format_size(each.size_bytes)
+        times = seconds(each.alone_seconds), seconds(each.exposed_seconds)
+        rows.append([each.group, each.basis, *counts, *times])
+    footer = [f"Compute takes {seconds(step.compute_seconds)}."] if step.compute_seconds else []
+    if (bubble := step.bubble_seconds) > 0:
+        footer.append(f"The pipeline bubble takes {seconds(bubble)} ({bubble / step.seconds:.0%} of a step).")
+    time = f"{seconds(step.seconds)} (80% interval: {interval(step.low_seconds, step.high_seconds)})"
+    caveat = "" if step.compute_seconds else ", without compute. Pass --tflops to include it"
+    footer.append(f"The step takes {time}{caveat}.")
     header = ["group", "basis", "ranks", "nodes", "calls", "size", "alone", "exposed"]
     return Table(f"A step of {step.workload} on {step.ranks} ranks, with {system}", header, rows, 2, footer)
 
 
 def ranking_table(system: str, ranking: Ranking) -> Table:
-    rows = [
-        [
-            each.settings,
-            seconds(each.step.seconds),
-            interval(each.step.low_seconds, each.step.high_seconds),
-            f"{each.tokens_per_second:,.0f}",
-            f"{each.step.compute_seconds / each.step.seconds:.0%}",
-            f"{each.step.bubble_seconds / each.step.seconds:.0%}",
-            format_size(each.memory_bytes),
-        ]
-        for each in ranking.best
-    ]
+    rows = []
+    for each in ranking.best:
+        step, throughput = each.step, f"{each.tokens_per_second:,.0f}"
+        times = seconds(step.seconds), interval(step.low_seconds, step.high_seconds)
+        shares = f"{step.compute_seconds / step.seconds:.0%}", f"{step.bubble_seconds / step.seconds:.0%}"
+        rows.append([each.settings, *times, throughput, *shares, format_size(each.memory_bytes)])
     title = f"{ranking.model} on {ranking.devices} devices, {ranking.global_batch} sequences a step, with {system}"
-    footer = [
-        f"the best {len(rows)} of the {ranking.fitting} layouts that fit; "
-        f"{ranking.valid - ranking.fitting} more do not"
-    ]
-    return Table(
-        title, ["layout", "step", "80% interval", "tokens/s", "compute", "bubble", "memory"], rows, 1, footer
-    )
+    footer = f"{ranking.fitting} of {ranking.valid} layouts fit in memory. These are the best {len(rows)}."
+    header = ["layout", "step", "80% interval", "tokens/s", "compute", "bubble", "memory"]
+    return Table(title, header, rows, 1, [footer])
 
 
 def suspects_table(system: str, points: int, suspects: Sequence[Suspect]) -> Table:
-    rows = [
-        [
-            *(
-                point.place,
-                point.operation,
-                point.dtype,
-                why,
-                str(point.ranks),
-                format_size(point.size_bytes),
-            ),
-            *(seconds(point.seconds), seconds(expected)),
-        ]
-        for point, expected, why in (
-            (each.point, each.expected_seconds, each.why) for each in suspects[:_MAX_ROWS]
-        )
-    ]
-    title = (
-        f"{system}: {len(suspects) or 'none'} of {points} rows {'is' if len(suspects) < 2 else 'are'} suspect"
-    )
-    return Table(
-        title,
-        ["row", "operation", "dtype", "why", "ranks", "size", "time", "beside"],
-        rows,
-        4,
-        _and_more(suspects),
-    )
+    rows = []
+    for each in suspects[:_MAX_ROWS]:
+        point, times = each.point, (seconds(each.point.seconds), seconds(each.expected_seconds))
+        names = point.place, point.operation, point.dtype, each.why
+        rows.append([*names, str(point.ranks), format_size(point.size_bytes), *times])
+    verb = "is" if len(suspects) < 2 else "are"
+    title = f"{system}: {len(suspects) or 'none'} of {points} rows {verb} suspect"
+    header = ["row", "operation", "dtype", "reason", "ranks", "size", "time", "expected"]
+    return Table(title, header, rows, 4, not_shown(len(suspects), _MAX_ROWS))
 
 
 def hold_out_table(trials: Sequence[HoldOut]) -> Table:
-    rows = [
-        [
-            each.held_out,
-            str(each.rows),
-            f"{each.median_error:.1%}",
-            f"{each.p90_error:.1%}",
-            f"{each.in_interval:.0%}",
-        ]
-        for each in trials
-    ]
+    rows = []
+    for each in trials:
+        errors = f"{each.median_error:.1%}", f"{each.p90_error:.1%}"
+        rows.append([each.held_out, str(each.rows), *errors, f"{each.in_interval:.0%}"])
     header = ["held out", "rows", "median\nerror", "p90\nerror", "in the 80%\ninterval"]
-    return Table(
-        "The model on rows that it has not seen",
-        header,
-        rows,
-        1,
-        ["there are too few rows to hold any out"] * (not rows),
-    )
+    footer = [] if rows else ["There are too few rows to hold any out."]
+    return Table("The model's error on rows that were held out of its fit", header, rows, 1, footer)
 
 
 def normality_table(normality: Normality) -> Table:
-    worst_first = sorted(normality.unusual, key=lambda each: -each.ratio)
-    rows = [
-        [
-            describe(each.row),
-            "SLOW" if each.ratio > 1 else "fast",
-            each.estimate.basis,
-            seconds(each.row.time_seconds),
-            interval(each.estimate.low, each.estimate.high),
-            f"{each.ratio:.3g}x",
-        ]
-        for each in worst_first[:_MAX_ROWS]
-    ]
-    footer = _and_more(worst_first) + ["about one in five lies outside by chance"] * bool(rows)
-    footer += [f"{count} not judged: {why}" for why, count in list(normality.unjudged.items())[:5]]
-    outside = f"{len(worst_first) or 'None'} of {normality.judged} outside the 80% interval"
-    title = f"Is it normal for {normality.system}? {outside}"
-    return Table(
-        title, ["measurement", "", "basis", "time", "80% interval", "of the\nestimate"], rows, 3, footer
-    )
+    outliers, rows = sorted(normality.unusual, key=lambda each: -each.ratio), []
+    for each in outliers[:_MAX_ROWS]:
+        names = describe(each.row), "SLOW" if each.ratio > 1 else "fast", each.estimate.basis
+        times = seconds(each.row.time_seconds), interval(each.estimate.low, each.estimate.high)
+        rows.append([*names, *times, f"{each.ratio:.3g}x"])
+    footer = not_shown(len(outliers), _MAX_ROWS)
+    footer += ["About one measurement in five lies outside the interval by chance."] if rows else []
+    footer += [f"{count} could not be compared: {why}" for why, count in list(normality.unjudged.items())[:5]]
+    outside = f"{len(outliers) or 'none'} of {normality.judged} outside the 80% interval"
+    header = ["measurement", "", "basis", "time", "80% interval", "time /\nestimate"]
+    return Table(f"Against the model of {normality.system}: {outside}", header, rows, 3, footer)

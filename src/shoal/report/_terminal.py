@@ -1,11 +1,12 @@
-"""Lays tables out as text. A figure is never cut or wrapped, however narrow the terminal."""
+"""Lays out tables as text for a terminal. A number is never cut or wrapped, however narrow the terminal is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len
 
 from shoal._names import printable
-from shoal.report._tables import Table, all_tables, environment_facts, problems, seconds, setup_line
+from shoal.report import _tables as tables
+from shoal.report._tables import Table, seconds
 from shoal.results import Results, describe
 
 
@@ -30,20 +31,20 @@ def table_lines(table: Table) -> Iterator[str]:
 
 
 def _details(results: Results) -> Iterator[str]:
-    yield from (f"{name}: {text}" for name, text in environment_facts(results).items())
+    yield from (f"{name}: {text}" for name, text in tables.environment_facts(results).items())
     for row in results.measurements:
         if row.timing:
             yield f"iterations of {describe(row)}: {', '.join(map(seconds, row.timing.samples_seconds[:100]))}"
 
 
 def results_lines(results: Results, detailed: bool = False) -> Iterator[str]:
-    for table in all_tables(results, detailed):
+    for table in (*tables.measurement_tables(results, detailed), *tables.other_tables(results, detailed)):
         yield from table_lines(table)
     if detailed:
         yield from _details(results)
-    yield from filter(None, [setup_line(results)])
-    yield from problems(results)
+    yield from tables.setup_lines(results)
+    yield from tables.problems(results)
 
 
-def as_text(lines: Iterator[str]) -> str:
+def as_text(lines: Iterable[str]) -> str:
     return "".join(printable(line) + "\n" for line in lines)

@@ -1,4 +1,7 @@
-"""What was measured: our own format, and readers and writers of others. Private: the files are the interface."""
+"""Benchmark results: Shoal's stored format, and readers and writers of other tools' formats.
+
+This package is private. The files are the public interface.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,9 +9,11 @@ from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from shoal.results._compare import Comparison, compare, describe
-    from shoal.results._csv import format_csv
+    from shoal.results._csv_export import format_csv
     from shoal.results._json import save
-    from shoal.results._model import (
+    from shoal.results._nccl_perf import format_nccl_perf
+    from shoal.results._read import read_files
+    from shoal.results._schema import (
         GOOD,
         Environment,
         GroupCost,
@@ -22,7 +27,5 @@ if TYPE_CHECKING:
         Suspect,
         Timing,
     )
-    from shoal.results._perf_table import format_table
-    from shoal.results._read import read_files
 else:
     __getattr__ = lazy_exports(__name__)

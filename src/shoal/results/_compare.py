@@ -1,4 +1,4 @@
-"""Finds what has become slower than in a baseline, by more than the noise of both."""
+"""Finds the results that are slower than in a baseline, by more than the noise of both."""
 
 import statistics
 from collections import defaultdict
@@ -6,27 +6,28 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shoal.errors import UsageError
-from shoal.results._model import GOOD, Measurement, Results, Step
+from shoal.results._schema import GOOD, Measurement, Results, Step
 from shoal.units import format_size
 
 Timed = Measurement | Step
-_PREFERRED = ("dtype", "layout", "task", "device", "framework")
+# Other tools do not record all of these fields, so they only choose among several matching rows.
+_TIE_BREAKERS = ("dtype", "layout", "task", "device", "framework")
 
 
 @dataclass(frozen=True)
 class Regression:
-    what: str
+    description: str
     baseline_seconds: float
-    seconds: float | None  # None if it no longer gives a good result
-    allowed: float  # the slowdown that would still have passed, as a share
+    seconds: float | None  # None if the row has no good result any more
+    allowed: float  # the largest slowdown that would have passed, as a fraction
 
 
 @dataclass
 class Comparison:
     compared: int = 0
-    only_here: int = 0
+    not_in_baseline: int = 0
     only_in_baseline: int = 0
-    differences: dict[str, None] = field(default_factory=dict)
+    differences: dict[str, None] = field(default_factory=dict)  # an ordered set of sentences
     regressions: list[Regression] = field(default_factory=list)
 
 
@@ -38,105 +39,85 @@ def describe(row: Timed) -> str:
 
 
 def _key(row: Timed, with_backend: bool) -> Hashable:
+    """Only rows with the same key are compared."""
     backend = row.backend if with_backend else ""
     if isinstance(row, Step):
         return backend, row.task, row.ranks, row.compute
-    dtype = "float16" if row.dtype == "bfloat16" else row.dtype
-    return (
-        backend,
-        row.operation,
-        row.reduction,
-        dtype,
-        row.size_bytes,
-        row.ranks,
-        row.groups,
-        row.variant,
-        row.barrier,
-    )
+    call = row.operation, row.reduction, "float16" if row.dtype == "bfloat16" else row.dtype, row.size_bytes
+    return backend, call, row.ranks, row.groups, row.variant, row.barrier
 
 
-def _timed(runs: Sequence[Results]) -> Iterator[Timed]:
-    for results in runs:
-        yield from results.measurements
-        yield from results.steps
+def _timed_rows(runs: Sequence[Results]) -> list[Timed]:
+    return [row for results in runs for row in results.outcomes() if isinstance(row, Timed)]
 
 
-def _traits(row: Timed) -> tuple[object, ...]:
-    return tuple(getattr(row, name, None) or None for name in ("nodes", *_PREFERRED))
-
-
-def _may_pair(row: Timed, peer: Timed) -> bool:
-    """Tables do not record nodes, and call both kinds of 16-bit float "half"."""
-    if isinstance(row, Step) or isinstance(peer, Step):
+def _is_comparable(row: Timed, baseline: Timed) -> bool:
+    """nccl_perf tables do not record nodes, and call both float16 and bfloat16 "half"."""
+    if isinstance(row, Step) or isinstance(baseline, Step):
         return True
-    return (None in (row.nodes, peer.nodes) or row.nodes == peer.nodes) and (
-        row.dtype == peer.dtype or not (row.framework and peer.framework)
-    )
+    nodes_match = None in (row.nodes, baseline.nodes) or row.nodes == baseline.nodes
+    return nodes_match and (row.dtype == baseline.dtype or not (row.framework and baseline.framework))
 
 
-def _likest(row: Timed, peers: list[Timed]) -> list[Timed]:
-    """Other tools do not record all fields, so these only choose among several."""
-    peers = [peer for peer in peers if _may_pair(row, peer)]
-    for name in _PREFERRED:
-        peers = [peer for peer in peers if getattr(peer, name, "") == getattr(row, name, "")] or peers
-    return peers
+def _best_matches(row: Timed, candidates: list[Timed]) -> list[Timed]:
+    matches = [baseline for baseline in candidates if _is_comparable(row, baseline)]
+    for name in _TIE_BREAKERS:
+        same = [match for match in matches if getattr(match, name, "") == getattr(row, name, "")]
+        matches = same or matches
+    return matches
 
 
 def _spread(row: Timed) -> float:
     return row.timing.spread if row.timing else 0.0
 
 
-def _usual(peers: list[Timed]) -> tuple[float, float]:
-    """The time, and its noise. Repeats show the noise between runs, which no single run does."""
-    times = [peer.time_seconds or 0 for peer in peers]
-    usual = statistics.median(times)
-    return usual, max(max(times) / usual - 1, *map(_spread, peers))
+def _median_and_noise(repeats: list[Timed]) -> tuple[float, float]:
+    """Repeats show the noise between runs, which the spread within one run does not."""
+    times = [row.time_seconds or 0 for row in repeats]
+    median = statistics.median(times)
+    return median, max(max(times) / median - 1, *map(_spread, repeats))
 
 
-def _differences(row: Timed, peer: Timed) -> Iterator[str]:
+def _differences(row: Timed, baseline: Timed) -> Iterator[str]:
     for name in ("backend", "framework", "device"):
-        own, theirs = getattr(row, name, ""), getattr(peer, name, "")
-        if own and theirs and own != theirs:
-            yield f"the {name} is {own} here, and {theirs} in the baseline"
+        ours, theirs = getattr(row, name, ""), getattr(baseline, name, "")
+        if ours and theirs and ours != theirs:
+            yield f"the {name} is {ours} here, and {theirs} in the baseline"
 
 
 def compare(runs: Sequence[Results], baselines: Sequence[Results], tolerance: float) -> Comparison:
-    """Backends are compared with themselves, unless the baseline has just one and the results lack it."""
-    theirs = [row for row in _timed(baselines) if row.status in GOOD and row.time_seconds]
+    """Each backend is compared with itself, unless the baseline has only one and `runs` do not have it."""
+    ours = _timed_rows(runs)
+    theirs = [row for row in _timed_rows(baselines) if row.status in GOOD and row.time_seconds]
     backends = {row.backend for row in theirs}
-    with_backend = len(backends) > 1 or any(row.backend in backends for row in _timed(runs))
-    by_key, alike = defaultdict(list), defaultdict(list)
+    with_backend = len(backends) > 1 or any(row.backend in backends for row in ours)
+    candidates, repeats = defaultdict(list), defaultdict(list)
     for row in theirs:
-        by_key[_key(row, with_backend)].append(row)
-    for row in _timed(runs):
-        alike[_key(row, with_backend), _traits(row)].append(row)
-    comparison = Comparison()
-    used: set[int] = set()
-    for (key, _), rows in alike.items():
-        if not (peers := _likest(rows[0], by_key.get(key, []))):
-            comparison.only_here += len(rows)
+        candidates[_key(row, with_backend)].append(row)
+    for row in ours:
+        details = tuple(getattr(row, name, None) or None for name in ("nodes", *_TIE_BREAKERS))
+        repeats[_key(row, with_backend), details].append(row)
+    comparison, used = Comparison(), set[int]()
+    for (key, _), rows in repeats.items():
+        if not (matches := _best_matches(rows[0], candidates[key])):
+            comparison.not_in_baseline += len(rows)
             continue
         comparison.compared += len(rows)
-        comparison.differences |= dict.fromkeys(_differences(rows[0], peers[0]))
-        used.update(map(id, peers))
-        usual, noise = _usual(peers)
+        comparison.differences |= dict.fromkeys(_differences(rows[0], matches[0]))
+        used.update(map(id, matches))
+        median, noise = _median_and_noise(matches)
         for row in rows:
-            allowed, seconds = (
-                tolerance + _spread(row) + noise,
-                row.time_seconds if row.status in GOOD else None,
-            )
-            if row.status not in GOOD or (seconds or 0) > usual * (1 + allowed):
-                comparison.regressions.append(Regression(describe(row), usual, seconds, allowed))
+            allowed = tolerance + _spread(row) + noise
+            seconds = row.time_seconds if row.status in GOOD else None
+            if row.status not in GOOD or (seconds or 0) > median * (1 + allowed):
+                comparison.regressions.append(Regression(describe(row), median, seconds, allowed))
     missing = [row for row in theirs if id(row) not in used]
     if all(results.complete for results in runs):
         comparison.only_in_baseline = len(missing)
-    elif comparison.compared or not any(
-        _timed(runs)
-    ):  # What a run that died never reached has no good result.
+    elif comparison.compared or not ours:  # The run died, so the rows that it never reached are regressions.
         comparison.compared += len(missing)
-        comparison.regressions += [
-            Regression(describe(row), row.time_seconds or 0, None, tolerance) for row in missing
-        ]
+        for row in missing:
+            comparison.regressions.append(Regression(describe(row), row.time_seconds or 0, None, tolerance))
     if not comparison.compared:
         raise UsageError(
             "the baseline has nothing to compare with: no good row has the same operation, dtype, size, ranks, "

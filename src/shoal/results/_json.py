@@ -1,4 +1,4 @@
-"""Saves and opens Shoal's own results."""
+"""Writes and reads Shoal's own JSON format for results."""
 
 from pathlib import Path
 
@@ -7,28 +7,30 @@ from pydantic_core import from_json
 
 from shoal._files import write_text
 from shoal._names import printable, quoted
+from shoal._readers import InputFile, check_version
 from shoal.errors import UsageError
-from shoal.results._model import FORMAT, VERSION, Results
+from shoal.results._schema import FORMAT, VERSION, Results
 
 
 def save(results: Results, path: Path) -> None:
     write_text(path, results.model_dump_json(indent=1) + "\n")
 
 
-def parse_results(text: str, path: Path) -> Results:
+def recognizes(file: InputFile) -> bool:
+    return file.text.lstrip().startswith("{") or file.path.suffix.lower() == ".json"
+
+
+def read(file: InputFile) -> list[Results]:
+    path = file.path
     try:
-        content = from_json(text)  # It refuses more than 200 levels.
+        content = from_json(file.text)  # This parser refuses more than 200 levels of nesting.
     except ValueError as error:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f'{path}: not a file of Shoal results, which has "format": "{FORMAT}"')
-    if content.get("version") != VERSION:
-        raise UsageError(
-            f"{path}: its format version is {quoted(content.get('version'))}, and this Shoal reads {VERSION}; "
-            "upgrade Shoal"
-        )
+    check_version(path, content.get("version"), VERSION)
     try:
-        return Results.model_validate(content | {"source": path.name})
+        return [Results.model_validate(content | {"source": path.name})]
     except ValidationError as error:
         first = error.errors()[0]
         where = printable(".".join(map(str, first["loc"])))

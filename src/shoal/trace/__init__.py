@@ -1,11 +1,13 @@
-"""What a job did: the recorder, its files, and readers. Private: the commands and the files are the interface."""
+"""Traces of a job's calls: the recorder, the files that it writes, their readers, and the analysis of times.
+
+This package is private. The commands and the files are the public interface.
+"""
 
 from typing import TYPE_CHECKING
 
 from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.trace._exchanges import Exchanges, Parts, match_up
     from shoal.trace._format import (
         ANY_SOURCE,
         AWAITED,
@@ -17,11 +19,12 @@ if TYPE_CHECKING:
         channel_of,
     )
     from shoal.trace._frames import Frame, is_library, users_frame
-    from shoal.trace._lateness import ONE_OFFS
+    from shoal.trace._matching import Exchanges, Parts, match_up
     from shoal.trace._model import Call, Event, Group, RankTrace, Shape, ThreadStatus, Trace
     from shoal.trace._open import files_among, open_trace
     from shoal.trace._profile import Cost, Kind, Profile, profile_of
     from shoal.trace._read import SEGMENT, NothingToRead, Reader
+    from shoal.trace._stragglers import IGNORED_LONGEST_DELAYS
     from shoal.trace.record import create_group, follow_children, note_exit
 else:
     __getattr__ = lazy_exports(__name__)

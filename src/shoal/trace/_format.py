@@ -1,9 +1,9 @@
-"""The files of a trace. Those of one process start with its `stem`.
+"""The format of the files that the recorder writes. All files of one process start with the same STEM.
 
-STEM.N.calls   JSON lines: a header, then groups and kinds of call, each before the first event that needs it
-STEM.N.events  fixed records. A segment N stands by itself, so old ones can be deleted
-STEM.status    JSON: the heartbeat, the threads' stacks while nothing happens, and how Python ended
-STEM.stacks    faulthandler's text, written when a thread has kept the GIL from the heartbeat
+STEM.N.calls   JSON lines: a header, then the groups and distinct calls, each before its first event
+STEM.N.events  fixed-size records. Each segment N is complete in itself, so that old segments can be deleted
+STEM.status    JSON: the heartbeat, the threads' stacks while the process makes no calls, and how Python exited
+STEM.stacks    faulthandler's output, written when a thread holds the GIL so long that the heartbeat cannot run
 STEM.exit      the exit code, written by the parent process
 """
 
@@ -14,7 +14,7 @@ SEGMENT_BYTES = 4 << 20
 SEGMENTS_KEPT = 4
 EVENTS_PER_GROWTH = 2048
 
-# `call` counts from 1 and comes last, so a record that was cut short reads as the end.
+# `call` counts from 1 and comes last, so a partly written record reads as the end of the file.
 EVENT_FIELDS = [
     ("start", "<i8"),
     ("end", "<i8"),
@@ -27,9 +27,10 @@ EVENT_BYTES = 40
 # `position` is the call's number on its channel. `ref` is:
 #   for a wait or an `after`, the serial number of the event it refers to;
 #   for a receive from any source, the sender once known; for another send or receive, its batch or -1.
+# These are the bits of `state`.
 BLOCKS, DONE, FAILED, HAS_TIMEOUT = 1, 2, 4, 8
-AWAITED = 16  # by polling or through a future, which leaves no event
-# DONE with FAILED marks a call that the backend refused, and that so took no position.
+AWAITED = 16  # The program waited by polling or through a future, which leaves no event of its own.
+# DONE with FAILED marks a call that the backend refused, which therefore has no position.
 
 ANY_SOURCE = -1
 POINT_TO_POINT = ("send", "recv")
@@ -38,14 +39,14 @@ NOT_COLLECTIVE = (*POINT_TO_POINT, *WITHOUT_A_GROUP, "destroy", "skip_group")
 
 
 def channel_of(operation: str, group: str, peer: int = 0, tag: int = 0) -> str:
-    """Calls on one channel pair up in order."""
+    """Ranks match their calls in order within a channel: a group, or one direction of a peer and tag."""
     if operation in POINT_TO_POINT:
         return f"{group}{'>' if operation == 'send' else '<'}{peer}#{tag}"
     return "" if operation in NOT_COLLECTIVE else group
 
 
 def as_runs(ranks: Iterable[int]) -> list[list[int]]:
-    """As [first, count, step], since a group may have thousands of members."""
+    """Compresses ranks to [first, count, step] ranges, since a group may have thousands of members."""
     runs: list[list[int]] = []
     for rank in ranks:
         if runs and runs[-1][1] == 1:

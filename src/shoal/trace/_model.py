@@ -1,4 +1,4 @@
-"""A job's trace in memory, whether Shoal recorded it or PyTorch's flight recorder."""
+"""A job's trace in memory, whether Shoal or PyTorch's flight recorder recorded it."""
 
 import math
 import signal
@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 
 class Call(BaseModel):
-    """What many events have in common. Ranks are those of the whole job."""
+    """A call with its arguments and call site. Each time that it is made is an event. Peers are global ranks."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -32,12 +32,12 @@ class Call(BaseModel):
     inputs: tuple[Shape, ...] = ()
     outputs: tuple[Shape, ...] = ()
     reduction: str = ""
-    peer: int | None = None  # or the root
+    peer: int | None = None  # the peer of a send or receive, or the root of a collective
     tag: int = 0
     splits: tuple[Shape, Shape] | None = None
-    keys: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()  # of a call to the store
     site: Frame | None = None
-    uses_sender: bool = False  # The program keeps what a receive from any source returns.
+    uses_sender: bool = False  # whether the program uses the sender that a receive from any source returns
 
     def with_peer(self, peer: int) -> "Call":
         return Call.model_validate(self.model_dump() | {"peer": peer})
@@ -56,7 +56,7 @@ class Call(BaseModel):
 
     @cached_property
     def elements(self) -> tuple[int, ...]:
-        """What the ranks must agree on: one count, or several where they are unequal."""
+        """The element counts that the ranks must agree on: the total, or each tensor's if they are unequal."""
         if self.operation == "all_to_all":
             return ()
         shapes = self.outputs if self.operation in ("all_gather", "scatter") else self.inputs
@@ -83,8 +83,8 @@ class Group(BaseModel):
     name: str
     label: str = ""
     members: tuple[int, ...]
-    backend: str  # as the job asked for it
-    is_replaced: bool = False
+    backend: str  # the backend that the job asked for
+    is_replaced: bool = False  # whether SHOAL_REPLACE put Shoal in its place
 
     @property
     def server(self) -> str:
@@ -100,9 +100,9 @@ class ThreadStatus(BaseModel):
     name: str
     frames: list[Frame]  # innermost first
     asleep: bool = False
-    is_users: bool = False  # It may get to user code, as a timer does.
-    joins: int | None = None
-    parked: bool = False  # on a condition, with no timeout
+    is_users: bool = False  # whether the thread may run user code later, as a timer does
+    joins: int | None = None  # the thread that it waits for
+    parked: bool = False  # whether it waits on a condition with no timeout
 
 
 class Ending(BaseModel):
@@ -112,10 +112,10 @@ class Ending(BaseModel):
 
 class Status(BaseModel):
     time_ns: int = 0
-    events: int | None = None  # how many there were when the threads were seen
+    events: int | None = None  # the number of events when the threads' stacks were sampled
     threads: list[ThreadStatus] = []
     ending: Ending | None = None
-    stopped: bool = False  # the recorder, and not the job
+    stopped: bool = False  # whether recording stopped while the job went on
 
 
 @dataclass
@@ -125,18 +125,18 @@ class RankTrace:
     events: npt.NDArray[Any]  # with `call` as an index into `calls`
     host: str = ""
     pid: int = 0
-    first_serial: int = 0
+    first_serial: int = 0  # the number of earlier events, which have been deleted
     earlier_counters: dict[str, int] = field(default_factory=dict)
     status: Status = field(default_factory=Status)
     holds_gil: bool = False
     exit_code: int | None = None
-    exit_ns: int = 0  # when its parent learnt of it
+    exit_ns: int = 0  # when its parent saw it exit
     is_local: bool = False
-    is_gone: bool = False  # known to have ended, in whichever way
+    is_gone: bool = False  # whether the process is known to have ended, for whatever reason
 
     @cached_property
     def counters(self) -> dict[str, int]:
-        """How many calls it has made on each channel."""
+        """The number of calls that the rank has made on each channel."""
         counters, events = dict(self.earlier_counters), self.events
         highest = np.full(len(self.calls), -1)
         np.maximum.at(highest, events["call"], events["position"])
@@ -145,15 +145,9 @@ class RankTrace:
                 continue
             found = [(call.channel, position)]
             if call.is_any_source:
-                own = (
-                    events[(events["call"] == index) & (events["position"] >= 0)]
-                    if call.role != "wait"
-                    else events[:0]
-                )
-                found = [
-                    (channel_of("recv", call.group, ref, call.tag), at)
-                    for at, ref in own[["position", "ref"]].tolist()
-                ]
+                own = events[(events["call"] == index) & (events["position"] >= 0) & (call.role != "wait")]
+                senders = own[["ref", "position"]].tolist()
+                found = [(channel_of("recv", call.group, sender, call.tag), at) for sender, at in senders]
             for channel, at in found:
                 counters[channel] = max(counters.get(channel, 0), at + 1)
         return counters
@@ -167,12 +161,12 @@ class RankTrace:
 
     @property
     def is_still(self) -> bool:
-        """No thread has made a call since they were all seen."""
+        """Whether no thread has made a call since the threads' stacks were sampled."""
         return not self.holds_gil and self.status.events == self.first_serial + len(self.events)
 
     @cached_property
     def threads(self) -> list[ThreadStatus]:
-        """Empty if the main one has made a call since they were seen."""
+        """The sampled threads, or none if the main thread has made a call since."""
         since = self.events["call"][max((self.status.events or 0) - self.first_serial, 0) :]
         is_current = self.holds_gil or (
             self.status.threads and all(self.calls[call].thread for call in set(since.tolist()))
@@ -185,7 +179,7 @@ class RankTrace:
 
     @property
     def has_left(self) -> bool:
-        """Its last call has destroyed a group."""
+        """Whether the rank's last call destroyed a group."""
         return any(event.call.operation == "destroy" for event in self.events_at(slice(-1, None)))
 
     @property
@@ -204,7 +198,7 @@ class RankTrace:
 
     @property
     def was_stopped_from_outside(self) -> bool:
-        """As a launcher ends the other ranks once one has failed."""
+        """Whether Ctrl-C or a signal ended it, as when a launcher stops all ranks after one has failed."""
         if self.exception:
             return self.exception.startswith("KeyboardInterrupt")
         return self.exit_code in (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
@@ -224,7 +218,7 @@ class Trace:
     ranks: dict[int, RankTrace]
     groups: dict[str, Group]
     notes: list[str] = field(default_factory=list)
-    from_dumps: bool = False  # They have no waits, and say nothing of a process's fate.
+    from_dumps: bool = False  # Flight-recorder dumps have no waits, and do not say how a process ended.
 
     @property
     def events(self) -> int:

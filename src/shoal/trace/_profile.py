@@ -1,8 +1,8 @@
-"""Where a job's communication time went.
+"""Sums up where a job's communication time went.
 
-A call *waits* until the last rank of its exchange has made its own, and from then on *moves* data. If only a wait
-shows that it is over, it counts from that wait on. Otherwise, time behind an earlier call of its group counts once,
-for the earlier.
+A call *waits* until the last rank has made the matching call, and from then on it *moves* data. An asynchronous
+call whose end is known only from a `wait()` is timed from that wait. Time that any other call spends queued behind
+an earlier call of its group counts only for the earlier call.
 """
 
 from collections import Counter, defaultdict
@@ -13,17 +13,19 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shoal._backends import queues_on_a_stream
-from shoal.trace._exchanges import Exchanges, Parts, match_up
 from shoal.trace._format import AWAITED
 from shoal.trace._frames import Frame
-from shoal.trace._lateness import Lateness, Times, habitually_late, lateness_of
+from shoal.trace._matching import Exchanges, Parts, match_up
 from shoal.trace._model import Trace
+from shoal.trace._stragglers import Lateness, Times, lateness_of, stragglers_among
 
-_BRIEF_NS = 10**6
+_MIN_OVERLAP_NS = 10**6
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Kind(NamedTuple):
+    """Calls that agree in these fields are summed together."""
+
     site: Frame | None
     group: str
     operation: str
@@ -33,7 +35,7 @@ class Kind(NamedTuple):
 
 @dataclass
 class Cost:
-    """Sums over all ranks."""
+    """The totals of some calls, summed over all ranks."""
 
     calls: int = 0
     untimed: int = 0
@@ -61,7 +63,7 @@ class Profile:
     trace: Trace
     seconds: float  # from the first call to the last
     costs: dict[Kind, Cost]
-    lateness: list[Lateness]  # the latest first
+    lateness: list[Lateness]  # with the most delayed rank first
     notes: list[str]
 
     def by(self, key_of: Callable[[Kind], Key]) -> dict[Key, Cost]:
@@ -71,12 +73,12 @@ class Profile:
         return sums
 
     @property
-    def habitually_late(self) -> list[Lateness]:
-        return habitually_late(self.lateness, self.seconds)
+    def stragglers(self) -> list[Lateness]:
+        return stragglers_among(self.lateness, self.seconds)
 
 
-def _time_to_the_wait(own: Parts) -> Any:
-    """From each part's start to the first wait for it, or -1."""
+def _time_until_wait(own: Parts) -> Any:
+    """Returns the time from each call's start to the first wait for it, or -1 if there is none."""
     events = own.rank.events
     waits = events[np.array([call.role == "wait" for call in own.rank.calls], bool)[events["call"]]]
     awaited, first = np.unique(waits["ref"] - own.rank.first_serial, return_index=True)
@@ -86,73 +88,63 @@ def _time_to_the_wait(own: Parts) -> Any:
     return times[own.events]
 
 
-def _times(trace: Trace, exchanges: Exchanges, own: Parts) -> Times:
-    calls = own.rank.calls
-    groups = [trace.groups.get(call.group) for call in calls]
-    queues = np.array([bool(group and queues_on_a_stream(group.backend)) for group in groups])[own.calls]
-    is_timed = (own.end > 0) & (trace.from_dumps | ~queues)
-    # Shoal notes when a future is done, whoever waits for it.
-    is_shoal = np.array([bool(group and group.server == "shoal") for group in groups])[own.calls]
-    to_wait = _time_to_the_wait(own)
+def _times(trace: Trace, matches: Exchanges, own: Parts) -> Times:
+    groups = trace.groups
+    on_streams = {key for key, group in groups.items() if queues_on_a_stream(group.backend)}
+    is_timed = (own.end > 0) & (trace.from_dumps | ~own.map(lambda call: call.group in on_streams))
+    # Shoal records when a future completes, so the end of such a call does not depend on a wait.
+    is_shoal = own.map(lambda call: call.group in groups and groups[call.group].server == "shoal")
+    to_wait = _time_until_wait(own)
     from_wait = (to_wait >= 0) & ~(is_shoal & (own.rank.events["state"][own.events] & AWAITED != 0))
     begin = own.start + to_wait * from_wait
-    lines = np.array([call.group * call.is_collective for call in calls])[own.calls]
-    for line in filter(None, np.unique(lines)):
-        here = np.flatnonzero((lines == line) & ~from_wait)
+    queues = own.map(lambda call: call.group if call.is_collective else "", str)
+    for queue in filter(None, np.unique(queues)):
+        here = np.flatnonzero((queues == queue) & ~from_wait)
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
-    waiting = np.clip(exchanges.last_start[own.exchanges] - begin, 0, length)
-    return Times(is_timed, waiting, length - waiting, is_timed & from_wait & (to_wait > length + _BRIEF_NS))
+    waiting = np.clip(matches.last_start[own.exchanges] - begin, 0, length)
+    is_overlapped = is_timed & from_wait & (to_wait > length + _MIN_OVERLAP_NS)
+    return Times(is_timed, waiting, length - waiting, is_overlapped)
 
 
-def _costs(exchanges: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
-    is_timed, waiting, moving = times.is_timed, times.waiting / 1e9, times.moving / 1e9
-    kinds, which = np.unique(
-        np.stack([own.calls, exchanges.size_bytes[own.exchanges]]), axis=1, return_inverse=True
-    )
-    sums = (
-        np.bincount(which.ravel(), weights).tolist()
-        for weights in (None, ~is_timed, times.is_overlapped, waiting, moving)
-    )
-    for (number, size), count, untimed, overlapped, waited, moved in zip(
-        kinds.T.tolist(), *sums, strict=True
-    ):
+def _costs(matches: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
+    calls_and_sizes = np.stack([own.calls, matches.size_bytes[own.exchanges]])
+    kinds, which = np.unique(calls_and_sizes, axis=1, return_inverse=True)
+    columns = None, ~times.is_timed, times.is_overlapped, times.waiting / 1e9, times.moving / 1e9
+    sums = (np.bincount(which.ravel(), weights).tolist() for weights in columns)
+    for (number, size), count, untimed, overlapped, *seconds in zip(kinds.T.tolist(), *sums, strict=True):
         call = own.rank.calls[number]
-        kind = Kind(call.site, call.group, call.operation, call.dtype, size)
-        yield (
-            kind,
-            Cost(count, round(untimed), round(overlapped), count * size, waited, moved, {own.rank.rank}),
+        cost = Cost(
+            count, round(untimed), round(overlapped), count * size, seconds[0], seconds[1], {own.rank.rank}
         )
+        yield Kind(call.site, call.group, call.operation, call.dtype, size), cost
 
 
 def profile_of(trace: Trace) -> Profile:
-    exchanges = match_up(trace)
+    matches = match_up(trace)
     costs: dict[Kind, Cost] = defaultdict(Cost)
-    busy = [own for own in exchanges.parts.values() if len(own.events)]
-    times = {own.rank.rank: _times(trace, exchanges, own) for own in busy}
-    for own in busy:
-        for kind, cost in _costs(exchanges, own, times[own.rank.rank]):
+    active = [own for own in matches.parts.values() if len(own.events)]
+    times = {own.rank.rank: _times(trace, matches, own) for own in active}
+    for own in active:
+        for kind, cost in _costs(matches, own, times[own.rank.rank]):
             costs[kind].add(cost)
     notes, untimed = list(trace.all_notes), Counter[str]()
     for kind, cost in costs.items():
         untimed[trace.groups[kind.group].server] += cost.untimed
     for backend, count in (+untimed).items():
-        why = (
-            "only queues its calls"
-            if queues_on_a_stream(backend)
-            else "does not tell when a call from C++, such as DDP's, ends"
-        )
-        notes.append(
-            f"{count} calls have no time: {backend} {why}"
-            if backend != "shoal"
-            else f"{count} calls were never waited for"
-        )
+        if backend == "shoal":
+            notes.append(f"{count} calls were never waited for")
+        elif queues_on_a_stream(backend):
+            notes.append(f"{count} calls have no time: {backend} only queues its calls")
+        else:
+            notes.append(
+                f"{count} calls have no time: {backend} does not say when C++ calls, like DDP's, end"
+            )
     if overlapped := sum(cost.overlapped for cost in costs.values()):
         notes.append(f"{overlapped} calls ran mostly beside other work, and only the wait for them is timed")
-    notes += exchanges.notes
+    notes += matches.notes
     if any(rank.first_serial for rank in trace.ranks.values()):
         notes.append("the trace keeps only the job's latest calls")
-    span = max(int(max(own.start.max(), own.end.max())) for own in busy) - min(
-        int(own.start.min()) for own in busy
-    )
-    return Profile(trace, span / 1e9, dict(costs), lateness_of(exchanges, times), notes)
+    first = min(int(own.start.min()) for own in active)
+    last = max(int(max(own.start.max(), own.end.max())) for own in active)
+    return Profile(trace, (last - first) / 1e9, dict(costs), lateness_of(matches, times), notes)

@@ -1,4 +1,4 @@
-"""Opens the files that the recorder wrote, also while it is writing, or after it was cut off."""
+"""Reads the files of Shoal's recorder, also while it is still writing them or after it was killed."""
 
 import json
 import re
@@ -13,35 +13,32 @@ import numpy as np
 import psutil
 
 from shoal._files import read_bytes
-from shoal._names import quoted
+from shoal._readers import check_version
 from shoal.errors import UsageError
 from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
-from shoal.trace._runs import MAX_RANKS, Header, Process, is_one_run, last_of_a_series, without_helpers
+from shoal.trace._processes import MAX_RANKS, Header, Process, is_one_run, last_run, without_helpers
 from shoal.units import MIB, format_ranks
 
 MAX_BYTES = 64 * MIB
 SEGMENT = re.compile(r"(rank\d+-.+-\d+)\.(\d{1,9})\.calls")
 TRACE_FILE = re.compile(r"rank(\d{1,7})-(.+)-(\d{1,9})\.(\d+\.calls|\d+\.events|status|stacks|exit)")
+_FRAME = re.compile(r'File "(.*)", line (\d{1,9}) in (.*)')
 
 
 class NothingToRead(UsageError):
-    pass
+    """No file has a header, as when the job has only just started."""
 
 
-def _header(line: bytes, path: Path) -> Header:
+def _parse_header(line: bytes, path: Path) -> Header:
     content = json.loads(line)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError("no header")
-    if content.get("version") != VERSION:
-        version = quoted(content.get("version"))
-        raise UsageError(
-            f"{path}: its format version is {version}, and this Shoal reads {VERSION}; upgrade Shoal"
-        )
+    check_version(path, content.get("version"), VERSION)
     return Header(**content)
 
 
-def _optional(path: str) -> bytes:
+def _read_if_present(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read(MAX_BYTES)
@@ -49,40 +46,35 @@ def _optional(path: str) -> bytes:
         return b""
 
 
-def _stacks_without_the_gil(text: str) -> list[ThreadStatus]:
+def _parse_faulthandler_stacks(text: str) -> list[ThreadStatus]:
     """faulthandler lists the newest thread first, and so the main one last."""
     blocks = re.split(r"(?m)^(?:Current t|T)hread 0x.*$", text)[1:]
-    stacks = [
-        [
-            (file, int(line), name)
-            for file, line, name in re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', block)
-        ]
-        for block in blocks
-    ]
+    stacks = [[(file, int(line), name) for file, line, name in _FRAME.findall(block)] for block in blocks]
     return [
         ThreadStatus(number=-index, name="a thread" if index else "MainThread", frames=frames)
         for index, frames in enumerate(reversed(stacks))
     ]
 
 
-def _note(path: str, field: str) -> int | None:
-    """From what a parent wrote of an exit. Only that of a rank with no trace has a `restart`."""
+def _exit_field(path: str, field: str) -> int | None:
+    """Reads a field of an .exit file. Only the file of a rank that left no trace has `restart`."""
     with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        return int(json.loads(_optional(path))[field])
+        return int(json.loads(_read_if_present(path))[field])
     return None
+
+
+def _add_exit(rank: RankTrace, path: str) -> None:
+    rank.exit_code, rank.exit_ns = _exit_field(path, "code"), _exit_field(path, "time_ns") or 0
 
 
 def _add_ranks_that_never_began(trace: Trace, paths: Sequence[Path], restart: int) -> None:
     for path in (path for path in paths if path.suffix == ".exit"):
         named = TRACE_FILE.fullmatch(path.name)
-        if (
-            named
-            and (number := int(named[1])) < trace.size
-            and number not in trace.ranks
-            and _note(str(path), "restart") == restart
-        ):
+        if not named or (number := int(named[1])) >= trace.size or number in trace.ranks:
+            continue
+        if _exit_field(str(path), "restart") == restart:
             rank = RankTrace(number, [], np.empty(0, EVENT_TYPE), named[2], int(named[3]), is_gone=True)
-            rank.exit_code, rank.exit_ns = _note(str(path), "code"), _note(str(path), "time_ns") or 0
+            _add_exit(rank, str(path))
             trace.ranks[number] = rank
 
 
@@ -94,29 +86,35 @@ def _has_ended(header: Header) -> bool:
         return True
 
 
-def _number_receives_by_issue(rank: RankTrace) -> None:
-    """One from any source got its position when it was waited for, which may be after later ones got theirs."""
+def _renumber_receives(rank: RankTrace) -> None:
+    """Puts receives in the order in which they were posted.
+
+    A receive from any source gets its position only when it is waited for, perhaps after later receives.
+    """
     events, calls = rank.events, rank.calls
-    boxes = {
+    queues = {
         (call.group, call.tag): len(calls) - index for index, call in enumerate(calls) if call.is_any_source
     }
     is_wait = np.array([call.role == "wait" for call in calls])[events["call"]]
-    box = np.array([boxes.get((call.group, call.tag), 0) * (call.operation == "recv") for call in calls])[
-        events["call"]
-    ]
+    by_call = [queues.get((call.group, call.tag), 0) if call.operation == "recv" else 0 for call in calls]
+    queue = np.array(by_call)[events["call"]]
     peers = np.array([call.peer or 0 for call in calls])[events["call"]]
-    own = np.flatnonzero((box > 0) & ~is_wait & (events["position"] >= 0))
-    channels = box[own] * MAX_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
-    events["position"][own[np.argsort(channels, kind="stable")]] = events["position"][
-        own[np.lexsort((events["position"][own], channels))]
-    ]
+    own = np.flatnonzero((queue > 0) & ~is_wait & (events["position"] >= 0))
+    channels = queue[own] * MAX_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
+    positions = events["position"]
+    by_posting, by_position = np.argsort(channels, kind="stable"), np.lexsort((positions[own], channels))
+    positions[own[by_posting]] = positions[own[by_position]]
     earlier = events["ref"] - rank.first_serial
-    waits = np.flatnonzero((box > 0) & is_wait & (peers >= 0) & (earlier >= 0) & (earlier < len(events)))
-    events["position"][waits] = events["position"][earlier[waits]]
+    waits = np.flatnonzero((queue > 0) & is_wait & (peers >= 0) & (earlier >= 0) & (earlier < len(events)))
+    positions[waits] = positions[earlier[waits]]
 
 
 class Reader:
-    """Keeps what it has parsed, since ranks write the same lines, and a live job is read again and again."""
+    """Caches the lines that it has parsed, since ranks write the same lines and a live job is read many times.
+
+    `only_latest` reads only the last two segments of each process. With `allows_a_series`, a folder may hold
+    several runs that followed each other, and the last is read.
+    """
 
     def __init__(self, only_latest: bool = False, allows_a_series: bool = False) -> None:
         self._allows_a_series = allows_a_series
@@ -137,11 +135,11 @@ class Reader:
             self._parsed[line] = entry
         return entry
 
-    def _segment(self, path: Path, groups: dict[str, Group]) -> tuple[Header, list[Call], Any, bool]:
-        # The events first: a call is written before its first event.
-        content = _optional(str(path.with_suffix(".events")))
+    def _read_segment(self, path: Path, groups: dict[str, Group]) -> tuple[Header, list[Call], Any, bool]:
+        # A call is written before its first event, so reading the events first finds every call that they use.
+        content = _read_if_present(str(path.with_suffix(".events")))
         first, *lines, _ = read_bytes(path, MAX_BYTES).split(b"\n")
-        header, calls = _header(first, path), []
+        header, calls = _parse_header(first, path), []
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             for entry in map(self._parse, lines):
                 if isinstance(entry, Group):
@@ -152,28 +150,28 @@ class Reader:
                     calls.append(entry)
         events = np.frombuffer(content, EVENT_TYPE, len(content) // EVENT_TYPE.itemsize)
         unusable = np.flatnonzero((events["call"] == 0) | (events["call"] > len(calls)))
-        # A whole file ends with room to spare, unless its last record has just filled it.
-        is_whole = (
+        # A complete file ends with unused records, unless its last record has just filled it.
+        is_complete = (
             not events["call"][unusable[0]]
             if len(unusable)
             else bool(content) and len(content) % (EVENTS_PER_GROWTH * EVENT_TYPE.itemsize) == 0
         )
         events = events[: unusable[0] if len(unusable) else len(events)].copy()
-        return header, calls, events, bool(is_whole)
+        return header, calls, events, bool(is_complete)
 
-    def _process(self, paths: Sequence[Path], groups: dict[str, Group]) -> Process:
+    def _read_process(self, paths: Sequence[Path], groups: dict[str, Group]) -> Process:
         calls: list[Call] = []
         parts: list[Any] = []
-        first, is_whole = None, True
+        first, is_complete = None, True
         for path in paths:
             try:
-                header, own_calls, events, is_whole = self._segment(path, groups)
+                header, own_calls, events, is_complete = self._read_segment(path, groups)
             except (ValueError, RecursionError) as error:
                 if path.exists() and isinstance(error, UsageError):
                     raise
-                continue  # It has just been deleted, or begun.
+                continue  # The recorder has just deleted the segment, or has not yet written its header.
             if first is None or header.first_serial != first.first_serial + sum(map(len, parts)):
-                first, calls, parts = header, [], []  # Only what follows a gap can be used.
+                first, calls, parts = header, [], []  # Segments before a gap cannot be used.
             events["call"] += np.uint32(len(calls))
             events["call"] -= 1
             calls += own_calls
@@ -184,17 +182,16 @@ class Reader:
         events["position"][events["state"] & (DONE | FAILED) == DONE | FAILED] = -1
         rank = RankTrace(first.rank, calls, events, first.host, first.pid, first.first_serial, first.counters)
         if any(call.is_any_source for call in calls):
-            _number_receives_by_issue(rank)
-        self._add_fate(rank, first, str(paths[0]).rsplit(".", 2)[0])
-        return Process(first, rank, is_whole)
+            _renumber_receives(rank)
+        self._add_status(rank, first, str(paths[0]).rsplit(".", 2)[0])
+        return Process(first, rank, is_complete)
 
-    def _add_fate(self, rank: RankTrace, header: Header, stem: str) -> None:
+    def _add_status(self, rank: RankTrace, header: Header, stem: str) -> None:
         with suppress(ValueError, RecursionError):
-            rank.status = Status.model_validate(json.loads(_optional(f"{stem}.status")))
-        rank.exit_code, rank.exit_ns = _note(f"{stem}.exit", "code"), _note(f"{stem}.exit", "time_ns") or 0
-        if not rank.status.ending and (
-            threads := _stacks_without_the_gil(_optional(f"{stem}.stacks").decode(errors="replace"))
-        ):
+            rank.status = Status.model_validate(json.loads(_read_if_present(f"{stem}.status")))
+        _add_exit(rank, f"{stem}.exit")
+        stacks = _read_if_present(f"{stem}.stacks").decode(errors="replace")
+        if not rank.status.ending and (threads := _parse_faulthandler_stacks(stacks)):
             rank.holds_gil, rank.status.threads = True, threads
         rank.is_local = header.host == socket.gethostname()
         rank.is_gone = rank.exit_code is not None or (rank.is_local and _has_ended(header))
@@ -206,48 +203,40 @@ class Reader:
                 by_stem[path.parent, named[1]].append((int(named[2]), path))
         trace, processes, unreadable = Trace(0, {}, {}), [], []
         for (_, stem), segments in by_stem.items():
+            kept = [path for _, path in sorted(segments)[-self._segments :]]
             try:
-                processes.append(
-                    self._process([path for _, path in sorted(segments)[-self._segments :]], trace.groups)
-                )
+                processes.append(self._read_process(kept, trace.groups))
             except UsageError:
                 raise
             except ValueError:
                 unreadable.append(stem)
         if not processes:
             raise NothingToRead(f"{where}: no file there is a readable trace")
-        everyone = len(processes)
+        total = len(processes)
         processes = without_helpers(processes)
-        if helpers := everyone - len(processes):
-            trace.notes.append(
-                f"{helpers} of the processes were started by ranks, and their groups are not judged"
-            )
-        if self._allows_a_series and len(last := last_of_a_series(processes)) < len(processes):
+        if helpers := total - len(processes):
+            trace.notes.append(f"{helpers} of the processes were started by ranks, and are not analysed")
+        if self._allows_a_series and len(last := last_run(processes)) < len(processes):
             processes = last
             trace.notes.append("the command made several runs, and this is the last")
         latest = max(header.restart for header, _, _ in processes)
-        processes = [process for process in processes if process[0].restart == latest]
-        trace.ranks = {
-            rank.rank: rank for _, rank, _ in sorted(processes, key=lambda process: process[0].rank)
-        }
+        processes = [process for process in processes if process.header.restart == latest]
+        trace.ranks = dict(sorted({header.rank: rank for header, rank, _ in processes}.items()))
         trace.size = max(max(header.size, header.rank + 1) for header, _, _ in processes)
         if not is_one_run(processes):
             raise UsageError(
                 f"{where}: it holds the traces of several runs; give each run a folder of its own"
             )
         _add_ranks_that_never_began(trace, paths, latest)
-        cut = [rank.rank for _, rank, is_whole in processes if not is_whole or rank.status.stopped]
+        cut = [rank.rank for _, rank, is_complete in processes if not is_complete or rank.status.stopped]
         for rank in cut:
             trace.ranks[rank].status.stopped = True
-        trace.notes += [f"the job was restarted {latest} times, and this is its last try"] * (latest > 0)
-        trace.notes += (
-            [f"{len(unreadable)} files are not readable traces, such as {unreadable[0]}"]
-            if unreadable
-            else []
-        )
-        trace.notes += (
-            [f"the trace of {format_ranks(cut)} ends early, so nothing is known of what followed"]
-            if cut
-            else []
-        )
+        if latest > 0:
+            trace.notes.append(f"the job was restarted {latest} times, and this is its last attempt")
+        if unreadable:
+            trace.notes.append(f"{len(unreadable)} files are not readable traces, such as {unreadable[0]}")
+        if cut:
+            trace.notes.append(
+                f"the trace of {format_ranks(cut)} ends early, so nothing is known of what followed"
+            )
         return trace

@@ -1,4 +1,4 @@
-"""Picks the runs and rows out of nccl-tests' output, as it has been laid out since 2017."""
+"""Splits the output of nccl-tests into runs and rows. It knows every layout since 2017."""
 
 import re
 from collections.abc import Iterator
@@ -6,23 +6,21 @@ from dataclasses import dataclass, field
 
 from shoal.ops import DTYPES
 
-_LONGEST_LINE = 2000
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PREFIX = re.compile(
+_MAX_LINE_LENGTH = 2000
+_LAUNCHER_PREFIX = re.compile(
     r"^(?:.{0,60}?<std(?:out|err)>:"  # Open MPI's --tag-output
     r"|\s*[\w.-]{1,80}(?: \d+)?:(?= |#|$)"  # srun -l, PALS, pdsh
     r"|\[[\w./-]+\]:?"  # MPICH, torchrun, kubectl
-    r"| ?\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?:?){1,3}"  # a time
+    r"| ?\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?:?){1,3}"  # a timestamp
 )
-_ANY_SIGN = re.compile(r"busbw|nThread|Out of bounds|N/A")
 _DEBUG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ )?[NR]CCL (?:INFO|WARN|TRACE)|[NR]CCL version ")
 _RANK = re.compile(
     r"Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+\d+\s+)?(?:on\s+(\S+)|uses)\s+device\s+\d+\s+\[[^\]]*\](.*)"
 )
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf\b")
 _VERSION = re.compile(r"([NR]CCL) version\s*:?\s*(\d+\.\d+\.\d+)|([nr]ccl)-library=(\d+)(\d\d)(\d\d)\b")
-_FIGURE = re.compile(r"N/A|[+-]?(?:nan|inf)|-?\d{1,20}(?:\.\d+)?(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-_TIMES = ("time", "cputime")
+_NUMBER = re.compile(r"N/A|[+-]?(?:nan|inf)|-?\d{1,20}(?:\.\d+)?(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_TIME_COLUMNS = ("time", "cputime")
 
 
 @dataclass
@@ -33,24 +31,24 @@ class Row:
     dtype: str
     reduction: str
     root: int
-    blocks: list[dict[str, str]]  # out of place, then in place; by column
+    figures: list[dict[str, str]]  # the out-of-place and then the in-place figures, by column name
 
 
 @dataclass
 class Run:
     program: str = ""
-    is_named: bool = False  # by nccl-tests itself, and not by some command in the log
+    is_named: bool = False  # whether `program` comes from nccl-tests itself, and not from a command line
     failure: str = ""
-    library: tuple[str, str] | None = None
-    groups: dict[int, dict[int, str]] = field(default_factory=dict)  # each rank's host
+    library: tuple[str, str] | None = None  # name and version
+    groups: dict[int, dict[int, str]] = field(default_factory=dict)  # the host of each rank of each group
     devices: dict[str, None] = field(default_factory=dict)
     header: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     unreadable: list[int] = field(default_factory=list)  # line numbers
     out_of_bounds: int | None = None  # None if the run never ended
 
-    def block_columns(self) -> list[str]:
-        starts = [index for index, name in enumerate(self.header) if name in _TIMES]
+    def figure_columns(self) -> list[str]:
+        starts = [index for index, name in enumerate(self.header) if name in _TIME_COLUMNS]
         if not starts:
             return ["time", "algbw", "busbw", "#wrong"]
         end = starts[1] if len(starts) > 1 else len(self.header)
@@ -58,7 +56,7 @@ class Run:
 
 
 def _without_debug_output(line: str, run: Run) -> str:
-    """NCCL's own lines can start in the middle of a row, with the host's name glued to a figure."""
+    """NCCL's own lines can start in the middle of a row, with the host's name joined to a number."""
     if not (found := _DEBUG.search(line)):
         return line
     before = line[: found.start()]
@@ -75,62 +73,59 @@ def _starts_row(words: list[str]) -> bool:
     return len(words) > 2 and numbers and DTYPES.find(words[2]) is not None
 
 
-def _as_row(number: int, words: list[str], run: Run) -> Row | None:
-    rest, columns = words[3:], run.block_columns()
-    reduction = rest.pop(0).lower() if rest and not _FIGURE.fullmatch(rest[0]) else ""
-    figures = [word for word in rest if _FIGURE.fullmatch(word)]
-    has_root = "root" in run.header if run.header else len(figures) % len(columns) == 1
-    root = figures.pop(0) if has_root and figures else "-1"
-    if len(figures) < len(columns) or not root.lstrip("-").isdecimal() or any("," in word for word in rest):
+def _parse_row(number: int, words: list[str], run: Run) -> Row | None:
+    rest, columns = words[3:], run.figure_columns()
+    reduction = rest.pop(0).lower() if rest and not _NUMBER.fullmatch(rest[0]) else ""
+    numbers = [word for word in rest if _NUMBER.fullmatch(word)]
+    has_root = "root" in run.header if run.header else len(numbers) % len(columns) == 1
+    root = numbers.pop(0) if has_root and numbers else "-1"
+    if len(numbers) < len(columns) or not root.lstrip("-").isdecimal() or any("," in word for word in rest):
         return None
-    starts = range(0, min(len(figures) // len(columns), 2) * len(columns), len(columns))
-    blocks = [dict(zip(columns, figures[start:], strict=False)) for start in starts]
-    return Row(number, int(words[0]), int(words[1]), DTYPES.get(words[2]), reduction, int(root), blocks)
+    starts = range(0, min(len(numbers) // len(columns), 2) * len(columns), len(columns))
+    figures = [dict(zip(columns, numbers[start:], strict=False)) for start in starts]
+    return Row(number, int(words[0]), int(words[1]), DTYPES.get(words[2]), reduction, int(root), figures)
 
 
-class _Reader:
+class _Parser:
     def __init__(self) -> None:
         self.runs = [Run()]
-        self._open_row: tuple[int, list[str]] | None = None
+        # Other output can split a row over several lines, so a row is parsed only when the next one starts.
+        self._pending_row: tuple[int, list[str]] | None = None
 
-    def close_row(self) -> None:
-        if self._open_row:
-            run, (number, words) = self.runs[-1], self._open_row
-            if row := _as_row(number, words, run):
+    def finish_row(self) -> None:
+        if self._pending_row:
+            run, (number, words) = self.runs[-1], self._pending_row
+            if row := _parse_row(number, words, run):
                 run.rows.append(row)
             else:
                 run.unreadable.append(number)
-        self._open_row = None
+        self._pending_row = None
 
-    def _heading(self) -> Run:
+    def _run_for_heading(self) -> Run:
         """A heading after a table starts the next run."""
-        self.close_row()
+        self.finish_row()
         if self.runs[-1].header or self.runs[-1].rows or self.runs[-1].unreadable or self.runs[-1].failure:
             self.runs.append(Run())
         return self.runs[-1]
 
     def _read_heading(self, line: str, words: list[str]) -> None:
         if rank := _RANK.search(line):
-            run = self._heading()
+            run = self._run_for_heading()
             run.groups.setdefault(int(rank[2] or 0), {})[int(rank[1][:9])] = rank[3] or ""
             run.devices[rank[4].strip()] = None
         elif "algbw" in words and words[0] in ("size", "bytes"):
-            earlier, run = self.runs[-1], self._heading()
+            earlier, run = self.runs[-1], self._run_for_heading()
             if run is not earlier and earlier.out_of_bounds is None:  # The header is only repeated.
-                run.program, run.is_named, run.groups, run.devices = (
-                    earlier.program,
-                    earlier.is_named,
-                    earlier.groups,
-                    earlier.devices,
-                )
+                run.program, run.is_named = earlier.program, earlier.is_named
+                run.groups, run.devices = earlier.groups, earlier.devices
             run.header = words
         elif "nthread" in words or "nccl-tests version" in line:
-            self._heading()
+            self._run_for_heading()
         elif ended := re.search(r"Out of bounds values\s*:\s*(\d{1,18})", line):
-            self.close_row()
+            self.finish_row()
             self.runs[-1].out_of_bounds = int(ended[1])
-        elif (program := _PROGRAM.search(line)) and "concluded" not in line and not self._open_row:
-            run = self._heading()
+        elif (program := _PROGRAM.search(line)) and "concluded" not in line and not self._pending_row:
+            run = self._run_for_heading()
             if not run.is_named:
                 run.program, run.is_named = program[1], "test starting" in line
 
@@ -138,15 +133,10 @@ class _Reader:
         line = _without_debug_output(whole_line, self.runs[-1])
         words = line.split()
         if _starts_row(words):
-            self.close_row()
-            self._open_row = number, words
-        elif (
-            words
-            and self._open_row
-            and _FIGURE.fullmatch(words[0])
-            and all(map(_FIGURE.fullmatch, words[:4]))
-        ):
-            self._open_row[1].extend(words)
+            self.finish_row()
+            self._pending_row = number, words
+        elif words and self._pending_row and all(map(_NUMBER.fullmatch, words[:4])):
+            self._pending_row[1].extend(words)
         elif words and words[0].isdecimal() and len(words) > 8 and self.runs[-1].header:
             self.runs[-1].unreadable.append(number)
         elif words := line.lower().lstrip("# ").split():
@@ -158,10 +148,9 @@ class _Reader:
             self.runs[-1].library = (version[1] or version[3]).lower(), numbers
 
 
-def runs_in(text: str) -> Iterator[Run]:
-    reader = _Reader()
-    text = text if _ANY_SIGN.search(text) else ""
+def parse_runs(text: str) -> Iterator[Run]:
+    parser = _Parser()
     for number, line in enumerate(text.split("\n"), 1):
-        reader.read(number, _PREFIX.sub("", _COLOUR.sub("", line[:_LONGEST_LINE])))
-    reader.close_row()
-    return (run for run in reader.runs if run.rows or run.unreadable or run.failure or run.header)
+        parser.read(number, _LAUNCHER_PREFIX.sub("", line[:_MAX_LINE_LENGTH]))
+    parser.finish_row()
+    return (run for run in parser.runs if run.rows or run.unreadable or run.failure or run.header)

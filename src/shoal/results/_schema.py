@@ -1,4 +1,4 @@
-"""The stored form of results. A field may be added with a default; any other change needs a new version."""
+"""The schema of stored results. A field may be added with a default; any other change needs a new version."""
 
 from typing import Annotated, Final, Literal
 
@@ -23,24 +23,26 @@ class Record(BaseModel):
 
 
 class Timing(Record):
-    """Over the timed iterations, each of which counts with its slowest rank."""
+    """Statistics of the timed iterations. The time of an iteration is that of its slowest rank."""
 
     iterations: int
     min_seconds: Seconds
     p99_seconds: Seconds
     max_seconds: Seconds
     mean_seconds: Seconds
-    spread: Seconds  # the interquartile range, as a share of the median
-    rounds: int  # of calls back to back, each begun by all ranks together
+    spread: Seconds  # the interquartile range, as a fraction of the median
+    rounds: int  # A round is a batch of back-to-back calls that all ranks start together.
     straggler_rank: int  # the rank that took longest in most rounds
     straggler_host: str
     straggler_rounds: int
-    samples_seconds: list[Seconds] = []  # the first thousand
+    samples_seconds: list[Seconds] = []  # the first thousand iterations
     ranks_per_bin: Ranks = 1
-    by_rank_seconds: list[Seconds | None] = []  # each rank's own median; in a bin, the highest
+    by_rank_seconds: list[Seconds | None] = []  # each rank's median, or the highest in each bin of ranks
 
 
 class Measurement(Record):
+    """The time of one operation at one size."""
+
     task: str = ""
     backend: str
     framework: str = ""
@@ -49,13 +51,13 @@ class Measurement(Record):
     reduction: str = ""
     dtype: str
     size_bytes: Bytes
-    ranks: Ranks  # of one group
-    nodes: int | None = None  # that one group spans
-    groups: int = 1  # that ran at the same time
+    ranks: Ranks  # the size of one group
+    nodes: int | None = None  # the number of nodes that one group spans
+    groups: int = 1  # the number of groups that ran at the same time
     layout: str = ""
-    variant: str = ""  # what else sets it apart, such as the algorithms asked for
-    barrier: bool = False  # before every call
-    algorithm: str = ""  # what the library says it took
+    variant: str = ""  # other settings of this row, such as the algorithms that the user asked for
+    barrier: bool = False  # whether a barrier ran before every call
+    algorithm: str = ""  # the algorithm that the library says it used
     status: Status
     detail: str = ""
     time_seconds: Duration | None = None  # Shoal's median, or another tool's mean
@@ -63,16 +65,14 @@ class Measurement(Record):
     host_copy_seconds: Seconds | None = None
     timing: Timing | None = None
     setup_seconds: dict[str, Seconds] = {}
-    place: str = Field(default="", exclude=True)  # in the table that it was read from
+    place: str = Field(default="", exclude=True)  # the line of the table that it was read from
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def algorithm_bytes_per_second(self) -> float | None:
-        return (
-            self.size_bytes / self.time_seconds
-            if self.time_seconds and self.size_bytes and self.ranks > 1
-            else None
-        )
+        if not (self.time_seconds and self.size_bytes and self.ranks > 1):
+            return None
+        return self.size_bytes / self.time_seconds
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -83,16 +83,16 @@ class Measurement(Record):
 
 
 class GroupCost(Record):
-    """One kind of group's part in a step, on the rank where it is largest."""
+    """The communication of one kind of group (such as dp) in a step, on the rank where it takes longest."""
 
     group: str
     ranks: Ranks
     calls: int
     size_bytes: Bytes
     alone_seconds: Seconds | None  # the sum of its calls, each measured by itself
-    exposed_seconds: Seconds  # for which it held the step up
+    exposed_seconds: Seconds  # the time by which its calls delayed the step
     serial_seconds: Seconds | None = None  # the same, in a step where nothing overlaps
-    hidden_share: float | None = None  # of `serial_seconds`, by compute
+    hidden_share: float | None = None  # the fraction of `serial_seconds` that compute hides
 
 
 class Step(Record):
@@ -105,7 +105,7 @@ class Step(Record):
     status: Status
     detail: str = ""
     compute: bool = False
-    is_replay: bool = False  # of a job's trace, all of which is then the step
+    is_replay: bool = False  # whether the step is the whole of a job's trace, run again
     time_seconds: Duration | None = None
     compute_alone_seconds: Seconds | None = None
     compute_in_step_seconds: Seconds | None = None
@@ -114,13 +114,17 @@ class Step(Record):
 
 
 class Link(Record):
+    """The connection between two ranks of a scan."""
+
     ranks: tuple[int, int]
     same_node: bool
     time_seconds: Duration  # one way, the best of all tries
-    slowdown: float  # against the usual link of its kind
+    slowdown: float  # relative to the typical link within a node, or across nodes
 
 
 class Suspect(Record):
+    """A rank whose links are slow."""
+
     rank: int
     host: str
     slowdown: float
@@ -135,23 +139,23 @@ class Scan(Record):
     status: Status
     detail: str = ""
     pairs: int = 0
-    within_node_seconds: Seconds | None = None  # the usual link of each kind
+    within_node_seconds: Seconds | None = None  # the time of a typical link
     across_nodes_seconds: Seconds | None = None
     slow_ranks: list[Suspect] = []
-    slow_links: list[Link] = []  # those that no slow rank explains
-    links: list[Link] = []  # all, if the job is small enough to scan every pair
+    slow_links: list[Link] = []  # the slow links that no slow rank explains
+    links: list[Link] = []  # all links, if the job is small enough to scan every pair
 
 
 class PathUse(Record):
     """What one rank has sent on one path of the spray link."""
 
     rank: int
-    source: str  # "tcp" for the connection underneath
+    source: str  # "tcp" stands for the fallback TCP connection.
     destination: str
     alive: bool
     sent_bytes: int
     resent_packets: int
-    delay_seconds: Seconds  # of the latest round trip, less the time in the peer
+    delay_seconds: Seconds  # the latest round-trip time, without the time spent in the peer
 
 
 class Environment(Record):
@@ -163,14 +167,14 @@ class Environment(Record):
     devices: list[str] = []
     versions: dict[str, str] = {}
     variables: dict[str, str] = {}
-    paths: list[PathUse] = []  # the most troubled first
+    paths: list[PathUse] = []  # with the least healthy paths first
     setup_seconds: dict[str, Seconds] = {}
 
 
 class Results(Record):
     format: Literal["shoal-results"] = FORMAT
     version: Literal[1] = VERSION
-    source: str = Field(default="", exclude=True)  # where it was read from
+    source: str = Field(default="", exclude=True)  # the file that it was read from
     complete: bool = True
     environment: Environment = Environment()
     notes: list[str] = []

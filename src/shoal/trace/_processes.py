@@ -1,4 +1,4 @@
-"""Tells which of a folder's processes are the ranks of one run."""
+"""Decides which of the processes in a trace folder are the ranks of one run."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ MAX_RANKS = 1 << 20
 
 
 class Header(BaseModel):
+    """The first line of a .calls file."""
+
     rank: int = Field(ge=0, lt=MAX_RANKS)
     size: int = Field(gt=0, le=MAX_RANKS)
     host: str
@@ -25,11 +27,11 @@ class Header(BaseModel):
 class Process(NamedTuple):
     header: Header
     trace: RankTrace
-    is_whole: bool
+    is_complete: bool  # False if its files are cut short
 
 
 def is_one_run(processes: list[Process]) -> bool:
-    """Its tries included."""
+    """Restarts of a job count as the same run."""
     headers = [process.header for process in processes]
     return (
         len({(header.rank, header.restart) for header in headers}) == len(headers)
@@ -38,28 +40,30 @@ def is_one_run(processes: list[Process]) -> bool:
 
 
 def without_helpers(processes: list[Process]) -> list[Process]:
-    """A rank may start a process with groups of its own, as torch does to write checkpoints. But one rank may also
-    start the others."""
+    """Drops child processes with groups of their own, such as torch's checkpoint writers.
+
+    A child that is another rank of its parent's run stays.
+    """
     by_pid = {(process.header.host, process.header.pid): process.header for process in processes}
 
-    def is_a_helper(child: Header) -> bool:
+    def is_helper(child: Header) -> bool:
         parent = by_pid.get((child.host, child.parent))
         if parent is None or parent.started_ns >= child.started_ns or parent.size < child.size:
             return False
         return parent.rank == child.rank or (parent.run, parent.size) != (child.run, child.size)
 
-    return [process for process in processes if not is_a_helper(process.header)]
+    return [process for process in processes if not is_helper(process.header)]
 
 
-def last_of_a_series(processes: list[Process]) -> list[Process]:
-    """Of runs that each began once the one before had ended. Those that overlap are all kept."""
+def last_run(processes: list[Process]) -> list[Process]:
+    """If each run began after the one before had ended, returns the last run. Otherwise returns all processes."""
     ordered, end_ns = sorted(processes, key=lambda process: process.header.started_ns), 0
     for index, process in enumerate(ordered):
-        # A run's last try is not the first of the next.
-        is_a_start = (
+        # The last restart of one run must not be taken for the start of the next run.
+        starts_run = (
             end_ns <= process.header.started_ns and process.header.restart <= ordered[-1].header.restart
         )
-        if is_a_start and is_one_run(ordered[index:]):
+        if starts_run and is_one_run(ordered[index:]):
             return ordered[index:]
         if not process.trace.has_ended:
             break

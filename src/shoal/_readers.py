@@ -1,0 +1,96 @@
+"""The table of the file formats that Shoal reads, and the choice of a reader for a file.
+
+To add a format, write a module with these two functions and give it a row in `FORMATS`:
+
+    recognizes(file: InputFile) -> bool
+    read(file: InputFile) -> list[Results]              if it yields results: one for each run or system
+    read(paths: list[Path], where: str) -> Trace        if it yields a trace, which has a file for each rank
+
+`where` names the user's paths in messages. `read` raises UsageError for a damaged file.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+from shoal._files import decode, read_bytes
+from shoal._names import quoted
+from shoal.errors import UsageError
+from shoal.units import MIB
+
+MAX_BYTES = 256 * MIB
+MAX_ROWS = 1_000_000
+Content = Literal["results", "trace"]
+
+
+class Format(NamedTuple):
+    yields: Content
+    module: str  # It is imported on first use, so that a command loads only the readers that it needs.
+    description: str
+    markers: tuple[bytes, ...] = ()  # Commands refuse to write other output over a file that holds one.
+
+
+# The first reader that recognizes a file reads it, so binary formats come first and loose tests last.
+FORMATS = [
+    Format("results", "shoal.results._nccl_perf_parquet", "a Parquet nccl_perf table", (b"PAR1",)),
+    Format("results", "shoal.results._json", "Shoal's JSON", (b"shoal-results",)),
+    Format("results", "shoal.results._nccl_perf", "an nccl_perf table", (b"message_size",)),
+    Format("results", "shoal.results._timing_csv", "a CSV of timings", (b"time_us",)),
+    Format("results", "shoal.results._nccl_log", "an nccl-tests log", (b"nThread", b"busbw")),
+    Format("trace", "shoal.trace._flight_recorder", "a flight-recorder dump whose name ends with its rank"),
+]
+
+
+@dataclass
+class InputFile:
+    """A file that is read and decoded at most once, however many readers look at it."""
+
+    path: Path
+    # The values of --collective and --ranks, for a file that does not state them.
+    operation: str | None = None
+    ranks: int | None = None
+
+    @cached_property
+    def content(self) -> bytes:
+        return read_bytes(self.path, MAX_BYTES)
+
+    @cached_property
+    def text(self) -> str:
+        if self.content.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+            raise UsageError(f"{self.path}: a spreadsheet or an archive; save it as CSV, or unpack it")
+        return decode(self.content, self.path)
+
+
+def find_reader(file: InputFile, yields: Content) -> ModuleType | None:
+    readers = (import_module(row.module) for row in FORMATS if row.yields == yields)
+    return next((reader for reader in readers if reader.recognizes(file)), None)
+
+
+def unknown_format(path: Path, yields: Content) -> UsageError:
+    problem = "no measurements found" if yields == "results" else "not a trace"
+    expected = ", or ".join(row.description for row in FORMATS if row.yields == yields)
+    return UsageError(f"{path}: {problem}; expected {expected}")
+
+
+def check_row_count(path: Path, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise UsageError(f"{path}: more than the limit of {MAX_ROWS} rows")
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        problem = f"its format version is {quoted(found)}, and this Shoal reads {known}"
+        raise UsageError(f"{path}: {problem}; upgrade Shoal")
+
+
+def markers_in(path: Path) -> set[bytes]:
+    """The formats' markers near the start of a file. Those in Shoal's own pages and CSV files do not count."""
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(1 << 16)
+        if not head.startswith((b"<!doctype", b"source,")):
+            return {marker for row in FORMATS for marker in row.markers if marker in head}
+    return set()
