@@ -1,4 +1,4 @@
-"""What `shoal bench` adds to a timed call: its calls and stopwatch, beside a bare loop over the same buffers."""
+"""Measures the overhead that `shoal bench` adds to a timed call, against a bare loop over the same buffers."""
 
 import statistics
 import time
@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from harness import heading, row
 
-from shoal.bench._tasks import Traffic
+from shoal.bench._call_task import CallSpec
 from shoal.bench.ranks._buffers import Buffers
-from shoal.bench.ranks._stopwatch import time_each
+from shoal.bench.ranks._timer import time_each
 from shoal.bench.ranks._torch_driver import call_of
 
 CALLS, ROUNDS = 32, 3000
@@ -17,8 +17,8 @@ CPU = torch.device("cpu")
 
 
 def compare(group: dist.ProcessGroup) -> tuple[float, float, float]:
-    """Seconds per call of the bare loop and of the harness, and the median of their difference."""
-    buffers = Buffers(Traffic("all_reduce", "float32", 8, "sum"), group.rank(), group.size(), 1, CALLS, CPU)
+    """Returns the median seconds per call of the bare loop, of `shoal bench`, and of their difference."""
+    buffers = Buffers(CallSpec("all_reduce", "float32", 8, "sum"), group.rank(), group.size(), 1, CALLS, CPU)
     calls = [call_of(group, buffers, copy) for copy in range(CALLS)]
     all_reduce, tensors, op = dist.all_reduce, buffers.outputs, dist.ReduceOp.SUM
 
@@ -34,10 +34,10 @@ def compare(group: dist.ProcessGroup) -> tuple[float, float, float]:
 
     times: dict[object, list[float]] = {bare: [], harness: []}
     for number in range(ROUNDS):
-        for contender in (bare, harness) if number % 2 else (harness, bare):
+        for loop in (bare, harness) if number % 2 else (harness, bare):
             buffers.fill(number * CALLS)
             dist.barrier(group)
-            times[contender].append(contender() / CALLS)
+            times[loop].append(loop() / CALLS)
             if buffers.first_error():
                 raise SystemExit("a result was wrong")
     differences = [ours - theirs for ours, theirs in zip(times[harness], times[bare], strict=True)]

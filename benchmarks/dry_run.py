@@ -1,4 +1,4 @@
-"""How long `shoal bench --dry-run` takes, start-up included, on a config for 8192 nodes x 12."""
+"""Measures how long `shoal bench --dry-run` takes, start-up included, on a config for 8192 nodes x 12."""
 
 import statistics
 import subprocess
@@ -14,7 +14,7 @@ def once() -> float:
     overrides = [f"{task}.{key}={value}" for task in ("weights", "gradients") for key, value in SCALE.items()]
     start = time.perf_counter()
     plan = subprocess.check_output(
-        [sys.executable, "-m", "shoal", "bench", CONFIG, "--dry-run", *overrides], text=True
+        [sys.executable, "-m", "shoal", "bench", "config", CONFIG, "--dry-run", *overrides], text=True
     )
     if "98304 ranks" not in plan:
         raise SystemExit("the plan was wrong")

@@ -7,4 +7,4 @@ cd "$PBS_O_WORKDIR" || exit
 per_node=12
 export WORLD_SIZE=$((per_node * $(sort -u "$PBS_NODEFILE" | wc -l)))
 export RUN_LOG_DIR=$PWD/bench-$PBS_JOBID
-mpiexec -n "$WORLD_SIZE" -ppn "$per_node" shoal bench config.yaml --html "$RUN_LOG_DIR/report.html"
+mpiexec -n "$WORLD_SIZE" -ppn "$per_node" shoal bench config config.yaml --html "$RUN_LOG_DIR/report.html"

@@ -1,5 +1,5 @@
 # A DLComm config. Try it on one machine with:
-#   shoal bench examples/bench/two_nodes.yaml -n 4 --ranks-per-node 2
+#   shoal bench config examples/bench/two_nodes.yaml -n 4 --ranks-per-node 2
 framework: pytorch
 ccl_backend: shoal
 extended_logging: off

@@ -2,15 +2,17 @@ import codecs
 import ctypes
 import os
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
-from shoal.bench._libraries import algorithm_in_log
+from shoal.bench._backends import algorithm_in_log
 from shoal.bench._options import Options
 from shoal.bench._placement import OnNodes, Topology
-from shoal.bench.config._plan import plan_config
+from shoal.bench.kinds.config._plan import plan as plan_config
 from shoal.bench.ranks import _torch_driver
 from shoal.errors import UsageError
 from support.bench import COLLECTIVES, SHARED, bench, needs_shared, refusal, shoal, task, write_config
@@ -21,7 +23,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/bench/two_nodes.yaml"
 
 
 def planned(path, *overrides, **options):
-    return plan_config(path, overrides, Options(**options))
+    return plan_config(Options(**options), [str(path), *overrides])
 
 
 def error_of(path, *overrides, **options):
@@ -78,7 +80,7 @@ def test_a_config_for_more_nodes_says_how_to_run_it_here():
 
 def test_sizes_mean_what_they_do_in_dlcomm(tmp_path):
     tasks = {f"a {name}": task(name, nodes=3, ids=[0], size="20B") for name in COLLECTIVES}
-    sizes = {task.name[2:]: task.traffic.size_bytes for task in planned(write_config(tmp_path, tasks)).tasks}
+    sizes = {task.name[2:]: task.call.size_bytes for task in planned(write_config(tmp_path, tasks)).tasks}
     whole, per_rank = ["allreduce", "reduce", "broadcast"], ["allgather", "gather", "scatter", "alltoall"]
     assert sizes == dict.fromkeys(whole, 20) | dict.fromkeys(per_rank, 60) | {
         "reducescatter": 12,
@@ -98,10 +100,10 @@ def test_groups_follow_the_hosts_and_not_the_rank_numbers():
 
 
 def test_each_algorithm_gets_fresh_processes_and_is_really_taken(tmp_path):
-    wishes = [("ring", "ring"), ("ring", "ring"), ("direct", "recursive_doubling"), ("topo", "default")]
+    algorithms = [("ring", "ring"), ("ring", "ring"), ("direct", "recursive_doubling"), ("topo", "default")]
     tasks = {
         f"t{index}": task(scale_up_algorithm=up, scale_out_algorithm=out)
-        for index, (up, out) in enumerate(wishes)
+        for index, (up, out) in enumerate(algorithms)
     }
 
     def before():
@@ -272,12 +274,65 @@ def test_dlcomms_own_configs_pass_a_dry_run_and_can_be_shrunk():
         assert planned(path, shrink=True).ranks == 4
 
 
+@pytest.mark.parametrize(
+    ("framework", "backend", "device"),
+    [
+        ("pytorch", "nccl", "gpu"),
+        ("pytorch", "xccl", "gpu"),
+        ("pytorch", "ccl", "cpu"),
+        ("jax", "rccl", "gpu"),
+    ],
+)
+def test_a_cluster_config_in_dlcomms_style_passes_a_dry_run_and_can_be_shrunk(
+    tmp_path, framework, backend, device
+):
+    """The style has aligned colons, empty values, scattered device ids, and tasks that order_of_run leaves out."""
+    names = COLLECTIVES if framework == "pytorch" else ["allreduce", "allgather", "alltoall"]
+    text = f"""
+        framework        : {framework}
+        ccl_backend      : {backend}   # a comment
+        extended_logging : off
+        barrier          : on
+        device_type      : {device}
+        memory_source    : host
+        order_of_run: [{", ".join(f"{name}-wide" for name in names)}]
+    """
+    for name in [*names, "unfinished"]:
+        text += f"""
+        {name}-wide:
+          comm_group: across_node
+          num_compute_nodes: 512
+          num_devices_per_node: 6
+          device_ids_per_node: [3,8,13,40,45,50]
+          verify_correctness: off
+          collective:
+            collective_name: {name}
+            collective_op: {"sum" if "reduce" in name else ""}
+            scale_up_algorithm: topo
+            scale_out_algorithm:
+            iterations: 100
+            warmup_iterations: 5
+            add_mxm_compute: on
+            payload:
+              dtype: bfloat16
+              count:
+              buffer_size: 12MB
+        """
+    (path := tmp_path / "cluster.yaml").write_text(textwrap.dedent(text))
+    result = shoal("bench", "config", path, "--dry-run")
+    assert (
+        f"{len(names)} tasks for 3072 ranks (512 nodes x 6): {framework}, {backend}, {device}" in result.out
+    )
+    shrunk = planned(path, shrink=True)
+    assert (result.code, shrunk.ranks, {task.device for task in shrunk.tasks}) == (0, 4, {"cpu"})
+
+
 def test_overrides_interpolation_and_defaults_lists(tmp_path):
     write_config(tmp_path, {"a": task(size="${size}"), "b": task("reduce")}, "base.yaml", size="1KB")
     (path := tmp_path / "config.yaml").write_text(
         "defaults: [base, _self_]\nsize: 2KB\nhydra: {run: {dir: '${now:%H}'}}"
     )
-    assert planned(path).tasks[0].traffic.size_bytes == 2048
+    assert planned(path).tasks[0].call.size_bytes == 2048
     overrides = [
         "barrier=off",
         "order_of_run=[b,a]",
@@ -288,8 +343,8 @@ def test_overrides_interpolation_and_defaults_lists(tmp_path):
     b, a = planned(
         path, *overrides, "~b.collective.payload.buffer_size", "b.collective.payload.count=9"
     ).tasks
-    assert (a.barrier, a.traffic.size_bytes) == (False, 8192)
-    assert (b.warmup, b.traffic.size_bytes, b.placement.device_ids) == (7, 36, (0, 5))
+    assert (a.barrier, a.call.size_bytes) == (False, 8192)
+    assert (b.warmup, b.call.size_bytes, b.placement.device_ids) == (7, 36, (0, 5))
     assert [task.name for task in planned(path, "order_of_run=b").tasks] == ["b"]
 
 
@@ -402,6 +457,13 @@ def test_a_broken_or_oversized_file_is_refused(tmp_path, content, words):
         ({f"k{n}": [f"${{k{n + 1}}}"] * 9 for n in range(12)} | {"k12": "x"}, "limit of 200000 values"),
         ({"k0": "${k1}", "k1": "${k0}"}, "in a circle"),
         ({"k0": "${now:%H}"}, "only oc.env"),
+        ({"k0": "${oc.coerce:os.system,x}"}, "only oc.env"),
+        ({"k0": "${${k1}:'1KB'}", "k1": "oc.decode"}, "only oc.env"),
+        ({"k0": "${oc.decode:'$'}"}, "does not start a valid reference"),
+        ({"k0": {"inside": "${k0}"}}, "in a circle"),
+        ({"k0": "1${k1}", "k1": ["KB"]}, 'k0: "${k1}" is not text'),
+        ({"k0": "${sise}", "sises": "2KB"}, 'k0: "sise" names no key; did you mean "sises"?'),
+        ({"k0": "${k1}", "k1": "???"}, "k1: Missing mandatory value"),
         ({"k0": "${oc.env:NOT_SET_ANYWHERE}"}, "is not set"),
     ],
 )
@@ -419,4 +481,78 @@ def test_references_can_be_relative_nested_or_to_the_environment(tmp_path, monke
         tmp_path, tasks | {"unlisted": {"x": "${nowhere}"}}, sizes=[1, 2], pick=1, order_of_run=["b"]
     )
     (b,) = planned(path).tasks
-    assert (b.traffic.size_bytes, b.warmup) == (2048, 3)
+    assert (b.call.size_bytes, b.warmup) == (2048, 3)
+
+
+def test_references_pass_through_other_references_and_keys_with_spaces(tmp_path):
+    tasks = {"my task": task(size="2KB"), "b": task(size="${alias.collective.payload.buffer_size}")}
+    path = write_config(tmp_path, tasks, alias="${my task}", note="not used: ${#shell[@]")
+    assert [task.call.size_bytes for task in planned(path).tasks] == [2048, 2048]
+
+
+def test_a_default_of_oc_env_stays_text_and_a_variable_is_not_resolved_again(tmp_path, monkeypatch):
+    path = write_config(tmp_path, {"a": task() | {"device_ids_per_node": "${oc.env:SOME_IDS, 4,6}"}})
+    assert planned(path).tasks[0].placement.device_ids == (4, 6)
+    monkeypatch.setenv("SOME_IDS", "${oc.decode:1}")
+    assert '"${oc.decode:1}" is not a whole number' in error_of(path)
+
+
+def test_merging_and_overriding_resolve_nothing(tmp_path):
+    write_config(tmp_path, {"a": task(), "b": "${a}"}, "base.yaml", order_of_run=["a"])
+    (path := tmp_path / "config.yaml").write_text("defaults: [base]\nb: {only: this}\nc: ${a}")
+    assert 'b: the key: "only" is not valid' in error_of(path, "order_of_run=b")
+    assert "c has no keys" in error_of(path, "c.collective.iterations=9")
+    assert planned(path, "+new.key=7", "a.collective.iterations=${new.key}").tasks[0].iterations == 7
+
+
+@pytest.fixture
+def with_groups(tmp_path):
+    """The task `grads` comes from a group, and its payload from a group inside that one."""
+    files = {
+        "grads/reduce": task("reduce"),
+        "grads/gather": task("gather") | {"defaults": ["_self_", {"collective/payload": "small"}]},
+        "grads/collective/payload/small": {"buffer_size": "16B"},
+        "grads/collective/payload/large": {"buffer_size": "1MB"},
+        "extra/ring": task("broadcast"),
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(content))
+    (tmp_path / "barrier").mkdir()
+    defaults = [{"grads": "reduce"}, {"override hydra/job_logging": "none"}, "_self_"]
+    return write_config(tmp_path, {}, defaults=defaults, order_of_run=["grads"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "call"),
+    [
+        ("", ("reduce", 4096, 3)),
+        ("barrier=off hydra/launcher=basic", ("reduce", 4096, 3)),
+        ("grads={collective:\t{iterations:\t5}}", ("reduce", 4096, 5)),
+        ("grads=gather", ("gather", 64, 3)),
+        ("grads.collective.iterations=8 grads=gather", ("gather", 64, 8)),
+        ("grads=gather grads/collective/payload=large", ("gather", 4 << 20, 3)),
+        ("grads=gather ~grads/collective/payload", ("gather", 16384, 3)),
+        ("+grads/collective/payload=small", ("reduce", 16, 3)),
+        ("+extra=ring order_of_run=extra ~grads=reduce", ("broadcast", 4096, 3)),
+    ],
+)
+def test_an_override_chooses_adds_or_removes_the_option_of_a_group(with_groups, overrides, call):
+    (only,) = planned(with_groups, *filter(None, overrides.split(" "))).tasks
+    assert (only.call.operation, only.call.size_bytes, only.iterations) == call
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("grads=gathr", 'grads: it has no config "gathr"; did you mean "gather"?'),
+        ("+extra=tree", 'extra: it has no config "tree"; choose from ring'),
+        ("extra=ring", "add it with +"),
+        ("+grads=gather", "has this group already"),
+        ("~grads=gather", 'has the option "reduce"'),
+        ("~grads", "defines no task"),
+        ("grads.collective=[1]", 'the override "grads.collective=[1]": '),
+    ],
+)
+def test_a_wrong_override_of_a_group_is_explained(with_groups, override, words):
+    assert words in error_of(with_groups, override)

@@ -22,6 +22,10 @@ def test_every_routing_and_mode_is_measured_and_checked():
     assert "skewed top-3 of 258 experts" in shoal("bench", *flags, "--dry-run").out
 
 
+def test_the_number_of_experts_is_taken_in_any_letter_case():
+    assert "of 16 experts" in shoal("bench", "experts", "Experts=16", "--dry-run").out
+
+
 @pytest.mark.parametrize("operation", ["dispatch", "combine"])
 def test_rows_in_the_wrong_order_are_found(operation):
     def reverse_rows():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shoal._launch import Launch
 from shoal.bench._placement import OnNodes
-from shoal.bench.ranks import _control, _survey, _tally
+from shoal.bench.ranks import _control_plane, _environment, _samples
 from shoal.errors import UsageError
 from support.bench import bench, refusal, shoal, shoal_together, task, write_config
 from support.commands import SHOAL, free_port, run, torchrun
@@ -228,12 +228,12 @@ def test_a_rank_that_hangs_ends_the_run_at_the_timeout():
 
 def test_the_control_tree_has_several_levels():
     def body(place):
-        _control.FAN_OUT = 2
-        control = _control.Control(place.store(), place.rank, place.size, 30)
+        _control_plane.FAN_OUT = 2
+        control = _control_plane.ControlPlane(place.store(), place.rank, place.size, 30)
         answers = [
             control.any(place.rank == 5),
             control.any(False),
-            control.agree([place.rank] * place.rank, lambda *lists: sorted(lists[0] + lists[1])),
+            control.all_reduce([place.rank] * place.rank, lambda *lists: sorted(lists[0] + lists[1])),
         ]
         control.close()
         return answers
@@ -246,26 +246,28 @@ def test_what_reaches_rank_0_stays_small_at_50_000_ranks():
 
     def up_the_tree(rank, own, merge):
         value = own(rank)
-        for child in _control.children_of(rank, ranks):
+        for child in _control_plane.children_of(rank, ranks):
             message = json.dumps(up_the_tree(child, own, merge))
             received.extend([len(message)] * (rank == 0))
             value = merge(value, json.loads(message))
         return value
 
     def summary(rank):
-        return _tally.Tally([[3.0 if rank == 43_210 else 1.0] * 2] * 2, "bad" * (rank % 1000 == 7)).summary(
-            rank, ranks
-        )
+        return _samples.Samples(
+            [[3.0 if rank == 43_210 else 1.0] * 2] * 2, "bad" * (rank % 1000 == 7)
+        ).summary(rank, ranks)
 
-    total = up_the_tree(0, summary, _tally.merge)
+    total = up_the_tree(0, summary, _samples.merge)
     assert len(received) == 32
     assert sum(received) < 50_000
-    median, timing = _tally.timing_of(total, ranks, str)
+    median, timing = _samples.timing_of(total, ranks, str)
     assert (median, timing.straggler_rank, len(timing.by_rank_seconds)) == (3.0, 43_210, 256)
-    assert _tally.verdict(total, True) == ("wrong", "on rank 7 (and 49 more): bad")
+    assert _samples.status_of(total, True) == ("wrong", "on rank 7 (and 49 more): bad")
 
     received.clear()
-    topology = _survey.topology_of(up_the_tree(0, lambda rank: {f"n{rank // 8}\n\n": [rank]}, _survey.joined))
+    topology = _environment.topology_of(
+        up_the_tree(0, lambda rank: {f"n{rank // 8}\n\n": [rank]}, _environment.merge_hosts)
+    )
     assert sum(received) < 1 << 20
     assert OnNodes("across_node", 6250, tuple(range(8))).members(3, topology) == list(range(3, ranks, 8))
 

@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from shoal.bench._options import Options
 from shoal.bench._placement import OnNodes, Topology
-from shoal.bench._sweep import Sweep, plan_sweep
-from shoal.bench.ranks import _buffers, _scan
-from shoal.bench.ranks._calls import time_copy_from_host
-from shoal.bench.ranks._session import device_choice
+from shoal.bench.kinds.pairs import _measure as pairs
+from shoal.bench.kinds.sweep._plan import plan
+from shoal.bench.ranks import _buffers
+from shoal.bench.ranks._call_measurer import time_copy_from_host
+from shoal.bench.ranks._context import device_choice
 from shoal.ops import OPERATIONS
 from support.bench import bench, refusal, shoal, task, write_config
 
@@ -41,18 +42,18 @@ def test_every_operation_runs_on_both_backends_with_an_odd_root():
 
 
 @pytest.mark.parametrize(
-    ("sweep", "sizes"),
+    ("limits", "flags", "sizes"),
     [
-        (Sweep("8", "64"), [8, 16, 32, 64]),
-        (Sweep("1K", "1m", factor=32), [1024, 32768, 1 << 20]),
-        (Sweep("1 KiB", "3kb", step="1K"), [1024, 2048, 3072]),
-        (Sweep("1", "32", collectives="AllGather"), [12, 24]),
-        (Sweep("64M"), [64 << 20, 128 << 20]),
-        (Sweep("8", "8", reductions="all_reduce,max,min", dtypes="half,double"), [8] * 4),
+        (["8", "64"], {}, [8, 16, 32, 64]),
+        (["1K", "1m"], {"factor": 32}, [1024, 32768, 1 << 20]),
+        (["1 KiB", "3kb"], {"step": "1K"}, [1024, 2048, 3072]),
+        (["1", "32"], {"collectives": "AllGather"}, [12, 24]),
+        (["64M"], {}, [64 << 20, 128 << 20]),
+        (["8", "8"], {"reductions": "all_reduce,max,min", "dtypes": "half,double"}, [8] * 4),
     ],
 )
-def test_sizes_follow_nccl_tests_flags(sweep, sizes):
-    assert [task.traffic.size_bytes for task in plan_sweep(sweep, Options(ranks=3), False).tasks] == sizes
+def test_sizes_follow_nccl_tests_flags(limits, flags, sizes):
+    assert [task.call.size_bytes for task in plan(Options(ranks=3), *limits, **flags).tasks] == sizes
 
 
 def test_the_slowest_rank_counts_and_is_named_and_nothing_else_is_timed():
@@ -150,7 +151,7 @@ def test_partners_agree_cover_every_rank_and_load_a_node_alike(ranks, per_node):
     topology = Topology(
         [list(range(first, min(first + per_node, ranks))) for first in range(0, ranks, per_node)], []
     )
-    rounds = list(zip(*(_scan.partners(rank, topology) for rank in range(ranks)), strict=True))
+    rounds = list(zip(*(pairs.partners(rank, topology) for rank in range(ranks)), strict=True))
     assert all(
         partners[other] == rank
         for partners in rounds

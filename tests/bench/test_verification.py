@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal.bench._tasks import Traffic
+from shoal.bench._call_task import CallSpec
 from shoal.bench.ranks import _torch_driver
 from shoal.bench.ranks._buffers import PERIOD, Buffers
-from shoal.bench.ranks._patterns import Reduced, mixed
+from shoal.bench.ranks._patterns import ReductionPattern, hash_keys
 from shoal.ops import DTYPES, ELEMENT_BYTES, OPERATIONS, REDUCING
 from support.bench import bench, shoal
 
@@ -21,8 +21,8 @@ def raw(tensor):
     return tensor.view(torch.uint8)
 
 
-def trade(tensor, buffers, group, one_way=False):
-    """Ranks 0 and 1 swap."""
+def swap(tensor, buffers, group, one_way=False):
+    """Ranks 0 and 1 exchange their tensors."""
     if buffers.rank < 2:
         theirs = torch.empty_like(raw(tensor))
         work = dist.irecv(theirs, 1 - buffers.rank, group)
@@ -42,14 +42,14 @@ def local_only(call, input, output, buffers, group):
 
 
 def swapped_ranks(call, input, output, buffers, group):
-    operation = buffers.traffic.operation
+    operation = buffers.call.operation
     by_outputs = operation in ("scatter", "reduce_scatter", "all_to_all", "send_recv")
     if not by_outputs:
         # The order of a reduction's inputs does not matter, so there one stands in for the other.
-        trade(input, buffers, group, one_way=operation in REDUCING)
+        swap(input, buffers, group, one_way=operation in REDUCING)
     call()
     if by_outputs:
-        trade(output, buffers, group)
+        swap(output, buffers, group)
 
 
 def stale(call, input, output, buffers, group):
@@ -62,7 +62,7 @@ def stale(call, input, output, buffers, group):
 def one_flipped_bit(call, input, output, buffers, group):
     call()
     buffers.calls = vars(buffers).get("calls", 0) + 1
-    if buffers.calls == 7 and buffers.rank == (2 if buffers.traffic.operation == "broadcast" else 0):
+    if buffers.calls == 7 and buffers.rank == (2 if buffers.call.operation == "broadcast" else 0):
         raw(output)[-output.element_size()] ^= 1
 
 
@@ -73,7 +73,7 @@ def inject(fault):
         output = buffers.outputs[copy]
         input = (
             buffers.inputs[copy]
-            if buffers.traffic.operation not in ("all_reduce", "reduce", "broadcast")
+            if buffers.call.operation not in ("all_reduce", "reduce", "broadcast")
             else output
         )
         return functools.partial(fault, real(group, buffers, copy), input, output, buffers, group)
@@ -155,12 +155,12 @@ def test_every_dtype_and_reduction_is_right_on_shoal():
 @pytest.mark.parametrize("reduction", ["sum", "product", "min", "max"])
 def test_inputs_reduce_exactly_in_their_own_dtype_in_any_order(reduction, ranks):
     combine = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}[reduction]
-    keys, turns = mixed(torch.arange(300), 1), torch.arange(300)
+    keys, rotations = hash_keys(torch.arange(300), 1), torch.arange(300)
     for name in DTYPES:
         dtype = getattr(torch, name)
-        pattern = Reduced(reduction, dtype, ranks)
+        pattern = ReductionPattern(reduction, dtype, ranks)
         order = torch.randperm(ranks, generator=torch.Generator().manual_seed(ranks)).tolist()
-        inputs = [pattern.input(keys, turns, rank).view(dtype).double() for rank in order]
+        inputs = [pattern.input(keys, rotations, rank).view(dtype).double() for rank in order]
         total = functools.reduce(
             lambda one, other, dtype=dtype: combine(one, other).to(dtype).double(), inputs
         )
@@ -170,19 +170,19 @@ def test_inputs_reduce_exactly_in_their_own_dtype_in_any_order(reduction, ranks)
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.bfloat16, torch.int8, torch.float32])
 def test_a_sum_over_98304_ranks_stays_exact_and_needs_every_rank(dtype):
     ranks = 98_304
-    pattern, key = Reduced("sum", dtype, ranks), mixed(torch.tensor([5]), 1)
-    # One position's inputs of all ranks at once: a turn is as good as a rank.
+    pattern, key = ReductionPattern("sum", dtype, ranks), hash_keys(torch.tensor([5]), 1)
+    # One position's inputs of all ranks at once: a rotation has the same effect as another rank.
     inputs = pattern.input(key, torch.arange(ranks), 0).view(dtype).double()
     partial_sums = inputs[torch.randperm(ranks, generator=torch.Generator().manual_seed(0))].cumsum(0)
     assert torch.equal(partial_sums.to(dtype).double(), partial_sums)
     assert partial_sums[-1] == pattern.result(key).view(dtype).double() != 0
-    assert pattern.input(mixed(torch.arange(ranks), 1), torch.arange(ranks), 77_777).count_nonzero() >= 3
+    assert pattern.input(hash_keys(torch.arange(ranks), 1), torch.arange(ranks), 77_777).count_nonzero() >= 3
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 6])
 def test_an_average_allows_rounding_but_not_a_missing_rank(ranks):
     everyone = [
-        Buffers(Traffic("all_reduce", "bfloat16", 4000, "avg"), rank, ranks, 1, 1, CPU)
+        Buffers(CallSpec("all_reduce", "bfloat16", 4000, "avg"), rank, ranks, 1, 1, CPU)
         for rank in range(ranks)
     ]
     for buffers in everyone:
@@ -197,10 +197,8 @@ def test_an_average_allows_rounding_but_not_a_missing_rank(ranks):
 
 @pytest.mark.parametrize("dtype", list(DTYPES))
 def test_a_piece_in_the_wrong_place_or_of_another_group_is_caught(dtype):
-    traffic = Traffic("broadcast", dtype, 5 * PERIOD * ELEMENT_BYTES[dtype] + 8)
-    root, other, stranger = (
-        Buffers(traffic, rank, 2, seed, 1, CPU) for rank, seed in ((0, 1), (1, 1), (0, 2))
-    )
+    spec = CallSpec("broadcast", dtype, 5 * PERIOD * ELEMENT_BYTES[dtype] + 8)
+    root, other, stranger = (Buffers(spec, rank, 2, seed, 1, CPU) for rank, seed in ((0, 1), (1, 1), (0, 2)))
     for buffers in (root, other, stranger):
         buffers.fill(3)
     assert "element 0 from the group's rank 0 was never written" in other.first_error()
@@ -218,7 +216,7 @@ def test_a_piece_in_the_wrong_place_or_of_another_group_is_caught(dtype):
 )
 def test_every_rank_decides_some_element_of_a_large_job(dtype, reduction, ranks, iterations):
     for rank in range(5, ranks, ranks // 12):
-        buffers = Buffers(Traffic("all_reduce", dtype, 8192, reduction), rank, ranks, 1, iterations, CPU)
+        buffers = Buffers(CallSpec("all_reduce", dtype, 8192, reduction), rank, ranks, 1, iterations, CPU)
         buffers.fill(0)
         inputs = torch.stack(buffers.outputs)
         assert inputs.count_nonzero() if reduction == "sum" else inputs.max() > 1 << 23

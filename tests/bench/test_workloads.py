@@ -3,7 +3,7 @@ import re
 import pytest
 
 from shoal.bench.ranks import _program
-from shoal.bench.ranks._steps import hidden_seconds, shares_of_a_step
+from shoal.bench.ranks._step_measurer import break_down_step, hidden_seconds
 from shoal.workloads._actions import Compute, Start, Transfer, Wait
 from support.bench import bench, refusal, shoal
 
@@ -19,7 +19,7 @@ SMALL = ("seq=16", "layers=2", "--iters", 2, "-w", 0)
         ("tiny-moe", "tp=2 pp=2 ep=2 step=decode batch=3", ["tp", "ep", "pp"]),
     ],
 )
-def test_a_step_runs_checked_and_is_priced_by_group(model, plan, groups):
+def test_a_step_runs_checked_and_is_timed_by_group(model, plan, groups):
     results = bench("--model", model, "-n", 4, "--compute", *plan.split(), *SMALL)
     assert [step["backend"] for step in results["steps"]] == ["shoal", "gloo"]
     for step in results["steps"]:
@@ -58,7 +58,7 @@ def test_hidden_time_is_what_compute_covered_less_what_it_cost_the_compute():
         Wait(bucket),
         Compute(1),
     ]
-    exposed, covered, compute = shares_of_a_step(actions, [100, 1, 6, 5, 1, 200])
+    exposed, covered, compute = break_down_step(actions, [100, 1, 6, 5, 1, 200])
     assert (exposed, covered, compute) == ({"dp": 2, "tp": 5}, {"dp": 6}, 306)
     assert hidden_seconds({"dp": 5, "tp": 9}, exposed, covered, slowdown=0) == {"dp": 3, "tp": 0}
     assert hidden_seconds({"dp": 10, "tp": 9}, exposed, covered, slowdown=-1) == {"dp": 6, "tp": 0}

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 import shoal.bench._launch
-import shoal.bench.config._plan
 import shoal.cli._bench_run
+from shoal.bench import KINDS, planner
 from shoal.cli import main
 from support.ranks import FORK
 
@@ -20,6 +20,8 @@ SHARED = Path(__file__).parents[3] / "shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs other projects' sample files")
 COLLECTIVES = ["allreduce", "reduce", "broadcast", "allgather", "gather", "scatter", "reducescatter"]
 COLLECTIVES += ["alltoall", "alltoallsingle", "barrier"]
+for kind in KINDS:
+    planner(kind)  # The forks then need not import it.
 
 
 @dataclass
@@ -72,7 +74,7 @@ def shoal(*arguments, before=None, timeout=120, **environment):
 
 
 def bench(*arguments, code=0, **options):
-    """The saved results."""
+    """Runs `shoal bench`, and returns the results that it has saved."""
     with tempfile.TemporaryDirectory() as folder:
         result = shoal("bench", *arguments, "--json", path := Path(folder, "results.json"), **options)
         assert result.code == code, result

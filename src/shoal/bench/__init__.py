@@ -1,6 +1,7 @@
-"""Measures a backend as a job meets it. Private: `shoal bench` is the interface.
+"""Measures backends through the framework, as a job uses them. Private: `shoal bench` is the interface.
 
-A config, a sweep or a workload becomes a `Run` of tasks without loading torch. `ranks/` is what then runs on them.
+A kind of benchmark (see `kinds/`) turns its options into a `Run` of tasks, without loading torch. `execute` then
+starts the ranks, on which `ranks/` times and verifies each task.
 """
 
 from typing import TYPE_CHECKING
@@ -8,18 +9,12 @@ from typing import TYPE_CHECKING
 from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from shoal.bench._experts import plan_experts
+    from shoal.bench._collector import ResultsCollector
+    from shoal.bench._connectivity import check_loopback, check_ranks
+    from shoal.bench._dry_run import plan_lines
     from shoal.bench._launch import check_runnable, execute
-    from shoal.bench._memory import bytes_per_rank
-    from shoal.bench._options import Options
-    from shoal.bench._placement import OnNodes, Placement
-    from shoal.bench._reach import check_loopback, check_ranks
-    from shoal.bench._record import Record
-    from shoal.bench._replay import plan_replay
-    from shoal.bench._sweep import Sweep, plan_sweep
-    from shoal.bench._tasks import CallTask, Run, ScanTask, StepTask, Task
-    from shoal.bench._transfers import plan_transfers
-    from shoal.bench._workload import plan_workload, steps_of
-    from shoal.bench.config import find_config, plan_config
+    from shoal.bench._options import Options, is_setting
+    from shoal.bench._task import Run
+    from shoal.bench.kinds import KINDS, planner
 else:
     __getattr__ = lazy_exports(__name__)

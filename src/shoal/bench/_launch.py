@@ -1,6 +1,5 @@
-"""Runs the tasks on ranks of this machine, or as one rank of those that a launcher has started."""
+"""Runs the tasks, either on local ranks that it starts, or as one of the ranks that a launcher has started."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -16,18 +15,21 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shoal._launch import Launch
-from shoal.bench._memory import PROCESS_BYTES, check_host_memory
+from shoal.bench._memory import check_host_memory
 from shoal.bench._processes import Watchdog, forked, run_ranks
-from shoal.bench._tasks import Run
-from shoal.bench.ranks import Assignment, Report, torch_name, work
+from shoal.bench._task import Run
+from shoal.bench.ranks._torch_driver import torch_name
+from shoal.bench.ranks._worker import Phase, Report, run_phase
 from shoal.comm import did_not_meet, usable_settings
 from shoal.errors import ShoalError, UsageError
+from shoal.units import MIB
 
 _LOOPBACK = "127.0.0.1"
+_PROCESS_BYTES = 96 * MIB  # the memory of a rank's process that it does not share with the other ranks
 
 
 def check_runnable(run: Run, launch: Launch | None) -> None:
-    """All that can be known before a rank starts."""
+    """Raises every error that can be found before a rank starts."""
     usable_settings()
     run.phases()
     if launch:
@@ -41,11 +43,11 @@ def check_runnable(run: Run, launch: Launch | None) -> None:
         torch_name(backend)
     if launch:
         return
-    shortfalls = run.shortfalls_on_one_host()
-    if all(shortfalls):
-        raise ShoalError(f"no task can run; for {first.name}, {shortfalls[0]}")
-    fitting = [task for task, shortfall in zip(run.tasks, shortfalls, strict=True) if not shortfall]
-    check_host_memory(fitting, run.ranks, "here", PROCESS_BYTES)
+    reasons = run.local_skip_reasons()
+    if all(reasons):
+        raise ShoalError(f"no task can run; for {first.name}, {reasons[0]}")
+    runnable = [task for task, reason in zip(run.tasks, reasons, strict=True) if not reason]
+    check_host_memory(runnable, run.ranks, "here", _PROCESS_BYTES)
 
 
 def _serve(listener: socket.socket, _: object) -> None:
@@ -59,13 +61,13 @@ def _serve(listener: socket.socket, _: object) -> None:
 
 @contextmanager
 def _serving_the_store(host: str, port: int) -> Iterator[None]:
-    """In a process of its own, which outlasts those of the tasks."""
-    both = host != _LOOPBACK and socket.has_dualstack_ipv6()
+    """Serves a TCPStore from a process of its own, because the ranks' processes change between phases."""
+    is_dual_stack = host != _LOOPBACK and socket.has_dualstack_ipv6()
     try:
         listener = socket.create_server(
             (_LOOPBACK if host == _LOOPBACK else "", port),
-            family=socket.AF_INET6 if both else socket.AF_INET,
-            dualstack_ipv6=both,
+            family=socket.AF_INET6 if is_dual_stack else socket.AF_INET,
+            dualstack_ipv6=is_dual_stack,
             backlog=socket.SOMAXCONN,
         )
     except OSError as error:
@@ -78,7 +80,7 @@ def _serving_the_store(host: str, port: int) -> Iterator[None]:
 
 
 def _connect(host: str, port: int, timeout: float, prefix: str) -> dist.Store:
-    # torch would report each failed try with a stack trace.
+    # A plain connection comes first, because torch prints a stack trace for each attempt that fails.
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -90,13 +92,7 @@ def _connect(host: str, port: int, timeout: float, prefix: str) -> dist.Store:
         time.sleep(0.2)
 
 
-def _work(assignment: Assignment, report: Report) -> None:
-    work(assignment, report)
-    if "mpi" in assignment.tasks[0].backends:
-        ctypes.CDLL(None).exit(0)  # MPI is finalised by an exit handler, which a forked child would skip.
-
-
-def execute(run: Run, launch: Launch | None, on_news: Report, log_folder: Path | None) -> None:
+def execute(run: Run, launch: Launch | None, on_report: Report, log_folder: Path | None) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-bench-")))
         host, port = launch.meeting_point() if launch else (_LOOPBACK, 0)
@@ -112,15 +108,7 @@ def execute(run: Run, launch: Launch | None, on_news: Report, log_folder: Path |
                 else partial(dist.FileStore, str(folder / str(number)))
             )
             log = (log_folder or folder) / "terminal_output.rank0.log"
-            watchdog = Watchdog(2 * run.timeout + 6)  # The ranks' own timeouts tell more, and come first.
-            assign = partial(
-                Assignment,
-                run,
-                tasks,
-                open_store=open_store,
-                first_host=host,
-                library_log=log,
-                show_life=watchdog.show_life,
-            )
+            watchdog = Watchdog(2 * run.timeout + 6)  # The ranks' own timeouts expire first, and say more.
+            phase = Phase(run, tasks, open_store, host, log, watchdog.heartbeat)
             ranks = [launch.rank] if launch else range(run.ranks)
-            run_ranks({rank: partial(_work, assign(rank)) for rank in ranks}, on_news, watchdog)
+            run_ranks({rank: partial(run_phase, phase, rank) for rank in ranks}, on_report, watchdog)

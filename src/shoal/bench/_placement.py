@@ -1,4 +1,4 @@
-"""Which ranks form the groups of a task."""
+"""Says which ranks form the groups of a task."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ from shoal.workloads import Strided
 
 @dataclass(frozen=True)
 class Topology:
-    nodes: list[list[int]]  # each node's ranks, by lowest rank
+    nodes: list[list[int]]  # the ranks of each node, with the nodes in the order of their lowest rank
     names: list[str]
 
     @cached_property
@@ -26,18 +26,27 @@ class Topology:
     def local_index(self, rank: int) -> int:
         return self.nodes[self.node_of[rank]].index(rank)
 
+    def count_nodes(self, ranks: list[int]) -> int:
+        return len({self.node_of[rank] for rank in ranks})
+
 
 @dataclass(frozen=True)
 class AllRanks:
-    """Every rank, in groups with a regular stride."""
+    """All ranks of the job, in groups with a regular stride. It asks for no particular nodes or devices."""
+
+    nodes = 0
+    device_ids = ()
 
     name: str
     groups: int
     pattern: Strided
 
     @classmethod
-    def together(cls, ranks: int) -> "AllRanks":
+    def one_group(cls, ranks: int) -> "AllRanks":
         return cls("", 1, Strided(1, ranks))
+
+    def __str__(self) -> str:
+        return f"{self.groups} x {self.size} ranks"
 
     @property
     def size(self) -> int:
@@ -49,17 +58,20 @@ class AllRanks:
     def device_id(self, rank: int, topology: Topology) -> int | None:
         return None
 
-    def shortfall(self, topology: Topology) -> str:
+    def skip_reason(self, topology: Topology) -> str:
         return ""
 
 
 @dataclass(frozen=True)
 class OnNodes:
-    """DLComm's groups, over the first ranks of the first nodes."""
+    """The groups of a DLComm config, which use the first ranks of the job's first nodes."""
 
     name: str  # flatview, within_node or across_node
     nodes: int
     device_ids: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.groups} x {self.size} ranks {self.name}"
 
     @property
     def groups(self) -> int:
@@ -70,7 +82,7 @@ class OnNodes:
         return self.nodes * len(self.device_ids) // self.groups
 
     def members(self, rank: int, topology: Topology) -> list[int]:
-        """Empty for a rank that takes no part."""
+        """The ranks in the same group as `rank`. The list is empty if that rank takes no part."""
         node, index, per_node = topology.node_of[rank], topology.local_index(rank), len(self.device_ids)
         if node >= self.nodes or index >= per_node:
             return []
@@ -83,7 +95,7 @@ class OnNodes:
         index = topology.local_index(rank)
         return self.device_ids[index] if index < len(self.device_ids) else None
 
-    def shortfall(self, topology: Topology) -> str:
+    def skip_reason(self, topology: Topology) -> str:
         fewest = min(map(len, topology.nodes[: self.nodes]))
         if len(topology.nodes) >= self.nodes and fewest >= len(self.device_ids):
             return ""

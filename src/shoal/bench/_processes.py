@@ -1,7 +1,7 @@
-"""Forks the processes of ranks, passes on what rank 0 reports, and leaves none behind.
+"""Forks the processes of the ranks, passes on what rank 0 reports, and makes sure that none is left running.
 
-Importing torch takes seconds, and minutes from a cluster's shared disk, so it is done once. The process that forks
-has touched no device and no communication library, and so each of its children starts them afresh.
+Importing torch takes seconds, and minutes from a cluster's shared disk, so only the parent does it. The parent
+touches no device and no backend, which lets each child initialize them from scratch.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -19,40 +19,41 @@ from shoal.errors import PeerError, ShoalError, UsageError
 
 _FORK = multiprocessing.get_context("fork")
 _PR_SET_PDEATHSIG = 1
-_SECONDS_FOR_THE_CAUSE = 2
+_ROOT_CAUSE_TIMEOUT = 2  # seconds
 
-Body = Callable[[Callable[[Any], None]], None]
+# The main function of a child. Its argument is a function that sends a report to the parent.
+Main = Callable[[Callable[[Any], None]], None]
 
 
-def _live(body: Body, pipe: Connection, reports: bool, parent: int) -> None:
+def _run_child(main: Main, pipe: Connection, is_reporter: bool, parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def report(news: object) -> None:
-        if reports:
-            pipe.send(news)
-            pipe.recv()  # Saving and drawing must not overlap the next measurement.
+    def report(message: object) -> None:
+        if is_reporter:
+            pipe.send(message)
+            pipe.recv()  # The parent's saving and drawing must not overlap the next measurement.
 
     try:
-        body(report)
+        main(report)
     except Exception as error:
         pipe.send(error if isinstance(error, ShoalError) else ShoalError(f"{type(error).__name__}: {error}"))
         os._exit(1)
 
 
 @contextmanager
-def forked(bodies: Mapping[int, Body]) -> Iterator[dict[int, tuple[BaseProcess, Connection]]]:
+def forked(mains: Mapping[int, Main]) -> Iterator[dict[int, tuple[BaseProcess, Connection]]]:
     children: dict[int, tuple[BaseProcess, Connection]] = {}
     try:
-        for rank, body in bodies.items():
-            near, far = _FORK.Pipe()
-            process = _FORK.Process(target=_live, args=(body, far, rank == 0, os.getpid()))
+        for rank, main in mains.items():
+            parent_end, child_end = _FORK.Pipe()
+            process = _FORK.Process(target=_run_child, args=(main, child_end, rank == 0, os.getpid()))
             process.start()
-            children[rank] = process, near
-            far.close()
+            children[rank] = process, parent_end
+            child_end.close()
         yield children
     finally:
         for child, _ in children.values():
@@ -62,67 +63,59 @@ def forked(bodies: Mapping[int, Body]) -> Iterator[dict[int, tuple[BaseProcess, 
             pipe.close()
 
 
-def _ending(rank: int, process: BaseProcess) -> ShoalError | None:
+def _exit_error(rank: int, process: BaseProcess) -> ShoalError | None:
     process.join()
     if not (code := process.exitcode):
         return None
-    how = (
-        f"was ended by {signal.Signals(-code).name}"
-        if -signal.SIGRTMIN < code < 0
-        else f"ended with exit code {code}"
-    )
-    return ShoalError(f"rank {rank} (pid {process.pid}) {how}")
+    if -signal.SIGRTMIN < code < 0:
+        return ShoalError(f"rank {rank} (pid {process.pid}) was ended by {signal.Signals(-code).name}")
+    return ShoalError(f"rank {rank} (pid {process.pid}) ended with exit code {code}")
 
 
 class Watchdog:
-    """For calls that have no timeout of their own, such as JAX's and MPI's."""
+    """Ends a run that is stuck in a call with no timeout of its own, such as JAX's and MPI's."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._latest = _FORK.RawValue("d", time.monotonic())
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._deadline = _FORK.RawValue("d", time.monotonic() + timeout)
 
-    def show_life(self) -> None:
-        self._latest.value = time.monotonic()
+    def heartbeat(self) -> None:
+        self._deadline.value = time.monotonic() + self._timeout
 
     def wait(self, pipes: Iterable[Any]) -> list[Any]:
-        while not (ready := wait(pipes, self._latest.value + self._patience - time.monotonic())):
-            if time.monotonic() > self._latest.value + self._patience:
+        while not (ready := wait(pipes, self._deadline.value - time.monotonic())):
+            if time.monotonic() > self._deadline.value:
                 raise ShoalError(
-                    f"the ranks have been stuck for {self._patience:g} s; if they are only slow, raise --timeout"
+                    f"the ranks have been stuck for {self._timeout:g} s; if they are only slow, raise --timeout"
                 )
         return ready
 
 
-def run_ranks(bodies: Mapping[int, Body], on_news: Callable[[Any], None], watchdog: Watchdog) -> None:
-    with forked(bodies) as children:
+def run_ranks(mains: Mapping[int, Main], on_report: Callable[[Any], None], watchdog: Watchdog) -> None:
+    with forked(mains) as children:
         running: dict[Any, int] = {pipe: rank for rank, (_, pipe) in children.items()}
-        complaint = None
+        peer_error = None
         while running and (
-            ready := wait(running, _SECONDS_FOR_THE_CAUSE) if complaint else watchdog.wait(running)
+            ready := wait(running, _ROOT_CAUSE_TIMEOUT) if peer_error else watchdog.wait(running)
         ):
             for pipe in ready:
                 rank = running[pipe]
                 process, connection = children[rank]
                 try:
-                    news = connection.recv()
+                    message = connection.recv()
                 except (EOFError, OSError):
-                    news = _ending(rank, process)
-                if news is not None and not isinstance(news, ShoalError):
-                    on_news(news)
-                    watchdog.show_life()
-                    try:
+                    message = _exit_error(rank, process)
+                if message is not None and not isinstance(message, ShoalError):
+                    on_report(message)
+                    watchdog.heartbeat()
+                    with suppress(OSError):  # If the rank has exited, the next read finds that out.
                         connection.send(None)
-                    except OSError:
-                        continue  # Its end is read next.
                     continue
                 del running[pipe]
-                if isinstance(news, PeerError):  # It only tells of another rank's end.
-                    complaint = complaint or news
-                elif news:
-                    raise (
-                        news
-                        if isinstance(news, UsageError) or f"rank {rank}" in str(news)
-                        else ShoalError(f"rank {rank}: {news}")
-                    )
-        if complaint:
-            raise complaint
+                if isinstance(message, PeerError):  # Another rank failed first, and its error says more.
+                    peer_error = peer_error or message
+                elif message:
+                    is_complete = isinstance(message, UsageError) or f"rank {rank}" in str(message)
+                    raise message if is_complete else ShoalError(f"rank {rank}: {message}")
+        if peer_error:
+            raise peer_error

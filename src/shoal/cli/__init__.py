@@ -16,7 +16,7 @@ from shoal.cli._watch import watch
 from shoal.errors import ShoalError, UsageError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_app.command()(bench)
+_app.add_typer(bench)
 _app.command()(report)
 _app.command()(predict)
 _app.command(context_settings={"allow_interspersed_args": False})(watch)

@@ -1,4 +1,4 @@
-"""Runs a planned benchmark: progress, files and the exit code."""
+"""Runs a planned benchmark: shows its progress, prints and writes its results, and sets the exit code."""
 
 import os
 import signal
@@ -16,30 +16,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from shoal._launch import Launch
 from shoal._names import printable
-from shoal.bench import Run
+from shoal.bench import Run, plan_lines
 from shoal.cli._outputs import FINDING, Outputs
 from shoal.errors import ShoalError, UsageError
-from shoal.report import as_text, plan_lines, results_lines
+from shoal.report import as_text, results_lines
 from shoal.results import GOOD, Results
 
-_SECONDS_FOR_RANK_0 = 20
 _SECONDS_BETWEEN_LINES = 5
 
 
-@contextmanager
-def errors_from_rank_0_first(launch: Launch | None) -> Iterator[None]:
-    """All ranks find the same mistake, and a launcher ends the job at the first exit. So let rank 0 say it."""
-    try:
-        yield
-    except UsageError:
-        if launch and launch.rank:
-            time.sleep(_SECONDS_FOR_RANK_0)
-        raise
-
-
-def _checked_baselines(run: Run, json: Path | None, outputs: Outputs, inputs: list[Path]) -> list[Results]:
-    """All that can be wrong with the files shows before the run."""
-    outputs.check(inputs, json)
+def _checked_baselines(run: Run, json: Path | None, outputs: Outputs) -> list[Results]:
+    """Checks the output files and reads the baselines, so that a mistake in them is reported before the run."""
+    outputs.check(run.inputs, json)
     if baselines := outputs.read_baselines():
         planned = Results()
         for task in run.tasks:
@@ -49,28 +37,22 @@ def _checked_baselines(run: Run, json: Path | None, outputs: Outputs, inputs: li
     return baselines
 
 
-def show_plan(
-    run: Run, launch: Launch | None, json: Path | None, outputs: Outputs, inputs: list[Path], is_local: bool
-) -> None:
+def show_plan(run: Run, launch: Launch | None, json: Path | None, outputs: Outputs, is_local: bool) -> None:
     if launch and launch.rank:
         return
-    _checked_baselines(run, json, outputs, inputs)
+    _checked_baselines(run, json, outputs)
     print(as_text(iter([*run.notes, *plan_lines(run)])), end="")
-    for task, shortfall in zip(run.tasks, run.shortfalls_on_one_host(), strict=True) if is_local else ():
-        if shortfall:
-            raise ShoalError(f"{task.name} would be skipped: {shortfall}")
+    for task, reason in zip(run.tasks, run.local_skip_reasons(), strict=True) if is_local else ():
+        if reason:
+            raise ShoalError(f"{task.name} would be skipped: {reason}")
 
 
 @contextmanager
 def _progress(run: Run) -> Iterator[Callable[[int], None]]:
-    """Drawn only between tasks: a thread that drew it would take a core from a rank."""
+    """Draws the progress only between tasks, because a drawing thread would take a core from a rank."""
     console, total = Console(stderr=True), len(run.tasks)
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    description = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
     quiet: Any = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
     next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **quiet) as bar:
@@ -116,54 +98,48 @@ def _print(results: Results, run: Run, folder: Path | None) -> None:
 def _failure(results: Results) -> ShoalError | None:
     outcomes = results.outcomes()
     counts = Counter(row.status for row in outcomes if row.status not in GOOD)
-    if not counts:
-        return None
-    return ShoalError(
-        f"of {len(outcomes)} results, " + ", ".join(f"{count} {status}" for status, count in counts.items())
-    )
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return ShoalError(f"of {len(outcomes)} results, {summary}") if counts else None
 
 
-def run_and_report(
-    run: Run, launch: Launch | None, json: Path | None, outputs: Outputs, inputs: list[Path]
-) -> None:
-    """Only rank 0 prints, writes and judges. The other ranks exit 0 unless they fail themselves."""
-    leads = not (launch and launch.rank)
-    folder = _log_folder() if leads else None
+def run_and_report(run: Run, launch: Launch | None, json: Path | None, outputs: Outputs) -> None:
+    """Only rank 0 prints, writes files and sets the exit code. The others exit 0 unless they fail themselves."""
+    is_rank_0 = not (launch and launch.rank)
+    folder = _log_folder() if is_rank_0 else None
     json = json or (folder and folder / time.strftime(f"shoal-%Y%m%d-%H%M%S-{os.getpid()}.json"))
-    baselines = _checked_baselines(run, json, outputs, inputs) if leads else []
+    baselines = _checked_baselines(run, json, outputs) if is_rank_0 else []
     start = time.perf_counter()
-    from shoal.bench import Record, check_runnable, execute
+    from shoal.bench import ResultsCollector, check_runnable, execute
 
-    record = Record(run, json, time.perf_counter() - start)
+    collector = ResultsCollector(run, json, time.perf_counter() - start)
     check_runnable(run, launch)
     signal.signal(signal.SIGTERM, _on_termination)
-    if not leads:
-        return execute(run, launch, record.take, None)
+    if not is_rank_0:
+        return execute(run, launch, collector.add, None)
     print(as_text(iter(run.notes)), end="", flush=True)
     error: BaseException | None = None
     with _progress(run) as show:
 
-        def take(news: Any) -> None:
-            record.take(news)
-            show(record.done)
+        def on_report(report: Any) -> None:
+            collector.add(report)
+            show(collector.tasks_done)
 
         try:
-            execute(run, launch, take, folder)
+            execute(run, launch, on_report, folder)
         except (ShoalError, KeyboardInterrupt) as caught:
-            if not record.done:
+            if not collector.tasks_done:
                 raise
             error = caught
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A launcher that has seen another rank fail leaves time to finish.
+    # A launcher sends SIGTERM when another rank has failed, and waits long enough for the results to be written.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        record.close(str(error) or "interrupted")
+        collector.close(str(error) or "interrupted")
     finally:
-        _print(record.results, run, folder)
-    error = error or _failure(record.results)
-    regressed = outputs.deliver([record.results], [] if error else baselines)
+        _print(collector.results, run, folder)
+    error = error or _failure(collector.results)
+    regressed = outputs.deliver([collector.results], [] if error else baselines)
     if error:
         raise error
-    if regressed or any(scan.slow_ranks or scan.slow_links for scan in record.results.scans):
+    if regressed or any(scan.slow_ranks or scan.slow_links for scan in collector.results.scans):
         raise typer.Exit(FINDING)
     return None

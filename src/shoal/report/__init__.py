@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from shoal.report._finding_page import format_finding_page
     from shoal.report._html import format_page, format_prediction, format_profile
     from shoal.report._perfetto import format_timeline
-    from shoal.report._plan import plan_lines
     from shoal.report._prediction import (
         answers_table,
         hold_out_table,

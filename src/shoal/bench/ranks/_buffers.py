@@ -1,7 +1,7 @@
-"""One rank's buffers for some calls of one kind: fills them, poisons the outputs, and checks what came.
+"""One rank's buffers for a round of equal calls. It fills the inputs, poisons the outputs, and verifies results.
 
-A block repeats a `tile` of PERIOD elements, so that filling and checking run at the speed of memory and need no
-second buffer. PERIOD is prime, so a piece that lands in the wrong place is all but never in step with it.
+A block repeats a tile of PERIOD elements, so that filling and verifying run at the speed of memory and need no
+second buffer. PERIOD is prime, so a chunk that lands at a wrong offset almost never lines up with the tile.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.bench._tasks import Traffic
-from shoal.bench.ranks._patterns import BITS, POISON, Reduced, mixed, moved
+from shoal.bench._call_task import CallSpec
+from shoal.bench.ranks._patterns import BITS, POISON, ReductionPattern, copy_pattern, hash_keys
 from shoal.ops import ELEMENT_BYTES, REDUCING, TABLE
 from shoal.units import MIB
 
@@ -22,7 +22,7 @@ _MAX_COMPARED = 4 * MIB
 
 @dataclass(frozen=True)
 class _Blocks:
-    """Equally long blocks, as (copy, block, element), and whose each is."""
+    """Blocks of equal length, with the shape (copy, block, element), and the ranks that send and receive each."""
 
     bits: Tensor
     sources: Sequence[int]
@@ -33,14 +33,12 @@ class _Blocks:
         step = max(_MAX_KEYS // (copies * min(length, PERIOD) or 1), 1)
         for first in range(0, blocks if length else 0, step):
             part = slice(first, first + step)
-            yield _Blocks(
-                self.bits[:, part],
-                *(ranks[part] if len(ranks) > 1 else ranks for ranks in (self.sources, self.destinations)),
-            )
+            ends = (ranks[part] if len(ranks) > 1 else ranks for ranks in (self.sources, self.destinations))
+            yield _Blocks(self.bits[:, part], *ends)
 
 
-def _against(bits: Tensor, tile: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Pieces of the blocks as (copy, block, period, element), each with its start and its tile."""
+def _tiled(bits: Tensor, tile: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Yields the blocks in pieces of the shape (copy, block, period, element), each with its offset and tile."""
     copies, blocks, length = bits.shape
     whole = length - length % PERIOD
     step = max(_MAX_COMPARED // (copies * blocks * PERIOD), 1) * PERIOD
@@ -56,34 +54,32 @@ def _are_equal(got: Tensor, expected: Tensor) -> bool:
 
 
 class Buffers:
-    """`inputs` and `outputs` have a flat tensor for each of `copies` calls. A call in place has only outputs."""
+    """`inputs` and `outputs` hold a flat tensor for each of `copies` calls. An in-place call uses only outputs."""
 
     def __init__(
-        self, traffic: Traffic, rank: int, ranks: int, seed: int, copies: int, device: torch.device
+        self, call: CallSpec, rank: int, ranks: int, seed: int, copies: int, device: torch.device
     ) -> None:
-        self.traffic, self.rank, self.ranks, self.device = traffic, rank, ranks, device
+        self.call, self.rank, self.ranks, self.device = call, rank, ranks, device
         self._seed, self._copies = seed, copies
-        self._dtype: torch.dtype = getattr(torch, traffic.dtype)
-        self._width = ELEMENT_BYTES[traffic.dtype]
-        self._reduced = (
-            Reduced(traffic.reduction, self._dtype, ranks) if traffic.operation in REDUCING else None
-        )
+        self._dtype: torch.dtype = getattr(torch, call.dtype)
+        self._width = ELEMENT_BYTES[call.dtype]
+        reduces = call.operation in REDUCING
+        self._pattern = ReductionPattern(call.reduction, self._dtype, ranks) if reduces else None
         self._expected_iteration = 0
         self.input_splits: list[int] = []
         self._filled: list[_Blocks] = []
         self._checked: list[_Blocks] = []
         self._input_bits = self._output_bits = self._allocate(0)
-        if traffic.operation != "barrier":
+        if call.operation != "barrier":
             self._lay_out()
         self.inputs = list(self._input_bits.view(self._dtype))
         self.outputs = list(self._output_bits.view(self._dtype))
 
     def _allocate(self, elements: int) -> Tensor:
-        # Every copy starts on a boundary, as a tensor of its own would.
+        # Every copy is aligned, as a separately allocated tensor would be.
         padded = elements + -elements % (512 // self._width)
-        return torch.empty(self._copies, padded or 1, dtype=BITS[self._width], device=self.device)[
-            :, :elements
-        ]
+        bits = torch.empty(self._copies, padded or 1, dtype=BITS[self._width], device=self.device)
+        return bits[:, :elements]
 
     def _blocks(
         self, sources: Sequence[int], destinations: Sequence[int], length: int
@@ -93,74 +89,75 @@ class Buffers:
         return bits, [_Blocks(bits.unflatten(1, (count, length)), sources, destinations)] if count else []
 
     def _lay_out(self) -> None:
-        traffic, me, everyone, anyone = self.traffic, [self.rank], range(self.ranks), [-1]
-        operation, block = TABLE[traffic.operation], traffic.block(self.ranks)
-        sends = operation.sends_from(self.rank, traffic.root)
-        sources = operation.sources(self.rank, traffic.root, self.ranks)
+        call, me, everyone, anyone = self.call, [self.rank], range(self.ranks), [-1]
+        operation, block = TABLE[call.operation], call.block_elements(self.ranks)
+        sends = operation.sends_from(self.rank, call.root)
+        sources = operation.sources(self.rank, call.root, self.ranks)
         if operation.buffers == "in_place":
-            self._output_bits, whole = self._blocks([traffic.root], anyone, block)
+            self._output_bits, whole = self._blocks([call.root], anyone, block)
             self._filled, self._checked = whole if sends else [], whole if sources else []
             return
         # A block's values depend on its source and destination. Where either is all ranks, it is `anyone`.
-        addressees, destinations = (everyone, me) if operation.has_input_blocks else (anyone, anyone)
+        receivers, destinations = (everyone, me) if operation.has_input_blocks else (anyone, anyone)
         senders, sources = (anyone, anyone) if operation.reduces else (me, sources)
         if operation.buffers == "pairs":
-            addressees = [(self.rank + step) % self.ranks for step in traffic.send_to]
-            sources, destinations = [(self.rank + step) % self.ranks for step in traffic.receive_from], me
+            receivers = [(self.rank + step) % self.ranks for step in call.send_to]
+            sources, destinations = [(self.rank + step) % self.ranks for step in call.receive_from], me
         if operation.name != "all_to_all_v":
-            self._input_bits, self._filled = self._blocks(senders, addressees if sends else [], block)
+            self._input_bits, self._filled = self._blocks(senders, receivers if sends else [], block)
         else:
-            starts = [traffic.uneven_start(rank, self.ranks) for rank in range(self.ranks + 1)]
+            starts = [call.uneven_start(rank, self.ranks) for rank in range(self.ranks + 1)]
             self.input_splits = [starts[rank + 1] - starts[rank] for rank in everyone]
-            self._input_bits = self._allocate(traffic.elements)
+            self._input_bits = self._allocate(call.elements)
             pieces = self._input_bits.unsqueeze(1).split(self.input_splits, 2)
             self._filled = [_Blocks(piece, me, [rank]) for rank, piece in enumerate(pieces)]
             block = self.input_splits[self.rank]
         self._output_bits, self._checked = self._blocks(sources, destinations, block)
 
     def _keys(self, blocks: _Blocks, iteration: int) -> tuple[Tensor, Tensor]:
-        """A tile of keys for each block, and of turns."""
+        """Returns a tile of keys and a tile of rotations for each copy of each block."""
         iterations = torch.arange(iteration, iteration + self._copies, device=self.device).view(-1, 1, 1)
         positions = torch.arange(min(blocks.bits.shape[2], PERIOD), device=self.device)
-        sources, destinations = (
-            torch.tensor(ranks, device=self.device).view(-1, 1)
-            for ranks in (blocks.sources, blocks.destinations)
-        )
-        of_blocks = mixed(mixed(destinations, self._seed), sources)
-        turns = (of_blocks >> 8) + (iterations * len(positions) + positions) * (
-            self._reduced.stride if self._reduced else 0
-        )
-        return mixed(mixed(of_blocks, iterations), positions), turns
+        sources = torch.tensor(blocks.sources, device=self.device).view(-1, 1)
+        destinations = torch.tensor(blocks.destinations, device=self.device).view(-1, 1)
+        block_keys = hash_keys(hash_keys(destinations, self._seed), sources)
+        stride = self._pattern.stride if self._pattern else 0
+        rotations = (block_keys >> 8) + (iterations * len(positions) + positions) * stride
+        return hash_keys(hash_keys(block_keys, iterations), positions), rotations
 
     def fill(self, iteration: int, expected_iteration: int | None = None) -> None:
-        """The copies are iterations from `iteration` on. What is received may belong to other ones."""
+        """Fills the copies for `iteration` and those after it. The data to be received may have another number."""
         self._expected_iteration = iteration if expected_iteration is None else expected_iteration
         if self._checked and self._checked is not self._filled:
             self._output_bits.fill_(POISON)
         for blocks in (part for whole in self._filled for part in whole.in_parts()):
-            keys, turns = self._keys(blocks, iteration)
-            tile = self._reduced.input(keys, turns, self.rank) if self._reduced else moved(keys, self._width)
-            for _, piece, values in _against(blocks.bits, tile):
+            keys, rotations = self._keys(blocks, iteration)
+            tile = (
+                self._pattern.input(keys, rotations, self.rank)
+                if self._pattern
+                else copy_pattern(keys, self._width)
+            )
+            for _, piece, values in _tiled(blocks.bits, tile):
                 piece.copy_(values)
 
     def clear(self) -> None:
-        """For calls that are not checked: sums of zeros never overflow."""
+        """Zeroes the buffers for calls that are not verified, so that repeated sums never overflow."""
         self._input_bits.zero_()
         self._output_bits.zero_()
 
-    def sent(self) -> Tensor:
+    def first_input(self) -> Tensor:
         """The bytes that the first call reads."""
         return (self._input_bits if self._input_bits.numel() else self._output_bits)[0].view(torch.uint8)
 
     def first_error(self, calls: int | None = None) -> str:
-        """Empty if the results of the first `calls` are right."""
+        """Describes the first wrong element in the first `calls` results. Returns an empty string if none is."""
         for blocks in (part for whole in self._checked for part in whole.in_parts()):
             keys, _ = self._keys(blocks, self._expected_iteration)
-            tile = self._reduced.result(keys) if self._reduced else moved(keys, self._width)
-            for start, got, expected in _against(blocks.bits[:calls], tile[:calls]):
+            tile = self._pattern.result(keys) if self._pattern else copy_pattern(keys, self._width)
+            for start, got, expected in _tiled(blocks.bits[:calls], tile[:calls]):
                 if _are_equal(got, expected):
                     continue
-                rounding = self._reduced if self._reduced and not self._reduced.is_exact else None
+                rounding = self._pattern if self._pattern and not self._pattern.is_exact else None
                 right = rounding.is_near(got, expected) if rounding else got == expected
                 if not right.all():
                     return self._describe(blocks, start, got, expected.expand_as(got), right)
@@ -172,6 +169,6 @@ class Buffers:
         _, block, period, offset = place
         value, wanted = (side[place].view(self._dtype).item() for side in (got, expected))
         source = blocks.sources[block if len(blocks.sources) > 1 else 0]
-        whose = "" if self._reduced else f" from the group's rank {source}"
+        whose = "" if self._pattern else f" from the group's rank {source}"
         found = "was never written" if int(got[place]) == POISON else f"is {value:.17g}"
         return f"element {start + period * PERIOD + offset}{whose} {found}, and should be {wanted:.17g}"

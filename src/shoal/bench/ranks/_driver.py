@@ -1,45 +1,56 @@
-"""What a framework must offer to be measured."""
+"""`Driver` is the interface to a framework, PyTorch or JAX, through which the backends are called."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
 
-from shoal.bench._tasks import Task
+from shoal.bench._task import Task
 from shoal.bench.ranks._buffers import Buffers
-from shoal.bench.ranks._stopwatch import Call
-
-
-def _nothing() -> None:
-    pass
+from shoal.bench.ranks._timer import Call, do_nothing
 
 
 @dataclass(eq=False)
-class Calls:
-    each: list[Call]  # one for each copy of the buffers
+class BoundCalls:
+    """Calls whose group and buffers are already bound, so that timing them adds no overhead."""
+
+    calls: list[Call]
     barrier: Call
-    # For a framework that cannot work on the buffers themselves.
-    upload: Call = _nothing
-    download: Call = _nothing
+    # These copy the buffers to and from a framework that cannot work on them directly.
+    upload: Call = do_nothing
+    download: Call = do_nothing
 
 
-class Driver(Protocol):
+class Driver(ABC):
+    @abstractmethod
     def device(self, task: Task, device_id: int | None, local_index: int) -> torch.device:
-        """Where the buffers live."""
+        """The device on which the buffers are allocated."""
 
+    @abstractmethod
     def device_name(self, device: torch.device) -> str: ...
 
-    def open(self, backend: str, layout: object, members: list[int], device: torch.device) -> object:
-        """A group. All ranks call it with an equal `layout`, and those that take no part with no `members`."""
+    @abstractmethod
+    def group(self, backend: str, key: object, members: list[int], device: torch.device) -> Any:
+        """Returns a group. All ranks call this with an equal `key`, and those outside it with no `members`."""
 
-    def bind(self, group: object, buffers: Buffers) -> Calls: ...
+    @abstractmethod
+    def bind(self, group: Any, buffers: Buffers) -> BoundCalls:
+        """Returns one call for each copy of the buffers."""
 
-    def algorithm(self, group: object, operation: str) -> str: ...
-
-    def abandon(self) -> None:
-        """Drops all groups after an error, so that ranks that wait for this one notice."""
-
-    def begin_anew(self) -> None:
-        """All ranks call it, once they have abandoned their groups."""
-
+    @abstractmethod
     def close(self) -> None: ...
+
+    def algorithm(self, group: Any, operation: str) -> str:
+        """The algorithm that the group's last such call used, if the backend tells."""
+        return ""
+
+    def track(self, bound: BoundCalls) -> BoundCalls:
+        """Registers calls that refer to groups, so that `abort_groups` can drop those references."""
+        return bound
+
+    def abort_groups(self) -> None:  # noqa: B027
+        """Destroys all groups after an error, so that the ranks that wait for this one fail too."""
+
+    def restart(self) -> None:  # noqa: B027
+        """Allows new groups again. All ranks call this once they have aborted theirs."""

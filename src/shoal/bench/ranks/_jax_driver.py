@@ -1,4 +1,4 @@
-"""Calls through JAX, with a process for each device. The buffers stay on the host, for filling and checking."""
+"""Makes the calls through JAX, with one process per device. Buffers are filled and verified on the host."""
 
 import socket
 from dataclasses import dataclass
@@ -10,25 +10,27 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shoal.bench._tasks import Task, Traffic
+from shoal.bench._call_task import CallSpec
+from shoal.bench._task import Task
 from shoal.bench.ranks._buffers import Buffers
-from shoal.bench.ranks._control import Control
-from shoal.bench.ranks._driver import Calls
+from shoal.bench.ranks._control_plane import ControlPlane
+from shoal.bench.ranks._driver import BoundCalls, Driver
 from shoal.bench.ranks._patterns import BITS
 from shoal.errors import UsageError
+from shoal.ops import TABLE
 
 _AXIS = "ranks"
 _SPLIT = PartitionSpec(_AXIS)
 
 
-def _collective(traffic: Traffic) -> Any:
+def _collective(spec: CallSpec) -> Any:
     reductions = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin, "avg": jax.lax.pmean}
     return {
-        "all_reduce": partial(reductions[traffic.reduction or "sum"], axis_name=_AXIS),
+        "all_reduce": partial(reductions[spec.reduction or "sum"], axis_name=_AXIS),
         "all_gather": partial(jax.lax.all_gather, axis_name=_AXIS, tiled=True),
         "reduce_scatter": partial(jax.lax.psum_scatter, axis_name=_AXIS, tiled=True),
         "all_to_all": partial(jax.lax.all_to_all, axis_name=_AXIS, split_axis=0, concat_axis=0, tiled=True),
-    }[traffic.operation]
+    }[spec.operation]
 
 
 def _on_host(tensor: torch.Tensor, dtype: str) -> Any:
@@ -39,44 +41,33 @@ def _on_host(tensor: torch.Tensor, dtype: str) -> Any:
 class _Group:
     mesh: Mesh
 
-    def spread(self, own: Any) -> Any:
-        """An array of which this rank's part is a copy of `own`."""
-        shape = (len(own) * self.mesh.size,)
+    def shard(self, own: Any) -> Any:
+        """Returns a global array whose shard on this rank is a copy of `own`."""
+        shape, sharding = (len(own) * self.mesh.size,), NamedSharding(self.mesh, _SPLIT)
         part = jax.device_put(own.copy(), jax.local_devices()[0])
-        return jax.make_array_from_single_device_arrays(
-            shape, NamedSharding(self.mesh, _SPLIT), [part]
-        ).block_until_ready()
+        return jax.make_array_from_single_device_arrays(shape, sharding, [part]).block_until_ready()
 
     def compile(self, collective: Any, *arguments: Any) -> Any:
         """The last argument is donated to hold the result, so that a call allocates none."""
-        mapped = jax.shard_map(
-            lambda *parts: collective(parts[0]),
-            mesh=self.mesh,
-            in_specs=_SPLIT,
-            out_specs=_SPLIT,
-            check_vma=False,
-        )
-        return (
-            jax.jit(mapped, donate_argnums=len(arguments) - 1, keep_unused=True).lower(*arguments).compile()
-        )
+        layout = {"mesh": self.mesh, "in_specs": _SPLIT, "out_specs": _SPLIT}
+        mapped = jax.shard_map(lambda *parts: collective(parts[0]), **layout, check_vma=False)
+        jitted = jax.jit(mapped, donate_argnums=len(arguments) - 1, keep_unused=True)
+        return jitted.lower(*arguments).compile()
 
 
-class _Bound:
+class _Compiled:
     def __init__(self, group: _Group, buffers: Buffers) -> None:
-        dtype, self._group = buffers.traffic.dtype, group
-        sides = (
-            [buffers.outputs]
-            if buffers.traffic.operation == "all_reduce"
-            else [buffers.inputs, buffers.outputs]
-        )
+        dtype, self._group = buffers.call.dtype, group
+        in_place = TABLE[buffers.call.operation].buffers == "in_place"
+        sides = [buffers.outputs] if in_place else [buffers.inputs, buffers.outputs]
         self._host = [[_on_host(tensor, dtype) for tensor in pair] for pair in zip(*sides, strict=True)]
         self.upload()
-        self._function = group.compile(_collective(buffers.traffic), *self._arrays[0])
-        self._token = group.spread(np.zeros(1, np.int32))
+        self._function = group.compile(_collective(buffers.call), *self._arrays[0])
+        self._token = group.shard(np.zeros(1, np.int32))
         self._sum = group.compile(partial(jax.lax.psum, axis_name=_AXIS), self._token)
 
     def upload(self) -> None:
-        self._arrays = [list(map(self._group.spread, arguments)) for arguments in self._host]
+        self._arrays = [list(map(self._group.shard, arguments)) for arguments in self._host]
 
     def call(self, copy: int) -> None:
         arrays = self._arrays[copy]
@@ -95,9 +86,9 @@ def _free_port(host: str) -> int:
         return int(listener.getsockname()[1])
 
 
-class JaxDriver:
-    def __init__(self, control: Control, task: Task, device_id: int, host: str, timeout: float) -> None:
-        """`host` is rank 0's. All ranks make one, before JAX is used for anything else."""
+class JaxDriver(Driver):
+    def __init__(self, control: ControlPlane, task: Task, device_id: int, host: str, timeout: float) -> None:
+        """All ranks must create their driver before JAX is used for anything else. `host` is that of rank 0."""
         if task.device == "cpu":
             jax.config.update("jax_platforms", "cpu")
             jax.config.update("jax_cpu_collectives_implementation", task.backends[0])
@@ -124,28 +115,14 @@ class JaxDriver:
     def device_name(self, device: torch.device) -> str:
         return str(jax.local_devices()[0].device_kind)
 
-    def open(self, backend: str, layout: object, members: list[int], device: torch.device) -> object:
-        return (
-            _Group(Mesh(np.array([self._devices[rank] for rank in members]), (_AXIS,))) if members else None
-        )
+    def group(self, backend: str, key: object, members: list[int], device: torch.device) -> object:
+        devices = np.array([self._devices[rank] for rank in members])
+        return _Group(Mesh(devices, (_AXIS,))) if members else None
 
-    def bind(self, group: Any, buffers: Buffers) -> Calls:
-        bound = _Bound(group, buffers)
-        return Calls(
-            [partial(bound.call, copy) for copy in range(len(buffers.outputs))],
-            bound.barrier,
-            bound.upload,
-            bound.download,
-        )
-
-    def algorithm(self, group: object, operation: str) -> str:
-        return ""
-
-    def abandon(self) -> None:
-        """JAX has no groups to drop."""
-
-    def begin_anew(self) -> None:
-        pass
+    def bind(self, group: Any, buffers: Buffers) -> BoundCalls:
+        compiled = _Compiled(group, buffers)
+        calls: list[Any] = [partial(compiled.call, copy) for copy in range(len(buffers.outputs))]
+        return BoundCalls(calls, compiled.barrier, compiled.upload, compiled.download)
 
     def close(self) -> None:
         jax.distributed.shutdown()

@@ -1,7 +1,7 @@
-"""One rank's step of a workload, as calls that are ready to run.
+"""Turns one rank's actions in a step into calls that are ready to run.
 
-Transfers of one kind take turns with a few buffers. So a step that is timed cannot be checked: the same calls run
-again, in the same order and with the same overlap, with a fill before each and a check after.
+Equal transfers reuse a few buffers in rotation, so a timed step cannot be verified. It is verified in separate
+runs with the same order and overlap, which fill the buffers before each call and compare them after it.
 """
 
 import time
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shoal.bench._memory import buffers_in_turn
+from shoal.bench._call_task import buffers_per_round
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._matmul import Matmuls
-from shoal.bench.ranks._stopwatch import Call
+from shoal.bench.ranks._timer import Call, do_nothing
 from shoal.bench.ranks._torch_driver import call_of, wait_for_all
 from shoal.units import format_size
 from shoal.workloads import Action, Compute, Start, Transfer, Wait
@@ -22,6 +22,8 @@ from shoal.workloads import Action, Compute, Start, Transfer, Wait
 
 @dataclass(eq=False)
 class Slot:
+    """One set of buffers for a transfer."""
+
     transfer: Transfer
     buffers: Buffers
 
@@ -29,7 +31,7 @@ class Slot:
 def assign_slots(
     actions: list[Action], device: str, allocate: Callable[[Transfer], Buffers]
 ) -> list[Slot | None]:
-    """Each action's slot. A kind has as many as a sweep's round, since a single one would stay in the cache."""
+    """Returns each action's slot. Equal transfers rotate through several, since one would stay in the cache."""
     free: dict[Transfer, deque[Slot]] = defaultdict(deque)
     running: dict[Start, Slot] = {}
     slots: list[Slot | None] = []
@@ -41,7 +43,7 @@ def assign_slots(
             slot = running.pop(action.start)
         else:
             transfer = action.transfer if isinstance(action, Start) else action
-            has_enough = len(free[transfer]) >= buffers_in_turn(transfer.size_bytes, device)
+            has_enough = len(free[transfer]) >= buffers_per_round(transfer.size_bytes, device)
             slot = free[transfer].popleft() if has_enough else Slot(transfer, allocate(transfer))
         if isinstance(action, Start):
             running[action] = slot
@@ -52,7 +54,7 @@ def assign_slots(
 
 
 def _pause(seconds: float) -> None:
-    """A sleep is too coarse for the last moment."""
+    """Spins for the last millisecond, because sleep() is too coarse."""
     end = time.perf_counter() + seconds
     time.sleep(max(seconds - 0.001, 0))
     while time.perf_counter() < end:
@@ -66,29 +68,20 @@ class Program:
         self._actions, self._slots = actions, slots
         self._works: dict[Slot, Any] = {}
         self._counts: Counter[object] = Counter()
-        issue = {
-            slot: call_of(groups[slot.transfer.group], slot.buffers, 0)
-            for slot in dict.fromkeys(slots)
-            if slot
-        }
+        issue = {slot: call_of(groups[slot.transfer.group], slot.buffers, 0) for slot in set(slots) if slot}
         self.calls: list[Call] = []
+        self.serial_calls: list[Call] = []  # the same step without overlap: every call blocks
         for action, slot in zip(actions, slots, strict=True):
+            call: Call
             if isinstance(action, Compute):
-                self.calls.append(
-                    matmuls.call_for(action.flops) if matmuls else partial(_pause, action.seconds)
-                )
+                call = serial = matmuls.call_for(action.flops) if matmuls else partial(_pause, action.seconds)
             elif isinstance(action, Wait):
-                self.calls.append(partial(self._wait, slot))
+                call, serial = partial(self._wait, slot), do_nothing
             elif slot:
-                self.calls.append(
-                    partial(self._start, slot, issue[slot]) if isinstance(action, Start) else issue[slot]
-                )
-
-        # The same step, in which every call has ended before anything else starts.
-        self.serial_calls = [
-            issue[slot] if slot and isinstance(action, Start) else str if isinstance(action, Wait) else call
-            for action, slot, call in zip(actions, slots, self.calls, strict=True)
-        ]
+                serial = issue[slot]
+                call = partial(self._start, slot, serial) if isinstance(action, Start) else serial
+            self.calls.append(call)
+            self.serial_calls.append(serial)
 
     def _start(self, slot: Slot, issue: Any) -> None:
         self._works[slot] = issue(async_op=True)
@@ -97,23 +90,22 @@ class Program:
         work = self._works.pop(slot)
         wait_for_all(work if isinstance(work, list) else [work])
 
-    def _next(self, *stream: object) -> int:
-        self._counts[stream] += 1
-        return self._counts[stream]
+    def _next(self, *counter: object) -> int:
+        self._counts[counter] += 1
+        return self._counts[counter]
 
     def _fill(self, slot: Slot, base: int) -> None:
-        """Both ends number a message alike: by the group's calls, or by the messages in its direction."""
+        """Both ends must number the data alike, so they count the group's calls or one direction's messages."""
         transfer = slot.transfer
-        sent = self._next(transfer.group, "to", transfer.send_to, transfer.tag)
-        expected = (
-            self._next(transfer.group, "from", transfer.receive_from, transfer.tag)
-            if transfer.operation == "send_recv"
-            else sent
-        )
+        if transfer.operation == "send_recv":
+            sent = self._next(transfer.group, "to", transfer.send_to, transfer.tag)
+            expected = self._next(transfer.group, "from", transfer.receive_from, transfer.tag)
+        else:
+            sent = expected = self._next(transfer.group)
         slot.buffers.fill(base + sent, base + expected)
 
-    def run_checked(self, base: int) -> str:
-        """The first wrong result, if any. Iterations are numbered from `base` on."""
+    def run_verified(self, base: int) -> str:
+        """Runs the step, and describes its first wrong result, if any. Iteration numbers start at `base`."""
         first_error = ""
         for action, slot, call in zip(self._actions, self._slots, self.calls, strict=True):
             if isinstance(action, Compute) and action.seconds:

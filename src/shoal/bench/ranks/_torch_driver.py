@@ -1,4 +1,4 @@
-"""Calls through torch.distributed, as a training script does."""
+"""Makes the calls through torch.distributed, as a training script does."""
 
 import gc
 import os
@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from shoal._backends import queues_on_a_stream
-from shoal.bench._libraries import describe_choice
-from shoal.bench._tasks import Task
+from shoal.bench._backends import describe_algorithms
+from shoal.bench._task import Task
 from shoal.bench.ranks._buffers import Buffers
-from shoal.bench.ranks._driver import Calls
-from shoal.bench.ranks._stopwatch import Call
+from shoal.bench.ranks._driver import BoundCalls, Driver
+from shoal.bench.ranks._timer import Call, do_nothing
 from shoal.errors import UsageError
 from shoal.ops import COLLECTIVES, TABLE
 from shoal.torch import backend_of
@@ -26,7 +26,7 @@ _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE
 
 
 def torch_name(backend: str) -> str:
-    """Raises if this torch lacks the backend."""
+    """Returns torch's name for a backend. Raises UsageError if the installed torch lacks it."""
     if backend == "ccl":
         with suppress(ImportError):
             __import__("intel_extension_for_pytorch")
@@ -35,11 +35,8 @@ def torch_name(backend: str) -> str:
             return backend
     name = {"rccl": "nccl", "ccl": "xccl"}.get(backend, backend)
     if not dist.is_backend_available(name):
-        usable = [
-            name
-            for name in dist.Backend.backend_list
-            if name not in ("undefined", "fake") and dist.is_backend_available(name)
-        ]
+        real = (name for name in dist.Backend.backend_list if name not in ("undefined", "fake"))
+        usable = filter(dist.is_backend_available, real)
         raise UsageError(
             f"torch {torch.__version__} was built without {backend}; "
             f"choose from {', '.join(usable)}, or use --shrink"
@@ -51,7 +48,7 @@ def _accelerator(device_id: int | None, local_index: int) -> torch.device:
     kind, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
     if kind is None or not count:
         raise UsageError("torch sees no GPU; use --device cpu or --shrink")
-    # A launcher that gives each rank one GPU makes it number 0.
+    # If the launcher shows each rank only its own GPU, that GPU has the id 0.
     if device_id is None or (count == 1 and any(name in os.environ for name in _VISIBLE_DEVICES)):
         device_id = local_index % count
     if device_id >= count:
@@ -71,36 +68,26 @@ def _exchange(operations: list[dist.P2POp], async_op: bool = False) -> Any:
 
 
 def _send_and_receive(group: Any, buffers: Buffers, copy: int) -> Call:
-    traffic, operations = buffers.traffic, []
-    for function, flat, steps in (
-        (dist.isend, buffers.inputs, traffic.send_to),
-        (dist.irecv, buffers.outputs, traffic.receive_from),
-    ):
-        for index, step in enumerate(steps):
-            block = flat[copy].narrow(0, index * traffic.elements, traffic.elements)
-            operations.append(
-                dist.P2POp(
-                    function,
-                    block,
-                    group=group,
-                    tag=traffic.tag,
-                    group_peer=(buffers.rank + step) % buffers.ranks,
-                )
-            )
+    call, operations = buffers.call, []
+    directions = (dist.isend, buffers.inputs, call.send_to), (dist.irecv, buffers.outputs, call.receive_from)
+    for function, flat, offsets in directions:
+        for index, offset in enumerate(offsets):
+            block = flat[copy].narrow(0, index * call.elements, call.elements)
+            peer = (buffers.rank + offset) % buffers.ranks
+            operations.append(dist.P2POp(function, block, group=group, tag=call.tag, group_peer=peer))
     return partial(_exchange, operations)
 
 
 def barrier_of(group: Any, device: torch.device) -> Call:
-    on_device = device.type != "cpu" and queues_on_a_stream(dist.get_backend(group))
-    return (
-        partial(dist.barrier, group, device_ids=[device.index]) if on_device else partial(dist.barrier, group)
-    )
+    if device.type != "cpu" and queues_on_a_stream(dist.get_backend(group)):
+        return partial(dist.barrier, group, device_ids=[device.index])
+    return partial(dist.barrier, group)
 
 
 def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
-    """With every argument worked out beforehand. It takes `async_op`."""
-    traffic, ranks = buffers.traffic, buffers.ranks
-    operation, output, input = TABLE[traffic.operation], buffers.outputs[copy], buffers.inputs[copy]
+    """Returns the call on one copy of the buffers, with all its arguments bound. It still accepts `async_op`."""
+    call, ranks = buffers.call, buffers.ranks
+    operation, output, input = TABLE[call.operation], buffers.outputs[copy], buffers.inputs[copy]
     function = next(getattr(dist, name) for name in operation.torch_functions if hasattr(dist, name))
 
     def blocks(flat: torch.Tensor) -> list[torch.Tensor]:
@@ -110,7 +97,7 @@ def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
         return barrier_of(group, buffers.device)
     if operation.buffers == "pairs":
         return _send_and_receive(group, buffers, copy)
-    if operation.name == "all_to_all" and traffic.as_lists:
+    if operation.name == "all_to_all" and call.as_lists:
         return partial(dist.all_to_all, blocks(output), blocks(input), group)
     arguments: list[object] = [output] if operation.buffers == "in_place" else [output, input]
     if operation.buffers == "exchange":
@@ -118,20 +105,20 @@ def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
         arguments += [[len(output) // ranks] * ranks, splits] if splits else [None, None]
     elif operation.is_rooted and operation.buffers != "in_place":  # torch takes the root's blocks as a list.
         single, many = (input, output) if operation.has_output_blocks else (output, input)
-        arguments = [single, blocks(many) if buffers.rank == traffic.root else None]
+        arguments = [single, blocks(many) if buffers.rank == call.root else None]
     if operation.is_rooted:
-        arguments.append(dist.get_global_rank(group, traffic.root))
+        arguments.append(dist.get_global_rank(group, call.root))
     if operation.reduces:
-        arguments.append(getattr(dist.ReduceOp, (traffic.reduction or "sum").upper()))
+        arguments.append(getattr(dist.ReduceOp, (call.reduction or "sum").upper()))
     return partial(function, *arguments, group)
 
 
-class TorchDriver:
+class TorchDriver(Driver):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._timeout = timedelta(seconds=timeout)
         self._groups: dict[object, Any] = {}
-        self._bound: WeakSet[Calls] = WeakSet()
+        self._tracked: WeakSet[BoundCalls] = WeakSet()
         self._generation = 0
         warnings.filterwarnings("ignore", "barrier.*device")
 
@@ -141,15 +128,13 @@ class TorchDriver:
     def device_name(self, device: torch.device) -> str:
         return "cpu" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
 
-    def open(self, backend: str, layout: object, members: list[int], device: torch.device) -> Any:
+    def group(self, backend: str, key: object, members: list[int], device: torch.device) -> Any:
         name = torch_name(backend)
         if not dist.is_initialized():
             store = dist.PrefixStore(f"torch-{self._generation}", self._store)
-            where: Any = (
-                {} if name == "mpi" else {"store": store, "rank": self._rank, "world_size": self._size}
-            )
-            dist.init_process_group(name, timeout=self._timeout, **where)
-        if (key := (name, layout)) not in self._groups:
+            rendezvous: Any = {"store": store, "rank": self._rank, "world_size": self._size}
+            dist.init_process_group(name, timeout=self._timeout, **({} if name == "mpi" else rendezvous))
+        if (key := (name, key)) not in self._groups:
             self._groups[key] = self._new_group(name, members)
             if members:
                 barrier_of(self._groups[key], device)()  # NCCL connects on first use.
@@ -158,12 +143,12 @@ class TorchDriver:
     def _new_group(self, name: str, members: list[int]) -> Any:
         if name == "mpi":
             return self._mpi_group(members)
-        # Only its members meet, so the cost does not grow with the number of groups. torch then names a group by
-        # how many the process has made, and so an idle rank makes one too.
+        # Only the members take part, so the cost does not grow with the number of groups. torch derives a group's
+        # name from how many groups the process has created, so an idle rank must create one too.
         return dist.new_group(members or [self._rank], self._timeout, name, use_local_synchronization=True)
 
     def _mpi_group(self, members: list[int]) -> Any:
-        """MPI wants every rank to take part in making every group."""
+        """MPI needs all ranks to take part in creating every group."""
         first = torch.tensor([members[0] if members else -1])
         firsts = [torch.empty_like(first) for _ in range(self._size)]
         dist.all_gather(firsts, first)
@@ -172,32 +157,31 @@ class TorchDriver:
             groups.setdefault(leader, []).append(rank)
         return dist.new_subgroups_by_enumeration(list(groups.values()), self._timeout, "mpi")[0]
 
-    def bind(self, group: Any, buffers: Buffers) -> Calls:
-        each = [call_of(group, buffers, copy) for copy in range(len(buffers.outputs))]
-        return self.watch(Calls(each, barrier_of(group, buffers.device)))
+    def bind(self, group: Any, buffers: Buffers) -> BoundCalls:
+        calls = [call_of(group, buffers, copy) for copy in range(len(buffers.outputs))]
+        return self.track(BoundCalls(calls, barrier_of(group, buffers.device)))
 
-    def watch(self, calls: Calls) -> Calls:
-        """They refer to groups, so abandon() must empty them."""
-        self._bound.add(calls)
-        return calls
+    def track(self, bound: BoundCalls) -> BoundCalls:
+        self._tracked.add(bound)
+        return bound
 
     def algorithm(self, group: Any, operation: str) -> str:
         backend, collective = backend_of(group, None), COLLECTIVES.find(operation)
-        return describe_choice(*backend._native._taken(collective)) if backend and collective else ""
+        return describe_algorithms(*backend._native._taken(collective)) if backend and collective else ""
 
-    def abandon(self) -> None:
+    def abort_groups(self) -> None:
         for group in self._groups.values():
             with suppress(RuntimeError):
                 group.abort()
         group = None
-        for calls in self._bound:
-            calls.each.clear()
-            calls.barrier = str
+        for bound in self._tracked:
+            bound.calls.clear()
+            bound.barrier = do_nothing
         with suppress(RuntimeError):
             self.close()
         gc.collect()  # gloo closes its sockets only when nothing refers to the group.
 
-    def begin_anew(self) -> None:
+    def restart(self) -> None:
         self._generation += 1
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The life of one rank's process, for tasks that can share one."""
+"""The main function of a rank's process. One process runs one phase: the tasks that need the same environment."""
 
 import ctypes
 import os
@@ -10,21 +10,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import shoal.torch  # noqa: F401  (in case torch does not load it)
-from shoal.bench._libraries import logging_variables
+import shoal.torch  # noqa: F401  (This registers the backend, in case torch has not.)
+from shoal.bench._backends import logging_variables
 from shoal.bench._memory import check_device_memory, check_host_memory
-from shoal.bench._tasks import CallTask, ExpertTask, Outcome, ProgramTask, Run, ScanTask, Task, TransferTask
-from shoal.bench.ranks import _survey
-from shoal.bench.ranks._calls import measure_calls
-from shoal.bench.ranks._control import Control
+from shoal.bench._task import Outcome, Run, Task
+from shoal.bench.ranks import _environment
+from shoal.bench.ranks._context import RankContext, device_choice
+from shoal.bench.ranks._control_plane import ControlPlane
 from shoal.bench.ranks._driver import Driver
-from shoal.bench.ranks._experts import measure_experts
-from shoal.bench.ranks._scan import scan_pairs
-from shoal.bench.ranks._session import Session, device_choice
-from shoal.bench.ranks._steps import measure_step
-from shoal.bench.ranks._tally import highest
+from shoal.bench.ranks._measurer import measure
+from shoal.bench.ranks._samples import max_by_key
 from shoal.bench.ranks._torch_driver import TorchDriver
-from shoal.bench.ranks._transfers import measure_transfers
 from shoal.errors import UsageError
 from shoal.results import Environment
 
@@ -32,127 +28,112 @@ Report = Callable[[Environment | list[Outcome]], None]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Phase:
     run: Run
     tasks: list[Task]
-    rank: int
     open_store: Callable[[], dist.Store]
-    first_host: str
-    library_log: Path
-    show_life: Callable[[], None]
+    master_host: str
+    backend_log: Path
+    heartbeat: Callable[[], None]
 
 
-def _follow_library_log(assignment: Assignment) -> Callable[[], str]:
-    """Only rank 0 logs: the libraries choose alike on all, and print to standard output."""
-    variables = logging_variables([name for task in assignment.tasks for name in task.backends])
-    if not (variables and assignment.run.extended_logging and assignment.rank == 0):
-        return str
+def _capture_backend_log(phase: Phase, rank: int) -> Callable[[], str]:
+    """Sends standard output to a file, and returns its reader. Only rank 0 logs, as all use the same algorithm."""
+    variables = logging_variables([name for task in phase.tasks for name in task.backends])
+    if not (variables and phase.run.extended_logging and rank == 0):
+        return lambda: ""
     os.environ.update(variables)
     os.environ.pop("NCCL_DEBUG_FILE", None)
-    with assignment.library_log.open("ab") as log:
+    with phase.backend_log.open("ab") as log:
         os.dup2(log.fileno(), 1)
-    reader = assignment.library_log.open(errors="replace")
+    reader = phase.backend_log.open(errors="replace")
     reader.seek(0, os.SEEK_END)
 
     def read() -> str:
-        ctypes.CDLL(None).fflush(None)  # NCCL leaves its lines in C's buffer.
+        ctypes.CDLL(None).fflush(None)  # NCCL leaves its lines in the C library's buffer.
         return reader.read()
 
     return read
 
 
-def _set_variables(assignment: Assignment) -> None:
-    os.environ.pop("SHOAL_REPLACE", None)  # gloo must be gloo
-    os.environ.update(assignment.tasks[0].variables)
-    if per_node := assignment.run.ranks_per_node:
-        os.environ["SHOAL_HOST_ID"] = f"node{assignment.rank // per_node}"
+def _set_variables(phase: Phase, rank: int) -> None:
+    os.environ.pop("SHOAL_REPLACE", None)  # Otherwise Shoal would be measured under the name of gloo.
+    os.environ.update(phase.tasks[0].variables)
+    if per_node := phase.run.ranks_per_node:
+        os.environ["SHOAL_HOST_ID"] = f"node{rank // per_node}"
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
 
 
-def _refusal(session: Session, run: Run, neighbours: int) -> tuple[str, list[str]]:
-    """Why the run cannot fit here, if so; and this rank's device."""
-    where = f"on {session.host_of(session.rank)}"
-    tasks = [task for task in run.tasks if not task.placement.shortfall(session.topology)]
-    devices = {_survey.processor_name()} if any(task.device == "cpu" for task in tasks) else set()
+def _check_devices(context: RankContext, run: Run, ranks_on_host: int) -> list[str]:
+    """Raises UsageError if a task lacks its GPU or memory on this rank. Returns the names of the rank's devices."""
+    where = f"on {context.host_of(context.rank)}"
+    tasks = [task for task in run.tasks if not task.placement.skip_reason(context.topology)]
+    names = {_environment.processor_name()} if any(task.device == "cpu" for task in tasks) else set()
+    check_host_memory(tasks, ranks_on_host, where)
+    for task in tasks:
+        if task.device == "gpu" and task.placement.members(context.rank, context.topology):
+            device = context.device(task)
+            names.add(context.driver.device_name(device))
+            if device.type != "cpu":
+                free, _ = torch.get_device_module(device).mem_get_info(device)
+                check_device_memory(task, free, f"on {device} {where}")
+    return sorted(names)
+
+
+def _check_and_describe_job(
+    context: RankContext, run: Run, ranks_on_host: int, seconds: float
+) -> Environment:
+    control, devices, problem = context.control, [], ""
     try:
-        check_host_memory(tasks, neighbours, where)
-        for task in tasks:
-            if task.device == "gpu" and task.placement.members(session.rank, session.topology):
-                device = session.device(task, task.placement)
-                devices.add(session.driver.device_name(device))
-                if device.type != "cpu":
-                    check_device_memory(
-                        task, torch.get_device_module(device).mem_get_info(device)[0], f"on {device} {where}"
-                    )
+        devices = _check_devices(context, run, ranks_on_host)
     except UsageError as error:
-        return str(error), []
-    return "", sorted(devices)
-
-
-def _survey_job(session: Session, run: Run, neighbours: int, seconds: dict[str, float]) -> Environment:
-    control = session.control
-    refusal, devices = _refusal(session, run, neighbours)
-    if refusal := control.agree(refusal, lambda one, other: one or other):
-        raise UsageError(refusal)
+        problem = str(error)
+    if problem := control.all_reduce(problem, lambda one, other: one or other):
+        raise UsageError(problem)
     return Environment(
         ranks=control.size,
-        nodes=len(session.topology.nodes),
-        hosts=session.topology.names,
-        devices=control.gather(devices, lambda one, other: sorted({*one, *other})),
-        versions=_survey.versions() if control.rank == 0 else {},
-        setup_seconds=control.gather(seconds, highest),
+        nodes=len(context.topology.nodes),
+        hosts=context.topology.names,
+        devices=control.reduce(devices, lambda one, other: sorted({*one, *other})),
+        versions=_environment.versions() if control.rank == 0 else {},
+        setup_seconds=control.reduce({"meeting": seconds}, max_by_key),
     )
 
 
-def _execute(session: Session, task: Task) -> list[Outcome]:
-    if shortfall := task.placement.shortfall(session.topology):
-        return [task.outcome(backend, "skipped", shortfall) for backend in task.backends]
-    if isinstance(task, ProgramTask):
-        return measure_step(session, task)
-    if isinstance(task, ScanTask):
-        return scan_pairs(session, task)
-    if isinstance(task, ExpertTask):
-        return measure_experts(session, task)
-    if isinstance(task, TransferTask):
-        return measure_transfers(session, task)
-    assert isinstance(task, CallTask)
-    return measure_calls(session, task)
-
-
-def work(assignment: Assignment, report: Report) -> None:
-    """Rank 0 reports the environment once, and then each task. The others wait meanwhile."""
-    run, rank, first = assignment.run, assignment.rank, assignment.tasks[0]
-    start = time.perf_counter()
-    os.dup2(2, 1)  # What libraries print stays out of the tables.
-    _set_variables(assignment)
-    new_library_output = _follow_library_log(assignment)
-    store = assignment.open_store()
-    control = Control(store, rank, run.ranks, run.timeout)
-    control.be_patient(2 * run.timeout + 2)  # A backend's own timeout should come first.
-    topology, neighbours = _survey.find_nodes(control)
-    index_on_host = neighbours.index(rank) if run.ranks_per_node else None
+def run_phase(phase: Phase, rank: int, report: Report) -> None:
+    """Rank 0 reports the environment once, and then the outcomes of each task. The others wait while it does."""
+    run, first, start = phase.run, phase.tasks[0], time.perf_counter()
+    os.dup2(2, 1)  # This keeps what the backends print out of the tables.
+    _set_variables(phase, rank)
+    read_log, store = _capture_backend_log(phase, rank), phase.open_store()
+    control = ControlPlane(store, rank, run.ranks, run.timeout)
+    control.set_timeout(2 * run.timeout + 2)  # A backend's own timeout should expire first.
+    topology, host_ranks = _environment.find_nodes(control)
+    index_on_host = host_ranks.index(rank) if run.ranks_per_node else None
     driver: Driver
     if first.framework == "jax":
         from shoal.bench.ranks._jax_driver import JaxDriver
 
-        device_id, place = device_choice(first.placement, rank, topology, index_on_host)
-        device_id = place if device_id is None else device_id
-        driver = JaxDriver(control, first, device_id, assignment.first_host, run.timeout)
+        device_id, local_index = device_choice(first.placement, rank, topology, index_on_host)
+        device_id = local_index if device_id is None else device_id
+        driver = JaxDriver(control, first, device_id, phase.master_host, run.timeout)
     else:
         driver = TorchDriver(store, rank, run.ranks, run.timeout)
-    session = Session(
-        control, topology, driver, store, run.timeout, new_library_output, assignment.show_life, index_on_host
+    context = RankContext(
+        control, topology, driver, store, run.timeout, read_log, phase.heartbeat, index_on_host
     )
     if first is run.tasks[0]:
-        report(_survey_job(session, run, len(neighbours), {"meeting": time.perf_counter() - start}))
-    for session.serial, task in enumerate(assignment.tasks):
-        report(_execute(session, task))
-        assignment.show_life()
+        report(_check_and_describe_job(context, run, len(host_ranks), time.perf_counter() - start))
+    for context.task_index, task in enumerate(phase.tasks):
+        report(measure(context, task))
+        phase.heartbeat()
         control.any(False)
-    if paths := _survey.busy_paths(control):
+    if paths := _environment.used_paths(control):
         report(Environment(paths=paths))
     driver.close()
-    new_library_output()
+    read_log()
     control.any(False)
     control.close()
+    if "mpi" in first.backends:
+        ctypes.CDLL(None).exit(0)  # An exit handler finalizes MPI, and a forked child would skip it.

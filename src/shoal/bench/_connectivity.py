@@ -1,0 +1,67 @@
+"""Checks that ranks can exchange data, for `shoal doctor`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from shoal.comm import Communicator
+from shoal.errors import ShoalError
+from shoal.units import KIB
+
+# Beyond this many ranks, connecting all pairs would be a load test of its own.
+_MAX_RANKS_FOR_ALL_PAIRS = 128
+# A message is longer than any MTU, so that a path that drops full-sized packets is found.
+_ELEMENTS = 16 * KIB
+
+
+class _MemoryStore(dict[str, bytes]):
+    def set(self, key: str, value: bytes) -> None:
+        self[key] = value
+
+
+def _exchange_with_others(group: Communicator) -> None:
+    for distance in range(1, group.size):
+        if group.size > _MAX_RANKS_FOR_ALL_PAIRS and distance.bit_count() > 1:
+            continue
+        source = (group.rank - distance) % group.size
+        received = np.empty(_ELEMENTS, np.int64)
+        arrival = group.recv(received, source, async_op=True)
+        group.send(np.arange(_ELEMENTS) + group.rank, (group.rank + distance) % group.size)
+        arrival.wait()
+        if not np.array_equal(received, np.arange(_ELEMENTS) + source):
+            group.abort()
+            raise ShoalError(
+                f"data from rank {source} arrived damaged; suspect the network card or the memory"
+            )
+    group.barrier()
+
+
+def check_loopback() -> None:
+    """Exchanges data between two ranks in this process, over the configured transport."""
+    store = _MemoryStore()
+
+    def run(rank: int) -> None:
+        with Communicator(store, rank, 2, timeout=10, name="self-test") as group:
+            _exchange_with_others(group)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, range(2)))
+
+
+def check_ranks(timeout: float) -> list[str]:
+    """Exchanges data between the ranks of a launched job. Returns the findings as lines of text."""
+    with Communicator(timeout=timeout, name="doctor") as group:
+        try:
+            _exchange_with_others(group)
+        except ShoalError as error:
+            raise ShoalError(
+                f"{error}. Check the firewall, and name the cluster's interface in SHOAL_SOCKET_IFNAME"
+            ) from None
+        paths = group._paths
+        whom = "each other" if group.size <= _MAX_RANKS_FOR_ALL_PAIRS else "their neighbours"
+        lines = [f"all {group.size} reach {whom}; from rank {group.rank}:", *paths.describe()]
+    if paths.crowded:
+        lines.append(
+            "ranks outnumber usable cores here, so they sleep while waiting; use fewer for low latency"
+        )
+    return lines

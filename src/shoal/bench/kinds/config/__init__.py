@@ -1,0 +1,1 @@
+"""`shoal bench config` runs the tasks of a DLComm config."""

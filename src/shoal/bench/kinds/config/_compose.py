@@ -1,0 +1,166 @@
+"""Composes a config as Hydra does: from a file, the files in its defaults list, and the command line's overrides.
+
+A config group is a folder of alternative files, its options. `group: option` in a defaults list merges one of them
+under the key `group`. OmegaConf does the merging, and Hydra's rules for choosing the files are here.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from shoal._names import advice, folded, printable, quoted
+from shoal.bench.kinds.config._interpolation import defer_references, omegaconf_errors
+from shoal.bench.kinds.config._yaml import MAX_DEPTH, parse_yaml, read_yaml
+from shoal.errors import UsageError
+
+_MAX_FILES = 32
+
+
+def find_config(folder: Path, name: str) -> Path:
+    paths = [folder / (name + suffix) for suffix in ("", ".yaml", ".yml")]
+    try:
+        found = [path for path in paths if path.is_file()]
+        others = sorted(path.stem for path in folder.glob("*.y*ml"))
+    except OSError as error:
+        raise UsageError(f"{folder}: cannot be searched: {error.strerror}") from None
+    if not found:
+        hint = f"; {advice(name, others)}" if others else ""
+        raise UsageError(f"{folder}: it has no config {quoted(name)}{hint}")
+    return found[0]
+
+
+@dataclass(eq=False)
+class Override:
+    """`key=value` changes a key or a group, `+key=value` adds one, and `~key` removes one."""
+
+    where: str
+    sign: str
+    key: str
+    value: Any
+
+    @classmethod
+    def parse(cls, argument: str) -> "Override":
+        key, equals, text = argument.partition("=")
+        where, sign = f"the override {quoted(argument)}", key[0] if key.startswith(("+", "~")) else ""
+        if key.count(".") >= MAX_DEPTH or not (equals or sign == "~"):
+            raise UsageError(f"{where} is not like task.collective.iterations=20")
+        return cls(where, sign, key.lstrip("+~").strip(), defer_references(parse_yaml(text, where)))
+
+    @property
+    def can_name_an_option(self) -> bool:
+        return not isinstance(self.value, dict | bytes)
+
+    def apply(self, config: DictConfig, optional_keys: Sequence[str]) -> None:
+        """A new key needs a `+`, so that a misspelt key is an error. Only the `optional_keys` are exempt."""
+        node: Any = config
+        keys = self.key.split(".")
+        for depth, key in enumerate(keys, 1):
+            is_last = depth == len(keys)
+            if (
+                isinstance(node, ListConfig)
+                and is_last
+                and self.sign != "~"
+                and key in map(str, range(len(node)))
+            ):
+                return OmegaConf.update(node, key, self.value, merge=False)
+            if not isinstance(node, DictConfig):
+                raise UsageError(f"{self.where}: {printable('.'.join(keys[: depth - 1]))} has no keys")
+            known = list(map(str, node))
+            key = key if key in known else next((name for name in known if folded(name) == folded(key)), key)
+            if not (key in known or self.sign == "+" or (is_last and depth > 1 and key in optional_keys)):
+                raise UsageError(
+                    f"{self.where}: there is no key {quoted(key)}; {advice(key, known)}, or add it with +"
+                )
+            if not is_last:
+                node.setdefault(key, {})
+                node = node[key]
+            elif self.sign != "~":
+                node.merge_with({key: self.value})
+            elif key in known:
+                del node[key]
+        return None
+
+
+class _Composer:
+    def __init__(self, path: Path, overrides: list[Override]) -> None:
+        self._path, self._files = path, 0
+        self._overrides = overrides
+        self.group_overrides: list[Override] = []  # those that turned out to name a group
+
+    def load(self, path: Path) -> Any:
+        """Merges a file with those in its defaults list. The file itself comes last, unless `_self_` places it."""
+        self._files += 1
+        if self._files > _MAX_FILES:
+            raise UsageError(
+                f"{self._path}: its defaults lists name each other, or over the limit of {_MAX_FILES} files"
+            )
+        own = read_yaml(path)
+        entries = own.pop("defaults") if isinstance(own.get("defaults"), list) else []
+        parts: list[Any] = []
+        for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+            if entry == "_self_":
+                parts.append(defer_references(own))
+            elif not isinstance(entry, dict):
+                parts.append(self.load(find_config(path.parent, str(entry))))
+            else:
+                for group, default in entry.items():
+                    if "hydra/" not in group:
+                        parts += self.load_group(
+                            path.parent, group, self._choose(path.parent / group, default)
+                        )
+        with omegaconf_errors(str(path)):
+            return OmegaConf.unsafe_merge({}, *parts)
+
+    def _choose(self, folder: Path, option: Any) -> Any:
+        """Returns the option of a group in a defaults list, after the overrides that name this group."""
+        group = os.path.relpath(folder, self._path.parent)
+        for override in self._overrides:
+            if folded(override.key) == folded(group) and override.can_name_an_option:
+                if override.sign == "+" and option is not None:
+                    raise UsageError(
+                        f"{override.where}: the defaults list has this group already; drop the +"
+                    )
+                if override.sign == "~" and override.value not in (None, option):
+                    raise UsageError(f"{override.where}: the defaults list has the option {quoted(option)}")
+                option = None if override.sign == "~" else override.value
+                self.group_overrides.append(override)
+        return option
+
+    def load_group(self, folder: Path, group: str, options: Any) -> list[Any]:
+        parts = []
+        for name in [] if options is None else options if isinstance(options, list) else [options]:
+            content = self.load(find_config(folder / group, str(name)))
+            if "/" in group and folder == self._path.parent:
+                parts.append({group: content})  # order_of_run may list a task by the path of its group.
+            parts.append(reduce(lambda inner, key: {key: inner}, reversed(Path(group).parts), content))
+        return parts
+
+
+def compose(path: Path, overrides: list[Override], optional_keys: Sequence[str]) -> DictConfig:
+    """Groups are chosen first, and the other overrides then change the merged config. `${...}` stays unresolved."""
+    composer = _Composer(path, overrides)
+    config: DictConfig = composer.load(path)
+    for override in overrides:
+        is_new = (
+            override.sign == "+" and override.can_name_an_option and override not in composer.group_overrides
+        )
+        if (
+            is_new
+            and override.key
+            and os.path.isdir(folder := path.parent / override.key)
+            and any(folder.glob("*.y*ml"))
+        ):
+            composer.group_overrides.append(override)
+            with omegaconf_errors(override.where):
+                config.merge_with(*composer.load_group(path.parent, override.key, override.value))
+    config.pop("hydra", None)
+    for override in overrides:
+        if override not in composer.group_overrides:
+            with omegaconf_errors(override.where):
+                override.apply(config, optional_keys)
+    return config

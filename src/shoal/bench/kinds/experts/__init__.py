@@ -1,0 +1,1 @@
+"""`shoal bench experts` measures the dispatch and combine of shoal.ep."""

@@ -1,0 +1,1 @@
+"""`shoal bench pairs` times ping-pong between pairs of ranks, to find a slow link or rank."""

@@ -1,0 +1,1 @@
+"""`shoal bench workload` runs the communication of one step of a model."""

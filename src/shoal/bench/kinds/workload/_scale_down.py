@@ -1,0 +1,45 @@
+"""Scales a model and its parallel plan down until they run on one machine's CPU, for --shrink."""
+
+from dataclasses import fields, replace
+
+from shoal.units import MIB
+from shoal.workloads import Model, Plan, Workload
+
+_MAX_RANKS = 8
+_MAX_MODEL = {"hidden": 256, "ffn": 768, "vocab": 4096, "dense_layers": 1}
+_MAX_MODEL |= {"head_dim": 32, "value_dim": 32, "rope_dim": 8, "kv_rank": 64, "q_rank": 64}
+_MAX_MODEL |= {"experts": 8, "top_k": 2, "expert_ffn": 256, "shared_ffn": 256}
+
+
+def _with_fewer_ranks(plan: Plan, ranks: int | None) -> Plan:
+    """Keeps each kind of parallelism at a degree of 2 while there are enough ranks. Spare ranks go to dp."""
+    plan = replace(plan, dp=min(plan.dp, 2), tp=min(plan.tp, 2), pp=min(plan.pp, 2), cp=min(plan.cp, 2))
+    for key in ("dp", "cp", "pp", "tp"):
+        if (ranks or _MAX_RANKS) % plan.ranks:
+            plan = replace(plan, **{key: 1})  # type: ignore[arg-type]
+    plan = replace(plan, dp=plan.dp * (ranks or plan.ranks) // plan.ranks, sp=plan.sp and plan.tp > 1)
+    return replace(plan, ep=min(plan.ep, 2) if plan.ranks // plan.pp % 2 == 0 else 1)
+
+
+def _smaller_model(model: Model, plan: Plan) -> Model:
+    sizes = {key: min(getattr(model, key), limit) for key, limit in _MAX_MODEL.items()}
+    sizes |= {"heads": 8, "kv_heads": 8 if model.kv_heads == model.heads else 2}
+    sizes["experts"] += sizes["experts"] % plan.ep
+    return replace(model, layers=min(model.layers, 2 * plan.pp), **sizes)  # type: ignore[arg-type]
+
+
+def scale_down(workload: Workload, ranks: int | None, notes: list[str]) -> Workload:
+    """Each change is added to `notes`."""
+    plan = _with_fewer_ranks(workload.plan, ranks)
+    plan = replace(
+        plan, seq=plan.seq if plan.seq < 256 and plan.seq % 4 == 0 else 256, batch=min(plan.batch, 2)
+    )
+    plan = replace(plan, microbatches=min(plan.microbatches, 2 * plan.pp), bucket=min(plan.bucket, MIB))
+    model = _smaller_model(workload.model, plan)
+    for old, new in ((workload.plan, plan), (workload.model, model)):
+        values = ((field.name, getattr(old, field.name), getattr(new, field.name)) for field in fields(old))
+        if changes := [f"{key} {before} -> {after}" for key, before, after in values if before != after]:
+            notes.append(f"shrunk: {', '.join(changes)}")
+    small = Workload(replace(model, name=f"{model.name} (shrunk)"), plan)
+    small.check()
+    return small
