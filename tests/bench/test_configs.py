@@ -548,10 +548,11 @@ def test_an_override_chooses_adds_or_removes_the_option_of_a_group(with_groups, 
         ("grads=gathr", 'grads: it has no config "gathr"; did you mean "gather"?'),
         ("+extra=tree", 'extra: it has no config "tree"; choose from ring'),
         ("extra=ring", "add it with +"),
-        ("+grads=gather", "has this group already"),
+        ("+grads=gather", "drop the +"),
         ("~grads=gather", 'has the option "reduce"'),
         ("~grads", "defines no task"),
-        ("grads.collective=[1]", 'the override "grads.collective=[1]": '),
+        ("grads={collective: [1]}", 'the override "grads={collective: [1]}": '),
+        ("grads.collective.iterations=???", "grads.collective.iterations: Missing mandatory value"),
     ],
 )
 def test_a_wrong_override_of_a_group_is_explained(with_groups, override, words):

@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from shoal._names import advice, folded, printable, quoted
+from shoal._names import Names, advice, folded, printable, quoted
 from shoal.bench.kinds.config._interpolation import defer_references, omegaconf_errors
 from shoal.bench.kinds.config._yaml import MAX_DEPTH, parse_yaml, read_yaml
 from shoal.errors import UsageError
@@ -58,38 +58,38 @@ class Override:
     def apply(self, config: DictConfig, optional_keys: Sequence[str]) -> None:
         """A new key needs a `+`, so that a misspelt key is an error. Only the `optional_keys` are exempt."""
         node: Any = config
-        keys = self.key.split(".")
-        for depth, key in enumerate(keys, 1):
-            is_last = depth == len(keys)
-            if (
-                isinstance(node, ListConfig)
-                and is_last
-                and self.sign != "~"
-                and key in map(str, range(len(node)))
-            ):
-                return OmegaConf.update(node, key, self.value, merge=False)
-            if not isinstance(node, DictConfig):
-                raise UsageError(f"{self.where}: {printable('.'.join(keys[: depth - 1]))} has no keys")
-            known = list(map(str, node))
-            key = key if key in known else next((name for name in known if folded(name) == folded(key)), key)
-            if not (key in known or self.sign == "+" or (is_last and depth > 1 and key in optional_keys)):
-                raise UsageError(
-                    f"{self.where}: there is no key {quoted(key)}; {advice(key, known)}, or add it with +"
-                )
-            if not is_last:
-                node.setdefault(key, {})
-                node = node[key]
-            elif self.sign != "~":
-                node.merge_with({key: self.value})
-            elif key in known:
-                del node[key]
-        return None
+        *parents, last = self.key.split(".")
+        for depth, name in enumerate(parents):
+            key = self._find(node, name, depth)
+            node.setdefault(key, {})
+            node = node[key]
+        if isinstance(node, ListConfig) and self.sign != "~" and last in map(str, range(len(node))):
+            node[int(last)] = self.value
+            return
+        key = self._find(node, last, len(parents), optional_keys if parents else ())
+        if self.sign == "~":
+            node.pop(key, None)
+        elif isinstance(self.value, dict) and isinstance(node.get(key), DictConfig):
+            node[key].merge_with(self.value)
+        else:
+            node[key] = self.value
+
+    def _find(self, node: Any, name: str, depth: int, optional_keys: Sequence[str] = ()) -> str:
+        """Returns the key as `node` spells it."""
+        if not isinstance(node, DictConfig):
+            raise UsageError(f"{self.where}: {printable('.'.join(self.key.split('.')[:depth]))} has no keys")
+        known = list(map(str, node))
+        key = name if name in known else Names(known).find(name) or name
+        if key in known or key in optional_keys or self.sign == "+":
+            return key
+        raise UsageError(
+            f"{self.where}: there is no key {quoted(key)}; {advice(key, known)}, or add it with +"
+        )
 
 
 class _Composer:
     def __init__(self, path: Path, overrides: list[Override]) -> None:
-        self._path, self._files = path, 0
-        self._overrides = overrides
+        self._path, self._overrides, self._files = path, overrides, 0
         self.group_overrides: list[Override] = []  # those that turned out to name a group
 
     def load(self, path: Path) -> Any:
@@ -110,11 +110,10 @@ class _Composer:
             else:
                 for group, default in entry.items():
                     if "hydra/" not in group:
-                        parts += self.load_group(
-                            path.parent, group, self._choose(path.parent / group, default)
-                        )
+                        option = self._choose(path.parent / group, default)
+                        parts += self.load_group(path.parent, group, option)
         with omegaconf_errors(str(path)):
-            return OmegaConf.unsafe_merge({}, *parts)
+            return OmegaConf.unsafe_merge(*parts)
 
     def _choose(self, folder: Path, option: Any) -> Any:
         """Returns the option of a group in a defaults list, after the overrides that name this group."""
@@ -122,9 +121,7 @@ class _Composer:
         for override in self._overrides:
             if folded(override.key) == folded(group) and override.can_name_an_option:
                 if override.sign == "+" and option is not None:
-                    raise UsageError(
-                        f"{override.where}: the defaults list has this group already; drop the +"
-                    )
+                    raise UsageError(f"{override.where}: the defaults list has this group; drop the +")
                 if override.sign == "~" and override.value not in (None, option):
                     raise UsageError(f"{override.where}: the defaults list has the option {quoted(option)}")
                 option = None if override.sign == "~" else override.value
@@ -146,15 +143,10 @@ def compose(path: Path, overrides: list[Override], optional_keys: Sequence[str])
     composer = _Composer(path, overrides)
     config: DictConfig = composer.load(path)
     for override in overrides:
-        is_new = (
-            override.sign == "+" and override.can_name_an_option and override not in composer.group_overrides
-        )
-        if (
-            is_new
-            and override.key
-            and os.path.isdir(folder := path.parent / override.key)
-            and any(folder.glob("*.y*ml"))
-        ):
+        folder = path.parent / override.key
+        if override.sign != "+" or not override.can_name_an_option or override in composer.group_overrides:
+            continue
+        if override.key and os.path.isdir(folder) and any(folder.glob("*.y*ml")):
             composer.group_overrides.append(override)
             with omegaconf_errors(override.where):
                 config.merge_with(*composer.load_group(path.parent, override.key, override.value))

@@ -29,11 +29,12 @@ Keys = tuple[str, ...]
 
 
 def defer_references(value: Any) -> Any:
+    """Also defers `???`, which OmegaConf would silently drop in a merge."""
     if isinstance(value, dict):
         return {key: defer_references(child) for key, child in value.items()}
     if isinstance(value, list):
         return list(map(defer_references, value))
-    return value.encode() if isinstance(value, str) and "${" in value else value
+    return value.encode() if isinstance(value, str) and ("${" in value or value == "???") else value
 
 
 @contextmanager
