@@ -1,4 +1,9 @@
-"""What runs inside a traced job."""
+"""The recorder, which runs inside a traced job and writes the files that trace/_format.py describes.
+
+_start sets it up when the process creates its first group. Calls then reach _recorder from _hooks (torch's
+dispatcher), _fast_paths (Shoal's own), _waits and _groups, or on torch before 2.14 from legacy/. _threads adds the
+order between threads, and _journal writes the events. _heartbeat and _children record stacks and exits.
+"""
 
 from typing import TYPE_CHECKING
 

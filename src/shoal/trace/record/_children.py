@@ -1,4 +1,4 @@
-"""Notes how the ranks that this process has started came to an end. Only a parent learns of a signal."""
+"""Records how the ranks that this process started have ended, since only a parent learns of a fatal signal."""
 
 import functools
 import glob
@@ -11,32 +11,35 @@ from contextlib import suppress
 from multiprocessing import popen_fork
 from typing import Any
 
-from shoal.trace.record._last_words import reserve_the_last_word
+from shoal.trace.record._at_exit import reserve_last_exit_handler
 
 
-def note_exit(folder: str, pid: int, code: int, place: tuple[int, int] | None = None) -> None:
-    """`place` is the rank and the restart count, for a rank that may have ended before it began its trace."""
+def note_exit(folder: str, pid: int, code: int, rank_and_restart: tuple[int, int] | None = None) -> None:
+    """`rank_and_restart` identifies a rank that may have ended before it started its trace."""
     process, note = f"-{socket.gethostname()}-{pid}", {"code": code, "time_ns": time.time_ns()}
     with suppress(OSError):
         if found := glob.glob(os.path.join(glob.escape(folder), f"rank*{glob.escape(process)}.*.calls")):
             stem = found[0].rsplit(".", 2)[0]
-        elif place:
+        elif rank_and_restart:
             os.makedirs(folder, exist_ok=True)
-            stem, note["restart"] = os.path.join(folder, f"rank{place[0]}{process}"), place[1]
+            stem, note["restart"] = (
+                os.path.join(folder, f"rank{rank_and_restart[0]}{process}"),
+                rank_and_restart[1],
+            )
         else:
             return
         with open(f"{stem}.exit", "w") as file:
             json.dump(note, file)
 
 
-def _remember_ranks() -> None:
+def _tag_processes_with_ranks() -> None:
     original = subprocess.Popen.__init__
 
     @functools.wraps(original)
     def start(process: Any, *arguments: Any, **named: Any) -> None:
         with suppress(Exception):
             if (given := named["env"])["RANK"] != os.environ.get("RANK"):
-                process._shoal_place = int(given["RANK"]), int(given.get("TORCHELASTIC_RESTART_COUNT", 0))
+                process._shoal_rank = int(given["RANK"]), int(given.get("TORCHELASTIC_RESTART_COUNT", 0))
         original(process, *arguments, **named)
 
     subprocess.Popen.__init__ = start  # type: ignore[assignment, method-assign]
@@ -44,19 +47,19 @@ def _remember_ranks() -> None:
 
 @functools.cache
 def follow_children(folder: str) -> None:
-    def noting(original: Any) -> Any:
+    def noting_exits(original: Any) -> Any:
         def method(process: Any, *arguments: Any, **named: Any) -> Any:
             was_running = process.returncode is None
             result = original(process, *arguments, **named)
             if was_running and process.returncode is not None:
                 with suppress(Exception):
-                    note_exit(folder, process.pid, process.returncode, getattr(process, "_shoal_place", None))
+                    note_exit(folder, process.pid, process.returncode, getattr(process, "_shoal_rank", None))
             return result
 
         return method
 
-    reserve_the_last_word()  # Nothing else of the recorder runs as early as torch's import.
-    _remember_ranks()
+    reserve_last_exit_handler()  # No other part of the recorder runs as early as `import torch`.
+    _tag_processes_with_ranks()
     for owner, name in ((subprocess.Popen, "_handle_exitstatus"), (popen_fork.Popen, "poll")):
         if hasattr(owner, name):
-            setattr(owner, name, noting(getattr(owner, name)))
+            setattr(owner, name, noting_exits(getattr(owner, name)))

@@ -1,4 +1,4 @@
-"""Turns a call's arguments into what a trace keeps of them."""
+"""Reduces a call's arguments to what a trace keeps of them, such as shapes and the dtype."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def describe(
     tag: int = 0,
     splits: Sequence[Sequence[int]] = (),
 ) -> Description:
-    """A call that works in place has only inputs, and so has a receive."""
+    """The tensors of an in-place collective or of a receive count as inputs."""
     shapes = [tuple(tensor.shape for tensor in tensors) for tensors in (inputs, outputs)]
     dtype = (inputs or outputs)[0].dtype if inputs or outputs else None
     rows = tuple(tuple(map(int, side)) for side in splits)
@@ -27,8 +27,7 @@ def describe(
 
 
 def describe_rows(operation: str, width: int, sent: list[int], received: list[int]) -> Description:
-    """An exchange of shoal.ep: rows of `width` bytes, to and from each rank."""
+    """Describes an exchange of shoal.ep, which sends and receives rows of `width` bytes."""
     inputs, outputs = ((sum(sent), width),), ((sum(received), width),)
-    return Description(
-        "all_to_all", "uint8", inputs, outputs, splits=(tuple(sent), tuple(received)), keys=(operation,)
-    )
+    splits = tuple(sent), tuple(received)
+    return Description("all_to_all", "uint8", inputs, outputs, splits=splits, keys=(operation,))

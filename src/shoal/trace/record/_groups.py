@@ -1,4 +1,4 @@
-"""Catches what surrounds the collectives: making and destroying groups, batches, and the store."""
+"""Records the creation and destruction of groups, monitored barriers, batches of messages, and store accesses."""
 
 import functools
 import zlib
@@ -20,76 +20,66 @@ from shoal.trace.record._threads import current
 class Groups:
     def __init__(self, recorder: Recorder, rank: int, size: int) -> None:
         self._recorder, self._rank, self._size = recorder, rank, size
-        self._made: Counter[str] = Counter()
+        self._times_created: Counter[str] = Counter()
 
     def _add(
-        self, key: str, name: str, members: Sequence[int], backend: str, label: str, is_replaced: bool
+        self, key: str, name: str, members: Sequence[int], backend: str, label: str, replace: bool
     ) -> GroupInfo:
+        is_replaced = replace and backend == "gloo"
+        line = {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
         with self._recorder.lock:
-            self._recorder.add_group(
-                {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
-                | ({"is_replaced": True} if is_replaced and backend == "gloo" else {})
-            )
-        is_shoal = backend == "shoal" or (is_replaced and backend == "gloo")
+            self._recorder.add_group(line | ({"is_replaced": True} if is_replaced else {}))
+        is_shoal = backend == "shoal" or is_replaced
         return GroupInfo(key, tuple(members), not queues_on_a_stream(backend), {}, is_shoal)
 
     def _register(
-        self, name: str, members: Sequence[int], asked: Any, label: str, stays_on_gloo: bool = False
+        self, name: str, members: Sequence[int], config: Any, label: str, stays_on_gloo: bool = False
     ) -> GroupInfo:
-        """torch names a group by counting, so ranks can mean different ones by a name, or use it again."""
+        """torch names groups by counting, so a name may be reused or differ between ranks. The key is unique."""
         identity = f"{name}/{zlib.crc32(str(as_runs(members)).encode()):08x}"
-        self._made[identity] += 1
-        key, backends = (
-            f"{identity}/{self._made[identity]}",
-            dist.BackendConfig(asked).get_device_backend_map(),
-        )
+        self._times_created[identity] += 1
+        key = f"{identity}/{self._times_created[identity]}"
+        backends = dist.BackendConfig(config).get_device_backend_map()
         first = backends.get("cpu") or next(iter(backends.values()))
-        is_replaced = replaces_gloo() and not stays_on_gloo and not any(map(is_nccl, backends.values()))
-        info = self._add(key, name, members, first, label, is_replaced)
+        replace = replaces_gloo() and not stays_on_gloo and not any(map(is_nccl, backends.values()))
+        info = self._add(key, name, members, first, label, replace)
         for device, backend in backends.items():
             if backend != first:
-                info.by_device[device] = self._add(
-                    f"{key}/{backend}", name, members, backend, label, is_replaced
-                )
+                info.by_device[device] = self._add(f"{key}/{backend}", name, members, backend, label, replace)
         return info
 
     def create(self, given: dict[str, Any], original: Callable[[], Any]) -> Any:
         recorder, name = self._recorder, str(given["group_name"])
         members = given["global_ranks_in_group"] or range(given["group_size"])
-        place = given["group_rank"], given["group_size"]
-        if not given["global_ranks_in_group"] and place != (self._rank, self._size):
-            # The trace knows a process by one rank, so its calls would be taken for another's.
+        rank, size = given["group_rank"], given["group_size"]
+        if not given["global_ranks_in_group"] and (rank, size) != (self._rank, self._size):
+            # A trace has one rank for each process, so later calls would be attributed to the wrong rank.
             recorder.stop(
-                ValueError(
-                    f"it was rank {self._rank} of {self._size}, and is now rank {place[0]} of {place[1]}"
-                )
+                ValueError(f"it was rank {self._rank} of {self._size}, and is now rank {rank} of {size}")
             )
         if not recorder.is_on:
             return original()
+        label = given.get("group_desc") or ""
+        label, stays_on_gloo = "" if label == "undefined" else label, given.get("enable_reconfigure", False)
         try:
-            label = given.get("group_desc") or "undefined"
-            label = "" if label == "undefined" else label
-            info = self._register(
-                name, members, given["backend"], label, given.get("enable_reconfigure", False)
-            )
+            info = self._register(name, members, given["backend"], label, stays_on_gloo)
         except Exception as error:
             recorder.stop(error)
             return original()
         if self._rank in members:
             recorder.name_group(name, info)
-            made = recorder.around(info, Description("new_group"), BLOCKS, original)
+            made = recorder.run_and_record(info, Description("new_group"), BLOCKS, original)
             self._hook(made[0])
             return made
-        return recorder.around(info, Description("skip_group"), 0, original)
+        return recorder.run_and_record(info, Description("skip_group"), 0, original)
 
     def split(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         group = original(*arguments, **named)
         if isinstance(group, dist.ProcessGroup) and self._recorder.is_on:
             try:
-                members, backend = dist.get_process_group_ranks(group), dist.get_backend_config(group)
-                self._recorder.by_name[group.group_name] = self._register(
-                    group.group_name, members, backend, ""
-                )
+                name, members = group.group_name, dist.get_process_group_ranks(group)
+                info = self._register(name, members, dist.get_backend_config(group), "")
+                self._recorder.groups_by_name[name] = info
             except Exception as error:
                 self._recorder.stop(error)
             self._hook(group)
@@ -103,31 +93,30 @@ class Groups:
                 self._recorder.stop(error)
 
     def _info(self, group: Any) -> GroupInfo | None:
-        return self._recorder.by_name.get(
-            getattr(dist.group.WORLD if group is None else group, "group_name", "")
-        )
+        group = dist.group.WORLD if group is None else group
+        return self._recorder.groups_by_name.get(getattr(group, "group_name", ""))
 
     def destroy(self, original: Callable[..., Any], group: Any = None) -> Any:
         if (info := self._info(group)) is None:
             return original(group)
         recorder, everything = self._recorder, group is None or group is dist.group.WORLD
-        going = {name: known for name, known in recorder.by_name.items() if everything or known is info}
-        keys = tuple(part.key for known in going.values() for part in (known, *known.by_device.values()))
-        result = recorder.around(info, Description("destroy", keys=keys), BLOCKS, lambda: original(group))
+        destroyed = {name: one for name, one in recorder.groups_by_name.items() if everything or one is info}
+        keys = tuple(part.key for one in destroyed.values() for part in (one, *one.by_device.values()))
+        call = functools.partial(original, group)
+        result = recorder.run_and_record(info, Description("destroy", keys=keys), BLOCKS, call)
         with recorder.lock:
-            for name in going:
+            for name in destroyed:
                 recorder.name_group(name, None)
             for key in list(recorder.groups) if everything else keys:
                 recorder.groups.pop(key, None)
         return result
 
-    def monitored_barrier(
-        self, original: Callable[..., Any], group: Any = None, *arguments: Any, **named: Any
-    ) -> Any:
+    def monitored_barrier(self, original: Any, group: Any = None, *arguments: Any, **named: Any) -> Any:
         call = functools.partial(original, group, *arguments, **named)
-        info = self._info(group)
+        if (info := self._info(group)) is None:
+            return call()
         state = BLOCKS | HAS_TIMEOUT * ((arguments[0] if arguments else named.get("timeout")) is not None)
-        return self._recorder.around(info, Description("monitored_barrier"), state, call) if info else call()
+        return self._recorder.run_and_record(info, Description("monitored_barrier"), state, call)
 
     def batch(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         thread = current.state
@@ -144,8 +133,8 @@ def _address(store: Any) -> object:
     return getattr(store, "port", None) or getattr(store, "path", None) or store
 
 
-def _is_the_jobs(store: Any) -> bool:
-    """Another store may well get its keys from a process that is no rank."""
+def _is_default_store(store: Any) -> bool:
+    """Any other store may get its keys from a process that is not a rank."""
     try:
         return _address(store) == _address(dist.distributed_c10d._get_default_store())
     except Exception:
@@ -157,7 +146,7 @@ def _key(key: object) -> str:
 
 
 def trace_store(recorder: Recorder) -> None:
-    """A key is known without its prefix, which a store does not tell."""
+    """Keys are recorded without their prefix, which a PrefixStore does not expose."""
 
     def traced(original: Any, operation: str) -> Any:
         @never_compiled
@@ -167,19 +156,15 @@ def trace_store(recorder: Recorder) -> None:
             keys = tuple(map(_key, keys if isinstance(keys, list | tuple) else [keys]))
             state = 0
             if operation == "store_get":
-                state = BLOCKS | HAS_TIMEOUT * (len(arguments) + len(named) > 1 or not _is_the_jobs(store))
-            return recorder.around(
-                NO_GROUP,
-                Description(operation, keys=keys),
-                state,
-                lambda: original(store, *arguments, **named),
-            )
+                state = BLOCKS | HAS_TIMEOUT * (
+                    len(arguments) + len(named) > 1 or not _is_default_store(store)
+                )
+            call = functools.partial(original, store, *arguments, **named)
+            return recorder.run_and_record(NO_GROUP, Description(operation, keys=keys), state, call)
 
         return method
 
-    for operation, names in {
-        "store_get": "get wait multi_get",
-        "store_set": "set add append compare_set multi_set",
-    }.items():
-        for name in names.split():
-            setattr(dist.Store, name, traced(getattr(dist.Store, name), operation))
+    for name in ("get", "wait", "multi_get"):
+        setattr(dist.Store, name, traced(getattr(dist.Store, name), "store_get"))
+    for name in ("set", "add", "append", "compare_set", "multi_set"):
+        setattr(dist.Store, name, traced(getattr(dist.Store, name), "store_set"))

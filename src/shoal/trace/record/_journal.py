@@ -1,4 +1,4 @@
-"""One process's files. The events go into a mapped one, so the kernel keeps them through a SIGKILL."""
+"""Writes one process's trace files. Events go into a mapped file, which the kernel keeps after a SIGKILL."""
 
 import json
 import os
@@ -14,25 +14,23 @@ from shoal.trace import _format
 from shoal.trace._format import EVENT_BYTES, EVENTS_PER_GROWTH
 
 _MAX_IDLE_CHANNELS = 20_000
-_LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
+_LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
-def _is_shared(path: Path) -> bool:
+def _is_network_disk(path: Path) -> bool:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    return (
-        not mounts
-        or max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype not in _LOCAL_DISKS
-    )
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return not innermost or innermost.fstype not in _LOCAL_FILE_SYSTEMS
 
 
 class Journal(_core.EventLog):
-    """Used by one thread at a time. An event's `serial` counts from the process's first."""
+    """Only one thread may use it at a time. An event's `serial` is its number within the process."""
 
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:
         super().__init__()
         self.stem, self._header = stem, header
         self.groups: dict[str, dict[str, Any]] = {}
-        self._is_shared: bool | None = None
+        self._is_network_disk: bool | None = None
         self._segment, self._text_bytes = -1, 0
         self._files: list[int] = []
         self._begin_segment()
@@ -47,10 +45,9 @@ class Journal(_core.EventLog):
                 os.unlink(self._path(self._segment - _format.SEGMENTS_KEPT, kind))
         self.close()
         for kind in ("calls", "events"):
-            self._files.append(
-                os.open(self._path(self._segment, kind), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
-            )
-        # Tags that count up would otherwise grow this for ever.
+            path = self._path(self._segment, kind)
+            self._files.append(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666))
+        # A job that uses a new tag for each message would otherwise make `counters` grow without limit.
         in_use = {kind[1] for kind in self.known.values()}
         idle = [channel for channel in self.counters if "#" in channel and channel not in in_use]
         for channel in idle[:-_MAX_IDLE_CHANNELS]:
@@ -65,7 +62,7 @@ class Journal(_core.EventLog):
         self._grow()
 
     def _grow(self) -> None:
-        """Reserved beforehand: writing to a mapped hole on a full disk would kill the process."""
+        """Reserves disk space first, since writing to a mapped hole on a full disk would kill the process."""
         used = (self.serial - self._first_serial) * EVENT_BYTES
         os.posix_fallocate(self._files[1], used, EVENTS_PER_GROWTH * EVENT_BYTES)
         self.room = self.serial + EVENTS_PER_GROWTH
@@ -76,7 +73,10 @@ class Journal(_core.EventLog):
         if self.serial < self.room:
             return
         needed = (self.serial - self._first_serial + EVENTS_PER_GROWTH) * EVENT_BYTES
-        self._begin_segment() if max(needed, self._text_bytes) > _format.SEGMENT_BYTES else self._grow()
+        if max(needed, self._text_bytes) > _format.SEGMENT_BYTES:
+            self._begin_segment()
+        else:
+            self._grow()
 
     def _write_line(self, content: dict[str, Any]) -> None:
         line = json.dumps(content, separators=(",", ":")).encode() + b"\n"
@@ -89,6 +89,7 @@ class Journal(_core.EventLog):
         self._write_line(group)
 
     def define(self, call: dict[str, Any]) -> int:
+        """Writes a new kind of call, and returns the number by which events refer to it."""
         self._write_line(call)
         self._calls += 1
         return self._calls
@@ -97,18 +98,16 @@ class Journal(_core.EventLog):
         while self._files:
             os.close(self._files.pop())
 
-    def publish(self) -> None:
-        """Other hosts see a shared disk's mapped pages only once they are written back."""
-        if self._is_shared is None:
-            self._is_shared = _is_shared(self.stem.resolve())
-        for file in list(self._files) if self._is_shared else ():
+    def flush(self) -> None:
+        """Other hosts see the mapped pages of a network disk only once they are written back."""
+        if self._is_network_disk is None:
+            self._is_network_disk = _is_network_disk(self.stem.resolve())
+        for file in list(self._files) if self._is_network_disk else ():
             with suppress(OSError):
                 os.fdatasync(file)
 
 
-def warn_of_failure(error: BaseException) -> None:
+def warn_tracing_stopped(error: BaseException) -> None:
     with suppress(Exception):
-        print(
-            f"shoal: tracing has stopped in process {os.getpid()}, and the job goes on: {error}",
-            file=sys.stderr,
-        )
+        message = f"shoal: tracing has stopped in process {os.getpid()}, and the job goes on: {error}"
+        print(message, file=sys.stderr)

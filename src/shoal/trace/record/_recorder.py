@@ -1,7 +1,8 @@
-"""Turns calls into events. Whatever goes wrong in here stops the tracing, and never reaches the job.
+"""Turns calls into events. An error in the recorder stops the tracing, and never reaches the job.
 
-`record(thread, values, caller)` is the native part. `values` start with a function, which gets the calling frame
-and the other values when such a call is first seen, and says what it means.
+Every call goes through the native `record(thread, values, caller)`, which looks up its kind by a fingerprint of
+`values` and the call site. The first of `values` is a function. For a new fingerprint, `prepare` calls that
+function with the caller's frame and the other values, and gets a `CallSpec`, or None for a call to ignore.
 """
 
 import dis
@@ -15,12 +16,13 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from shoal._core import Issued
 from shoal.torch import never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, HAS_TIMEOUT, channel_of
 from shoal.trace._frames import is_library
-from shoal.trace.record._journal import Journal, warn_of_failure
+from shoal.trace.record._journal import Journal, warn_tracing_stopped
 from shoal.trace.record._threads import ThreadState, current
 
 
@@ -35,57 +37,65 @@ class GroupInfo:
 
 
 class Description(NamedTuple):
-    """Ranks count within the group."""
+    """A call's arguments. Ranks are numbered within the group."""
 
     operation: str
     dtype: Any = None
     inputs: tuple[Any, ...] = ()  # shapes
     outputs: tuple[Any, ...] = ()
     reduction: str = ""
-    peer: int | None = None  # or the root
+    peer: int | None = None  # the other end of a message, or the root of a collective
     tag: int = 0
-    splits: tuple[tuple[int, ...], ...] = ()  # of dimension 0: the input's, the output's
+    splits: tuple[tuple[int, ...], ...] = ()  # the input's and the output's, along dimension 0
     keys: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
-class Meaning:
+class CallSpec:
+    """All that the recorder needs to know about a kind of call."""
+
     group: GroupInfo
     description: Description
     state: int = 0
     role: str = ""  # "native" for a call from C++, whose wait cannot be seen
-    returns_to_python: bool = True  # Else only C++ gets its Work.
-    device: Any = None  # whose backend can be called directly
+    returns_to_python: bool = True  # If this is false, only C++ gets the call's Work.
+    device: Any = None  # Before torch 2.14, this device's backend can be called without the dispatcher.
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
+    """What a fingerprint maps to. The native code reads the first three fields by index."""
+
     call: int
     channel: str | None
     state: int
-    meaning: Meaning
-    kept: object = None  # what the fingerprint knows by its address, which must not be used again
+    spec: CallSpec
+    keep_alive: object = None  # The fingerprint contains these objects' addresses, which must not be reused.
 
 
-class _Watcher(weakref.ref[object]):
+class _WorkRef(weakref.ref[object]):
     __slots__ = ("issued", "key")
     issued: Issued
     key: int
 
 
+# A frame with these globals is in one of torch.distributed's functions.
+C10D_GLOBALS = vars(dist.distributed_c10d)
+# A backend raises these when it rejects a call's arguments.
+_ARGUMENT_ERRORS = (ValueError, TypeError, NotImplementedError)
 NO_GROUP = GroupInfo("", (), False, {})
-_AFTER = Meaning(NO_GROUP, Description("after"), DONE)
-_NOT_RECORDED = Kind(0, None, 0, _AFTER)
+_AFTER = CallSpec(NO_GROUP, Description("after"), DONE)
+_NOT_RECORDED = CallKind(0, None, 0, _AFTER)
 _TENSOR_FIELDS = ("dtype", "shape", "device", "requires_grad")
 _OPTION_FIELDS = ("asyncOp", "reduceOp", "rootRank", "device")
 
 
-def _keeps_the_result(frame: FrameType) -> bool:
+def _uses_result(frame: FrameType) -> bool:
     following = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     return next((step.opname for step in following), "POP_TOP") != "POP_TOP"
 
 
-def _definition(meaning: Meaning, thread: ThreadState, frame: FrameType | None) -> dict[str, Any]:
-    group, description, peer = meaning.group, meaning.description, meaning.description.peer
+def _definition(spec: CallSpec, thread: ThreadState, frame: FrameType | None) -> dict[str, Any]:
+    group, description, peer = spec.group, spec.description, spec.description.peer
     fields = description._asdict() | {
         "group": group.key,
         "dtype": str(description.dtype or "").removeprefix("torch."),
@@ -93,25 +103,25 @@ def _definition(meaning: Meaning, thread: ThreadState, frame: FrameType | None) 
         "site": frame and (frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name),
         "thread": thread.number,
         "thread_name": thread.number and thread.name,
-        "role": meaning.role,
-        "uses_sender": peer == ANY_SOURCE and frame and _keeps_the_result(frame),
+        "role": spec.role,
+        "uses_sender": peer == ANY_SOURCE and frame and _uses_result(frame),
     }
     fields = {name: value for name, value in fields.items() if value and name != "peer"}
-    if peer is not None:  # One that is out of range is the backend's to refuse.
+    if peer is not None:  # The backend will reject a peer that is out of range.
         fields["peer"] = group.members[peer] if 0 <= peer < len(group.members) else ANY_SOURCE
     return fields
 
 
-def _as_given(_: object, meaning: Meaning) -> Meaning:
-    return meaning
+def _given_spec(_: object, spec: CallSpec) -> CallSpec:
+    return spec
 
 
-def _plain(_: object, group: GroupInfo, description: Description, state: int) -> Meaning:
-    return Meaning(group, description, state)
+def _new_spec(_: object, group: GroupInfo, description: Description, state: int) -> CallSpec:
+    return CallSpec(group, description, state)
 
 
-def _wait(_: object, meaning: Meaning, has_timeout: bool) -> Meaning:
-    return replace(meaning, state=BLOCKS | HAS_TIMEOUT * has_timeout, role="wait")
+def wait_spec(_: object, spec: CallSpec, has_timeout: bool) -> CallSpec:
+    return replace(spec, state=BLOCKS | HAS_TIMEOUT * has_timeout, role="wait")
 
 
 class Recorder(Journal):
@@ -121,28 +131,27 @@ class Recorder(Journal):
         super().__init__(stem, header)
         self.is_on = True
         self.lock = threading.RLock()
-        self.by_name: dict[str, GroupInfo] = {}  # torch's
-        self.works: dict[int, _Watcher] = {}  # by the id of their Work
+        self.groups_by_name: dict[str, GroupInfo] = {}
+        self.works: dict[int, _WorkRef] = {}  # by the id of the Work or future
 
     def stop(self, error: BaseException) -> None:
         if self.is_on:
             self.is_on = False
-            warn_of_failure(error)
+            warn_tracing_stopped(error)
 
     @staticmethod
     def fields_of(kind: type) -> tuple[str, ...] | None:
+        """The attributes that go into the fingerprint of a value of this type. With None, its hash does."""
         if issubclass(kind, torch.Tensor):
             return _TENSOR_FIELDS
-        return (
-            tuple(name for name in _OPTION_FIELDS if hasattr(kind, name))
-            if kind.__name__.endswith("Options")
-            else None
-        )
+        is_options = kind.__name__.endswith("Options")
+        return tuple(name for name in _OPTION_FIELDS if hasattr(kind, name)) if is_options else None
 
     def tell_news(self, thread: ThreadState) -> None:
+        """Records an `after` event for each thread that this one has synchronized with since its last call."""
         news, thread.news = thread.news, {}
         for serial in news.values():
-            self.record(thread, (_as_given, _AFTER), None, -1, serial)
+            self.record(thread, (_given_spec, _AFTER), None, -1, serial)
 
     def prepare(
         self,
@@ -156,80 +165,77 @@ class Recorder(Journal):
             self.make_room()
             if key in self.known:
                 return
-            if (meaning := values[0](caller, *values[1:])) is None:
+            if (spec := values[0](caller, *values[1:])) is None:
                 self.known[key] = _NOT_RECORDED
                 return
-            fields, operation = _definition(meaning, thread, frame), meaning.description.operation
+            fields, operation = _definition(spec, thread, frame), spec.description.operation
             peer = fields.get("peer", 0)
-            has_position = meaning.role != "wait" and not (peer == ANY_SOURCE and operation == "recv")
-            channel = channel_of(operation, meaning.group.key, peer, fields.get("tag", 0)) * has_position
-            kept = (
-                caller and caller.f_code,
-                frame and frame.f_code,
-                [one for one in values if type(one) in (Meaning, GroupInfo)],
-            )
-            self.known[key] = Kind(self.define(fields), channel or None, meaning.state, meaning, kept)
+            has_position = spec.role != "wait" and not (peer == ANY_SOURCE and operation == "recv")
+            channel = channel_of(operation, spec.group.key, peer, fields.get("tag", 0)) * has_position
+            keep_alive = [one.f_code for one in (caller, frame) if one]
+            keep_alive += [one for one in values if type(one) in (CallSpec, GroupInfo)]
+            self.known[key] = CallKind(self.define(fields), channel or None, spec.state, spec, keep_alive)
 
     def name_group(self, name: str, info: GroupInfo | None) -> None:
+        """Binds or unbinds torch's name for a group. Cached kinds of call may refer to the name's old group."""
         with self.lock:
-            self.by_name.pop(name, None)
-            self.by_name |= {name: info} if info else {}
+            self.groups_by_name.pop(name, None)
+            self.groups_by_name |= {name: info} if info else {}
             self.known.clear()
 
-    def mark(self, issued: Issued, state: int) -> None:
+    def add_state(self, issued: Issued, state: int) -> None:
         issued.state |= state
         self.update(issued.serial, issued.state, False)
 
     def end(self, issued: Issued, state: int) -> None:
-        issued.state = state = (
-            issued.state & ~FAILED | state
-        )  # A wait that timed out may be followed by one that works.
+        # A wait that timed out may be followed by one that succeeds.
+        issued.state = state = issued.state & ~FAILED | state
         self.update(issued.serial, state, True)
 
     def set_source(self, issued: Issued, source: int) -> None:
-        group, description = issued.kind.meaning.group, issued.kind.meaning.description
+        group, description = issued.kind.spec.group, issued.kind.spec.description
         channel = channel_of("recv", group.key, sender := group.members[source], description.tag)
         with self.lock:
             self.counters[channel] = self.counters.get(channel, 0) + 1
             self.set_match(issued.serial, self.counters[channel] - 1, sender)
 
-    def withdraw(self, issued: Issued) -> None:
-        """The backend refused the call, so it took no position."""
+    def record_error(self, issued: Issued, error: BaseException, is_shoal: bool) -> None:
+        """Shoal may raise while it waits inside a call. Other backends only check and queue the call."""
+        if not isinstance(error, _ARGUMENT_ERRORS) and (is_shoal or isinstance(error, dist.DistError)):
+            self.end(issued, FAILED)
+            return
+        # The backend rejected the call, so the call gives its position back.
         with self.lock:
             if self.counters.get(issued.kind.channel) == issued.position + 1:
                 self.counters[issued.kind.channel] = issued.position
         self.update(issued.serial, DONE | FAILED, True)
 
     @never_compiled
-    def _forget(self, watcher: _Watcher) -> None:
-        self.works.pop(watcher.key, None)
+    def _forget(self, reference: _WorkRef) -> None:
+        self.works.pop(reference.key, None)
 
     def remember(self, work: object, issued: Issued) -> None:
-        self.works[id(work)] = watcher = _Watcher(work, self._forget)
-        watcher.key, watcher.issued = id(work), issued
+        """Lets a later wait for `work` find its event."""
+        self.works[id(work)] = reference = _WorkRef(work, self._forget)
+        reference.key, reference.issued = id(work), issued
 
-    def record_wait(
-        self, thread: ThreadState, issued: Issued, caller: FrameType | None, has_timeout: bool
-    ) -> Issued | None:
-        return self.record(
-            thread, (_wait, issued.kind.meaning, has_timeout), caller, issued.position, issued.serial
-        )
-
-    def around(self, group: GroupInfo, description: Description, state: int, call: Callable[[], Any]) -> Any:
-        """Records a call, and nothing that happens inside it."""
+    def run_and_record(
+        self, group: GroupInfo, description: Description, state: int, call: Callable[[], Any]
+    ) -> Any:
+        """Runs `call` and records it as one event, leaving out any calls that it makes itself."""
         thread, issued = current.state, None
-        if thread.inside or not self.is_on:
+        if thread.in_call or not self.is_on:
             return call()
         try:
-            issued = self.record(thread, (_plain, group, description, state), sys._getframe(1))
+            issued = self.record(thread, (_new_spec, group, description, state), sys._getframe(1))
         except Exception as error:
             self.stop(error)
-        thread.inside, outcome = True, FAILED
+        thread.in_call, outcome = True, FAILED
         try:
             result = call()
             outcome = DONE
             return result
         finally:
-            thread.inside = False
+            thread.in_call = False
             if issued:
                 self.end(issued, outcome)

@@ -1,4 +1,4 @@
-"""Where this process's threads stand."""
+"""Samples the stacks of this process's threads, even when one of them holds the GIL."""
 
 import faulthandler
 import os
@@ -15,33 +15,33 @@ from shoal.trace._frames import Frame, users_frame
 from shoal.trace.record._threads import state_of
 
 MAX_FRAMES = 100
-_SECONDS_WITHOUT_THE_GIL = 3
-_NAME = "shoal-trace"
-_RECORDER = os.path.dirname(__file__) + os.sep
+_GIL_TIMEOUT_SECONDS = 3
+_THREAD_NAME = "shoal-trace"
+_RECORDER_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def start_thread(target: Any) -> None:
-    threading.Thread(target=target, name=_NAME, daemon=True).start()
+    threading.Thread(target=target, name=_THREAD_NAME, daemon=True).start()
 
 
-class GilAlarm:
-    """A thread that needs only the GIL keeps putting it off. If it cannot, faulthandler writes the stacks."""
+class GilWatchdog:
+    """A thread keeps postponing an alarm. If it cannot get the GIL, the alarm makes faulthandler dump stacks."""
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         self._is_on = True
-        start_thread(self._keep_putting_off)
+        start_thread(self._keep_postponing)
 
-    def _keep_putting_off(self) -> None:
+    def _keep_postponing(self) -> None:
         with suppress(OSError, RuntimeError):
             faulthandler.register(number := signal.SIGRTMAX - 3, self._file, all_threads=True)
-            # It goes to this thread alone, so that it interrupts none of the job's system calls.
+            # The signal goes to this thread alone, so that it interrupts none of the job's system calls.
             _core.start_alarm(number)
             while self._is_on:
                 if self._file.tell():
                     self._file.truncate(0)
                     self._file.seek(0)
-                _core.put_off_alarm(_SECONDS_WITHOUT_THE_GIL * self._is_on)
+                _core.put_off_alarm(_GIL_TIMEOUT_SECONDS * self._is_on)
                 time.sleep(0.5)
         _core.put_off_alarm(0)
 
@@ -58,7 +58,8 @@ def _frames(frame: FrameType | None) -> list[Frame]:
     return frames
 
 
-def _wait_for_a_thread(innermost: FrameType) -> dict[str, Any]:
+def _thread_wait(innermost: FrameType) -> dict[str, Any]:
+    """Says whether a thread is joining another, or waiting on a condition, with no timeout."""
     for frame in (innermost, innermost.f_back):
         if frame is None or frame.f_code.co_filename != threading.__file__:
             break
@@ -72,41 +73,39 @@ def _wait_for_a_thread(innermost: FrameType) -> dict[str, Any]:
 
 
 def _cpu_ticks(thread: threading.Thread) -> str:
+    """The CPU time that a sleeping thread has used. It is empty for a thread that is running."""
     with suppress(OSError), open(f"/proc/self/task/{thread.native_id}/stat") as file:
         fields = file.read().rpartition(")")[2].split()
         return " ".join(fields[11:13]) if fields[0] == "S" else ""
     return ""
 
 
-def _stand_ins_at_work(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
-    """A callback may yet make the call that is missing. One that is in a call counts as the main thread."""
+def _running_callbacks(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
+    """A callback may yet make a missing call. One that is already in a call counts as the main thread."""
     stacks = {ident: _frames(frame) for ident, frame in frames.items()}
     return [
         {"number": -ident, "name": "a callback", "frames": stack}
         for ident, stack in stacks.items()
-        if users_frame(stack) and not any(file.startswith(_RECORDER) for file, _, _ in stack)
+        if users_frame(stack) and not any(file.startswith(_RECORDER_FOLDER) for file, _, _ in stack)
     ]
 
 
-class Stacks:
+class StackSampler:
     def __init__(self) -> None:
         self._before: dict[int, object] = {}
 
-    def look(self) -> list[dict[str, Any]]:
-        """A thread is asleep if it has not run since the last look."""
+    def sample(self) -> list[dict[str, Any]]:
+        """A thread counts as asleep if it has not run since the previous sample."""
         frames, before, self._before = sys._current_frames(), self._before, {}
         described = []
         for thread in threading.enumerate():
-            if (state := state_of(thread)).is_stand_in:
+            if (state := state_of(thread)).acts_for_main:
                 continue
-            if (frame := frames.pop(thread.ident or 0, None)) is None or thread.name == _NAME:
+            if (frame := frames.pop(thread.ident or 0, None)) is None or thread.name == _THREAD_NAME:
                 continue
             stack, ticks = _frames(frame), _cpu_ticks(thread)
             self._before[state.number] = ticks, stack, state.last
             asleep = bool(ticks) and before.get(state.number) == self._before[state.number]
-            described.append(
-                {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
-                | {"is_users": state.is_users}
-                | _wait_for_a_thread(frame)
-            )
-        return described + _stand_ins_at_work(frames)
+            entry = {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
+            described.append(entry | {"is_users": state.is_users} | _thread_wait(frame))
+        return described + _running_callbacks(frames)

@@ -10,51 +10,50 @@ from typing import Any
 
 from shoal.torch import HAS_PYTHON_BACKENDS, arguments_of, observe_fast_paths, patch_function
 from shoal.trace._format import FORMAT, VERSION
-from shoal.trace.record._calls import core_observer
+from shoal.trace.record._fast_paths import fast_path_recorder
 from shoal.trace.record._groups import Groups, trace_store
 from shoal.trace.record._heartbeat import Heartbeat
 from shoal.trace.record._hooks import trace_dispatcher
-from shoal.trace.record._journal import warn_of_failure
+from shoal.trace.record._journal import warn_tracing_stopped
 from shoal.trace.record._recorder import Recorder
-from shoal.trace.record._threads import follow_threads
+from shoal.trace.record._threads import trace_thread_order
 from shoal.trace.record._waits import trace_waits
 
 _RUN_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PBS_JOBID", "MASTER_PORT")
 
 
 def _header(rank: int, size: int) -> dict[str, Any]:
-    where = {
+    return {
+        "format": FORMAT,
+        "version": VERSION,
         "rank": rank,
         "size": size,
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "parent": os.getppid(),
         "started_ns": time.time_ns(),
-    }
-    run = {
         "run": "/".join(os.environ.get(name, "") for name in _RUN_IDS),
         "restart": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
     }
-    return {"format": FORMAT, "version": VERSION} | where | run
 
 
 def _start(folder: str, rank: int, size: int) -> Groups:
     Path(folder).mkdir(parents=True, exist_ok=True)
     stem = Path(folder, f"rank{rank}-{socket.gethostname()}-{os.getpid()}").absolute()
     recorder = Recorder(stem, _header(rank, size))
-    # A forked child shares the mapped file.
+    # A forked child must not write to the mapped file that it shares with its parent.
     os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
     groups = Groups(recorder, rank, size)
     Heartbeat(recorder)
-    follow_threads()
+    trace_thread_order()
     trace_store(recorder)
-    if HAS_PYTHON_BACKENDS:  # and so hooks
+    if HAS_PYTHON_BACKENDS:  # These versions also have hooks on groups.
         trace_dispatcher(recorder)
     else:
         from shoal.trace.record.legacy import trace_groups
 
         trace_groups(recorder)
-    observe_fast_paths(core_observer(recorder))
+    observe_fast_paths(fast_path_recorder(recorder))
     trace_waits(recorder)
     patch_function("destroy_process_group", groups.destroy)
     patch_function("monitored_barrier", groups.monitored_barrier)
@@ -63,7 +62,9 @@ def _start(folder: str, rank: int, size: int) -> Groups:
     return groups
 
 
-_groups: list[Groups | None] = []
+_groups: list[
+    Groups | None
+] = []  # This gets one entry at the first group, which is None if the start failed.
 
 
 def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -75,7 +76,5 @@ def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **n
             _groups.append(_start(folder, given["group_rank"], given["group_size"]))
         except Exception as error:
             _groups.append(None)
-            warn_of_failure(error)
-    if not (groups := _groups[0]):
-        return create()
-    return groups.create(given, create)
+            warn_tracing_stopped(error)
+    return _groups[0].create(given, create) if _groups[0] else create()

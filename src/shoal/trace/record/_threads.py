@@ -1,7 +1,7 @@
-"""Which thread is which, and what it has learnt of the others through `threading` and `queue`.
+"""Keeps the recorder's state for each thread, and tracks the order that `threading` and `queue` impose.
 
-Two threads' calls can only race if nothing orders them. So a thread that signals leaves a `mark` of how far it and
-all it knows of had come, and one that gets the signal takes that mark over.
+Two threads' calls can race only if nothing orders them. So a thread that signals an event, a queue or the like
+stores its vector clock on that object, and the thread that gets the signal merges that clock into its own.
 """
 
 import functools
@@ -11,60 +11,49 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from shoal.torch import never_compiled
 from shoal.trace._frames import is_library
 
-Mark = dict[int, int]  # the serial of the latest event, by thread
+VectorClock = dict[int, int]  # the serial of the latest event, by thread
+Hook = Callable[[Any], None]
 _numbers = itertools.count(1)
-# Shoal runs the callbacks of futures on these, as gloo does on threads of C++.
+# Shoal runs the callbacks of futures on threads of this name, as gloo does on its C++ threads.
 _CALLBACK_THREAD = "shoal-completion"
 
 
+@dataclass(slots=True, eq=False)
 class ThreadState:
-    __slots__ = (
-        "batch",
-        "call",
-        "held",
-        "inside",
-        "is_stand_in",
-        "is_users",
-        "issued",
-        "knows",
-        "last",
-        "name",
-        "news",
-        "number",
-    )
+    number: int  # 0 for the main thread
+    name: str
+    acts_for_main: bool = False  # This thread's calls count as the main thread's.
+    is_users: bool = False  # User code has started this thread, or given it a task.
+    last: int = -1  # the serial of the thread's latest event
+    in_call: bool = False  # The thread is inside a recorded call, whose inner calls are left out.
+    # While a call is in the dispatcher: the arguments that its hooks lack with the caller's frame, and its event.
+    dispatch: Any = None
+    issued: Any = None
+    last_work: object = None  # This keeps the latest Work alive until it is waited for.
+    batch: int = -1
+    clock: VectorClock = field(default_factory=dict)  # the other threads' events that precede this one's next
+    news: VectorClock = field(default_factory=dict)  # the part of `clock` that is not in the trace yet
 
-    def __init__(self, number: int, name: str, is_stand_in: bool = False) -> None:
-        self.number, self.name, self.is_stand_in = number, name, is_stand_in
-        self.is_users = False  # User code has started it, or given it a task.
-        self.last = -1  # the serial of its latest event
-        self.inside = False  # a call that is being recorded
-        # Of the call in the dispatcher: what its hooks are not told, with the calling frame, and its event.
-        self.call: Any = None
-        self.issued: Any = None
-        self.held: object = None  # the latest Work, until it is waited for
-        self.batch = -1
-        self.knows: Mark = {}
-        self.news: Mark = {}  # what is not in the trace yet
+    def snapshot(self) -> VectorClock:
+        return self.clock | {self.number: self.last} if self.last >= 0 else dict(self.clock)
 
-    def mark(self) -> Mark:
-        return self.knows | {self.number: self.last} if self.last >= 0 else dict(self.knows)
-
-    def learn(self, mark: Mark) -> None:
-        for number, serial in list(mark.items()):
-            if number != self.number and serial > self.knows.get(number, -1):
-                self.knows[number] = self.news[number] = serial
+    def merge(self, clock: VectorClock) -> None:
+        for number, serial in list(clock.items()):
+            if number != self.number and serial > self.clock.get(number, -1):
+                self.clock[number] = self.news[number] = serial
 
 
 def state_of(thread: Any) -> ThreadState:
     if thread is None or isinstance(thread, threading._DummyThread) or thread.name == _CALLBACK_THREAD:
-        # A thread that Python did not start, such as autograd's for a GPU, works for the main one, which waits.
-        return ThreadState(0, "MainThread", is_stand_in=True)
+        # A thread that Python did not start, such as autograd's for a GPU, works for the waiting main thread.
+        return ThreadState(0, "MainThread", acts_for_main=True)
     if "_shoal_state" not in vars(thread):
         number = 0 if thread is threading.main_thread() else next(_numbers)
         vars(thread).setdefault("_shoal_state", ThreadState(number, thread.name))
@@ -72,14 +61,14 @@ def state_of(thread: Any) -> ThreadState:
     return state
 
 
-def _own() -> ThreadState:
-    """Not by `current_thread`, which would register a thread that is just starting a second time."""
+def _own_state() -> ThreadState:
+    """This avoids `current_thread`, which would register a thread that is just starting a second time."""
     return state_of(vars(threading)["_active"].get(threading.get_ident()))
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.state = _own()
+        self.state = _own_state()
 
 
 current = _Current()
@@ -89,19 +78,17 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def _leave_mark(carrier: Any) -> None:
-    if mark := _own().mark():
-        marks = vars(carrier).setdefault("_shoal_mark", {})
-        marks.update({number: serial for number, serial in mark.items() if serial > marks.get(number, -1)})
+def _publish_clock(primitive: Any) -> None:
+    if clock := _own_state().snapshot():
+        stored = vars(primitive).setdefault("_shoal_clock", {})
+        stored.update({number: serial for number, serial in clock.items() if serial > stored.get(number, -1)})
 
 
-def _take_mark(carrier: Any) -> None:
-    _own().learn(getattr(carrier, "_shoal_mark", {}))
+def _merge_clock(primitive: Any) -> None:
+    _own_state().merge(getattr(primitive, "_shoal_clock", {}))
 
 
-def _wrap(
-    owner: type, name: str, before: Callable[[Any], None] | None, after: Callable[[Any], None] | None
-) -> None:
+def _wrap(owner: type, name: str, before: Hook | None, after: Hook | None) -> None:
     original = getattr(owner, name)
 
     @never_compiled
@@ -122,20 +109,20 @@ def _is_users(caller: FrameType | None) -> bool:
 
 
 def _before_start(thread: threading.Thread) -> None:
-    (state := state_of(thread)).learn(_own().mark())
+    (state := state_of(thread)).merge(_own_state().snapshot())
     state.is_users = _is_users(sys._getframe(1).f_back)
 
 
-def _follow_pools() -> None:
+def _trace_pools() -> None:
     original: Any = futures.ThreadPoolExecutor.submit
 
     @never_compiled
     @functools.wraps(original)
     def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        mark, is_users = _own().mark(), _is_users(sys._getframe().f_back)
+        clock, is_users = _own_state().snapshot(), _is_users(sys._getframe().f_back)
 
         def run() -> Any:
-            (state := _own()).learn(mark)
+            (state := _own_state()).merge(clock)
             state.is_users |= is_users
             return function(*arguments, **named)
 
@@ -144,34 +131,34 @@ def _follow_pools() -> None:
     futures.ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
 
 
-def _follow_ends() -> None:
-    """A join may time out, and a program may poll instead."""
+def _trace_joins() -> None:
+    """A join may time out, and a program may poll `is_alive` instead."""
     is_alive = threading.Thread.is_alive
 
-    def learn_if_over(thread: threading.Thread) -> None:
+    def merge_if_ended(thread: threading.Thread) -> None:
         if (state := state_of(thread)).number and not is_alive(thread):
-            _own().learn(state.mark())
+            _own_state().merge(state.snapshot())
 
     for name in ("join", "is_alive"):
-        _wrap(threading.Thread, name, None, learn_if_over)
+        _wrap(threading.Thread, name, None, merge_if_ended)
 
 
-def _follow_waits_for_many() -> None:
+def _trace_waits_for_futures() -> None:
     """`wait` and `as_completed` may be imported by name, so they are caught where they read their futures."""
 
-    def take_marks(reader: Any) -> None:
+    def merge_clocks(reader: Any) -> None:
         for future in reader.futures:
-            _take_mark(future)
+            _merge_clock(future)
 
-    _wrap(futures._base._AcquireFutures, "__exit__", None, take_marks)
+    _wrap(futures._base._AcquireFutures, "__exit__", None, merge_clocks)
     # Only the last future to end sets the event that wakes the waiter.
     for name in ("add_result", "add_exception"):
-        _wrap(futures._base._AllCompletedWaiter, name, lambda waiter: _leave_mark(waiter.event), None)
+        _wrap(futures._base._AllCompletedWaiter, name, lambda waiter: _publish_clock(waiter.event), None)
 
 
-def follow_threads() -> None:
+def trace_thread_order() -> None:
     _wrap(threading.Thread, "start", _before_start, None)
-    _wrap(threading.Barrier, "wait", _leave_mark, _take_mark)
+    _wrap(threading.Barrier, "wait", _publish_clock, _merge_clock)
     for owner, signals, waits in (
         (threading.Event, "set", "wait is_set"),
         (threading.Condition, "notify", "wait wait_for"),
@@ -181,9 +168,9 @@ def follow_threads() -> None:
         (futures.Future, "set_result set_exception", "result exception done"),
     ):
         for name in signals.split():
-            _wrap(owner, name, _leave_mark, None)
+            _wrap(owner, name, _publish_clock, None)
         for name in waits.split():
-            _wrap(owner, name, None, _take_mark)
-    _follow_ends()
-    _follow_waits_for_many()
-    _follow_pools()
+            _wrap(owner, name, None, _merge_clock)
+    _trace_joins()
+    _trace_waits_for_futures()
+    _trace_pools()

@@ -1,4 +1,4 @@
-"""Reads a call's arguments, in the forms of a process group's methods. The dispatcher's are brought into those."""
+"""Describes a call from the arguments of a process group's method, or of a dispatcher operator."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -40,16 +40,15 @@ def _in_place(operation: str, reduces: bool, rooted: bool) -> Describe:
         tensors: Any, options: Any = None, op: Any = None, *_: Any, root: int | None = None, **named: Any
     ) -> Description:
         tensors, options = _flat(tensors), named.get("opts", options)
-        reduction = (
-            _reduction(options if op is None and not isinstance(options, int) else op) if reduces else ""
-        )
+        op = options if op is None and not isinstance(options, int) else op
+        reduction = _reduction(op) if reduces else ""
         peer = _root(options if root is None else root) if rooted else None
         return describe(operation, tensors, (), reduction, peer)
 
     return read
 
 
-def _two_sided(operation: str, reduces: bool = False, rooted: bool = False) -> Describe:
+def _out_of_place(operation: str, reduces: bool = False, rooted: bool = False) -> Describe:
     def read(outputs: Any, inputs: Any, options: Any = None, *_: Any, **named: Any) -> Description:
         outputs, inputs = _flat(outputs), _flat(inputs)
         options = named.get("opts", named.get("root", named.get("op", options)))
@@ -59,7 +58,7 @@ def _two_sided(operation: str, reduces: bool = False, rooted: bool = False) -> D
     return read
 
 
-def _all_to_all_single(
+def _all_to_all(
     output: Tensor, input: Tensor, output_rows: Any, input_rows: Any, *_: Any, **__: Any
 ) -> Description:
     return describe("all_to_all", (input,), (output,), splits=(input_rows, output_rows))
@@ -73,25 +72,24 @@ def _message(operation: str) -> Describe:
 
 
 _BARRIER = Description("barrier")
-_all_reduce, _all_gather = _in_place("all_reduce", True, False), _two_sided("all_gather")
-_reduce_scatter, _recv = _two_sided("reduce_scatter", reduces=True), _message("recv")
+_all_reduce, _all_gather = _in_place("all_reduce", True, False), _out_of_place("all_gather")
+_reduce_scatter, _recv = _out_of_place("reduce_scatter", reduces=True), _message("recv")
 
-# A name that this version of torch lacks is passed over.
+# How to read the arguments of each method. A method that this version of torch lacks is skipped.
 METHODS: dict[str, Any] = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), _all_reduce),
     "reduce": _in_place("reduce", True, True),
     "broadcast": _in_place("broadcast", False, True),
-    **dict.fromkeys(
-        ("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single"), _all_gather
-    ),
-    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single_coalesced"), _all_gather),
+    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single"), _all_gather),
+    **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), _all_gather),
+    "all_gather_single_coalesced": _all_gather,
     **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), _reduce_scatter),
     **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), _reduce_scatter),
-    "gather": _two_sided("gather", rooted=True),
-    "scatter": _two_sided("scatter", rooted=True),
-    "alltoall": _two_sided("all_to_all"),
-    "alltoall_base": _all_to_all_single,
-    "all_to_all_single": _all_to_all_single,
+    "gather": _out_of_place("gather", rooted=True),
+    "scatter": _out_of_place("scatter", rooted=True),
+    "alltoall": _out_of_place("all_to_all"),
+    "alltoall_base": _all_to_all,
+    "all_to_all_single": _all_to_all,
     "barrier": lambda *_, **__: _BARRIER,
     "send": _message("send"),
     "recv": _recv,
@@ -125,7 +123,6 @@ def describe_operator(
     """`rest` are the arguments after the group and the reduction."""
     read: Describe = METHODS[method]
     if op is not None:
-        return read(
-            *tensors, SimpleNamespace(reduceOp=REDUCTIONS[op], rootRank=rest[0] if method == "reduce" else 0)
-        )
+        options = SimpleNamespace(reduceOp=REDUCTIONS[op], rootRank=rest[0] if method == "reduce" else 0)
+        return read(*tensors, options)
     return read(*tensors, *rest[: 2 if method in ("send", "recv", "alltoall_base") else 1])

@@ -1,4 +1,4 @@
-"""Catches the calls that C++ issues, such as DDP's, with a kernel at torch's dispatcher."""
+"""Records the calls that C++ issues, such as DDP's, with a kernel at torch's dispatcher."""
 
 import sys
 from typing import Any
@@ -10,21 +10,21 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal.torch import first_tensor, has_values, never_compiled
-from shoal.trace.record._recorder import Meaning, Recorder
+from shoal.trace.record._recorder import CallSpec, Recorder
 from shoal.trace.record._threads import current, main_frame
 from shoal.trace.record.legacy._arguments import OPERATORS, describe_operator
 
-# A group's methods that hand their arguments to its backend as they are, with the backend's names for them.
-_SAME = "allreduce broadcast reduce allgather gather scatter reduce_scatter alltoall barrier"
-_SAME += " send recv recv_anysource _allgather_base _reduce_scatter_base alltoall_base"
-_BACKEND_METHODS = {name: name for name in _SAME.split()} | {
+# These methods of a group pass their arguments on unchanged. Each maps to the name of the backend's method.
+_SAME_NAME = "allreduce broadcast reduce allgather gather scatter reduce_scatter alltoall barrier"
+_SAME_NAME += " send recv recv_anysource _allgather_base _reduce_scatter_base alltoall_base"
+_BACKEND_METHODS = {name: name for name in _SAME_NAME.split()} | {
     "all_gather_single": "_allgather_base",
     "reduce_scatter_single": "_reduce_scatter_base",
     "all_to_all_single": "alltoall_base",
 }
 _modes, _transforms = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 _graphs_may_wait = c10d._allow_inflight_collective_as_graph_input
-_libraries: list[object] = []  # Kernels last as long as their library.
+_libraries: list[object] = []  # A kernel stays registered only while its library is alive.
 
 
 def _are_plain(values: Any) -> bool:
@@ -39,13 +39,12 @@ def _are_plain(values: Any) -> bool:
 
 
 def backend_method(name: str) -> Any:
-    """A call from Python is on record already, and the kernel would cost it more than the recording did. So it goes
-    straight to the backend, unless something else at the dispatcher could have an interest in it."""
+    """A call from Python is already recorded, so it can skip the costly kernel by calling this method directly."""
     return getattr(c10d.Backend, _BACKEND_METHODS[name]) if name in _BACKEND_METHODS else None
 
 
 def direct_device(kind: type, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """None unless the group, the tensors and the form of the call are the ordinary ones."""
+    """The device whose backend can be called directly, or None if anything about the call is unusual."""
     options = named.get("opts") if not arguments else None if named else arguments[-1]
     if kind is not dist.ProcessGroup or not _are_plain(arguments):
         return None
@@ -53,14 +52,11 @@ def direct_device(kind: type, arguments: tuple[Any, ...], named: dict[str, Any])
         return options.device if options.device.type == "cpu" else None
     is_message = type(options) is int and type(arguments[0]) is list
     tensor = first_tensor(arguments)
-    return (
-        tensor.device
-        if tensor is not None and (is_message or type(options).__name__.endswith("Options"))
-        else None
-    )
+    is_ordinary = is_message or type(options).__name__.endswith("Options")
+    return tensor.device if tensor is not None and is_ordinary else None
 
 
-def is_watched() -> bool:
+def dispatcher_is_needed() -> bool:
     return profiler._is_profiler_enabled or bool(_modes()) or _transforms() or _graphs_may_wait()
 
 
@@ -69,31 +65,24 @@ def _kernel(recorder: Recorder, name: str) -> Any:
     redispatch, reduces = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed, "reduce" in method
     key = torch._C.DispatchKey.BackendSelect
 
-    def meaning(_: object, group: str, tensors: Any, op: int | None, rest: Any) -> Meaning | None:
-        info, tensor = recorder.by_name.get(group), first_tensor(tensors)
+    def make_spec(_: object, group: str, tensors: Any, op: int | None, rest: Any) -> CallSpec | None:
+        info, tensor = recorder.groups_by_name.get(group), first_tensor(tensors)
         if not info or not has_values(tensor):
             return None
         info = info.by_device.get(tensor.device.type, info) if tensor is not None else info
-        return Meaning(info, describe_operator(method, tensors, op, rest), 0, "native")
+        return CallSpec(info, describe_operator(method, tensors, op, rest), 0, "native")
 
     @never_compiled
     def kernel(keys: Any, *arguments: Any) -> Any:
         thread = current.state
-        if not thread.inside and recorder.is_on:
+        if not thread.in_call and recorder.is_on:
             try:
                 op = arguments[leading + 1].op() if reduces else None
-                values = (
-                    meaning,
-                    unbox(arguments[leading]).group_name,
-                    arguments[:leading],
-                    op,
-                    arguments[leading + 1 + reduces :],
-                )
-                recorder.record(
-                    thread, values, main_frame() if thread.is_stand_in else sys._getframe().f_back
-                )
+                group, rest = unbox(arguments[leading]), arguments[leading + 1 + reduces :]
+                caller = main_frame() if thread.acts_for_main else sys._getframe().f_back
+                recorder.record(thread, (make_spec, group.group_name, arguments[:leading], op, rest), caller)
             except TypeError:
-                pass  # Shapes are symbols while a program is compiled.
+                pass  # Shapes are symbolic while torch.compile traces a program.
             except Exception as error:
                 recorder.stop(error)
         return redispatch(keys.remove(key), *arguments)

@@ -1,4 +1,4 @@
-"""Runs a function after the program's exit handlers, which may still communicate. Those run last to first."""
+"""Runs functions after the program's own exit handlers, which may still communicate."""
 
 import atexit
 import os
@@ -12,13 +12,13 @@ def _run() -> None:
         function()
 
 
-def reserve_the_last_word() -> None:
-    """Early, before the program has registered any."""
+def reserve_last_exit_handler() -> None:
+    """Call this early, since `atexit` runs its handlers in reverse order of registration."""
     if os.getpid() not in _functions:
         _functions[os.getpid()] = []
         atexit.register(_run)
 
 
-def at_the_very_end(function: Callable[[], None]) -> None:
-    reserve_the_last_word()
+def run_last_at_exit(function: Callable[[], None]) -> None:
+    reserve_last_exit_handler()
     _functions[os.getpid()].append(function)
