@@ -27,17 +27,8 @@ OPERATIONS, TENSOR_PARALLEL, KINDS = 1000, 8, 20
 def seconds_to_report(folder: Path, backend: str, ranks: int, calls: int) -> float:
     (script := folder / "deadlock.py").write_text(DEADLOCK)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    command = [
-        *SHOAL,
-        "watch",
-        "--kill",
-        "--",
-        *launcher,
-        "--local-addr=127.0.0.1",
-        str(script),
-        backend,
-        str(calls),
-    ]
+    command = [*SHOAL, "watch", "--kill", "--", *launcher, "--local-addr=127.0.0.1"]
+    command += [str(script), backend, str(calls)]
     formed, seconds = 0.0, None
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():

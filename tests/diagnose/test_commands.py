@@ -1,4 +1,4 @@
-"""`watch`, `diagnose` and `replay` as users run them."""
+"""`watch`, `diagnose` and `reproduce` as users run them."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal.trace._format import BLOCKS
+from shoal.trace._format import BLOCKS, DONE
 from support.bench import refusal, shoal
 from support.browser import in_a_browser
 from support.commands import SHOAL, python, run, torchrun
@@ -113,12 +113,12 @@ def test_bad_usage_is_refused_before_the_job_starts(tmp_path):
     Written(tmp_path, 0, 1).finish()
     job = ["--", "touch", tmp_path / "ran"]
     assert "already holds a trace" in refusal("watch", "--trace", tmp_path, *job)
-    assert 'did you mean "nccl"' in refusal("watch", "--as", "ncl", *job)
+    assert 'did you mean "nccl"' in refusal("watch", "--backend", "ncl", *job)
     assert "no folder" in refusal("watch", "--json", tmp_path / "a/b", *job)
     assert "--stall-after" in refusal("watch", "--stall-after", "nan", *job)
     assert "cannot be run" in refusal("watch", "--", tmp_path / "nothing")
     assert "written over" in refusal("diagnose", tmp_path, "--json", next(tmp_path.glob("*.calls")))
-    assert "no potential deadlock" in refusal("replay", tmp_path, "--hang")
+    assert "no potential deadlock" in refusal("reproduce", tmp_path, "--hang")
     assert not (tmp_path / "ran").exists()
 
 
@@ -156,12 +156,12 @@ def races(rank):
 @pytest.mark.parametrize(
     ("body", "stuck"), [(collects, "rank 0: waits in recv of float32[1] from rank 2"), (races, "all_reduce")]
 )
-def test_replay_forces_the_recorded_order_or_the_one_that_hangs(body, stuck, tmp_path):
+def test_reproduce_forces_the_recorded_order_or_the_one_that_hangs(body, stuck, tmp_path):
     assert watched(job(body), 3, tmp_path).verdict == "potential_deadlock"
-    assert shoal("replay", tmp_path / "trace").code == 0
-    hung = shoal("replay", tmp_path / "trace", "--hang", "--stall-after", 1)
+    assert shoal("reproduce", tmp_path / "trace").code == 0
+    hung = shoal("reproduce", tmp_path / "trace", "--hang", "--stall-after", 1)
     assert (hung.code, stuck in hung.out) == (3, True), hung
-    assert stuck in shoal("diagnose", tmp_path / "trace", "--replay").out.partition("\nstuck\n")[2]
+    assert stuck in shoal("diagnose", tmp_path / "trace", "--steps").out.partition("\nstuck\n")[2]
 
 
 @pytest.fixture
@@ -179,11 +179,33 @@ def hung_job(tmp_path):
 
 
 def test_a_hang_is_stepped_through_and_happens_again_on_real_ranks(hung_job):
-    steps = shoal("diagnose", hung_job, "--replay").out
+    steps = shoal("diagnose", hung_job, "--steps").out
     assert re.findall(r"(?m)^(?:steps? \S+|stuck)$", steps) == ["steps 1-4", "stuck"]
     assert "\x1b" not in steps
-    again = shoal("replay", hung_job, "--backend", "shoal", "--stall-after", 1)
+    again = shoal("reproduce", hung_job, "--backend", "shoal", "--stall-after", 1)
     assert (again.code, again.out.count("waits in recv"), "stuck after 15 calls" in again.out) == (3, 3, True)
+
+
+def test_the_old_spellings_do_the_same(hung_job, tmp_path_factory):
+    assert shoal("diagnose", hung_job, "--replay") == shoal("diagnose", hung_job, "--steps")
+    assert shoal("replay", hung_job, "--stall-after", 1).out.count("waits in recv") == 3
+    finished = tmp_path_factory.mktemp("finished")
+    for number, groups in enumerate(("ab", "ba")):
+        rank = Written(finished, number, 2, dict.fromkeys("ab", range(2)))
+        for group in groups:
+            rank.call("barrier", group, DONE)
+        rank.finish()
+    old, new = (shoal("diagnose", finished, flag, "nccl") for flag in ("--as", "--backend"))
+    assert (shoal("diagnose", finished).code, old, "on nccl it could hang" in new.out) == (0, new, True)
+    assert 'did you mean "nccl"' in refusal("watch", "--as", "ncl", "--", "true")
+
+
+@pytest.mark.parametrize(("code", "text"), [(-9, "killed by SIGKILL"), (-32, "code -32"), (-40, "code -40")])
+def test_an_exit_by_any_signal_is_reported(code, text, tmp_path):
+    (rank := Written(tmp_path, 0, 1)).call("barrier")
+    rank.status()
+    rank.stem.with_suffix(".exit").write_text(json.dumps({"code": code, "time_ns": 1}))
+    assert text in shoal("diagnose", tmp_path).out
 
 
 def test_the_page_and_the_timeline(hung_job):

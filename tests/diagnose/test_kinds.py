@@ -1,7 +1,6 @@
 """Each kind of hang on real ranks, and correct programs that look like one."""
 
 import ctypes
-import faulthandler
 import fcntl
 import os
 import queue
@@ -236,7 +235,7 @@ EXITS = {
     "exited with code 9": lambda: os._exit(9),
     "finished": lambda: os._exit(0),
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "SIGSEGV": lambda: (faulthandler.disable(), ctypes.string_at(0)),
+    "SIGSEGV": lambda: ctypes.string_at(0),
     "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "destroyed its group": lambda: (dist.destroy_process_group(), time.sleep(100)),
 }

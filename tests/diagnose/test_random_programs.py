@@ -1,4 +1,4 @@
-"""The diagnosis beside an interpreter that tries every interleaving."""
+"""Compares the diagnosis with an interpreter that tries every interleaving."""
 
 import os
 import threading
@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shoal.diagnose._verdict import Live, diagnose
+from shoal.diagnose import RunningJob, diagnose
 from shoal.trace._format import BLOCKS, DONE, channel_of
 from shoal.trace._open import open_trace
 from support.hangs import job, watched
-from support.interpreter import State, endings, has_clash, has_finished, moves, random_program
+from support.interpreter import State, endings, has_finished, has_mismatch, moves, random_program
 from support.traces import Written
 
 SEEDS = range(int(os.environ.get("RANDOM_PROGRAMS", 400)))
@@ -29,7 +29,7 @@ def one_run(program, random):
 
 
 def trace_of(program, run, folder):
-    """As the recorder would have written it."""
+    """Writes the trace that the recorder would have written for this run."""
     folder.mkdir()
     size = len(program.groups["world"])
     ranks = [Written(folder, rank, size, program.groups) for rank in range(size)]
@@ -68,19 +68,19 @@ def trace_of(program, run, folder):
 
 
 def hides_a_sender(trace):
-    def has_mail(rank, receive):
+    def has_a_send(rank, receive):
         channel = channel_of("send", receive.group, rank.rank, receive.tag)
         return any(channel in other.counters for other in trace.ranks.values())
 
     events = [(rank, event) for rank in trace.ranks.values() for event in rank.events_at(slice(None))]
     return any(
-        event.call.is_any_source and not event.state & DONE and has_mail(rank, event.call)
+        event.call.is_any_source and not event.state & DONE and has_a_send(rank, event.call)
         for rank, event in events
     )
 
 
 def right_verdicts(program, state):
-    if has_clash(program, state):
+    if has_mismatch(program, state):
         return ["mismatch"]
     if not has_finished(program, state):
         return ["deadlock", "rank_exited"]
@@ -96,14 +96,14 @@ def test_no_false_alarm_and_no_miss(tmp_path):
         # A hang must be proven without the help of a time limit, unless the trace hides a receive's sender.
         stall_after = 0 if hides_a_sender(trace) else 1000
         verdict = diagnose(
-            trace, None if has_finished(program, state) else Live(time.time_ns(), stall_after)
+            trace, None if has_finished(program, state) else RunningJob(time.time_ns(), stall_after)
         ).verdict
         verdicts[verdict] += 1
         if verdict not in right_verdicts(program, state):
             wrong.append((seed, verdict, right_verdicts(program, state)))
         run = run[: random.randint(1, len(run))]
         early = diagnose(
-            trace_of(program, run, tmp_path / f"{seed}-early"), Live(time.time_ns(), 1000)
+            trace_of(program, run, tmp_path / f"{seed}-early"), RunningJob(time.time_ns(), 1000)
         ).verdict
         if early != "ok" and True in endings(program, run[-1][1]):
             wrong.append((seed, early, "too early"))

@@ -28,7 +28,7 @@ def test_program(name, backend, tmp_path):
 
 def diagnosis(folder, *paths):
     result = shoal(
-        "diagnose", *paths, "--json", folder / "found.json", "--replay", "--perfetto", folder / "timeline"
+        "diagnose", *paths, "--json", folder / "found.json", "--steps", "--perfetto", folder / "timeline"
     )
     assert result.code == 3, result
     return json.loads((folder / "found.json").read_text())

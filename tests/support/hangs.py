@@ -1,6 +1,7 @@
 """Runs a program's ranks as forks of this process, as torchrun would but without importing torch each time."""
 
 import atexit
+import faulthandler
 import linecache
 import os
 import runpy
@@ -13,8 +14,7 @@ import torch.distributed as dist
 
 import shoal.torch._creation
 import shoal.trace.record._start  # noqa: F401
-from shoal.diagnose._follow import Follower
-from shoal.diagnose._verdict import diagnose
+from shoal.diagnose import Monitor, diagnose
 from shoal.trace.record._children import note_exit
 from support.commands import free_port
 from support.ranks import FORK
@@ -29,6 +29,7 @@ def _rank(program, environment, log):
         os.dup2(file.fileno(), 2)
     sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1)
     atexit._clear()
+    faulthandler.disable()  # pytest's handler would print the stack of a rank that a test crashes on purpose.
     code = 0
     try:
         # A script's variables last until Python ends. Freeing a DDP model right after its last call can hang gloo.
@@ -44,7 +45,9 @@ def _rank(program, environment, log):
 
 
 def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, live=True, **environment):
-    """The first finding, or else the one after the job has ended. A rank that fails ends the others."""
+    """Returns the first finding, or else the diagnosis after the job has ended. A rank that fails ends the
+    others.
+    """
     trace = folder / "trace"
     shared = {
         "WORLD_SIZE": str(ranks),
@@ -56,14 +59,14 @@ def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, li
         FORK.Process(target=_rank, args=(program, shared | environment | {"RANK": str(rank)}, folder / "log"))
         for rank in range(ranks)
     ]
-    follower, deadline = Follower(trace, stall_after), time.monotonic() + timeout
+    monitor, deadline = Monitor(trace, stall_after), time.monotonic() + timeout
     try:
         for process in processes:
             process.start()
         running = list(processes)
         while running:
             assert time.monotonic() < deadline, "no finding, and no end"
-            if live and (found := follower.look()) and found.verdict != "ok":
+            if live and (found := monitor.poll()) and found.verdict != "ok":
                 return found
             time.sleep(0.05)
             for process in [process for process in running if process.exitcode is not None]:
@@ -71,7 +74,7 @@ def watched(program, ranks, folder, stall_after=30, backend=None, timeout=90, li
                 note_exit(str(trace), process.pid, process.exitcode)
                 for other in running if process.exitcode else ():
                     other.terminate()
-        return diagnose(follower.read(), None, backend)
+        return diagnose(monitor.read(), None, backend)
     finally:
         for process in processes:
             process.kill()

@@ -18,7 +18,7 @@ class Program(NamedTuple):
 
 
 def random_program(random):
-    """A correct one, loosened in a few places."""
+    """Makes a correct program, and then drops, reorders or moves to another thread a few of its calls."""
     size = random.randint(2, 4)
     groups = {"world": list(range(size))} | {name: sorted(random.sample(range(size), 2)) for name in "ab"}
     ops = []
@@ -72,7 +72,7 @@ def _collectives(state, rank, group):
     return [op for op in state.open[rank] if op.group == group and op.kind in ("all_reduce", "barrier")]
 
 
-def has_clash(program, state):
+def has_mismatch(program, state):
     for group, members in program.groups.items():
         queues = [_collectives(state, member, group) for member in members]
         for depth in range(max(map(len, queues))):
@@ -87,8 +87,8 @@ def _takes(receive, send):
 
 
 def moves(program, state):
-    """Pairs of what happens and the state after it."""
-    if has_clash(program, state):
+    """Yields each thing that can happen next, with the state after it."""
+    if has_mismatch(program, state):
         return
     for group, members in program.groups.items():
         if all(queues := [_collectives(state, member, group) for member in members]):
@@ -121,7 +121,7 @@ def has_finished(program, state):
 
 
 def endings(program, start):
-    """Whether it finishes, for each way of going on."""
+    """The set of outcomes from this state: True if an interleaving finishes, and False if one hangs."""
     found, seen, stack = set(), {start}, [start]
     while stack and len(found) < 2:
         state = stack.pop()

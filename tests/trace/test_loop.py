@@ -1,4 +1,4 @@
-"""From a real job's trace to its report, its replay and its price."""
+"""Takes a real job's trace through `shoal report`, `shoal bench` and `shoal predict`."""
 
 import json
 import re

@@ -76,10 +76,10 @@ def test_every_operation_keeps_its_result_and_is_recorded_with_its_arguments(bac
     assert [(call.site[0], call.site[1] - calls[0].site[1]) for call in calls] == [
         (__file__, line) for line in range(11)
     ]
-    replay = shoal("replay", tmp_path / "trace")
-    assert (replay.code, replay.out) == (
+    again = shoal("reproduce", tmp_path / "trace")
+    assert (again.code, again.out) == (
         0,
-        f"shoal: the replay on {backend} finished after 22 calls of 2 ranks\n",
+        f"shoal: the reproduction on {backend} finished after 22 calls of 2 ranks\n",
     )
 
 
@@ -191,9 +191,9 @@ def test_a_long_run_stays_within_its_bound_and_its_end_survives_sigkill(tmp_path
     assert sum(path.stat().st_size for path in (tmp_path / "trace").glob("rank1-*")) < 8 * 101_000
     assert (
         "waits in barrier (call"
-        not in (replay := shoal("replay", tmp_path / "trace", "--stall-after", 1)).out
+        not in (again := shoal("reproduce", tmp_path / "trace", "--stall-after", 1)).out
     )
-    assert (replay.code, "rank 0: waits in barrier" in replay.out) == (3, True)
+    assert (again.code, "rank 0: waits in barrier" in again.out) == (3, True)
 
 
 def test_a_full_disk_warns_once_and_harms_nothing(tmp_path):

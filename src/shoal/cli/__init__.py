@@ -9,9 +9,10 @@ from shoal import __version__
 from shoal.cli._bench import bench
 from shoal.cli._diagnose import diagnose
 from shoal.cli._doctor import doctor
+from shoal.cli._help import with_plain_help
 from shoal.cli._predict import predict
-from shoal.cli._replay import replay
 from shoal.cli._report import report
+from shoal.cli._reproduce import reproduce
 from shoal.cli._watch import watch
 from shoal.errors import ShoalError, UsageError
 
@@ -21,7 +22,8 @@ _app.command()(report)
 _app.command()(predict)
 _app.command(context_settings={"allow_interspersed_args": False})(watch)
 _app.command()(diagnose)
-_app.command()(replay)
+_app.command()(reproduce)
+_app.command("replay", hidden=True)(reproduce)  # an old spelling
 _app.command()(doctor)
 
 
@@ -42,7 +44,7 @@ def _shoal(
 
 def main() -> None:
     try:
-        _app(prog_name="shoal")
+        with_plain_help(typer.main.get_command(_app))(prog_name="shoal")
     except ShoalError as error:
         print(f"shoal: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

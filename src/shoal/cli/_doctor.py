@@ -1,3 +1,5 @@
+"""The `shoal doctor` command. Each check returns a line to print, or raises an error that says what to fix."""
+
 import os
 import platform
 import socket
@@ -47,8 +49,8 @@ def _fast_paths() -> str:
 
         paths = install_fast_paths()
     by_reason: dict[str | None, list[str]] = {}
-    for name, why_off in paths.items():
-        by_reason.setdefault(why_off, []).append(name)
+    for name, reason in paths.items():
+        by_reason.setdefault(reason, []).append(name)
     return "; ".join(
         f"off for {', '.join(names)} ({why})" if why else f"on for {', '.join(names)}"
         for why, names in by_reason.items()
@@ -87,7 +89,7 @@ def _transport() -> str:
 
 def doctor(
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.1, help="Seconds to wait for the other ranks.")
+        float, typer.Option(metavar="SECONDS", min=0.1, help="Wait this long for the other ranks.")
     ] = 30.0,
 ) -> None:
     """Show the versions, SIMD level, interface and transport in use, and say what to fix.
@@ -111,13 +113,13 @@ def doctor(
     problems: dict[str, ShoalError] = {}
     for name, check in checks.items():
         try:
-            finding = check()
+            line = check()
         except ShoalError as error:
             if str(error) not in problems:
                 print(f"{name:10} FIX: {who}{error}", flush=True)
             problems[str(error)] = error
         else:
             if not launch or launch.rank == 0:
-                print(f"{name:10} {finding}", flush=True)
+                print(f"{name:10} {line}", flush=True)
     if problems:
         raise typer.Exit(2 if all(isinstance(error, UsageError) for error in problems.values()) else 1)

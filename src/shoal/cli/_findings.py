@@ -1,4 +1,4 @@
-"""What `watch`, `diagnose` and `replay` share."""
+"""The options and output files that `watch`, `diagnose` and `reproduce` share."""
 
 import sys
 from collections.abc import Iterable
@@ -16,38 +16,37 @@ if TYPE_CHECKING:
     from shoal.diagnose import Finding
     from shoal.trace import Trace
 
-Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis.")]
+
+def _known_backend(text: str | None) -> str | None:
+    from shoal.diagnose import BACKENDS
+
+    return None if text is None else BACKENDS.get(text, "--backend")
+
+
+Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis as JSON.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with the wait-for graph.")]
 Perfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")]
 StallAfter = Annotated[
-    float, typer.Option(min=0.1, metavar="SECONDS", help="How long a rank may keep the others waiting.")
+    float, typer.Option(min=0.1, metavar="SECONDS", help="Count a wait as a stall once it lasts this long.")
 ]
-As = Annotated[
-    str | None,
-    typer.Option(
-        "--as", metavar="BACKEND", help="Judge a finished run by this backend's rules too, such as nccl."
-    ),
+_BACKEND_HELP = "Also check whether a run that finished could hang on this backend, such as nccl."
+Backend = Annotated[
+    str | None, typer.Option("--backend", "--as", metavar="NAME", help=_BACKEND_HELP, callback=_known_backend)
 ]
 
 
-def backend_named(text: str | None) -> str | None:
-    from shoal.diagnose import BACKENDS
-
-    return None if text is None else BACKENDS.get(text, "--as")
-
-
-def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
+def print_lines(lines: Iterable[str], stream: TextIO | None = None) -> None:
     print("\n".join(map(printable, lines)), file=stream or sys.stdout, flush=True)
 
 
 @dataclass
-class Files:
+class FindingFiles:
     json: Path | None
     html: Path | None
     perfetto: Path | None
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
-        """Before any work, and so that no file is written over one that is needed."""
+        """Refuses, before any work is done, a file that cannot be written or that would replace an input."""
         taken = {path.resolve() for path in inputs}
         for path in filter(None, (self.json, self.html, self.perfetto)):
             check_writable(path)

@@ -1,23 +1,27 @@
+"""The `shoal watch` command."""
+
 import sys
-import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.cli._findings import As, Files, Html, Json, Perfetto, StallAfter, backend_named, say
+from shoal.cli._findings import Backend, FindingFiles, Html, Json, Perfetto, StallAfter, print_lines
 from shoal.cli._outputs import FINDING
 from shoal.errors import ShoalError, UsageError
 
 if TYPE_CHECKING:
-    from shoal.diagnose import Finding, Follower, Job
+    from shoal.diagnose import Finding, Job, Monitor
 
 _NO_TRACE = "no rank left a trace; does the job use torch.distributed, with Shoal installed in its Python?"
 
 
-def _prepare(folder: Path) -> None:
-    """The watchers of a job's hosts may share a folder."""
+def _prepare_folder(folder: Path) -> None:
+    """Refuses a folder with an old trace, but allows the watchers on a job's other hosts to share it."""
     from shoal.diagnose import is_running
     from shoal.trace import NothingToRead, open_trace
 
@@ -32,64 +36,55 @@ def _prepare(folder: Path) -> None:
 
 
 class _Watcher:
-    """Nothing that goes wrong in here may cost the user the job."""
+    """Prints and saves the findings. An error in here causes one warning, and never stops the job."""
 
-    def __init__(self, job: "Job", follower: "Follower", files: Files) -> None:
-        self._job, self._follower, self._files = job, follower, files
-        self._has_complained = False
+    def __init__(self, job: "Job", monitor: "Monitor", files: FindingFiles) -> None:
+        self._job, self._monitor, self._files = job, monitor, files
+        self._has_warned = False
         self.found: Finding | None = None
 
-    def _complain(self, error: Exception) -> None:
-        if not self._has_complained:
-            say(
-                [
-                    f"shoal: {error}"
-                    if isinstance(error, ShoalError)
-                    else f"shoal: the diagnosis failed: {error!r}"
-                ],
-                sys.stderr,
-            )
-        self._has_complained = True
+    @contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                cause = error if isinstance(error, ShoalError) else f"the diagnosis failed: {error!r}"
+                print_lines([f"shoal: {cause}"], sys.stderr)
+            self._has_warned = True
 
-    def _tell(self, found: "Finding") -> None:
+    def _report(self, found: "Finding") -> None:
         from shoal.report import finding_lines
 
         before, self.found = self.found, found
         if not before or (before.verdict, before.sites) != (found.verdict, found.sites):
-            say(finding_lines(found), sys.stderr)
-        self._files.write(found, self._follower.trace)
+            print_lines(finding_lines(found), sys.stderr)
+        self._files.write(found, self._monitor.trace)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         from shoal.report import finding_lines
 
-        try:
-            if (found := self._follower.look()) and found.verdict == "ok":
-                say(finding_lines(found), sys.stderr)
+        with self._warning_of_errors():
+            if (found := self._monitor.poll()) and found.verdict == "ok":
+                print_lines(finding_lines(found), sys.stderr)
             elif found:
                 self.found = None
-                self._tell(found)
-        except Exception as error:
-            self._complain(error)
+                self._report(found)
 
-    def look_back(self, code: int, backend: str | None) -> None:
+    def diagnose_ended_job(self, code: int, backend: str | None) -> None:
         from shoal.diagnose import Finding, diagnose
 
-        try:
-            has_trace = self._follower.has_trace()
-            found = (
-                diagnose(self._follower.read(), None, backend)
-                if has_trace
-                else Finding(verdict="ok", summary=_NO_TRACE)
-            )
-            # What was seen while the job stood still beats what is left after it has been ended.
+        with self._warning_of_errors():
+            found = Finding(verdict="ok", summary=_NO_TRACE)
+            if self._monitor.has_trace():
+                found = diagnose(self._monitor.read(), None, backend)
+            # A finding made while the job hung tells more than the state that killing it left behind.
             if not (self.found and code and (self._job.was_interrupted or found.verdict == "ok")):
-                self._tell(found)
-        except Exception as error:
-            self._complain(error)
+                self._report(found)
 
 
 def _is_a_hang(found: "Finding | None") -> bool:
-    """A crash that left nobody waiting is none."""
+    """A crash counts as a hang only if it left a rank waiting."""
     if found and found.verdict == "rank_exited":
         return any(fact.waits_for for fact in found.facts)
     return found is not None and found.verdict != "ok"
@@ -97,40 +92,36 @@ def _is_a_hang(found: "Finding | None") -> bool:
 
 def watch(
     command: Annotated[
-        list[str],
-        typer.Argument(metavar="-- COMMAND...", help="Such as torchrun --nproc-per-node 2 train.py"),
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The job, such as `torchrun train.py`.")
     ],
-    kill: Annotated[bool, typer.Option("--kill", help="End the job at a finding, and exit 3.")] = False,
+    kill: Annotated[
+        bool, typer.Option("--kill", help="Kill the job at the first finding, and exit 3.")
+    ] = False,
     stall_after: StallAfter = 300.0,
     json: Json = None,
     html: Html = None,
     perfetto: Perfetto = None,
-    trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the trace here.")] = None,
-    backend: As = None,
+    trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the trace in this folder.")] = None,
+    backend: Backend = None,
 ) -> None:
     """Run a job unchanged, and say within seconds why it hangs. Its output and exit code pass through."""
-    from shoal.diagnose import POLL_SECONDS, Follower, Job
+    from shoal.diagnose import POLL_SECONDS, Job, Monitor
 
-    backend, files = backend_named(backend), Files(json, html, perfetto)
-    with ExitStack() as stack:
-        folder = trace or Path(
-            stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="shoal-trace-", ignore_cleanup_errors=True)
-            )
-        )
-        _prepare(folder)
+    files = FindingFiles(json, html, perfetto)
+    temporary = partial(TemporaryDirectory, prefix="shoal-trace-", ignore_cleanup_errors=True)
+    with nullcontext(trace) if trace else temporary() as name:
+        _prepare_folder(folder := Path(name))
         files.check(map(Path, (word for word in command if len(word) < 255)))
         job = Job(command, folder)
-        watcher = _Watcher(job, Follower(folder, stall_after, allows_a_series=True), files)
+        watcher = _Watcher(job, Monitor(folder, stall_after, allows_a_series=True), files)
         while (code := job.wait(POLL_SECONDS)) is None and not (kill and watcher.found):
-            watcher.look()
+            watcher.poll()
         if code is not None:
-            watcher.look_back(code, backend)
+            watcher.diagnose_ended_job(code, backend)
         if code is None or (kill and _is_a_hang(watcher.found) and not job.was_interrupted):
             job.kill()
-            if code is None and (found := watcher.found):  # A launcher's last words bury the report.
-                say(
-                    [f"shoal: ended the job, as reported above: {found.verdict}: {found.summary}"], sys.stderr
-                )
+            if code is None and (found := watcher.found):  # The launcher's final output buries the report.
+                summary = f"{found.verdict}: {found.summary}"
+                print_lines([f"shoal: ended the job, as reported above: {summary}"], sys.stderr)
             code = FINDING
     raise typer.Exit(code)

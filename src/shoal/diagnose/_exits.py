@@ -1,77 +1,66 @@
-"""Tells the ranks whose end is a cause from those that only followed."""
+"""Tells the ranks whose exit caused a failure from those that only exited because of it."""
 
 import re
 import signal
 
-from shoal.diagnose._waits import Thread
-from shoal.diagnose._wording import ending
+from shoal.diagnose._text import describe_ending
+from shoal.diagnose._threads import Thread
 from shoal.trace import FAILED, RankTrace, Trace
 
 _TIMEOUT = re.compile(r"time[ds]? ?out", re.IGNORECASE)
-_FROM_A_BACKEND = re.compile(
+_BACKEND_ERROR = re.compile(
     r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|PeerError|WaitTimeoutError|AbortedError"
 )
-# After so long in one call, a rank was ended because the job hung.
-_SECONDS_OF_A_HANG = 10
+# A rank that ended after this long in one call is assumed to have been killed because the job hung.
+_HANG_SECONDS = 10
 
 
 def _waited_long(thread: Thread, rank: RankTrace) -> bool:
-    assert thread.event
-    return max(rank.last_seen_ns, rank.exit_ns) - thread.event.start_ns > _SECONDS_OF_A_HANG * 1e9
+    return max(rank.last_seen_ns, rank.exit_ns) - thread.wait.start_ns > _HANG_SECONDS * 1e9
 
 
 class Exits:
-    def __init__(self, trace: Trace, waiting: list[Thread], is_live: bool) -> None:
+    def __init__(self, trace: Trace, waiting: list[Thread], is_running: bool) -> None:
         self._trace, self._waiting = trace, waiting
         ranks = trace.ranks.values()
         self._first_failure_ns = min((rank.exit_ns for rank in ranks if rank.exit_code), default=0)
-        self._all_alike = len({(rank.has_ended, rank.exit_code) for rank in ranks}) == 1
+        self._all_ended_alike = len({(rank.has_ended, rank.exit_code) for rank in ranks}) == 1
         victims = {thread.rank for thread in waiting if self._is_victim(thread)}
         gone = (
-            rank for rank in ranks if rank.has_ended and not rank.status.stopped and rank.rank not in victims
+            rank for rank in ranks if rank.has_ended and not (rank.status.stopped or rank.rank in victims)
         )
-        # Once a job is over, the ranks that its launcher has ended are judged by where they stood.
-        self.ended = {rank.rank for rank in gone if is_live or not rank.was_stopped_from_outside}
+        # In a job that is over, a rank that the launcher killed counts as still waiting where it was.
+        self.ended = {rank.rank for rank in gone if is_running or not rank.was_stopped_from_outside}
         self.failed = {number for number in self.ended if trace.ranks[number].has_failed}
 
     def _is_victim(self, thread: Thread) -> bool:
-        """Of what it waited for."""
-        assert thread.event
+        """Whether the thread's rank ended only because the call that it waited in could not complete."""
         rank = self._trace.ranks[thread.rank]
-        if thread.event.state & FAILED or thread.number or not thread.need:
-            return bool(thread.event.state & FAILED)
+        if thread.wait.state & FAILED or thread.number or not thread.dependency:
+            return bool(thread.wait.state & FAILED)
         if rank.exception:
-            return bool(_FROM_A_BACKEND.search(rank.exception))
+            return bool(_BACKEND_ERROR.search(rank.exception))
+        was_killed_later = self._all_ended_alike or rank.exit_ns > self._first_failure_ns
         # NCCL's watchdog aborts a rank that has waited too long.
-        was_cleared_away = (
-            self._all_alike or rank.exit_ns > self._first_failure_ns or rank.exit_code == -signal.SIGABRT
-        )
-        return was_cleared_away or _waited_long(thread, rank)
+        return was_killed_later or rank.exit_code == -signal.SIGABRT or _waited_long(thread, rank)
 
     def first_to_fail(self, numbers: set[int]) -> set[int]:
-        """A crash is followed by those of its victims, and then the launcher ends the rest."""
+        """After a crash, the ranks that needed that rank raise backend errors, and the launcher kills the rest."""
+
+        def order(rank: RankTrace) -> tuple[bool, bool, int]:
+            is_backend_error = bool(_BACKEND_ERROR.search(rank.exception))
+            return rank.was_stopped_from_outside, is_backend_error, rank.exit_ns or rank.last_seen_ns
+
         ranks = [self._trace.ranks[number] for number in numbers]
-        first = min(
-            ranks,
-            key=lambda rank: (
-                rank.was_stopped_from_outside,
-                bool(_FROM_A_BACKEND.search(rank.exception)),
-                rank.exit_ns or rank.last_seen_ns,
-            ),
-        )
-        return {rank.rank for rank in ranks if ending(rank) == ending(first)}
+        first = describe_ending(min(ranks, key=order))
+        return {rank.rank for rank in ranks if describe_ending(rank) == first}
 
     def broke_connections(self, numbers: set[int]) -> bool:
-        """Whether these ranks, which were ended from outside, went first and took the others along."""
+        """Whether these ranks, which were killed from outside, ended first and so made the others fail."""
         ranks = self._trace.ranks
+        if not numbers or not all(number in ranks and ranks[number].is_gone for number in numbers):
+            return False
         errors = (
-            ranks[thread.rank].exception
-            for thread in self._waiting
-            if not _waited_long(thread, ranks[thread.rank])
+            ranks[one.rank].exception for one in self._waiting if not _waited_long(one, ranks[one.rank])
         )
-        is_noticed = any(_FROM_A_BACKEND.search(error) and not _TIMEOUT.search(error) for error in errors)
-        return (
-            is_noticed
-            and bool(numbers)
-            and all(number in ranks and ranks[number].is_gone for number in numbers)
-        )
+        return any(_BACKEND_ERROR.search(error) and not _TIMEOUT.search(error) for error in errors)

@@ -1,6 +1,7 @@
-"""What a diagnosis says. This is also its JSON."""
+"""The result of a diagnosis. These models are also the format of its JSON file."""
 
 import json
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel
@@ -17,7 +18,7 @@ class Site(BaseModel):
 
 
 class Fact(BaseModel):
-    """Something that is true of several ranks alike."""
+    """A statement about one or more ranks, such as the call that they wait in."""
 
     ranks: list[int]
     text: str
@@ -39,12 +40,12 @@ class Finding(BaseModel):
     notes: list[str] = []
 
     def as_json(self) -> str:
-        """Not pydantic's own, which refuses the file names that are not UTF-8."""
+        """pydantic's own method would refuse file names that are not UTF-8."""
         return json.dumps(self.model_dump(), indent=1) + "\n"
 
 
-def folded(facts: list[Fact]) -> list[Fact]:
-    """Ranks that do the same become one entry."""
+def merge_facts(facts: list[Fact]) -> list[Fact]:
+    """Merges the facts that differ only in their ranks."""
     alike: dict[object, Fact] = {}
     for fact in facts:
         key = fact.text, fact.site, tuple(fact.waits_for), tuple(fact.stack)
@@ -54,16 +55,14 @@ def folded(facts: list[Fact]) -> list[Fact]:
     return list(alike.values())
 
 
-def finding(verdict: Verdict, summary: str, culprits: list[int], facts: list[Fact], fix: str) -> Finding:
-    """The culprits' sites come first. A site that many ranks share is listed for the first few."""
-    facts, blamed = folded(facts), set(culprits)
-    sites = [
-        Site(rank=rank, file=fact.site[0], line=fact.site[1])
-        for fact in facts
-        if fact.site
-        for rank in fact.ranks[:16]
-    ]
-    sites.sort(key=lambda site: site.rank not in blamed)
-    return Finding(
-        verdict=verdict, summary=summary, culprit_ranks=sorted(blamed), sites=sites, facts=facts, fix=fix
-    )
+def make_finding(
+    verdict: Verdict, summary: str, culprits: Iterable[int], facts: list[Fact], fix: str
+) -> Finding:
+    """Lists the culprits' sites first. A site that many ranks share is listed for only the first few."""
+    found = Finding(verdict=verdict, summary=summary, facts=merge_facts(facts), fix=fix)
+    for fact in found.facts:
+        if fact.site:
+            found.sites += [Site(rank=rank, file=fact.site[0], line=fact.site[1]) for rank in fact.ranks[:16]]
+    found.culprit_ranks = sorted(blamed := set(culprits))
+    found.sites.sort(key=lambda site: site.rank not in blamed)
+    return found

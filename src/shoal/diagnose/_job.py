@@ -1,4 +1,4 @@
-"""Runs a user's command with tracing on, and can end it with all that it has started."""
+"""Runs a user's command with tracing on, and can kill it with all the processes that it has started."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ from shoal.errors import UsageError
 from shoal.trace import note_exit
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SECONDS_TO_CLEAN_UP = 3
+_GRACE_SECONDS = 3
 
 
 class Job:
@@ -22,17 +22,16 @@ class Job:
         self._folder = folder
         # Ranks whose launcher has gone become this process's children, and so can still be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        environment = os.environ | {"SHOAL_TRACE": str(folder.absolute())}
         try:
-            self._process = subprocess.Popen(
-                command, env=os.environ | {"SHOAL_TRACE": str(folder.absolute())}, close_fds=False
-            )
+            self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             raise UsageError(f"{command[0]}: cannot be run: {error.strerror}") from None
         self.was_interrupted = False
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, self._pass_on)
+            signal.signal(number, self._forward_signal)
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward_signal(self, number: int, _: object) -> None:
         self.was_interrupted |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         with suppress(OSError), open("/dev/tty") as terminal:
             if number == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
@@ -40,7 +39,7 @@ class Job:
         self._process.send_signal(number)
 
     def wait(self, seconds: float) -> int | None:
-        """The exit code as a shell gives it, or None if it still runs."""
+        """Returns the exit code as a shell would give it, or None if the command still runs."""
         try:
             code = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -55,4 +54,4 @@ class Job:
             for process in processes:
                 with suppress(psutil.Error):
                     process.send_signal(number)
-            psutil.wait_procs(processes, _SECONDS_TO_CLEAN_UP)
+            psutil.wait_procs(processes, _GRACE_SECONDS)

@@ -1,6 +1,5 @@
-"""Says whom a call still needs."""
+"""Matches calls across ranks by their positions, and so finds the ranks that a call still depends on."""
 
-import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,35 +9,46 @@ import numpy as np
 from shoal.diagnose._rules import has_streams, rules_of
 from shoal.trace import DONE, FAILED, Call, Event, RankTrace, Trace, channel_of
 
-_ANY_NUMBER = 1 << 62
+_UNKNOWN_COUNT = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
-class Need:
+class Dependency:
+    """The ranks that have yet to make their side of a call."""
+
     ranks: tuple[int, ...]
-    any_will_do: bool = False
-    left: frozenset[int] = frozenset()  # those of them that have destroyed the group
-    is_guess: bool = False  # A receive from any source may have settled it.
+    any_suffices: bool = False
+    destroyed_group: frozenset[int] = frozenset()  # those of `ranks` that have destroyed the call's group
+    is_uncertain: bool = False  # A pending receive from any source may already have taken the message.
+
+
+def peers_channel(call: Call, rank: int) -> str:
+    """The channel on which the peer counts the counterparts of a send or receive of `rank`."""
+    return channel_of("recv" if call.operation == "send" else "send", call.group, rank, call.tag)
+
+
+def stored_keys(trace: Trace) -> set[str]:
+    calls = (call for rank in trace.ranks.values() for call in rank.calls)
+    return {key for call in calls if call.operation == "store_set" for key in call.keys}
 
 
 class Matching:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._has_streams = not trace.from_dumps and has_streams(trace.groups.values())
-        self._needs: dict[object, Need | None] = {}
-        self._completed: dict[str, int] = {}
+        self._dependencies: dict[object, Dependency | None] = {}
+        self._group_counts: dict[str, int] = {}
         self._receives: dict[int, dict[tuple[str, int], list[Call]]] = {}
 
     def _count(self, rank: int, channel: str) -> int:
-        """A rank whose trace ends early may have made any number. So may one without a trace, where only the trace
-        could tell whether a call has ended."""
+        """How many calls the rank has made on the channel. Where that is unknown, it may be any number."""
         if known := self._trace.ranks.get(rank):
-            return _ANY_NUMBER if known.status.stopped else known.counters.get(channel, 0)
-        return _ANY_NUMBER if self._has_streams else self._ended_somewhere.get(channel, 0)
+            return _UNKNOWN_COUNT if known.status.stopped else known.counters.get(channel, 0)
+        return _UNKNOWN_COUNT if self._has_streams else self._completed_in_dumps.get(channel, 0)
 
     @cached_property
-    def _ended_somewhere(self) -> dict[str, int]:
-        """By group: how many calls a rank whose dump is missing has evidently made."""
+    def _completed_in_dumps(self) -> dict[str, int]:
+        """For each group, the calls that completed on some rank. A rank without a dump has made those too."""
         counts: dict[str, int] = {}
         for rank in self._trace.ranks.values() if self._trace.from_dumps else ():
             for event in rank.events_at(rank.events["state"] & DONE != 0):
@@ -47,12 +57,11 @@ class Matching:
 
     @cached_property
     def _stored(self) -> set[str]:
-        calls = (call for rank in self._trace.ranks.values() for call in rank.calls)
-        return {key for call in calls if call.operation == "store_set" for key in call.keys}
+        return stored_keys(self._trace)
 
     @cached_property
     def _destroyers(self) -> dict[str, set[int]]:
-        """By group."""
+        """For each group, the ranks that have destroyed it."""
         found = defaultdict(set)
         for rank in self._trace.ranks.values():
             for call in rank.calls:
@@ -60,89 +69,93 @@ class Matching:
                     found[key].add(rank.rank)
         return dict(found)
 
-    def _need(self, group: str, ranks: tuple[int, ...]) -> Need:
-        return Need(ranks, left=frozenset(self._destroyers.get(group, set()).intersection(ranks)))
+    def _depends_on(self, group: str, ranks: tuple[int, ...]) -> Dependency:
+        return Dependency(
+            ranks, destroyed_group=frozenset(self._destroyers.get(group, set()).intersection(ranks))
+        )
 
     def _open_receives(self, number: int, call: Call) -> list[Call]:
-        """On the call's group and tag, from the first that takes any source on. Whose message that has is not known
-        until it has been waited for."""
+        """A rank's pending receives on the call's group and tag, starting at the first one from any source.
+
+        The trace learns which sender such a receive took only when the program waits for it.
+        """
         if number not in self._receives:
-            boxes: dict[tuple[str, int], list[Call]] = defaultdict(list)
-            self._receives[number] = boxes
+            queues: dict[tuple[str, int], list[Call]] = defaultdict(list)
+            self._receives[number] = queues
             rank = self._trace.ranks.get(number)
             if rank and any(own.is_any_source for own in rank.calls):
                 for event in rank.events_at(rank.events["state"] & (DONE | FAILED) == 0):
-                    own, box = event.call, boxes[event.call.group, event.call.tag]
-                    if own.operation == "recv" and own.role != "wait" and (box or own.is_any_source):
-                        box.append(own)
+                    own, queue = event.call, queues[event.call.group, event.call.tag]
+                    if own.operation == "recv" and own.role != "wait" and (queue or own.is_any_source):
+                        queue.append(own)
         return self._receives[number][call.group, call.tag]
 
-    def _matched(self, rank: int, call: Call) -> int:
-        """How many calls on its channel every other side has made."""
+    def _peers_count(self, rank: int, call: Call) -> int:
+        """How many calls all the other participants have made on the call's channel."""
         if call.is_collective:
-            if call.group not in self._completed:
+            if call.group not in self._group_counts:
                 members = self._trace.groups[call.group].members
-                self._completed[call.group] = min(self._count(member, call.group) for member in members)
-            return self._completed[call.group]
-        other = "recv" if call.operation == "send" else "send"
-        return self._count(call.peer or 0, channel_of(other, call.group, rank, call.tag))
+                self._group_counts[call.group] = min(self._count(member, call.group) for member in members)
+            return self._group_counts[call.group]
+        return self._count(call.peer or 0, peers_channel(call, rank))
 
     def unmatched(self, rank: RankTrace) -> list[Event]:
-        """In order, the first of each kind of call: those that follow it on its channel are unmatched too."""
-        matched = np.array(
-            [self._matched(rank.rank, call) if call.channel else _ANY_NUMBER for call in rank.calls], np.int64
-        )
+        """The first unmatched event of each kind of call, in order. Later ones on its channel are unmatched too."""
+        counts = [
+            self._peers_count(rank.rank, call) if call.channel else _UNKNOWN_COUNT for call in rank.calls
+        ]
+        matched = np.array(counts, np.int64)
         found = np.flatnonzero(rank.events["position"] >= matched[rank.events["call"]])
         firsts = np.unique(rank.events["call"][found], return_index=True)[1]
         return rank.events_at(np.sort(found[firsts]))
 
-    def _of_message(self, rank: int, call: Call, position: int) -> Need | None:
+    def _message_dependency(self, rank: int, call: Call, position: int) -> Dependency | None:
         group, tag, peer = call.group, call.tag, call.peer or 0
         receives = self._open_receives(peer if call.operation == "send" else rank, call)
         if call.is_any_source:
             others = tuple(member for member in self._trace.groups[group].members if member != rank)
             later = Counter(receive.peer for receive in receives)
-            sent = (self._count(other, channel_of("send", group, rank, tag)) for other in others)
-            read = (
-                self._count(rank, channel_of("recv", group, other, tag)) - later[other] for other in others
+            has_unread = any(
+                self._count(other, channel_of("send", group, rank, tag))
+                > self._count(rank, channel_of("recv", group, other, tag)) - later[other]
+                for other in others
             )
-            return replace(
-                self._need(group, others), any_will_do=True, is_guess=any(map(operator.gt, sent, read))
-            )
-        is_matched = self._matched(rank, call) > position
+            return replace(self._depends_on(group, others), any_suffices=True, is_uncertain=has_unread)
+        is_matched = self._peers_count(rank, call) > position
         if is_matched and not (receives and call.operation == "recv"):
             return None
-        return replace(
-            self._need(group, (peer,)), is_guess=is_matched or (bool(receives) and call.operation == "send")
-        )
+        is_uncertain = is_matched or (bool(receives) and call.operation == "send")
+        return replace(self._depends_on(group, (peer,)), is_uncertain=is_uncertain)
 
-    def _of_many(self, call: Call, position: int) -> Need | None:
+    def _group_dependency(self, call: Call, position: int) -> Dependency | None:
         if call.operation == "store_get":
             is_set = self._stored.issuperset(call.keys)
-            return None if is_set else Need(tuple(range(self._trace.size)), any_will_do=True)
+            return None if is_set else Dependency(tuple(range(self._trace.size)), any_suffices=True)
         group = self._trace.groups[call.group]
         if call.operation == "destroy":
             absent = tuple(member for member in group.members if member not in self._destroyers[call.group])
-            return Need(absent) if absent and rules_of(group.backend).destroying_a_group_blocks else None
+            return (
+                Dependency(absent) if absent and rules_of(group.backend).destroying_a_group_blocks else None
+            )
         absent = tuple(member for member in group.members if self._count(member, call.group) <= position)
-        return self._need(call.group, absent) if absent else None
+        return self._depends_on(call.group, absent) if absent else None
 
-    def need(self, rank: int, event: Event) -> Need | None:
-        """None if all that it takes has been issued. Ranks that wait in one collective share their Need."""
+    def dependency(self, rank: int, event: Event) -> Dependency | None:
+        """Returns None if all participants have made the call. The ranks in one collective share the result."""
         call = event.call
         if call.operation in ("send", "recv"):
-            return self._of_message(rank, call, event.position)
-        if (key := (call.group, event.position, call.keys)) not in self._needs:
-            self._needs[key] = self._of_many(call, event.position)
-        return self._needs[key]
+            return self._message_dependency(rank, call, event.position)
+        if (key := (call.group, event.position, call.keys)) not in self._dependencies:
+            self._dependencies[key] = self._group_dependency(call, event.position)
+        return self._dependencies[key]
 
-    def is_certain(self, rank: int, call: Call, need: Need) -> bool:
-        """Whether the call cannot end without all that it needs, on any backend of its kind."""
-        if not call.group or need.is_guess:
-            return not need.is_guess
+    def is_certain(self, rank: int, call: Call, dependency: Dependency) -> bool:
+        """Whether the backend's rules make it impossible for the call to return before its dependency is met."""
+        if not call.group or dependency.is_uncertain:
+            return not dependency.is_uncertain
         rules = rules_of(self._trace.groups[call.group].backend)
         if call.operation in rules.root_suffices and call.peer != rank:
-            return call.peer in need.ranks
+            return call.peer in dependency.ranks
         if call.operation == "new_group":
             return rules.making_a_group_blocks
         return call.operation != "destroy" and not (call.operation == "send" and rules.send_may_end_early)

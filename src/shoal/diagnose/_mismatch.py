@@ -1,146 +1,118 @@
-"""Says how ranks disagree, and which of them differ from the rest."""
+"""Writes the finding for a mismatch: what the ranks disagree on, and which of them differ from the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from shoal.diagnose._disagreement import blocks_of, first_disagreement
-from shoal.diagnose._finding import Fact, Finding, finding
-from shoal.diagnose._wording import describe, group_name
+from shoal.diagnose._finding import Fact, Finding, make_finding
+from shoal.diagnose._mismatch_search import first_mismatch, split_sizes
+from shoal.diagnose._text import describe, group_name
 from shoal.trace import Call, Trace
 from shoal.units import format_ranks
 
-_PARTS = ("the operation", "the dtype", "the size", "the reduction", "the root")
+_MAX_PAIRS_LISTED = 8
+# The fields of a collective's `Call.signature`. That of a send or receive has only the second and third.
+_FIELDS = ("operation", "dtype", "size", "reduction", "root")
 _FIXES = {
-    "the operation": "Every rank of a group must make the same calls in the same order. Look for a branch, a loop "
+    "operation": "Every rank of a group must make the same calls in the same order. Look for a branch, a loop "
     "or a thread that depends on the rank or its data, at or before these lines.",
-    "the dtype": "Convert the tensor to one dtype on all ranks.",
-    "the size": "Pad the tensors to one size, or exchange their sizes first.",
-    "the reduction": "Pass the same op on all ranks.",
-    "the root": "Work the root out from data that all ranks share, or broadcast the choice first.",
-    "the splits": "What one rank sends to another must be what that one expects. Exchange the counts first.",
+    "dtype": "Convert the tensor to one dtype on all ranks.",
+    "size": "Pad the tensors to one size, or exchange their sizes first.",
+    "reduction": "Pass the same op on all ranks.",
+    "root": "Compute the root from data that all ranks share, or broadcast the choice first.",
+    "splits": "Each rank must expect as many elements as its peer sends. Exchange the counts first.",
+    "members": "Every rank must call new_group for every group, in the same order, even if it is not a member.",
 }
 
-Met = dict[int, Call]  # by rank
 
-
-def _minority(kinds: list[list[int]]) -> list[int]:
-    """Nobody, if no way of calling is the most common."""
-    largest, *others = sorted(kinds, key=len, reverse=True)
-    return [] if len(others[0]) == len(largest) else [rank for ranks in others for rank in ranks]
-
-
-def _verdict(what: str, where: str, kinds: list[list[int]], facts: list[Fact], fix: str) -> Finding:
-    culprits = _minority(kinds)
-    who = (
-        f"{format_ranks(culprits)} differ{'s' * (len(culprits) == 1)} from the rest"
-        if culprits
-        else "the trace cannot tell who is right"
-    )
-    blamed = set(culprits)
-    facts.sort(key=lambda fact: fact.ranks[0] not in blamed)
-    return finding(
-        "mismatch",
-        f"ranks disagree on {what} {where}; {who}",
-        culprits or [rank for ranks in kinds for rank in ranks],
-        facts,
-        fix,
+def _blame_minority(what: str, where: str, variants: Collection[list[int]], facts: list[Fact]) -> Finding:
+    """Each of `variants` lists ranks that made the same call. If no variant is the most common, all are blamed."""
+    largest, *others = sorted(variants, key=len, reverse=True)
+    if len(others[0]) == len(largest):
+        culprits, who = {rank for ranks in variants for rank in ranks}, "the trace cannot tell who is right"
+    else:
+        culprits = {rank for ranks in others for rank in ranks}
+        who = f"{format_ranks(culprits)} {'differ' if len(culprits) > 1 else 'differs'} from the rest"
+    facts.sort(key=lambda fact: fact.ranks[0] not in culprits)
+    return make_finding(
+        "mismatch", f"ranks disagree on the {what} {where}; {who}", culprits, facts, _FIXES[what]
     )
 
 
-def _of_splits(trace: Trace, met: Met, where: str) -> Finding:
-    members = trace.groups[next(iter(met.values())).group].members
-    blocks = {rank: list(blocks_of(call, len(members))) for rank, call in met.items()}
-    pairs = []
+def _splits_mismatch(members: tuple[int, ...], calls: dict[int, Call], where: str) -> Finding:
+    sizes = {rank: list(split_sizes(call, len(members))) for rank, call in calls.items()}
+    pairs, facts = [], []
     for index, sender in enumerate(members):
-        expected = np.array([blocks[receiver][1][index] for receiver in members])
-        pairs += [
-            (sender, members[at], blocks[sender][0][at], expected[at])
-            for at in np.flatnonzero(blocks[sender][0] != expected)
-        ]
-        if len(pairs) > 8:
+        sent, expected = sizes[sender][0], np.array([sizes[receiver][1][index] for receiver in members])
+        for at in np.flatnonzero(sent != expected):
+            pairs.append({sender, receiver := members[at]})
+            if len(pairs) <= _MAX_PAIRS_LISTED:
+                for rank, text in (
+                    (sender, f"sends {sent[at]} elements to rank {receiver}"),
+                    (receiver, f"expects {expected[at]} elements from rank {sender}"),
+                ):
+                    facts.append(Fact(ranks=[rank], text=text, site=calls[rank].site))
+        if len(pairs) > _MAX_PAIRS_LISTED:
             break
-    facts = []
-    for sender, receiver, sent, wanted in pairs[:8]:
-        facts.append(
-            Fact(ranks=[sender], text=f"sends {sent} elements to rank {receiver}", site=met[sender].site)
-        )
-        facts.append(
-            Fact(
-                ranks=[receiver],
-                text=f"expects {wanted} elements from rank {sender}",
-                site=met[receiver].site,
-            )
-        )
-    in_all = set(members).intersection(*({sender, receiver} for sender, receiver, _, _ in pairs))
-    culprits = in_all or {rank for pair in pairs for rank in pair[:2]}
-    return finding(
-        "mismatch", f"ranks disagree on the splits {where}", list(culprits), facts, _FIXES["the splits"]
+    culprits = set(members).intersection(*pairs) or set().union(*pairs)
+    return make_finding(
+        "mismatch", f"ranks disagree on the splits {where}", culprits, facts, _FIXES["splits"]
     )
 
 
-def _of_calls(trace: Trace, met: Met, position: int) -> Finding:
-    kinds = defaultdict(list)
-    for rank, call in met.items():
-        kinds[call.signature].append(rank)
-    sample = next(iter(met.values()))
-    where = (
-        f"of {'call' if sample.is_collective else 'message'} #{position} on {group_name(trace, sample.group)}"
-    )
-    if len(kinds) == 1:
-        return _of_splits(trace, met, where)
-    parts = _PARTS if sample.is_collective else _PARTS[1:3]
-    what = next(
-        part for part, values in zip(parts, zip(*kinds, strict=True), strict=True) if len(set(values)) > 1
-    )
-    texts = {id(call): describe(trace, call) for call in {id(call): call for call in met.values()}.values()}
-    facts = [
-        Fact(ranks=[rank], text=f"calls {texts[id(call)]}", site=call.site) for rank, call in met.items()
-    ]
-    return _verdict(what, where, list(kinds.values()), facts, _FIXES[what])
+def _call_mismatch(trace: Trace, calls: dict[int, Call], position: int) -> Finding:
+    variants = defaultdict(list)
+    for rank, call in calls.items():
+        variants[call.signature].append(rank)
+    sample = next(iter(calls.values()))
+    noun, fields = ("call", _FIELDS) if sample.is_collective else ("message", _FIELDS[1:3])
+    where = f"of {noun} #{position} on {group_name(trace, sample.group)}"
+    if len(variants) == 1:
+        return _splits_mismatch(trace.groups[sample.group].members, calls, where)
+    what = next(field for field, *values in zip(fields, *variants, strict=True) if len(set(values)) > 1)
+    distinct = {id(call): call for call in calls.values()}  # Thousands of ranks share a few calls.
+    texts = {key: f"calls {describe(trace, call)}" for key, call in distinct.items()}
+    facts = [Fact(ranks=[rank], text=texts[id(call)], site=call.site) for rank, call in calls.items()]
+    return _blame_minority(what, where, variants.values(), facts)
 
 
-def _of_groups(trace: Trace) -> Iterator[tuple[int, Finding]]:
-    """torch names a group by counting calls of new_group. One name for different members shows a call skipped."""
+def _member_mismatches(trace: Trace) -> Iterator[tuple[int, Finding]]:
+    """torch names a group by counting calls of new_group, so two groups with one name show a skipped call."""
+    if len({group.name for group in trace.groups.values()}) == len(trace.groups):
+        return
     by_name: dict[str, dict[int, tuple[Call, int]]] = defaultdict(dict)
-    names = [group.name for group in trace.groups.values()]
-    for rank in trace.ranks.values() if len(set(names)) < len(names) else ():
-        worlds = 0
-        makers = [
-            index for index, call in enumerate(rank.calls) if call.operation in ("new_group", "skip_group")
+    for rank in (rank for rank in trace.ranks.values() if not rank.first_serial):
+        worlds = 0  # The count starts again with each init_process_group.
+        creations = [
+            at for at, call in enumerate(rank.calls) if call.operation in ("new_group", "skip_group")
         ]
-        for start, index in (
-            rank.events[np.isin(rank.events["call"], makers)][["start", "call"]].tolist()
-            if not rank.first_serial
-            else ()
-        ):
+        for start, index in rank.events[np.isin(rank.events["call"], creations)][["start", "call"]].tolist():
             group = trace.groups[rank.calls[index].group]
             worlds += group.label == "default_pg"
             by_name[f"{worlds}/{group.name}"][rank.rank] = rank.calls[index], start
     for made in by_name.values():
-        kinds = defaultdict(list)
+        variants = defaultdict(list)
         for number, (call, _) in made.items():
-            kinds[call.group].append(number)
-        # Only a member that means another group does harm.
+            variants[call.group].append(number)
+        # The difference only does harm if one of a group's members created another group under that name.
         if any(
-            member in made and made[member][0].group != key
-            for key in kinds
-            for member in trace.groups[key].members
+            made[rank][0].group != key
+            for key in variants
+            for rank in trace.groups[key].members
+            if rank in made
         ):
             facts = [
-                Fact(ranks=[number], text=f"makes {group_name(trace, call.group)}", site=call.site)
+                Fact(ranks=[number], text=f"creates {group_name(trace, call.group)}", site=call.site)
                 for number, (call, _) in made.items()
             ]
-            fix = "Every rank must call new_group for every group, in the same order, also where it is no member."
-            yield (
-                min(start for _, start in made.values()),
-                _verdict("the members", "of a new group", list(kinds.values()), facts, fix),
-            )
+            start = min(start for _, start in made.values())
+            yield start, _blame_minority("members", "of a new group", variants.values(), facts)
 
 
 def find_mismatch(trace: Trace) -> Finding | None:
-    findings = list(_of_groups(trace))
-    if first := first_disagreement(trace):
-        findings.append((first.time_ns, _of_calls(trace, first.calls, first.position)))
+    """Returns the earliest mismatch, since later ones usually follow from it."""
+    findings = list(_member_mismatches(trace))
+    if first := first_mismatch(trace):
+        findings.append((first.time_ns, _call_mismatch(trace, first.calls, first.position)))
     return min(findings, key=lambda entry: entry[0])[1] if findings else None

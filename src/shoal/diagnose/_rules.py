@@ -1,4 +1,4 @@
-"""How each backend behaves, as far as hangs go."""
+"""The table of how each backend blocks and matches calls. A new backend is one more row."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from shoal.trace import Group
 class Rules:
     has_tags: bool = True
     has_any_source: bool = True
-    # A call returns once it is queued on a device's stream, and holds up what is queued after it.
+    # A call returns once it is queued on a device's stream, and delays the calls queued after it.
     queues_on_a_stream: bool = False
     # A rank's collectives run one at a time, in the order of issue, even on different groups.
     one_issue_order: bool = False
@@ -21,11 +21,11 @@ class Rules:
     send_may_end_early: bool = False
     making_a_group_blocks: bool = True
     destroying_a_group_blocks: bool = False
-    # In these, a rank other than the root may need nobody but the root.
+    # In these operations, a rank other than the root may return once the root has joined.
     root_suffices: tuple[str, ...] = ()
 
 
-_DEVICE = Rules(
+_LIKE_NCCL = Rules(
     has_tags=False,
     has_any_source=False,
     queues_on_a_stream=True,
@@ -40,14 +40,14 @@ RULES = {
     "gloo": Rules(root_suffices=("broadcast", "scatter", "gather")),
     "shoal": Rules(),
     "mpi": Rules(send_may_end_early=True, root_suffices=("broadcast", "scatter", "gather", "reduce")),
-    "nccl": _DEVICE,
-    "xccl": _DEVICE,
+    "nccl": _LIKE_NCCL,
+    "xccl": _LIKE_NCCL,
 }
 BACKENDS = Names(RULES, rccl="nccl")
 
 
 def rules_of(backend: str) -> Rules:
-    """An unknown backend is taken to block as gloo does."""
+    """An unknown backend gets the rules of NCCL if it queues calls on a stream, and otherwise those of gloo."""
     return RULES.get(backend) or RULES["nccl" if queues_on_a_stream(backend) else "gloo"]
 
 

@@ -1,68 +1,70 @@
-"""All calls have been issued. But a device's stream runs them in order, and may never get to the needed one."""
+"""Finds deadlocks in which all calls were issued, but device streams run them in orders that block each other."""
 
 from collections import defaultdict, deque
 
 import numpy as np
 
-from shoal.diagnose._matching import Need
+from shoal.diagnose._matching import Dependency
 from shoal.diagnose._rules import has_streams
-from shoal.diagnose._waits import Thread, is_on_a_stream
+from shoal.diagnose._threads import Thread, is_on_a_stream
 from shoal.trace import DONE, Event, Trace
 
 # A host cannot run far ahead of its device.
 _MAX_QUEUED = 2000
-_MAX_IN_ALL = 500_000
+_MAX_QUEUED_IN_TOTAL = 500_000
 
-Meeting = tuple[str, int, int, int]  # group, position, and for a message its sender and receiver
+MatchKey = tuple[str, int, int, int]  # the group, the position, and a message's sender and receiver
 
 
-def _meeting(rank: int, event: Event) -> Meeting:
+def _match_key(rank: int, event: Event) -> MatchKey:
     call = event.call
     ends = (-1, -1) if call.is_collective else (rank, call.peer or 0)
     return call.group, event.position, *(ends[::-1] if call.operation == "recv" else ends)
 
 
 def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
-    queues, count = {}, max(min(_MAX_QUEUED, _MAX_IN_ALL // len(threads)), 8)
+    queues, count = {}, max(min(_MAX_QUEUED, _MAX_QUEUED_IN_TOTAL // len(threads)), 8)
     for thread in threads:
         rank = trace.ranks[thread.rank]
-        queue: dict[Meeting, Event] = {}
+        queue: dict[MatchKey, Event] = {}
         for event in rank.events_at(np.arange(len(rank.events))[-count:]):
-            # The members of a batch go on together, so only a message that stands alone holds the stream up.
+            # The messages of a batch run together, so only an unbatched message blocks the stream.
             is_alone = event.call.is_collective or (event.ref < 0 and not trace.from_dumps)
-            is_over = trace.from_dumps and event.state & DONE
-            if (
-                event.call.thread == thread.number
-                and is_alone
-                and not is_over
-                and is_on_a_stream(trace, event)
-            ):
-                queue.setdefault(_meeting(thread.rank, event), event)
+            is_pending = is_on_a_stream(trace, event) and not (trace.from_dumps and event.state & DONE)
+            if event.call.thread == thread.number and is_alone and is_pending:
+                queue.setdefault(_match_key(thread.rank, event), event)
         queues[thread] = deque(queue.values())
     return queues
 
 
-def waits_in_stream_order(trace: Trace, threads: list[Thread]) -> list[Thread]:
-    """Empty if every stream gets to its end."""
+def blocked_by_stream_order(trace: Trace, threads: list[Thread]) -> list[Thread]:
+    """Simulates the streams, and returns the threads whose stream does not get to its end."""
     if not (trace.from_dumps or has_streams(trace.groups.values())):
         return []
     queues = _queues(trace, threads)
-    coming: dict[Meeting, set[Thread]] = defaultdict(set)
-    arrived: dict[Meeting, list[Thread]] = defaultdict(list)
+    absent: dict[MatchKey, set[Thread]] = defaultdict(set)
+    arrived: dict[MatchKey, list[Thread]] = defaultdict(list)
     for thread, queue in queues.items():
         for event in queue:
-            coming[_meeting(thread.rank, event)].add(thread)
-    moving = [thread for thread, queue in queues.items() if queue]
-    while moving:
-        thread = moving.pop()
-        coming[meeting := _meeting(thread.rank, queues[thread][0])].discard(thread)
-        arrived[meeting].append(thread)
-        for member in () if coming[meeting] else arrived.pop(meeting):
+            absent[_match_key(thread.rank, event)].add(thread)
+    runnable = [thread for thread, queue in queues.items() if queue]
+    while runnable:
+        thread = runnable.pop()
+        absent[key := _match_key(thread.rank, queues[thread][0])].discard(thread)
+        arrived[key].append(thread)
+        for member in () if absent[key] else arrived.pop(key):
             queues[member].popleft()
-            moving += [member] * bool(queues[member])
-    needs = {meeting: Need(tuple(sorted(thread.rank for thread in coming[meeting]))) for meeting in arrived}
+            if queues[member]:
+                runnable.append(member)
+    dependencies = {key: Dependency(tuple(sorted(thread.rank for thread in absent[key]))) for key in arrived}
     return [
-        Thread(thread.rank, thread.number, thread.frames, queue[0], needs[_meeting(thread.rank, queue[0])])
+        Thread(
+            thread.rank,
+            thread.number,
+            thread.frames,
+            queue[0],
+            dependencies[_match_key(thread.rank, queue[0])],
+        )
         for thread, queue in queues.items()
         if queue
     ]

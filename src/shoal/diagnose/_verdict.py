@@ -1,158 +1,141 @@
-"""Follows the waits to their cause, and says who is to blame."""
+"""The entry point of the diagnosis, which decides between a mismatch, a deadlock, an exit and a stall."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shoal.diagnose._exits import Exits
-from shoal.diagnose._explain import MAX_RANKS_LISTED, Explainer
-from shoal.diagnose._finding import Fact, Finding, folded
-from shoal.diagnose._graph import WaitGraph
+from shoal.diagnose._finding import Fact, Finding, merge_facts
+from shoal.diagnose._hang_findings import MAX_RANKS_LISTED, HangFindings
 from shoal.diagnose._matching import Matching
 from shoal.diagnose._mismatch import find_mismatch
-from shoal.diagnose._potential import report, search_for_a_hang
-from shoal.diagnose._streams import waits_in_stream_order
-from shoal.diagnose._waits import Thread, find_waits
+from shoal.diagnose._search import find_potential_deadlock
+from shoal.diagnose._streams import blocked_by_stream_order
+from shoal.diagnose._threads import Thread, find_threads
+from shoal.diagnose._wait_graph import WaitGraph
 from shoal.trace import Trace
 from shoal.units import format_ranks
 
+# A rank counts as silent once its heartbeat is this old.
 _SILENT_SECONDS = 12
 _MAX_UNMATCHED = 100
 
 
-@dataclass(frozen=True)
-class Live:
-    """The job is still running, so a wait may yet end by itself."""
+class RunningJob(NamedTuple):
+    """Tells the diagnosis that the job still runs, so that a wait may yet end by itself."""
 
     now_ns: int
     stall_after: float
 
 
-class _Judge:
-    def __init__(self, trace: Trace, live: Live | None) -> None:
-        self._trace, self._live, self._matching = trace, live, Matching(trace)
+class _WaitAnalysis:
+    def __init__(self, trace: Trace, running: RunningJob | None) -> None:
+        self._trace, self._ranks, self._running = trace, trace.ranks.values(), running
+        self._matching = Matching(trace)
         self._threads = self._find_threads()
         self._waiting = [thread for thread in self._threads if thread.event]
-        self._explain = Explainer(trace, self._waiting)
-        self._exits = Exits(trace, self._waiting, bool(live))
+        self._findings = HangFindings(trace, self._waiting)
+        self._exits = Exits(trace, self._waiting, bool(running))
 
     def _find_threads(self) -> list[Thread]:
-        threads = find_waits(self._trace, self._matching)
-        has_finished = all(rank.has_finished for rank in self._trace.ranks.values())
-        if has_finished or any(thread.need for thread in threads) or not self._is_quiet():
+        threads = find_threads(self._trace, self._matching)
+        has_finished = all(rank.has_finished for rank in self._ranks)
+        if has_finished or any(thread.dependency for thread in threads) or not self._is_idle():
             return threads
-        stuck = {
-            (thread.rank, thread.number): thread for thread in waits_in_stream_order(self._trace, threads)
-        }
-        return [stuck.get((thread.rank, thread.number), thread) for thread in threads]
+        blocked = {(one.rank, one.number): one for one in blocked_by_stream_order(self._trace, threads)}
+        return [blocked.get((thread.rank, thread.number), thread) for thread in threads]
 
-    def _is_quiet(self) -> bool:
-        return all(self._is_long(rank.last_call_ns) for rank in self._trace.ranks.values())
+    def _is_overdue(self, since_ns: int) -> bool:
+        return not self._running or self._running.now_ns - since_ns > self._running.stall_after * 1e9
 
-    def _silent(self) -> set[int]:
-        ranks = [] if self._trace.from_dumps else list(self._trace.ranks.values())
-        now = self._live.now_ns if self._live else max((rank.last_seen_ns for rank in ranks), default=0)
-        since = now - _SILENT_SECONDS * 1e9
-        return {
-            rank.rank
-            for rank in ranks
-            if rank.last_seen_ns < since and not (rank.status.ending or rank.status.stopped)
-        }
+    def _is_idle(self) -> bool:
+        return all(self._is_overdue(rank.last_call_ns) for rank in self._ranks)
 
-    def _is_long(self, since_ns: int) -> bool:
-        return not self._live or self._live.now_ns - since_ns > self._live.stall_after * 1e9
+    def _silent_ranks(self) -> set[int]:
+        ranks = [] if self._trace.from_dumps else self._ranks
+        now = self._running.now_ns if self._running else max((rank.last_seen_ns for rank in ranks), default=0)
+        expected = (rank for rank in ranks if not (rank.status.ending or rank.status.stopped))
+        return {rank.rank for rank in expected if rank.last_seen_ns < now - _SILENT_SECONDS * 1e9}
 
-    def _is_stall(self, thread: Thread, joined: set[tuple[int, int | None]]) -> bool:
-        assert thread.event
-        rank = self._trace.ranks[thread.rank]
-        # A thread that listens may wait for as long as the job runs.
-        listens = thread.event.call.operation in ("recv", "store_get")
-        if thread.number and listens and (thread.rank, thread.number) not in joined:
+    def _is_stalled(self, thread: Thread, joined: set[tuple[int, int | None]]) -> bool:
+        if not self._is_overdue(thread.wait.start_ns):
             return False
-        # A job that was ended from outside in mid-step has ranks that wait, but have not stood still.
+        rank = self._trace.ranks[thread.rank]
+        # A side thread may listen for as long as the job runs, unless another thread waits for it.
+        if thread.number and thread.wait.call.operation in ("recv", "store_get"):
+            main_is_parked = any(status.parked for status in rank.threads if not status.number)
+            if not main_is_parked and (thread.rank, thread.number) not in joined:
+                return False
+        # A job that was killed in the middle of a step has ranks that wait, but that never stood still.
         gave_up = rank.has_failed and not rank.was_stopped_from_outside
-        return bool(self._live or self._trace.from_dumps or rank.threads or (thread.need and gave_up))
-
-    def _stalled(self, graph: WaitGraph, waiting: list[Thread]) -> Finding | None:
-        ranks, silent = self._trace.ranks, self._silent()
-        ends = graph.ends_of_waits(thread for thread in waiting if thread.need)
-        # A rank without a trace may have done its part.
-        ends = ends.intersection(ranks) or ends
-        if ends <= {thread.rank for thread in self._waiting}:
-            ends = silent or ends
-        since = min(thread.event.start_ns for thread in waiting if thread.event)
-        seconds = (self._live.now_ns - since) / 1e9 if self._live else None
-        is_explained = ends and all(number in ranks and ranks[number].threads for number in ends)
-        if seconds is not None and seconds < _SILENT_SECONDS and not is_explained:
-            return None  # A stack, or the lack of a heartbeat, is about to show.
-        if self._exits.broke_connections(ends):
-            return self._explain.exited(ends)
-        return self._explain.stalled(ends, silent, seconds)
-
-    def verdict(self) -> Finding | None:
-        joined = {(thread.rank, thread.joins) for thread in self._threads}
-        joined |= {
-            (thread.rank, thread.number) for thread in self._waiting if self._main_is_parked(thread.rank)
-        }
-        long = [thread for thread in self._waiting if thread.event and self._is_long(thread.event.start_ns)]
-        stalls = [thread for thread in long if self._is_stall(thread, joined)]
-        graph = WaitGraph(self._threads, self._exits.ended, only_certain=bool(self._live) and not stalls)
-        needed = graph.gone_but_needed()
-        failed = self._exits.failed
-        if failed & needed:
-            # One that the launcher has ended is needed too, but came later.
-            own = {
-                number for number in failed & needed if not self._trace.ranks[number].was_stopped_from_outside
-            }
-            return self._explain.exited(self._exits.first_to_fail(own or failed))
-        if cycle := graph.cycle():
-            return self._explain.deadlock(cycle)
-        if needed and not failed:
-            return self._explain.exited(needed)
-        if failed and (needed or not self._live):
-            return self._explain.exited(self._exits.first_to_fail(failed))
-        if stalls:
-            return self._stalled(graph, stalls)
-        running = [
-            rank.rank for rank in self._trace.ranks.values() if not rank.has_ended and not rank.status.stopped
-        ]
-        return (
-            self._explain.quiet(running, self._silent())
-            if self._live and running and self._is_quiet()
-            else None
+        return bool(
+            self._running or self._trace.from_dumps or rank.threads or (thread.dependency and gave_up)
         )
 
-    def _main_is_parked(self, number: int) -> bool:
-        return any(thread.parked for thread in self._trace.ranks[number].threads if not thread.number)
+    def _stall(self, graph: WaitGraph, stalled: list[Thread]) -> Finding | None:
+        ranks, silent = self._trace.ranks, self._silent_ranks()
+        culprits = graph.root_causes(thread for thread in stalled if thread.dependency)
+        # A rank without a trace may have made its call.
+        culprits = culprits.intersection(ranks) or culprits
+        if culprits <= {thread.rank for thread in self._waiting}:
+            culprits = silent or culprits
+        since = min(thread.wait.start_ns for thread in stalled)
+        seconds = (self._running.now_ns - since) / 1e9 if self._running else None
+        have_stacks = culprits and all(number in ranks and ranks[number].threads for number in culprits)
+        if seconds is not None and seconds < _SILENT_SECONDS and not have_stacks:
+            return None  # The culprits will soon write their stacks, or count as silent.
+        if self._exits.broke_connections(culprits):
+            return self._findings.exited(culprits)
+        return self._findings.stalled(culprits, silent, seconds)
 
-    def unmatched(self) -> list[Fact]:
+    def find_hang(self) -> Finding | None:
+        joined = {(thread.rank, thread.joins) for thread in self._threads}
+        stalled = [thread for thread in self._waiting if self._is_stalled(thread, joined)]
+        graph = WaitGraph(self._threads, self._exits.ended, only_certain=bool(self._running) and not stalled)
+        needed, failed = graph.exited_but_needed(), self._exits.failed
+        if both := failed & needed:
+            # A rank that the launcher killed is needed too, but it is not the cause.
+            crashed = {number for number in both if not self._trace.ranks[number].was_stopped_from_outside}
+            return self._findings.exited(self._exits.first_to_fail(crashed or failed))
+        if cycle := graph.cycle():
+            return self._findings.deadlock(cycle)
+        if needed and not failed:
+            return self._findings.exited(needed)
+        if failed and (needed or not self._running):
+            return self._findings.exited(self._exits.first_to_fail(failed))
+        if stalled:
+            return self._stall(graph, stalled)
+        alive = [rank.rank for rank in self._ranks if not rank.has_ended and not rank.status.stopped]
+        if self._running and alive and self._is_idle():
+            return self._findings.idle(alive, self._silent_ranks())
+        return None
+
+    def unmatched_calls(self) -> list[Fact]:
         facts = []
-        for rank in self._trace.ranks.values():
+        for rank in self._ranks:
             for event in self._matching.unmatched(rank)[:_MAX_UNMATCHED]:
-                if (
-                    event.call.role != "wait"
-                    and (need := self._matching.need(rank.rank, event))
-                    and not need.is_guess
-                ):
-                    text, waits_for = self._explain.describe(event.call), list(need.ranks[:MAX_RANKS_LISTED])
-                    facts.append(
-                        Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=waits_for)
+                dependency = (
+                    None if event.call.role == "wait" else self._matching.dependency(rank.rank, event)
+                )
+                if dependency and not dependency.is_uncertain:
+                    text, peers = (
+                        self._findings.describe(event.call),
+                        list(dependency.ranks[:MAX_RANKS_LISTED]),
                     )
-        return folded(facts)[:_MAX_UNMATCHED]
+                    facts.append(Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=peers))
+        return merge_facts(facts)[:_MAX_UNMATCHED]
 
 
-def diagnose(trace: Trace, live: Live | None = None, backend: str | None = None) -> Finding:
-    """`backend` is one by whose rules a finished run is judged too."""
-    judge, notes = _Judge(trace, live), trace.all_notes
-    found = find_mismatch(trace) or judge.verdict()
-    if not found and not live and (hang := search_for_a_hang(trace, backend, notes)):
-        found = report(trace, hang, backend)
-    events = sum(rank.first_serial for rank in trace.ranks.values()) + trace.events
-    found = found or Finding(
-        verdict="ok", summary=f"no hang or mismatch in {events} events of {len(trace.ranks)} ranks"
-    )
-    if found.verdict == "ok" and (
-        cut := [rank.rank for rank in trace.ranks.values() if rank.was_stopped_from_outside]
-    ):
-        notes.append(f"the job was ended from outside: {format_ranks(cut)}")
+def diagnose(trace: Trace, running: RunningJob | None = None, backend: str | None = None) -> Finding:
+    """With `backend`, a run that finished is also checked against the rules of that backend."""
+    analysis, notes, ranks = _WaitAnalysis(trace, running), trace.all_notes, trace.ranks.values()
+    found = find_mismatch(trace) or analysis.find_hang()
+    if not found and not running:
+        found = find_potential_deadlock(trace, backend, notes)
+    if not found:
+        events = sum(rank.first_serial for rank in ranks) + trace.events
+        found = Finding(verdict="ok", summary=f"no hang or mismatch in {events} events of {len(ranks)} ranks")
+    if found.verdict == "ok" and (killed := [rank.rank for rank in ranks if rank.was_stopped_from_outside]):
+        notes.append(f"the job was stopped from outside, by a signal to {format_ranks(killed)}")
     found.notes = notes
-    found.unmatched = judge.unmatched() if not live or found.verdict != "ok" else []
+    if not running or found.verdict != "ok":
+        found.unmatched = analysis.unmatched_calls()
     return found
