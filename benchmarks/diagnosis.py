@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_runs
+from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_ranges
 from shoal.trace.record._journal import Journal
 
 SHOAL = [sys.executable, "-m", "shoal"]
@@ -50,7 +50,7 @@ def write_job(folder: Path, size: int, culprit: int) -> None:
         members = range(first, first + TENSOR_PARALLEL), range(rank - first, size, TENSOR_PARALLEL)
         groups = f"tp{first}", f"dp{rank - first}"
         for name, ranks in zip(groups, members, strict=True):
-            journal.add_group({"group": name, "name": name, "members": as_runs(ranks), "backend": "gloo"})
+            journal.add_group({"group": name, "name": name, "members": as_ranges(ranks), "backend": "gloo"})
         fields = {"operation": "all_reduce", "dtype": "float32"}
         kinds = [
             journal.define(

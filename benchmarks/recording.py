@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from training import BATCH, LAYERS, TOKENS, WIDTH, Block
 
-from shoal.trace._open import open_trace
+from shoal.trace import open_trace
 from shoal.units import format_seconds
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -9,7 +9,7 @@ from shoal.errors import UsageError
 _MAX_LISTED = 40
 
 
-def folded(text: str) -> str:
+def normalize_name(text: str) -> str:
     """Drops letter case and separators, so that `AllReduce`, `all-reduce` and `all_reduce` are equal."""
     return re.sub(r"[\s_-]+", "", text).casefold()
 
@@ -25,16 +25,16 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def closest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_key = {folded(choice): choice for choice in choices}
-    close = difflib.get_close_matches(folded(text[:200]), by_key, 1, cutoff)
+def closest_name(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_key = {normalize_name(choice): choice for choice in choices}
+    close = difflib.get_close_matches(normalize_name(text[:200]), by_key, 1, cutoff)
     return by_key[close[0]] if close else None
 
 
-def advice(text: str, choices: Iterable[str]) -> str:
+def suggest_choices(text: str, choices: Iterable[str]) -> str:
     """Returns the end of an error message: the choice closest to `text`, if any, and the list of choices."""
     listed = list(choices)
-    guess = closest(text, listed)
+    guess = closest_name(text, listed)
     more = ", ..." if len(listed) > _MAX_LISTED else ""
     allowed = printable(", ".join(listed[:_MAX_LISTED])) + more
     return f"did you mean {quoted(guess)}? Choose from {allowed}" if guess else f"choose from {allowed}"
@@ -45,19 +45,19 @@ class Names:
 
     def __init__(self, names: Iterable[str], /, **aliases: str) -> None:
         self._names = tuple(names)
-        self._by_key = {folded(alias): name for alias, name in aliases.items() if name in self._names}
-        self._by_key |= {folded(name): name for name in self._names}
+        self._by_key = {normalize_name(alias): name for alias, name in aliases.items() if name in self._names}
+        self._by_key |= {normalize_name(name): name for name in self._names}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def find(self, text: str) -> str | None:
-        return self._by_key.get(folded(text))
+        return self._by_key.get(normalize_name(text))
 
     def get(self, text: object, where: str = "") -> str:
         if isinstance(text, str) and (name := self.find(text)):
             return name
-        problem = f"{quoted(text)} is not valid; {advice(str(text), self._names)}"
+        problem = f"{quoted(text)} is not valid; {suggest_choices(str(text), self._names)}"
         raise UsageError(f"{where}: {problem}" if where else problem)
 
 
@@ -66,11 +66,11 @@ _BOOLEANS = Names(
 )
 
 
-def is_on(text: object, where: str = "") -> bool:
+def parse_bool(text: object, where: str = "") -> bool:
     return text if isinstance(text, bool) else _BOOLEANS.get(text, where) == "on"
 
 
-def as_dict(settings: Iterable[str]) -> dict[str, str]:
+def parse_assignments(settings: Iterable[str]) -> dict[str, str]:
     """Parses `key=value` arguments."""
     values: dict[str, str] = {}
     for key, _, value in (setting.partition("=") for setting in settings):

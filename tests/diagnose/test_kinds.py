@@ -20,7 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.diagnose import _verdict
-from shoal.trace._open import open_trace
+from shoal.trace import open_trace
 from shoal.trace.record import _heartbeat
 from support.hangs import job, lines_of, watched
 from support.ranks import FORK

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from shoal.diagnose import RunningJob, diagnose
+from shoal.trace import open_trace
 from shoal.trace._format import BLOCKS, DONE, channel_of
-from shoal.trace._open import open_trace
 from support.hangs import job, watched
 from support.interpreter import State, endings, has_finished, has_mismatch, moves, random_program
 from support.traces import Written

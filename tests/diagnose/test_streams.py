@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from shoal.diagnose import RunningJob, diagnose
+from shoal.trace import open_trace
 from shoal.trace._format import BLOCKS
-from shoal.trace._open import open_trace
 from support.hangs import job, watched
 from support.traces import Written
 

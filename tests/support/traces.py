@@ -3,7 +3,7 @@
 import json
 import time
 
-from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_runs, channel_of
+from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_ranges, channel_of
 from shoal.trace.record._journal import Journal
 
 
@@ -27,7 +27,7 @@ class Written:
         )
         for name, members in (groups or {"world": range(size)}).items():
             self.journal.add_group(
-                {"group": name, "name": name, "members": as_runs(members), "backend": backend}
+                {"group": name, "name": name, "members": as_ranges(members), "backend": backend}
             )
 
     def next_position(self, channel):

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.torch import _collectives, _fast_paths
 from shoal.torch._versions import TORCH
-from shoal.trace._open import open_trace
+from shoal.trace import open_trace
 from support.commands import SHOAL, run
 from support.hangs import job, watched
 from support.ranks import bytes_sent, needs_backends, run_ranks

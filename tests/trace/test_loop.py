@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.predict import LatencyModel
-from shoal.trace._open import open_trace
+from shoal.trace import open_trace
 from shoal.trace._profile import profile_of
 from support.bench import bench, refusal, shoal
 from support.hangs import job, watched

@@ -9,8 +9,8 @@ import pytest
 
 from shoal.diagnose._verdict import diagnose
 from shoal.errors import UsageError
+from shoal.trace import open_trace
 from shoal.trace._format import BLOCKS
-from shoal.trace._open import open_trace
 from support.bench import refusal, shoal
 from support.traces import Written
 

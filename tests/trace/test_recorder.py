@@ -10,8 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoal.trace import _format
-from shoal.trace._open import open_trace
+from shoal.trace import _format, open_trace
 from shoal.trace.record._groups import Groups
 from shoal.trace.record._recorder import Recorder
 from support.bench import shoal

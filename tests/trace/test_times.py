@@ -5,9 +5,9 @@ import json
 import pytest
 
 from shoal.bench._options import Options
-from shoal.bench._replay import plan_replay
+from shoal.bench.kinds.replay._plan import plan as plan_replay
+from shoal.trace import open_trace
 from shoal.trace._format import AWAITED, DONE
-from shoal.trace._open import open_trace
 from shoal.trace._profile import profile_of
 from shoal.workloads._actions import Compute, Start, Transfer, Wait
 from support.bench import refusal, shoal
@@ -47,7 +47,7 @@ def total_cost(folder):
 
 
 def replayed(folder):
-    (task,) = plan_replay(folder, Options(), True).tasks
+    (task,) = plan_replay(Options(), folder, True).tasks
     return [each.seconds if type(each) is Compute else type(each) for each in task.programs[0]]
 
 
@@ -119,7 +119,7 @@ def test_steps_without_ends_do_not_all_overlap_behind_a_first_call_that_never_re
     calls += [(100 * step, None, native) for step in (1, 2)]
     folder = written(tmp_path, lambda _: calls, backend="gloo")
     assert replayed(folder) == [Start, Wait, 0.1, Start, Wait, 0.1, Start, Wait]
-    assert "the gaps include" in plan_replay(folder, Options(), True).notes[0]
+    assert "the gaps include" in plan_replay(Options(), folder, True).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_buckets_overlap_the_gaps_and_their_wait_is_no_gap(tmp_path):
         ]
 
     folder = written(tmp_path, calls_of)
-    (task,) = plan_replay(folder, Options(), True).tasks
+    (task,) = plan_replay(Options(), folder, True).tasks
     step = [Start, 0.01, Start, 0.01, Start, Wait, Wait, Wait]
     assert [each.seconds if type(each) is Compute else type(each) for each in task.programs[0]] == [
         *step,
@@ -185,7 +185,7 @@ def test_buckets_overlap_the_gaps_and_their_wait_is_no_gap(tmp_path):
 def test_a_stuck_jobs_last_call_is_left_out_and_a_mismatch_is_refused(tmp_path):
     for name in ("stuck", "mismatch"):
         (tmp_path / name).mkdir()
-    run = plan_replay(written(tmp_path / "stuck", lambda rank: [(1, 2, {})] * (1 + rank)), Options(), False)
+    run = plan_replay(Options(), written(tmp_path / "stuck", lambda rank: [(1, 2, {})] * (1 + rank)), False)
     assert run.tasks[0].programs == [[Transfer("world", "all_reduce", 16, "float32", "sum")]] * 2
     assert "1 calls are left out" in run.notes[0]
     folder = written(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shoal._algorithms import VARIABLES, Level, algorithms_of
 from shoal._backends import is_nccl, queues_on_a_stream
-from shoal._names import Names, folded, quoted
+from shoal._names import Names, normalize_name, quoted
 from shoal.errors import UsageError
 from shoal.ops import COLLECTIVES
 
@@ -87,11 +87,11 @@ def algorithm_variables(backend: str, operation: str, requested: Algorithms, whe
         elif backend in _ONECCL:
             if not re.fullmatch(r"[\w:;,.-]{1,200}", name, re.ASCII):
                 raise UsageError(f"{key}: {quoted(name)} is not the name of an algorithm")
-            spelling = operation if operation == "reduce_scatter" else folded(operation)
+            spelling = operation if operation == "reduce_scatter" else normalize_name(operation)
             variables[f"CCL_{spelling.upper()}{'_SCALEOUT' if level == 'out' else ''}"] = name
     if for_nccl:
         names = ("NCCL_ALGO", "RCCL_ALGO") if backend == "rccl" else ("NCCL_ALGO",)
-        return dict.fromkeys(names, f"{folded(operation)}:{','.join(for_nccl)}")
+        return dict.fromkeys(names, f"{normalize_name(operation)}:{','.join(for_nccl)}")
     return variables
 
 
@@ -108,15 +108,15 @@ def _name_or_index(text: str, names: Sequence[str]) -> str:
 
 def algorithm_in_log(text: str, backend: str, operation: str) -> str:
     """The algorithm of the largest call in a backend's log. Smaller calls may be barriers."""
-    wanted = folded(operation).removesuffix("v")
+    wanted = normalize_name(operation).removesuffix("v")
     if is_nccl(backend):
-        calls = [call for call in _NCCL_LINE.findall(text) if folded(call[0]) in (wanted, "")]
+        calls = [call for call in _NCCL_LINE.findall(text) if normalize_name(call[0]) in (wanted, "")]
         if not calls or operation not in _NCCL_TUNABLE:
             return ""
         _, _, algorithm, protocol = max(calls, key=lambda call: int(call[1]))
         return f"{_name_or_index(algorithm, _NCCL_ALGORITHMS)} ({_name_or_index(protocol, _NCCL_PROTOCOLS)})"
     spellings = (wanted, wanted + "v", "bcast" if operation == "broadcast" else "")
-    calls = [call for call in _ONECCL_LINE.findall(text) if folded(call[1]) in spellings]
+    calls = [call for call in _ONECCL_LINE.findall(text) if normalize_name(call[1]) in spellings]
     by_level = {call[0]: call[3] for call in sorted(calls, key=lambda call: int(call[2] or 1 << 62))}
     return ", ".join(level + name for level, name in sorted(by_level.items())) if backend in _ONECCL else ""
 

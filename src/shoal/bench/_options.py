@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from shoal._backends import queues_on_a_stream
-from shoal._names import Names, is_on
+from shoal._names import Names, parse_bool
 from shoal.bench._backends import DEVICES, FRAMEWORKS, Target, backend_named
 from shoal.bench._task import MAX_ITERATIONS, MAX_RANKS
 from shoal.errors import UsageError
@@ -89,7 +89,7 @@ class Options:
         if self.check is None:
             return default
         # nccl-tests takes the number of iterations to check.
-        return int(self.check[:9]) > 0 if self.check.isdecimal() else is_on(self.check, "--check")
+        return int(self.check[:9]) > 0 if self.check.isdecimal() else parse_bool(self.check, "--check")
 
     def target(self, default: Target = _DEFAULT_TARGET) -> Target:
         """What the flags ask for, with `default` in place of those that were not given."""

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from shoal._names import closest, quoted
+from shoal._names import closest_name, quoted
 from shoal.bench import KINDS
 from shoal.errors import UsageError
 
@@ -106,7 +106,7 @@ def expand_short_form(words: list[str]) -> tuple[list[str], str]:
         if given.get(flag, "") is None:
             raise UsageError(f"Option '{flag}' requires an argument.")
     for name in files[:1]:
-        if name.isalpha() and not os.path.exists(name) and (kind := closest(name, KINDS, 0.8)):
+        if name.isalpha() and not os.path.exists(name) and (kind := closest_name(name, KINDS, 0.8)):
             raise UsageError(
                 f"{name}: cannot be read: there is no such file; did you mean `shoal bench {kind}`?"
             )

@@ -31,10 +31,10 @@ def diagnose(
     """Read a job's trace, and name the rank and the line that made it hang. Exit 3 if there is a finding."""
     from shoal import diagnose as diagnosis
     from shoal.report import fact_lines, finding_lines
-    from shoal.trace import files_among, open_trace
+    from shoal.trace import open_trace, trace_files
 
     files = FindingFiles(json, html, perfetto)
-    files.check(files_among(paths))
+    files.check(trace_files(paths))
     if follow and (paths[1:] or not paths[0].is_dir()):
         raise UsageError("--follow takes one folder")
     found = diagnosis.Monitor(paths[0], stall_after).wait_for_finding() if follow else None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument
 
-from shoal._names import Names, as_dict, printable, quoted
+from shoal._names import Names, parse_assignments, printable, quoted
 from shoal.cli._outputs import FINDING, option
 from shoal.cli._predict_options import SharedOptions, note
 from shoal.cli._predict_spellings import PredictGroup
@@ -105,7 +105,7 @@ def _model_and_settings(name: str | None, words: list[str]) -> tuple["Model", di
     model = find_model(name, notes)
     for text in notes:
         note(text)
-    return model, as_dict(words)
+    return model, parse_assignments(words)
 
 
 @_subcommand
@@ -135,7 +135,7 @@ def step(
 ) -> None:
     """Estimate one training or decoding step of a model. With --tflops, it includes the compute."""
     from shoal.predict import MAX_RANKS, StepEstimator
-    from shoal.report import step_price_table
+    from shoal.report import step_table
     from shoal.workloads import make_workload
 
     rate, (latencies,) = _flops_per_second(tflops), shared.load_models()
@@ -143,7 +143,7 @@ def step(
     if (total := workload.plan.ranks) > MAX_RANKS:
         raise UsageError(f"dp x tp x pp x cp is {total}, which is over the limit of {MAX_RANKS}")
     found = StepEstimator(latencies, workload, rate).estimate()
-    table = step_price_table(latencies.system, found)
+    table = step_table(latencies.system, found)
     shared.show([latencies], [table], system=latencies.system, step=asdict(found))
 
 
@@ -202,18 +202,20 @@ def job(
 ) -> None:
     """Estimate the communication of a traced job, also on another number of ranks."""
     from shoal.predict import estimate_job
-    from shoal.report import job_price_table
+    from shoal.report import job_table
     from shoal.trace import open_trace, profile_of
     from shoal.workloads import plan_values
 
     if not os.path.isdir(folder):
         raise UsageError(f"{printable(folder)}: there is no such folder")
     (latencies,), keys = shared.load_models(), Names(("dp", "group"))
-    settings = {keys.get(key, "a setting for a trace"): text for key, text in as_dict(words or []).items()}
+    settings = {
+        keys.get(key, "a setting for a trace"): text for key, text in parse_assignments(words or []).items()
+    }
     dp = plan_values({"dp": settings["dp"]})["dp"] if "dp" in settings else None
     profile = profile_of(open_trace([Path(folder)]))
     found = estimate_job(latencies, profile, dp, _rank_count(ranks), settings.get("group"))
-    table = job_price_table(latencies.system, found)
+    table = job_table(latencies.system, found)
     shared.show([latencies], [table], system=latencies.system, job=asdict(found))
 
 

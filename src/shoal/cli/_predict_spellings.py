@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperGroup
 
-from shoal._names import folded, quoted
+from shoal._names import normalize_name, quoted
 from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
 
@@ -31,8 +31,8 @@ def _split(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]
 def _choose_subcommand(words: list[str], has_model: bool) -> tuple[str, list[str]]:
     """Returns the subcommand that the words name or imply, and the words to pass to it."""
     first, *rest = words or [""]
-    if folded(first) in ("step", "plan", "check"):
-        return folded(first), rest
+    if normalize_name(first) in ("step", "plan", "check"):
+        return normalize_name(first), rest
     # `shoal predict job dp=4` means the trace in the folder "job", if there is one.
     if first in ("collective", "job") and not (os.path.isdir(first) and all("=" in word for word in rest)):
         return first, rest

@@ -32,12 +32,12 @@ def _file_lines(results: "Results") -> Iterator[str]:
 
 def _report_trace(folders: list[Path], outputs: Outputs, has_log_flags: bool) -> None:
     from shoal.report import as_text, format_profile_page, profile_tables, summary_lines, table_lines
-    from shoal.trace import files_among, open_trace, profile_of
+    from shoal.trace import open_trace, profile_of, trace_files
 
     has_other_flags = has_log_flags or outputs.csv or outputs.nccl_perf or outputs.baselines
     if has_other_flags or not all(map(Path.is_dir, folders)):
         raise UsageError("a trace cannot be reported together with files of results, and takes only --html")
-    outputs.check(files_among(folders))
+    outputs.check(trace_files(folders))
     profile = profile_of(open_trace(folders))
     lines = [line for table in profile_tables(profile) for line in table_lines(table)]
     print(as_text([*summary_lines(profile), "", *lines]), end="", flush=True)

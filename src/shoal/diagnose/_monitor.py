@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shoal.diagnose._finding import Finding
 from shoal.diagnose._verdict import RunningJob, diagnose
-from shoal.trace import SEGMENT, NothingToRead, Reader, Trace, open_trace
+from shoal.trace import SEGMENT, NothingToRead, Trace, TraceReader, open_trace
 
 POLL_SECONDS = 0.1
 # Files are read one after another, so a finding counts only if it is still there this much later.
@@ -29,7 +29,7 @@ class Monitor:
     def __init__(self, folder: Path, stall_after: float, allows_a_series: bool = False) -> None:
         """With `allows_a_series`, the folder may hold several consecutive runs, of which the last is read."""
         self._folder, self._stall_after, self._allows_a_series = folder, stall_after, allows_a_series
-        self._reader = Reader(only_latest=True, allows_a_series=allows_a_series)
+        self._reader = TraceReader(only_latest=True, allows_a_series=allows_a_series)
         self._earliest_poll = self._latest_poll = 0.0
         self._unconfirmed: object = None
         self._reported: object = None
@@ -39,7 +39,7 @@ class Monitor:
         return self._folder.is_dir() and any(map(SEGMENT.fullmatch, os.listdir(self._folder)))
 
     def read(self) -> Trace:
-        self.trace = open_trace([self._folder], Reader(allows_a_series=self._allows_a_series))
+        self.trace = open_trace([self._folder], TraceReader(allows_a_series=self._allows_a_series))
         return self.trace
 
     def _a_rank_is_idle(self) -> bool:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from numpy.typing import ArrayLike
 
 from shoal import _core
-from shoal._names import advice, quoted
+from shoal._names import quoted, suggest_choices
 from shoal.errors import UsageError
 from shoal.p2p._blocks import Atlas, Blocks, Region
 from shoal.p2p._links import Route
@@ -47,7 +47,11 @@ class Peer:
     def __getitem__(self, name: str) -> Region:
         if name in self:
             return self._regions[name]
-        hint = advice(str(name), self._regions) if self._regions else "it had none when it made its metadata"
+        hint = (
+            suggest_choices(str(name), self._regions)
+            if self._regions
+            else "it had none when it made its metadata"
+        )
         raise UsageError(f"{self._label} has no region {quoted(name)}; {hint}")
 
     def locate(self, addresses: ArrayLike, lengths: ArrayLike, *, on_device: bool = False) -> Blocks:

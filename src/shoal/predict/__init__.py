@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from shoal.predict._collectives import Answer, estimate_collectives
     from shoal.predict._devices import TYPICAL_UTILISATION, known_device
     from shoal.predict._holdout import HoldOut, hold_outs
-    from shoal.predict._job import JobPrice, estimate_job
+    from shoal.predict._job import JobEstimate, estimate_job
     from shoal.predict._layouts import Ranking, rank_layouts
     from shoal.predict._model import Estimate, LatencyModel
     from shoal.predict._network import MAX_RANKS, Topology
-    from shoal.predict._step import StepEstimator, StepPrice
+    from shoal.predict._step import StepEstimate, StepEstimator
     from shoal.predict._systems import EXAMPLE, Point, choose_system, matching, read_systems, systems_in
 else:
     __getattr__ = lazy_exports(__name__)

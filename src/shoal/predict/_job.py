@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal._names import advice, quoted
+from shoal._names import quoted, suggest_choices
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, IN_BLOCKS, ROOTED
 from shoal.predict._model import LatencyModel
 from shoal.predict._prediction import BASES
 from shoal.predict._step import ranks_on_a_node
-from shoal.trace import POINT_TO_POINT, Cost, Frame, Group, Kind, Profile
+from shoal.trace import POINT_TO_POINT, CallKind, Cost, Frame, Group, Profile
 from shoal.units import format_ranks
 from shoal.workloads import Strided
 
@@ -37,7 +37,7 @@ class SiteEstimate:
 
 
 @dataclass(frozen=True)
-class JobPrice:
+class JobEstimate:
     """The totals of a job, for the average rank."""
 
     recorded_ranks: int
@@ -54,7 +54,7 @@ def _data_parallel_groups(profile: Profile, title: str | None) -> list[Group]:
     titles = dict.fromkeys(group.title for group in groups)
     if title is not None:
         if title not in titles:
-            raise UsageError(f"group: the trace has no {quoted(title)}; {advice(title, titles)}")
+            raise UsageError(f"group: the trace has no {quoted(title)}; {suggest_choices(title, titles)}")
         chosen = next(group for group in groups if group.title == title)
         # The corresponding groups of the other ranks may have other names.
         return [group for group in groups if _pattern(group) == _pattern(chosen)]
@@ -105,7 +105,7 @@ class _ResizedJob:
         is_outside = self._resized and old.stride > self._stride
         return Strided(max(old.stride * self.ranks // self._trace.size, 1), old.size) if is_outside else old
 
-    def size(self, kind: Kind) -> int:
+    def size(self, kind: CallKind) -> int:
         """A call that has a fixed block per rank grows with its group. Sharded weights keep their total size."""
         gathers_blocks = kind.operation == "all_gather" and kind.group not in self._sharded
         if kind.group in self._resized and (gathers_blocks or kind.operation in ROOTED & IN_BLOCKS):
@@ -115,7 +115,7 @@ class _ResizedJob:
 
 def estimate_job(
     model: LatencyModel, profile: Profile, dp: int | None, ranks: int | None, title: str | None
-) -> JobPrice:
+) -> JobEstimate:
     """`dp` or `ranks` gives the new size of the job, and `title` names its data-parallel group."""
     job, batches, node_size = _ResizedJob(profile, dp, ranks, title), defaultdict(list), model._largest_node
     for kind in profile.costs:
@@ -147,4 +147,4 @@ def estimate_job(
         sum(totals[i] for _, totals, _ in sums.values()) / profile.trace.size for i in (1, 2, 3)
     )
     sites.sort(key=lambda each: -each.seconds)
-    return JobPrice(profile.trace.size, job.ranks, time, low, high, sites, profile.notes)
+    return JobEstimate(profile.trace.size, job.ranks, time, low, high, sites, profile.notes)

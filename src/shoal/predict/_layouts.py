@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from shoal._names import folded
+from shoal._names import normalize_name
 from shoal.errors import UsageError
 from shoal.predict._memory import USABLE_FRACTION, bytes_needed
 from shoal.predict._model import LatencyModel
-from shoal.predict._step import StepEstimator, StepPrice
+from shoal.predict._step import StepEstimate, StepEstimator
 from shoal.units import format_size
 from shoal.workloads import Model, Plan, Workload, plan_values
 
@@ -24,7 +24,7 @@ class Layout:
     settings: str  # as `shoal bench --model` takes them
     memory_bytes: int
     tokens_per_second: float
-    step: StepPrice
+    step: StepEstimate
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def rank_layouts(
     """Searches dp, tp, pp, ep and sharding, except for those that `settings` fixes."""
     if devices > MAX_DEVICES:
         raise UsageError(f"plans are ranked for up to {MAX_DEVICES} devices, not {devices}")
-    if "microbatches" in map(folded, settings):
+    if "microbatches" in map(normalize_name, settings):
         raise UsageError("the microbatches follow from --global-batch, so that all layouts do the same work")
     given = plan_values(settings)
     model = replace(model, layers=given.pop("layers", model.layers))

@@ -35,7 +35,7 @@ class GroupEstimate:
 
 
 @dataclass(frozen=True)
-class StepPrice:
+class StepEstimate:
     workload: str
     ranks: int
     seconds: float
@@ -173,7 +173,7 @@ class StepEstimator:
     def seconds(self) -> float:
         return self._run("seconds")[0]
 
-    def estimate(self) -> StepPrice:
+    def estimate(self) -> StepEstimate:
         (seconds, stages), groups = self._run("seconds"), []
         for name, group in self._groups.items():
             totals = max(stages, key=lambda totals: totals[name, "alone"])
@@ -185,4 +185,6 @@ class StepEstimator:
         low, high = self._run("low")[0], self._run("high")[0]
         compute = max(totals[_COMPUTE] for totals in stages)
         bubble = (seconds - _busiest(stages)) * (self._plan.pp > 1)
-        return StepPrice(str(self._workload), self._plan.ranks, seconds, low, high, compute, bubble, groups)
+        return StepEstimate(
+            str(self._workload), self._plan.ranks, seconds, low, high, compute, bubble, groups
+        )

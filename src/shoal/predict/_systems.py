@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal._names import folded, quoted
+from shoal._names import normalize_name, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES, OPERATIONS, TABLE
 from shoal.results import GOOD, Measurement, Results, read_files
@@ -84,7 +84,9 @@ def systems_in(runs: Iterable[Results]) -> list[System]:
                 # Older tables name no device, so each such file counts as a system of its own.
                 unnamed = "" if row.device else re.sub(r" \(run \d+\)$", "", results.source)
                 key = row.backend, versions.get(row.backend) or default_version, row.device
-                system = found.setdefault((*map(folded, key), unnamed), System(*key, unnamed_in=unnamed))
+                system = found.setdefault(
+                    (*map(normalize_name, key), unnamed), System(*key, unnamed_in=unnamed)
+                )
                 system.sources[results.source] = None
                 system.points.append(point._replace(operation=operation_of(point.operation)))
     return list(found.values())
@@ -106,7 +108,9 @@ def _listing(systems: Sequence[System]) -> str:
 def matching(systems: Sequence[System], words: str | None) -> list[System]:
     """The systems whose name contains all the words. Whole words are preferred, so that b200 excludes gb200."""
     wanted = (words or "").split()
-    if found := [each for each in systems if all(folded(word) in folded(str(each)) for word in wanted)]:
+    if found := [
+        each for each in systems if all(normalize_name(word) in normalize_name(str(each)) for word in wanted)
+    ]:
         patterns = [rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in wanted]
         return [each for each in found if all(re.search(word, str(each)) for word in patterns)] or found
     raise UsageError(f"no system matches {quoted(words)}; there is {_listing(systems)}")

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
         hold_out_table,
         normality_table,
         ranking_table,
-        step_price_table,
+        step_table,
         suspects_table,
     )
-    from shoal.report._profile import job_price_table, profile_tables, summary_lines
+    from shoal.report._profile import job_table, profile_tables, summary_lines
     from shoal.report._tables import Table, comparison_table, environment_facts
     from shoal.report._terminal import as_text, results_lines, table_lines
 else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shoal.ops import bus_bandwidth
-from shoal.predict import Answer, HoldOut, Normality, Ranking, StepPrice, Suspect
+from shoal.predict import Answer, HoldOut, Normality, Ranking, StepEstimate, Suspect
 from shoal.report._tables import Table, interval, not_shown, seconds
 from shoal.results import describe
 from shoal.units import format_size
@@ -22,7 +22,7 @@ def answers_table(system: str, answers: Sequence[Answer]) -> Table:
     return Table(f"Estimates for {system}", header, rows, 2)
 
 
-def step_price_table(system: str, step: StepPrice) -> Table:
+def step_table(system: str, step: StepEstimate) -> Table:
     rows = []
     for each in step.groups:
         counts = str(each.ranks), str(each.nodes), str(each.calls), format_size(each.size_bytes)

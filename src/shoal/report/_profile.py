@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 
-from shoal.predict import JobPrice
+from shoal.predict import JobEstimate
 from shoal.report._plotly import COLOURS, Json, bars, stacked_bars
 from shoal.report._tables import Table, interval, not_shown, seconds
-from shoal.trace import IGNORED_LONGEST_DELAYS, Cost, Frame, Group, Kind, Profile
+from shoal.trace import IGNORED_LONGEST_DELAYS, CallKind, Cost, Frame, Group, Profile
 from shoal.units import format_ranks, format_size
 
 _MAX_ROWS, _MAX_RANKS = 15, 8
@@ -22,7 +22,7 @@ def _group_label(group: Group) -> str:
     return f"{group.title} ({members})"
 
 
-def _size_bucket(kind: Kind) -> tuple[str]:
+def _size_bucket(kind: CallKind) -> tuple[str]:
     """The buckets end at 1 KiB, 16 KiB, 256 KiB and so on."""
     return (f"up to {format_size(1 << 10 + 4 * max(((kind.size_bytes - 1).bit_length() - 7) // 4, 0))}",)
 
@@ -42,7 +42,9 @@ def _cost_table(title: str, header: list[str], costs: Mapping[tuple[str, ...], C
 
 def summary_lines(profile: Profile) -> Iterator[str]:
     (total,), ranks = profile.by(lambda _: None).values(), profile.trace.size
-    backends = ", ".join(sorted({profile.trace.groups[kind.group].server for kind in profile.costs}))
+    backends = ", ".join(
+        sorted({profile.trace.groups[kind.group].effective_backend for kind in profile.costs})
+    )
     yield f"{ranks} ranks ran on {backends} for {seconds(profile.seconds)}, from the first call to the last."
     if total.seconds:
         yield (
@@ -100,7 +102,7 @@ def site_bars(profile: Profile) -> Json | None:
     return stacked_bars("Time per rank, by call site", traces, 160 + 28 * len(sites), "seconds")
 
 
-def job_price_table(system: str, price: JobPrice) -> Table:
+def job_table(system: str, price: JobEstimate) -> Table:
     rows = []
     for each in price.sites[:_MAX_ROWS]:
         counts = str(each.ranks), f"{each.calls:.6g}", format_size(each.size_bytes)

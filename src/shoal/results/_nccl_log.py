@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from shoal._names import folded
+from shoal._names import normalize_name
 from shoal._readers import InputFile
 from shoal.errors import UsageError
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING, REDUCTIONS, ROOTED, bus_factor
@@ -99,7 +99,11 @@ def _infer_operation(run: Run, path: Path, given: str | None) -> str:
     if len(candidates) == 1:
         return candidates[0]
     for file_name in (path.name, path.resolve().parent.name):
-        found = {folded(name): name for name in candidates or OPERATIONS if folded(name) in folded(file_name)}
+        found = {
+            normalize_name(name): name
+            for name in candidates or OPERATIONS
+            if normalize_name(name) in normalize_name(file_name)
+        }
         # A name that is only part of another does not count, as "gather" is part of "allgather".
         whole = [name for key, name in found.items() if sum(key in other for other in found) == 1]
         if len(whole) == 1:

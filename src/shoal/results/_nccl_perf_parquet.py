@@ -2,7 +2,7 @@
 
 import io
 
-from shoal._names import folded
+from shoal._names import normalize_name
 from shoal._readers import InputFile, check_row_count
 from shoal.errors import UsageError
 from shoal.results._nccl_perf import COLUMNS, REQUIRED_COLUMNS, parse_rows
@@ -22,12 +22,14 @@ def read(file: InputFile) -> list[Results]:
     try:
         table = pyarrow.parquet.ParquetFile(io.BytesIO(file.content))
         check_row_count(file.path, table.metadata.num_rows)
-        wanted = [name for name in table.schema_arrow.names if folded(name) in map(folded, COLUMNS)]
+        wanted = [
+            name for name in table.schema_arrow.names if normalize_name(name) in map(normalize_name, COLUMNS)
+        ]
         records = table.read(wanted, use_threads=False).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(f"{file.path}: not a valid Parquet file: {error}") from None
     rows = []
     for number, record in enumerate(records, 1):
-        cells = {folded(name): "" if value is None else str(value) for name, value in record.items()}
+        cells = {normalize_name(name): "" if value is None else str(value) for name, value in record.items()}
         rows.append(Row(file.path, f"row {number}", cells))
     return parse_rows(check_rows(rows, REQUIRED_COLUMNS, file.path))

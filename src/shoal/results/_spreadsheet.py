@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal._names import Names, folded, quoted
+from shoal._names import Names, normalize_name, quoted
 from shoal._readers import InputFile, check_row_count
 from shoal.errors import UsageError
 from shoal.results._schema import Environment, Measurement, Results
@@ -17,7 +17,7 @@ _MAX_LINES_ABOVE_HEADER = 50
 _WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.]\d{2,3})*[,.]\d{3}")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _PER_SECOND = {"milliseconds": 1e3, "microseconds": 1e6}
-_column_key = cache(folded)
+_column_key = cache(normalize_name)
 
 
 def _without_spacing(number: str) -> str:
@@ -75,10 +75,13 @@ class Row(NamedTuple):
 
 def find_header(text: str, columns: Collection[str]) -> tuple[int, str] | None:
     """Returns the index and the delimiter of the first line that names two of `columns`."""
-    wanted = set(map(folded, columns))
+    wanted = set(map(normalize_name, columns))
     for index, line in enumerate(text.split("\n", _MAX_LINES_ABOVE_HEADER)[:_MAX_LINES_ABOVE_HEADER]):
         for delimiter in ",;\t|":
-            if len(wanted & {folded(cell.strip("\"'# ")) for cell in line[:10_000].split(delimiter)}) >= 2:
+            if (
+                len(wanted & {normalize_name(cell.strip("\"'# ")) for cell in line[:10_000].split(delimiter)})
+                >= 2
+            ):
                 return index, delimiter
     return None
 
@@ -93,12 +96,12 @@ def _rows(file: InputFile, required: Collection[str], skipped: int, delimiter: s
     path, lines = file.path, io.StringIO(file.text.split("\n", skipped)[-1])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        header = [folded(_unquote(name).lstrip("#")) for name in next(reader)]
-        if twice := [name for name in required if header.count(folded(name)) > 1]:
+        header = [normalize_name(_unquote(name).lstrip("#")) for name in next(reader)]
+        if twice := [name for name in required if header.count(normalize_name(name)) > 1]:
             raise UsageError(f"{path}, line {skipped + 1}: the column {twice[0]} appears twice")
         for raw in reader:
             cells, line = list(map(_unquote, raw)), skipped + reader.line_num
-            if not any(cells) or cells[0].startswith("#") or list(map(folded, cells)) == header:
+            if not any(cells) or cells[0].startswith("#") or list(map(normalize_name, cells)) == header:
                 continue
             if any(cells[len(header) :]):
                 raise UsageError(f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}")
@@ -110,7 +113,7 @@ def _rows(file: InputFile, required: Collection[str], skipped: int, delimiter: s
 def check_rows(rows: list[Row], required: Collection[str], path: Path, header_place: str = "") -> list[Row]:
     if not rows:
         raise UsageError(f"{path}: the table has no rows")
-    if missing := [name for name in required if folded(name) not in rows[0].cells]:
+    if missing := [name for name in required if normalize_name(name) not in rows[0].cells]:
         needs = ", ".join(required)
         raise UsageError(f"{path}{header_place}: the header lacks the column {missing[0]}; it needs {needs}")
     return rows

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal.trace._discovery import open_trace, trace_files
     from shoal.trace._format import (
         ANY_SOURCE,
         AWAITED,
@@ -19,11 +20,10 @@ if TYPE_CHECKING:
         channel_of,
     )
     from shoal.trace._frames import Frame, is_library, users_frame
-    from shoal.trace._matching import Exchanges, Parts, match_up
+    from shoal.trace._matching import MatchedCalls, RankCalls, match_calls
     from shoal.trace._model import Call, Event, Group, RankTrace, Shape, ThreadStatus, Trace
-    from shoal.trace._open import files_among, open_trace
-    from shoal.trace._profile import Cost, Kind, Profile, profile_of
-    from shoal.trace._read import SEGMENT, NothingToRead, Reader
+    from shoal.trace._profile import CallKind, Cost, Profile, profile_of
+    from shoal.trace._read import SEGMENT, NothingToRead, TraceReader
     from shoal.trace._stragglers import IGNORED_LONGEST_DELAYS
     from shoal.trace.record import create_group, follow_children, note_exit
 else:

@@ -45,18 +45,18 @@ def channel_of(operation: str, group: str, peer: int = 0, tag: int = 0) -> str:
     return "" if operation in NOT_COLLECTIVE else group
 
 
-def as_runs(ranks: Iterable[int]) -> list[list[int]]:
+def as_ranges(ranks: Iterable[int]) -> list[list[int]]:
     """Compresses ranks to [first, count, step] ranges, since a group may have thousands of members."""
-    runs: list[list[int]] = []
+    ranges: list[list[int]] = []
     for rank in ranks:
-        if runs and runs[-1][1] == 1:
-            runs[-1][1:] = 2, rank - runs[-1][0]
-        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
-            runs[-1][1] += 1
+        if ranges and ranges[-1][1] == 1:
+            ranges[-1][1:] = 2, rank - ranges[-1][0]
+        elif ranges and rank == ranges[-1][0] + ranges[-1][1] * ranges[-1][2]:
+            ranges[-1][1] += 1
         else:
-            runs.append([rank, 1, 1])
-    return runs
+            ranges.append([rank, 1, 1])
+    return ranges
 
 
-def from_runs(runs: Iterable[Sequence[int]]) -> tuple[int, ...]:
-    return tuple(first + index * step for first, count, step in runs for index in range(count))
+def from_ranges(ranges: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    return tuple(first + index * step for first, count, step in ranges for index in range(count))

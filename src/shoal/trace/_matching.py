@@ -39,12 +39,12 @@ def _moves_data(call: Call) -> bool:
 
 
 @dataclass
-class Parts:
+class RankCalls:
     """One rank's matched calls, in order, as arrays with an entry for each call."""
 
     rank: RankTrace
     events: Any  # indices into `rank.events`
-    exchanges: Any  # the index of each call's match
+    match_ids: Any  # the index of each call's match
     start: Any  # in nanoseconds on the first rank's clock
     end: Any  # 0 if it is not known
 
@@ -58,10 +58,10 @@ class Parts:
 
 
 @dataclass
-class Exchanges:
+class MatchedCalls:
     """The collectives and messages that all of their ranks have recorded."""
 
-    parts: dict[int, Parts]
+    by_rank: dict[int, RankCalls]
     last_start: Any  # for each match, when its last rank made the call
     size_bytes: Any  # for each match, the size of its largest call
     notes: list[str]
@@ -87,23 +87,23 @@ def _events_by_channel(trace: Trace, rank: RankTrace) -> dict[tuple[Any, ...], A
     return {channel: np.concatenate(indices) for channel, indices in channels.items()}
 
 
-def _align_clocks(by_rank: dict[int, Parts], count: int) -> None:
+def _align_clocks(by_rank: dict[int, RankCalls], count: int) -> None:
     """Shifts each host's times, so that its collectives end at the same time as those of the hosts before it."""
     by_host, ends = defaultdict(list), np.zeros(count, np.int64)
     for own in by_rank.values():
         by_host[own.rank.host].append(own)
     for ranks in by_host.values() if len(by_host) > 1 else ():
         masks = [own.map(lambda call: call.operation in _END_TOGETHER) & (own.end > 0) for own in ranks]
-        pairs = [(own.end[mask], ends[own.exchanges[mask]]) for own, mask in zip(ranks, masks, strict=True)]
+        pairs = [(own.end[mask], ends[own.match_ids[mask]]) for own, mask in zip(ranks, masks, strict=True)]
         differences = np.concatenate([(ours - theirs)[theirs > 0] for ours, theirs in pairs])
         offset = int(np.median(differences)) if len(differences) else 0
         for own, mask in zip(ranks, masks, strict=True):
             own.start -= offset
             own.end[own.end > 0] -= offset
-            ends[own.exchanges[mask]] = own.end[mask]
+            ends[own.match_ids[mask]] = own.end[mask]
 
 
-def match_up(trace: Trace) -> Exchanges:
+def match_calls(trace: Trace) -> MatchedCalls:
     by_channel = defaultdict(list)
     for rank in trace.ranks.values():
         for channel, indices in _events_by_channel(trace, rank).items():
@@ -134,11 +134,11 @@ def match_up(trace: Trace) -> Exchanges:
         order = np.argsort(events)
         events = events[order]
         times = rank.events["start"][events], rank.events["end"][events]
-        by_rank[number] = Parts(rank, events, matches[order], *times)
+        by_rank[number] = RankCalls(rank, events, matches[order], *times)
     _align_clocks(by_rank, count)
     last_start, sizes = np.zeros((2, count), np.int64)
     for own in by_rank.values():
-        last_start[own.exchanges] = np.maximum(last_start[own.exchanges], own.start)
+        last_start[own.match_ids] = np.maximum(last_start[own.match_ids], own.start)
         own_sizes = own.map(lambda call: _size_bytes(call, trace) if _moves_data(call) else 0, np.int64)
-        sizes[own.exchanges] = np.maximum(sizes[own.exchanges], own_sizes)
-    return Exchanges(by_rank, last_start, sizes, notes)
+        sizes[own.match_ids] = np.maximum(sizes[own.match_ids], own_sizes)
+    return MatchedCalls(by_rank, last_start, sizes, notes)

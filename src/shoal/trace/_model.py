@@ -87,7 +87,7 @@ class Group(BaseModel):
     is_replaced: bool = False  # whether SHOAL_REPLACE put Shoal in its place
 
     @property
-    def server(self) -> str:
+    def effective_backend(self) -> str:
         return "shoal" if self.is_replaced else self.backend
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 from shoal._backends import queues_on_a_stream
 from shoal.trace._format import AWAITED
 from shoal.trace._frames import Frame
-from shoal.trace._matching import Exchanges, Parts, match_up
+from shoal.trace._matching import MatchedCalls, RankCalls, match_calls
 from shoal.trace._model import Trace
 from shoal.trace._stragglers import Lateness, Times, lateness_of, stragglers_among
 
@@ -23,7 +23,7 @@ _MIN_OVERLAP_NS = 10**6
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     """Calls that agree in these fields are summed together."""
 
     site: Frame | None
@@ -62,11 +62,11 @@ class Cost:
 class Profile:
     trace: Trace
     seconds: float  # from the first call to the last
-    costs: dict[Kind, Cost]
+    costs: dict[CallKind, Cost]
     lateness: list[Lateness]  # with the most delayed rank first
     notes: list[str]
 
-    def by(self, key_of: Callable[[Kind], Key]) -> dict[Key, Cost]:
+    def by(self, key_of: Callable[[CallKind], Key]) -> dict[Key, Cost]:
         sums: dict[Key, Cost] = defaultdict(Cost)
         for kind, cost in self.costs.items():
             sums[key_of(kind)].add(cost)
@@ -77,7 +77,7 @@ class Profile:
         return stragglers_among(self.lateness, self.seconds)
 
 
-def _time_until_wait(own: Parts) -> Any:
+def _time_until_wait(own: RankCalls) -> Any:
     """Returns the time from each call's start to the first wait for it, or -1 if there is none."""
     events = own.rank.events
     waits = events[np.array([call.role == "wait" for call in own.rank.calls], bool)[events["call"]]]
@@ -88,12 +88,12 @@ def _time_until_wait(own: Parts) -> Any:
     return times[own.events]
 
 
-def _times(trace: Trace, matches: Exchanges, own: Parts) -> Times:
+def _times(trace: Trace, matches: MatchedCalls, own: RankCalls) -> Times:
     groups = trace.groups
     on_streams = {key for key, group in groups.items() if queues_on_a_stream(group.backend)}
     is_timed = (own.end > 0) & (trace.from_dumps | ~own.map(lambda call: call.group in on_streams))
     # Shoal records when a future completes, so the end of such a call does not depend on a wait.
-    is_shoal = own.map(lambda call: call.group in groups and groups[call.group].server == "shoal")
+    is_shoal = own.map(lambda call: call.group in groups and groups[call.group].effective_backend == "shoal")
     to_wait = _time_until_wait(own)
     from_wait = (to_wait >= 0) & ~(is_shoal & (own.rank.events["state"][own.events] & AWAITED != 0))
     begin = own.start + to_wait * from_wait
@@ -102,13 +102,13 @@ def _times(trace: Trace, matches: Exchanges, own: Parts) -> Times:
         here = np.flatnonzero((queues == queue) & ~from_wait)
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
-    waiting = np.clip(matches.last_start[own.exchanges] - begin, 0, length)
+    waiting = np.clip(matches.last_start[own.match_ids] - begin, 0, length)
     is_overlapped = is_timed & from_wait & (to_wait > length + _MIN_OVERLAP_NS)
     return Times(is_timed, waiting, length - waiting, is_overlapped)
 
 
-def _costs(matches: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind, Cost]]:
-    calls_and_sizes = np.stack([own.calls, matches.size_bytes[own.exchanges]])
+def _costs(matches: MatchedCalls, own: RankCalls, times: Times) -> Iterable[tuple[CallKind, Cost]]:
+    calls_and_sizes = np.stack([own.calls, matches.size_bytes[own.match_ids]])
     kinds, which = np.unique(calls_and_sizes, axis=1, return_inverse=True)
     columns = None, ~times.is_timed, times.is_overlapped, times.waiting / 1e9, times.moving / 1e9
     sums = (np.bincount(which.ravel(), weights).tolist() for weights in columns)
@@ -117,20 +117,20 @@ def _costs(matches: Exchanges, own: Parts, times: Times) -> Iterable[tuple[Kind,
         cost = Cost(
             count, round(untimed), round(overlapped), count * size, seconds[0], seconds[1], {own.rank.rank}
         )
-        yield Kind(call.site, call.group, call.operation, call.dtype, size), cost
+        yield CallKind(call.site, call.group, call.operation, call.dtype, size), cost
 
 
 def profile_of(trace: Trace) -> Profile:
-    matches = match_up(trace)
-    costs: dict[Kind, Cost] = defaultdict(Cost)
-    active = [own for own in matches.parts.values() if len(own.events)]
+    matches = match_calls(trace)
+    costs: dict[CallKind, Cost] = defaultdict(Cost)
+    active = [own for own in matches.by_rank.values() if len(own.events)]
     times = {own.rank.rank: _times(trace, matches, own) for own in active}
     for own in active:
         for kind, cost in _costs(matches, own, times[own.rank.rank]):
             costs[kind].add(cost)
     notes, untimed = list(trace.all_notes), Counter[str]()
     for kind, cost in costs.items():
-        untimed[trace.groups[kind.group].server] += cost.untimed
+        untimed[trace.groups[kind.group].effective_backend] += cost.untimed
     for backend, count in (+untimed).items():
         if backend == "shoal":
             notes.append(f"{count} calls were never waited for")

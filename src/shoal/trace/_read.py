@@ -15,7 +15,7 @@ import psutil
 from shoal._files import read_bytes
 from shoal._readers import check_version
 from shoal.errors import UsageError
-from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_runs
+from shoal.trace._format import DONE, EVENTS_PER_GROWTH, FAILED, FORMAT, VERSION, WITHOUT_A_GROUP, from_ranges
 from shoal.trace._model import EVENT_TYPE, Call, Group, RankTrace, Status, ThreadStatus, Trace
 from shoal.trace._processes import MAX_RANKS, Header, Process, is_one_run, last_run, without_helpers
 from shoal.units import MIB, format_ranks
@@ -109,7 +109,7 @@ def _renumber_receives(rank: RankTrace) -> None:
     positions[waits] = positions[earlier[waits]]
 
 
-class Reader:
+class TraceReader:
     """Caches the lines that it has parsed, since ranks write the same lines and a live job is read many times.
 
     `only_latest` reads only the last two segments of each process. With `allows_a_series`, a folder may hold
@@ -127,7 +127,9 @@ class Reader:
             if "members" in content:
                 if not 0 < sum(count for _, count, _ in content["members"]) <= MAX_RANKS:
                     raise ValueError("no members, or too many")
-                entry = Group(**content | {"key": content["group"], "members": from_runs(content["members"])})
+                entry = Group(
+                    **content | {"key": content["group"], "members": from_ranges(content["members"])}
+                )
             else:
                 entry = Call(**content)
             if len(self._parsed) > 1_000_000:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.trace._matching import Exchanges, Parts
+from shoal.trace._matching import MatchedCalls, RankCalls
 from shoal.trace._model import Call
 
 IGNORED_LONGEST_DELAYS = 3  # A few long delays are normal, as when a rank writes a checkpoint.
@@ -39,7 +39,7 @@ def _partner(call: Call) -> object:
     return call.group, None if call.is_collective else call.peer
 
 
-def _waited_elsewhere(own: Parts, waiting: Any) -> Any:
+def _waited_elsewhere(own: RankCalls, waiting: Any) -> Any:
     """For each call, how long the rank has waited since its previous call with the same group or peer."""
     numbers: dict[object, int] = {}
     partners = own.map(lambda call: numbers.setdefault(_partner(call), len(numbers)), int)
@@ -56,21 +56,21 @@ def _after_the_median(matches: Any, times: Any) -> Any:
     return times - medians[matches]
 
 
-def _longest_wait(matches: Exchanges, times: Mapping[int, Times]) -> Any:
+def _longest_wait(matches: MatchedCalls, times: Mapping[int, Times]) -> Any:
     """An untimed collective is assumed to wait for its last rank. An untimed message is not."""
     longest = np.zeros_like(matches.last_start)
     for rank, (is_timed, waiting, *_) in times.items():
-        own = matches.parts[rank]
+        own = matches.by_rank[rank]
         is_collective = own.map(lambda call: call.is_collective)
-        waits = np.where(is_collective & ~is_timed, matches.last_start[own.exchanges] - own.start, waiting)
-        longest[own.exchanges] = np.maximum(longest[own.exchanges], waits)
+        waits = np.where(is_collective & ~is_timed, matches.last_start[own.match_ids] - own.start, waiting)
+        longest[own.match_ids] = np.maximum(longest[own.match_ids], waits)
     return longest
 
 
-def lateness_of(matches: Exchanges, times: Mapping[int, Times]) -> list[Lateness]:
+def lateness_of(matches: MatchedCalls, times: Mapping[int, Times]) -> list[Lateness]:
     """Returns an entry for each rank, with the most delayed rank first."""
-    ranks = [matches.parts[rank] for rank in times]
-    numbers = np.concatenate([own.exchanges for own in ranks])
+    ranks = [matches.by_rank[rank] for rank in times]
+    numbers = np.concatenate([own.match_ids for own in ranks])
     starts = np.concatenate([own.start for own in ranks])
     inherited = np.concatenate([_waited_elsewhere(own, times[own.rank.rank].waiting) for own in ranks])
     delays = np.minimum(_after_the_median(numbers, starts), _after_the_median(numbers, starts - inherited))

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from shoal._files import read_text
-from shoal._names import Names, advice, is_on, printable, quoted
+from shoal._names import Names, parse_bool, printable, quoted, suggest_choices
 from shoal.errors import UsageError
 from shoal.units import MIB
 from shoal.workloads._model import PRESETS, Model
@@ -98,7 +98,7 @@ def _read_model(path: Path, notes: list[str]) -> Model:
         ffn=ffn,
         vocab=number("vocab_size"),
         gated=model_type not in _UNGATED,
-        tied=is_on(tied if isinstance(tied, bool) else str(tied), f"{path}: tie_word_embeddings"),
+        tied=parse_bool(tied if isinstance(tied, bool) else str(tied), f"{path}: tie_word_embeddings"),
         experts=experts,
         top_k=number("num_experts_per_tok", "experts_per_token", maximum=experts) if experts else 0,
         expert_ffn=expert_ffn,
@@ -120,6 +120,6 @@ def find_model(text: str, notes: list[str]) -> Model:
     path = Path(text[:4000])
     if not os.path.exists(path):
         raise UsageError(
-            f"--model: {quoted(text)} is neither a config.json nor a preset; {advice(text, PRESETS)}"
+            f"--model: {quoted(text)} is neither a config.json nor a preset; {suggest_choices(text, PRESETS)}"
         )
     return _read_model(path / "config.json" if path.is_dir() else path, notes)

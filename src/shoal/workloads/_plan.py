@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from shoal._names import Names, is_on, quoted
+from shoal._names import Names, parse_bool, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES
 from shoal.units import MIB, format_size, parse_size
@@ -134,7 +134,7 @@ def _value(key: str, text: str) -> Any:
     if key in _CHOICES:
         return _CHOICES[key].get(text, key)
     if key == "sp":
-        return is_on(text, key)
+        return parse_bool(text, key)
     if key == "bucket":
         return parse_size(text, key)
     maximum = MAX_LAYERS if key == "layers" else 1 << 24

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shoal._backends import is_nccl, queues_on_a_stream
 from shoal.settings import replaces_gloo
 from shoal.torch import HAS_PYTHON_BACKENDS, never_compiled
-from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_runs
+from shoal.trace._format import BLOCKS, HAS_TIMEOUT, as_ranges
 from shoal.trace.record._hooks import hook_group
 from shoal.trace.record._recorder import NO_GROUP, Description, GroupInfo, Recorder
 from shoal.trace.record._threads import current
@@ -26,7 +26,7 @@ class Groups:
         self, key: str, name: str, members: Sequence[int], backend: str, label: str, replace: bool
     ) -> GroupInfo:
         is_replaced = replace and backend == "gloo"
-        line = {"group": key, "name": name, "label": label, "members": as_runs(members), "backend": backend}
+        line = {"group": key, "name": name, "label": label, "members": as_ranges(members), "backend": backend}
         with self._recorder.lock:
             self._recorder.add_group(line | ({"is_replaced": True} if is_replaced else {}))
         is_shoal = backend == "shoal" or is_replaced
@@ -36,7 +36,7 @@ class Groups:
         self, name: str, members: Sequence[int], config: Any, label: str, stays_on_gloo: bool = False
     ) -> GroupInfo:
         """torch names groups by counting, so a name may be reused or differ between ranks. The key is unique."""
-        identity = f"{name}/{zlib.crc32(str(as_runs(members)).encode()):08x}"
+        identity = f"{name}/{zlib.crc32(str(as_ranges(members)).encode()):08x}"
         self._times_created[identity] += 1
         key = f"{identity}/{self._times_created[identity]}"
         backends = dist.BackendConfig(config).get_device_backend_map()

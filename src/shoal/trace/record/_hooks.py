@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal._names import folded
+from shoal._names import normalize_name
 from shoal.ops import COLLECTIVES, ROOTED
 from shoal.torch import RECORDER_HOOK, c10d_operators, never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE
@@ -97,7 +97,9 @@ def hook_group(recorder: Recorder, group: Any) -> None:
     def make_spec(
         caller: FrameType | None, _: str, kind: Any, is_async: bool, tensors: Any, root: int, extras: Extras
     ) -> CallSpec | None:
-        operation = next((name for name in _RECORDED if folded(kind.name).startswith(folded(name))), None)
+        operation = next(
+            (name for name in _RECORDED if normalize_name(kind.name).startswith(normalize_name(name))), None
+        )
         if not operation or not (info := recorder.groups_by_name.get(group_name)):
             return None
         (inputs, outputs), (op, tag, splits, device) = tensors, extras

@@ -13,7 +13,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from shoal._names import Names, advice, folded, printable, quoted
+from shoal._names import Names, normalize_name, printable, quoted, suggest_choices
 from shoal.bench.kinds.config._interpolation import defer_references, omegaconf_errors
 from shoal.bench.kinds.config._yaml import MAX_DEPTH, parse_yaml, read_yaml
 from shoal.errors import UsageError
@@ -29,7 +29,7 @@ def find_config(folder: Path, name: str) -> Path:
     except OSError as error:
         raise UsageError(f"{folder}: cannot be searched: {error.strerror}") from None
     if not found:
-        hint = f"; {advice(name, others)}" if others else ""
+        hint = f"; {suggest_choices(name, others)}" if others else ""
         raise UsageError(f"{folder}: it has no config {quoted(name)}{hint}")
     return found[0]
 
@@ -83,7 +83,7 @@ class Override:
         if key in known or key in optional_keys or self.sign == "+":
             return key
         raise UsageError(
-            f"{self.where}: there is no key {quoted(key)}; {advice(key, known)}, or add it with +"
+            f"{self.where}: there is no key {quoted(key)}; {suggest_choices(key, known)}, or add it with +"
         )
 
 
@@ -119,7 +119,7 @@ class _Composer:
         """Returns the option of a group in a defaults list, after the overrides that name this group."""
         group = os.path.relpath(folder, self._path.parent)
         for override in self._overrides:
-            if folded(override.key) == folded(group) and override.can_name_an_option:
+            if normalize_name(override.key) == normalize_name(group) and override.can_name_an_option:
                 if override.sign == "+" and option is not None:
                     raise UsageError(f"{override.where}: the defaults list has this group; drop the +")
                 if override.sign == "~" and override.value not in (None, option):

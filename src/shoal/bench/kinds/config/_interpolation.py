@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shoal._names import advice, printable, quoted
+from shoal._names import printable, quoted, suggest_choices
 from shoal.bench.kinds.config._yaml import MAX_DEPTH, MAX_VALUES
 from shoal.errors import UsageError
 
@@ -144,7 +144,9 @@ class Interpolation:
         node, cost = self._config, 0
         for length, name in enumerate(route or ("",), 1):
             if name not in (children := _child_keys(node)):
-                raise UsageError(f"{where}: {quoted(reference)} names no key; {advice(name, children)}")
+                raise UsageError(
+                    f"{where}: {quoted(reference)} names no key; {suggest_choices(name, children)}"
+                )
             if length == len(route) or isinstance(node[children[name]], bytes):
                 cost += self._check(node, children[name], route[:length], depth)
             node = node[children[name]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from shoal._names import Names, closest, folded, is_on, printable, quoted
+from shoal._names import Names, closest_name, normalize_name, parse_bool, printable, quoted
 from shoal.bench._backends import DEVICES, FRAMEWORKS, Algorithms, Target, backend_named
 from shoal.bench._placement import OnNodes
 from shoal.bench._task import MAX_ITERATIONS, MAX_RANKS
@@ -30,7 +30,7 @@ _PAYLOAD = ["dtype", "count", "buffer_size"]
 _OPTIONAL = [*_COLLECTIVE[3:], *_PAYLOAD[1:]]
 _GROUPS = Names(("flatview", "within_node", "across_node"))
 _SOURCES = Names(("gpu", "host"), cpu="host", device="gpu")
-_COLLECTIVE_NAMES = Names([*map(folded, OPERATIONS), "alltoallsingle"], bcast="broadcast")
+_COLLECTIVE_NAMES = Names([*map(normalize_name, OPERATIONS), "alltoallsingle"], bcast="broadcast")
 _MAX_ELEMENTS = 1 << 40
 
 
@@ -166,13 +166,13 @@ def _task_config(name: str, content: Any, path: Path) -> TaskConfig:
         name=printable(name),
         where=collective.where,
         placement=_placement(task),
-        verify=is_on(*task.get("verify_correctness")),
+        verify=parse_bool(*task.get("verify_correctness")),
         collective=collective_name,
         reduction=reduction if reduces else "",
         algorithms=_algorithms(collective),
         iterations=collective.number("iterations", 1, MAX_ITERATIONS),
         warmup=warmup,
-        matmul=collective.has("add_mxm_compute") and is_on(*collective.get("add_mxm_compute")),
+        matmul=collective.has("add_mxm_compute") and parse_bool(*collective.get("add_mxm_compute")),
         dtype=dtype,
         count=count,
     )
@@ -202,11 +202,11 @@ def _split_top_level(tree: dict[str, Any], path: Path) -> tuple[list[str], list[
         if key not in settings
         and (isinstance(value, dict) or (isinstance(value, bytes) and value[:2] == b"${"))
     ]
-    missing = [key for key in _TOP if folded(key) not in map(folded, settings)]
+    missing = [key for key in _TOP if normalize_name(key) not in map(normalize_name, settings)]
     for key in [key for key in tree if key not in tasks]:
         if Names([*_TASK, *_COLLECTIVE, *_PAYLOAD]).find(key) and f"${{{key}}}" not in str(tree):
             raise UsageError(f"{path}: {key} belongs inside a task; has it lost its indent?")
-        if key not in settings and closest(key, missing, 0.75):
+        if key not in settings and closest_name(key, missing, 0.75):
             settings.append(key)  # It looks like a misspelling of a missing setting, and is reported as one.
     return settings, tasks
 
@@ -224,8 +224,8 @@ def read_config(path: Path, arguments: Sequence[str]) -> Config:
     framework, backend = top.choice("framework", FRAMEWORKS), backend_named(*top.get("ccl_backend"))
     return Config(
         target=Target(framework, (backend,), top.choice("device_type", DEVICES)),
-        extended_logging=is_on(*top.get("extended_logging")),
-        barrier=is_on(*top.get("barrier")),
+        extended_logging=parse_bool(*top.get("extended_logging")),
+        barrier=parse_bool(*top.get("barrier")),
         from_host=top.choice("memory_source", _SOURCES) == "host",
         tasks=[_task_config(name, resolve(name), path) for name in order],
         overridden_but_not_run=[name for name in not_run if f"${{{name}." not in str(tree)],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Annotated, Any
 
-from shoal._names import Names, as_dict, quoted
+from shoal._names import Names, parse_assignments, quoted
 from shoal.bench._call_task import CallSpec, CallTask, buffers_per_round
 from shoal.bench._options import NAMES, Options, argument, option, parse_names, split_list
 from shoal.bench._placement import AllRanks
@@ -79,7 +79,7 @@ def plan(
     fields = options.task_fields(run.notes, f"{label} needs the framework pytorch")
     fields["placement"] = AllRanks.one_group(run.ranks)
     values = _DEFAULTS | {"experts": str(-(-256 // run.ranks) * run.ranks)}
-    for key, value in as_dict(settings or []).items():
+    for key, value in parse_assignments(settings or []).items():
         values[Names(_DEFAULTS).get(key, f"a setting of {label}")] = value
     dtype_names, all_dtypes = parse_names(dtypes, DTYPES, "-d")
     if not all_dtypes and (others := [dtype for dtype in dtype_names if dtype not in _DTYPES]):

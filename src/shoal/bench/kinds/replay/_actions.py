@@ -5,7 +5,7 @@ An exchange is one collective or one message, as `shoal.trace` matches it across
 
 from shoal.bench._call_task import size_unit
 from shoal.ops import REDUCING, ROOTED
-from shoal.trace import AWAITED, BLOCKS, POINT_TO_POINT, Call, Parts, Trace
+from shoal.trace import AWAITED, BLOCKS, POINT_TO_POINT, Call, RankCalls, Trace
 from shoal.workloads import Action, Compute, Start, Transfer, Wait
 
 # Every backend supports these, and their results can be verified.
@@ -16,7 +16,7 @@ _MAX_CALLBACK_NS = 10**6
 
 
 class RankActions:
-    def __init__(self, trace: Trace, own: Parts, group_names: dict[str, str], has_gaps: bool) -> None:
+    def __init__(self, trace: Trace, own: RankCalls, group_names: dict[str, str], has_gaps: bool) -> None:
         self._trace, self._own, self._group_names, self._has_gaps = trace, own, group_names, has_gaps
         self.actions: list[Action] = []
         self.transfers: dict[int, Transfer] = {}  # by exchange
@@ -68,7 +68,7 @@ class RankActions:
     def convert(self, sizes: dict[int, int]) -> None:
         """`sizes` has the bytes of each exchange that is to be replayed."""
         rank, own = self._own.rank, self._own
-        exchange_of = dict(zip(own.events.tolist(), own.exchanges.tolist(), strict=True))
+        exchange_of = dict(zip(own.events.tolist(), own.match_ids.tolist(), strict=True))
         for event, (start, end, _, ref, state, number) in enumerate(rank.events.tolist()):
             call = rank.calls[number]
             if call.role == "wait" and (awaited := ref - rank.first_serial) in self._pending:

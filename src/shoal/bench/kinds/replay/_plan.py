@@ -13,7 +13,7 @@ from shoal.bench._step_task import StepTask, step_buffer_bytes
 from shoal.bench._task import Run
 from shoal.bench.kinds.replay._actions import RankActions
 from shoal.errors import UsageError
-from shoal.trace import Exchanges, Trace, match_up, open_trace
+from shoal.trace import MatchedCalls, Trace, match_calls, open_trace
 from shoal.units import format_ranks, format_size
 from shoal.workloads import Action
 
@@ -38,9 +38,9 @@ class ReplayTask(StepTask):
         return max(step_buffer_bytes(actions, sizes, self.device) for actions in self.programs)
 
 
-def _group_names(trace: Trace, exchanges: Exchanges) -> dict[str, str]:
+def _group_names(trace: Trace, exchanges: MatchedCalls) -> dict[str, str]:
     """A unique name for each group that the exchanges use."""
-    parts = exchanges.parts.values()
+    parts = exchanges.by_rank.values()
     used = {own.rank.calls[call].group for own in parts for call in np.unique(own.calls).tolist()}
     names: dict[str, str] = {}
     for key, group in trace.groups.items():
@@ -73,7 +73,7 @@ def plan(
         raise UsageError(
             f"the trace is of {trace.size} ranks, not {options.ranks}; `shoal predict` estimates other numbers"
         )
-    exchanges, notes = match_up(trace), list(trace.notes)
+    exchanges, notes = match_calls(trace), list(trace.notes)
     fields = options.task_fields(notes, "a trace is replayed on pytorch only")
     chosen = np.argsort(exchanges.last_start, kind="stable")[:_MAX_EXCHANGES]
     sizes = exchanges.size_bytes[chosen]
@@ -84,7 +84,7 @@ def plan(
         notes.append(f"the first {len(chosen)} of {total} collectives and messages are replayed")
     notes += exchanges.notes
     names, size_of = _group_names(trace, exchanges), dict(zip(chosen.tolist(), sizes.tolist(), strict=True))
-    ranks = {rank: RankActions(trace, own, names, compute) for rank, own in exchanges.parts.items()}
+    ranks = {rank: RankActions(trace, own, names, compute) for rank, own in exchanges.by_rank.items()}
     for rank in ranks.values():
         rank.convert(size_of)
     _check_ranks_agree(ranks.values(), folder)

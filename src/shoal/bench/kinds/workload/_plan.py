@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Annotated
 
-from shoal._names import as_dict
+from shoal._names import parse_assignments
 from shoal.bench._call_task import CallTask
 from shoal.bench._options import Options, argument, option
 from shoal.bench._placement import AllRanks
@@ -80,7 +80,7 @@ def plan(
     """Run the communication of one training or inference step of a model."""
     notes: list[str] = []
     workload = make_workload(
-        find_model(model, notes), as_dict(settings or []), None if options.shrink else options.ranks
+        find_model(model, notes), parse_assignments(settings or []), None if options.shrink else options.ranks
     )
     fields = options.task_fields(notes, "a workload runs on pytorch only")
     workload = scale_down(workload, options.ranks, notes) if options.shrink else workload

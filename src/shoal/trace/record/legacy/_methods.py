@@ -58,7 +58,7 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
         if issued is None:
             return original(group, *arguments, **named)
         spec, work, thread.in_call = issued.kind.spec, None, True
-        has_completed = is_shoal and spec.state and group._carried is None
+        has_completed = is_shoal and spec.state and group._inner is None
         try:
             if spec.device is None or dispatcher_is_needed():
                 work = original(group, *arguments, **named)

@@ -7,7 +7,7 @@ from pathlib import Path
 from shoal._readers import InputFile, find_reader, unknown_format
 from shoal.errors import UsageError
 from shoal.trace._model import Trace
-from shoal.trace._read import SEGMENT, TRACE_FILE, Reader
+from shoal.trace._read import SEGMENT, TRACE_FILE, TraceReader
 
 
 def _is_foreign_trace(path: Path) -> bool:
@@ -25,17 +25,17 @@ def _files_in(path: Path) -> list[Path]:
     return [file for file in files if TRACE_FILE.fullmatch(file.name) or _is_foreign_trace(file)]
 
 
-def files_among(paths: Sequence[Path]) -> list[Path]:
+def trace_files(paths: Sequence[Path]) -> list[Path]:
     """Replaces each folder with those of its files that are part of a trace."""
     return list(dict.fromkeys(file for path in paths for file in _files_in(path)))
 
 
-def open_trace(paths: Sequence[Path], reader: Reader | None = None) -> Trace:
+def open_trace(paths: Sequence[Path], reader: TraceReader | None = None) -> Trace:
     """Shoal's own trace is preferred, and `reader` reads it. Otherwise all files must have one format."""
-    files = files_among(paths)
+    files = trace_files(paths)
     where = str(paths[0]) + (" and the others" if paths[1:] else "")
     if any(SEGMENT.fullmatch(file.name) for file in files):
-        return (reader or Reader()).read(files, where)
+        return (reader or TraceReader()).read(files, where)
     if not (files := [file for file in files if not TRACE_FILE.fullmatch(file.name)]):
         raise UsageError(
             f"{where}: no trace or flight-recorder dump is there; was the job run with SHOAL_TRACE set?"
