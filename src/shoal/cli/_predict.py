@@ -30,7 +30,7 @@ llama3-8b tp=2` and `shoal predict TRACE_DIR`.
 predict = typer.Typer(cls=PredictGroup, help=_HELP)
 
 
-def _option(help_text: str, metavar: str, *names: str, **limits: int) -> Any:
+def _option(help_text: str, metavar: str, *names: str, **limits: Any) -> Any:
     return option("Options", help_text, *names, metavar=metavar, **limits)
 
 
