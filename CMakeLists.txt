@@ -22,7 +22,7 @@ add_library(shoal_native STATIC ${sources})
 target_include_directories(shoal_native PUBLIC native)
 target_compile_options(shoal_native PRIVATE ${warnings})
 target_link_libraries(shoal_native PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# Parsing these takes much of each file's time.
+# These headers are precompiled, because parsing them takes much of each file's build time.
 set(standard_headers <algorithm> <chrono> <condition_variable> <deque> <functional> <list> <map> <memory> <mutex>
     <optional> <set> <span> <string> <thread> <unordered_map> <vector>)
 target_precompile_headers(shoal_native PRIVATE ${standard_headers})
@@ -48,11 +48,11 @@ if(SKBUILD)
   nanobind_add_module(_core NOMINSIZE ${bindings})
   target_precompile_headers(_core PRIVATE ${standard_headers} <nanobind/nanobind.h>)
   target_link_libraries(_core PRIVATE shoal_native)
-  # Not the kernels: each level's instructions must stay in its own object.
+  # Link-time optimisation leaves out the kernels, because each level's instructions must stay in its own object.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT has_lto)
   set_target_properties(_core shoal_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_lto})
-  # Its thread outlives NCCL's dlclose.
+  # The plugin is linked with nodelete, because its thread outlives NCCL's dlclose.
   file(GLOB plugin CONFIGURE_DEPENDS native/nccl/*.cpp)
   add_library(nccl-net-shoal MODULE ${plugin})
   target_compile_options(nccl-net-shoal PRIVATE ${warnings})
@@ -68,7 +68,7 @@ else()
   endif()
   file(GLOB tests CONFIGURE_DEPENDS tests/native/*.cpp)
   if(SHOAL_SANITIZE STREQUAL "thread")  # The other tests have one thread.
-    list(FILTER tests INCLUDE REGEX "(agent|engine)_test.cpp$")
+    list(FILTER tests INCLUDE REGEX "(agent|engine|loop)_test.cpp$")
   endif()
   add_executable(native_tests ${tests})
   target_compile_options(native_tests PRIVATE ${warnings})

@@ -1,4 +1,4 @@
-"""The contenders of transfers.py, each used in the fastest way known to us. Run it to be one side of one."""
+"""The engines that transfers.py compares, each used in the fastest known way. As a script, it is one side."""
 
 import json
 import os
@@ -22,10 +22,10 @@ class Shoal:
 
         self.agent = Agent(role)
         self.region = self.agent.register(memory, "memory", writable=True)
-        self.card = self.agent.metadata().hex()
+        self.metadata = self.agent.metadata().hex()
 
-    def meet(self, card: str, address: int) -> None:
-        self.theirs = self.agent.add_peer(bytes.fromhex(card))["memory"]
+    def connect(self, metadata: str, address: int) -> None:
+        self.theirs = self.agent.add_peer(bytes.fromhex(metadata))["memory"]
 
     def plan(self, operation: str, length: int, here: np.ndarray, there: np.ndarray) -> Move:
         start = getattr(self.agent, operation)
@@ -46,10 +46,10 @@ class Nixl:
         self.agent = api.nixl_agent(role, api.nixl_agent_config(enable_prog_thread=spins))
         self.address = memory.ctypes.data
         self.agent.register_memory([(self.address, SIZE, 0, "")], "DRAM")
-        self.card = self.agent.get_agent_metadata().hex()
+        self.metadata = self.agent.get_agent_metadata().hex()
 
-    def meet(self, card: str, address: int) -> None:
-        self.peer, self.their_address = self.agent.add_remote_agent(bytes.fromhex(card)), address
+    def connect(self, metadata: str, address: int) -> None:
+        self.peer, self.their_address = self.agent.add_remote_agent(bytes.fromhex(metadata)), address
 
     def plan(self, operation: str, length: int, here: np.ndarray, there: np.ndarray) -> Move:
         agent, offsets = self.agent, np.arange(0, SIZE, length)
@@ -86,10 +86,10 @@ class Mooncake:
         self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
         self.address = memory.ctypes.data
         self.engine.register_memory(self.address, SIZE)
-        self.card = f"127.0.0.1:{self.engine.get_rpc_port()}"
+        self.metadata = f"127.0.0.1:{self.engine.get_rpc_port()}"
 
-    def meet(self, card: str, address: int) -> None:
-        self.peer, self.their_address = card, address
+    def connect(self, metadata: str, address: int) -> None:
+        self.peer, self.their_address = metadata, address
 
     def plan(self, operation: str, length: int, here: np.ndarray, there: np.ndarray) -> Move:
         local, remote = (
@@ -104,7 +104,7 @@ class Mooncake:
 
 
 class Side:
-    """Its methods are what the conductor may ask for."""
+    """Its methods are what transfers.py may ask for."""
 
     def __init__(self, engine: str, role: str) -> None:
         self.memory = np.ones(SIZE, np.uint8)
@@ -118,11 +118,11 @@ class Side:
             np.int32
         )
 
-    def card(self) -> tuple[str, int]:
-        return self.engine.card, self.memory.ctypes.data
+    def metadata(self) -> tuple[str, int]:
+        return self.engine.metadata, self.memory.ctypes.data
 
-    def meet(self, card: str, address: int) -> None:
-        self.engine.meet(card, address)
+    def connect(self, metadata: str, address: int) -> None:
+        self.engine.connect(metadata, address)
 
     def fill(self, seed: int) -> None:
         np.bitwise_xor(self.noise, seed * 0x01010101010101, out=self.memory.view(np.int64))

@@ -58,7 +58,7 @@ class Pair:
             stack.callback(process.kill)
             self.processes.append(process)
         with self.turn():
-            self.ask(0, "meet", *self.ask(1, "card"))
+            self.ask(0, "connect", *self.ask(1, "metadata"))
 
     def ask(self, side: int, *call: object) -> Any:
         process: Any = self.processes[side]
@@ -101,7 +101,7 @@ def table(title: str, columns: Sequence[str]) -> None:
 def compare(
     title: str, contenders: dict[str, list[tuple[str, dict[str, str]]]], targets: Sequence[float | None]
 ) -> None:
-    """A contender with several settings counts with its best in each row."""
+    """An engine with several settings counts with its best in each row."""
     table(title, ["", "", *contenders, "Shoal vs the better peer"])
     with ExitStack() as stack:
         pairs = {

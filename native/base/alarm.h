@@ -1,5 +1,5 @@
-// An alarm that goes off unless it is put off in time. It counts ticks and reads no clock, so that a process
-// which was stopped and continued is not taken for one that is stuck.
+// A watchdog that raises a signal unless it is postponed in time. It counts ticks instead of reading a clock,
+// so that a process which was stopped and continued does not look stuck.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,7 @@ class Alarm {
     }).detach();
   }
 
-  // 0 turns it off.
+  // Makes the alarm go off `seconds` from now. A value of 0 turns it off.
   static void put_off(int seconds) { ticks_left_ = seconds * kTicksPerSecond; }
 
  private:

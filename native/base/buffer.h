@@ -1,3 +1,4 @@
+// Memory from per-thread free lists, for what is allocated on every call.
 #pragma once
 
 #include <memory>
@@ -6,8 +7,8 @@
 
 namespace shoal {
 
-// Recycles blocks per thread. Small ones are faster than malloc, and large ones skip its page faults.
-// A block may be given back on another thread than it was taken on.
+// The free lists are faster than malloc for small blocks, and spare large ones its page faults. Any thread
+// may give a block back.
 void* take_block(size_t size);
 void give_block(void* block, size_t size) noexcept;
 

@@ -1,3 +1,4 @@
+// Spans of bytes, sizes, and a hash function.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,7 @@ using ConstBytes = std::span<const std::byte>;
 constexpr size_t KiB = 1024;
 constexpr size_t MiB = 1024 * KiB;
 
-// Up to `size` bytes from `offset`; empty past the end.
+// Returns up to `size` bytes from `offset`, or an empty span if that is past the end.
 inline Bytes clip(Bytes whole, size_t offset, size_t size) {
   if (offset >= whole.size()) return {};
   return whole.subspan(offset, std::min(size, whole.size() - offset));

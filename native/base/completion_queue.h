@@ -1,3 +1,4 @@
+// A queue that hands the tokens of finished requests to a thread that waits for them.
 #pragma once
 
 #include <condition_variable>
@@ -9,7 +10,6 @@
 
 namespace shoal {
 
-// Hands the tokens of finished requests to a thread that waits for them.
 class CompletionQueue {
  public:
   void push(uint64_t token) {
@@ -20,9 +20,9 @@ class CompletionQueue {
     filled_.notify_one();
   }
 
-  std::optional<uint64_t> pop(Duration patience) {
+  std::optional<uint64_t> pop(Duration timeout) {
     std::unique_lock lock(mutex_);
-    if (!filled_.wait_for(lock, patience, [&] { return !tokens_.empty(); })) return std::nullopt;
+    if (!filled_.wait_for(lock, timeout, [&] { return !tokens_.empty(); })) return std::nullopt;
     const uint64_t token = tokens_.front();
     tokens_.pop_front();
     return token;

@@ -59,15 +59,23 @@ void Descriptor::close() {
   ::close(std::exchange(number_, -1));
 }
 
-unsigned fork_generation() { return generation; }
+ForkGuard::ForkGuard() : generation_(generation) { registry(); }
 
-Bell::Bell() : descriptor_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
+bool ForkGuard::is_inherited() const { return generation_ != generation; }
+
+void ForkGuard::check(const char* what) const {
+  if (!is_inherited()) return;
+  throw Error(Fault::usage, std::string("this ") + what +
+                                " belongs to the parent process; a forked child must make its own");
+}
+
+Doorbell::Doorbell() : descriptor_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
   if (!descriptor_) throw_errno("create an eventfd");
 }
 
-void Bell::ring() { eventfd_write(number(), 1); }
+void Doorbell::ring() { eventfd_write(number(), 1); }
 
-void Bell::clear() {
+void Doorbell::clear() {
   eventfd_t rings;
   eventfd_read(number(), &rings);
 }

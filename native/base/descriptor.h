@@ -1,3 +1,4 @@
+// File descriptors, and what happens to them in a forked child.
 #pragma once
 
 #include <functional>
@@ -10,7 +11,7 @@ namespace shoal {
 class Descriptor {
  public:
   Descriptor() = default;
-  // Calls `open` with forks held off. If it returns -1 the result is empty and errno is kept.
+  // Calls `open` while no fork can happen. If that returns -1, the descriptor is empty and errno is kept.
   explicit Descriptor(const std::function<int()>& open);
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
@@ -28,13 +29,22 @@ class Descriptor {
   int number_ = -1;
 };
 
-// Changes in a forked child, where all that was made before the fork must be left untouched.
-unsigned fork_generation();
+// Tells a forked child that an object belongs to its parent. The child must neither use nor destroy it.
+class ForkGuard {
+ public:
+  ForkGuard();
+  bool is_inherited() const;
+  // Throws if the object is inherited. `what` names it, such as "group".
+  void check(const char* what) const;
+
+ private:
+  const unsigned generation_;
+};
 
 // A descriptor that one thread makes readable to wake another.
-class Bell {
+class Doorbell {
  public:
-  Bell();
+  Doorbell();
   int number() const { return descriptor_.number(); }
   void ring();
   void clear();

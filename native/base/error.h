@@ -1,3 +1,4 @@
+// The exception of the native core. The bindings raise each Fault as one of the classes in shoal.errors.
 #pragma once
 
 #include <cerrno>

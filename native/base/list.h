@@ -1,8 +1,10 @@
+// An intrusive linked list, which never allocates.
 #pragma once
 
 namespace shoal {
 
-// A base class that lets an object stand in one List per Tag without allocating. It leaves when destroyed.
+// A base class that lets an object be in one List for each Tag. The object leaves the list when it is
+// destroyed.
 template <class Tag = void>
 class Listed {
  public:

@@ -1,3 +1,4 @@
+// A set of the most recently added ids. It recognises late messages for something closed, in bounded memory.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +8,6 @@
 
 namespace shoal {
 
-// Remembers the last ids added: enough to recognise stragglers, without growing for ever.
 class RecentSet {
  public:
   void add(uint64_t id) {

@@ -1,3 +1,4 @@
+// The random secrets and the keyed hash with which connections are authenticated.
 #pragma once
 
 #include <array>

@@ -1,3 +1,4 @@
+// Starts a named thread that takes no signals, because those belong to the application's threads.
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +8,6 @@
 
 namespace shoal {
 
-// A thread that takes no signals: those belong to the application's threads.
 template <class Work>
 std::thread start_thread(const char* name, Work work) {
   struct Blocked {

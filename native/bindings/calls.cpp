@@ -1,9 +1,10 @@
-#include "bindings/calls.h"
-
+// Binds a group's collectives, sends and receives.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/table.h"
+#include "bindings/module.h"
 #include "collectives/operations.h"
 
 namespace shoal {
@@ -12,17 +13,11 @@ namespace {
 using namespace nb::literals;
 using enum Access;
 
-Reduction reduction_named(std::string_view name) {
-  for (size_t index = 0; index < std::size(kReductionNames); ++index) {
-    if (name == kReductionNames[index]) return static_cast<Reduction>(index);
-  }
-  throw Error(Fault::usage, "unknown reduction \"" + std::string(name) +
-                                "\"; choose from sum, product, min, max, avg, band, bor, bxor");
-}
-
 // The two optional arguments of a collective are told apart by their types.
 void set_option(Signature& signature, int root) { signature.root = root; }
-void set_option(Signature& signature, std::string_view op) { signature.reduction = reduction_named(op); }
+void set_option(Signature& signature, std::string_view op) {
+  signature.reduction = Reduction(index_named(kReductionNames, op, "reduction"));
+}
 
 // For an operation in place, `output` and `input` are the same object.
 Call make_call(const GroupHandle& group, Operands& operands, Operation operation, nb::handle output,
@@ -134,7 +129,7 @@ void bind_calls(nb::class_<GroupHandle>& type) {
         check_rank("destination", dst, group.size);
         Operands operands(group.raw);
         const Bytes bytes = operands.one(buffer, read);
-        return group.issue(std::make_shared<Mail>(true, bytes, operands.dtype(), dst, tag), operands,
+        return group.issue(std::make_shared<SendRecv>(true, bytes, operands.dtype(), dst, tag), operands,
                            async_op);
       },
       "buffer"_a, "dst"_a, "tag"_a = 0, async_op,
@@ -146,8 +141,8 @@ void bind_calls(nb::class_<GroupHandle>& type) {
         Operands operands(group.raw);
         const Bytes bytes = operands.one(buffer, write);
         return group.issue(
-            std::make_shared<Mail>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag), operands,
-            async_op);
+            std::make_shared<SendRecv>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag),
+            operands, async_op);
       },
       "buffer"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
       "Receive from rank `src`, or from any if it is None, and return the sender's rank.");

@@ -1,5 +1,7 @@
-#include "bindings/event_log.h"
-
+// The part of the recorder that runs on every call. It recognises a kind of call by a fingerprint of its
+// arguments and its call site, and appends a record to a mapped file. A subclass in Python describes each new
+// kind, and makes room in the file. Only the GIL guards the log, so everything is looked up again after a
+// call into Python.
 #include <sys/mman.h>
 
 #include <atomic>
@@ -7,12 +9,14 @@
 #include <memory>
 #include <utility>
 
+#include "bindings/module.h"
+
 namespace shoal {
 namespace {
 
 using namespace nb::literals;
 
-// As in trace/_format.py.
+// The layout of an event in the trace file, which shoal.trace reads.
 struct Record {
   int64_t start, end, position, ref;
   uint32_t state, call;
@@ -47,7 +51,7 @@ struct EventLog {
   nb::dict known;      // kinds by fingerprint: (call, channel, state, ...), where a call of 0 is not recorded
   nb::dict counters;   // the next position, by channel
   nb::dict fields;     // by type: the attributes that stand for a value, or None if its hash does
-  nb::dict libraries;  // by file: whether it is not the user's
+  nb::dict libraries;  // by file: whether it belongs to a library, and not to the user
   Segment current, previous;
 
   void map(int file, size_t count) {
@@ -61,7 +65,7 @@ struct EventLog {
     previous = std::exchange(current, {{static_cast<Record*>(memory), unmap}, serial});
   }
 
-  // Null for an event that is too old to change.
+  // Returns null for an event that is too old to change.
   Record* at(int64_t number) const {
     for (const Segment* segment : {&current, &previous}) {
       if (segment->records && number >= segment->first_serial && number < serial) {
@@ -97,35 +101,36 @@ struct EventLog {
     return answer;
   }
 
-  static void mix(uint64_t& print, uint64_t value) {
-    print = (print ^ value) * 0x9e3779b97f4a7c15;
-    print ^= print >> 29;
+  static void mix(uint64_t& fingerprint, uint64_t value) {
+    fingerprint = (fingerprint ^ value) * 0x9e3779b97f4a7c15;
+    fingerprint ^= fingerprint >> 29;
   }
 
-  void add(nb::handle self, uint64_t& print, nb::handle value, int depth) const {
+  void add(nb::handle self, uint64_t& fingerprint, nb::handle value, int depth) const {
     if (depth > 16) throw nb::type_error("the arguments are nested too deeply");
     PyObject* object = value.ptr();
-    mix(print, reinterpret_cast<uintptr_t>(Py_TYPE(object)));
+    mix(fingerprint, reinterpret_cast<uintptr_t>(Py_TYPE(object)));
     if (PyList_Check(object) || PyTuple_Check(object)) {
       for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index) {
-        add(self, print, nb::borrow(PySequence_Fast_GET_ITEM(object, index)), depth + 1);
+        add(self, fingerprint, nb::borrow(PySequence_Fast_GET_ITEM(object, index)), depth + 1);
       }
-      return mix(print, Py_SIZE(object));
+      return mix(fingerprint, Py_SIZE(object));
     }
-    if (PyLong_CheckExact(object)) return mix(print, PyLong_AsUnsignedLongLongMask(object));
+    if (PyLong_CheckExact(object)) return mix(fingerprint, PyLong_AsUnsignedLongLongMask(object));
     const nb::object names = cached(self, fields, value.type(), "fields_of");
-    if (names.is_none()) return mix(print, nb::hash(value));
-    for (const nb::handle name : nb::borrow<nb::tuple>(names)) add(self, print, value.attr(name), depth + 1);
+    if (names.is_none()) return mix(fingerprint, nb::hash(value));
+    for (const nb::handle name : nb::borrow<nb::tuple>(names))
+      add(self, fingerprint, value.attr(name), depth + 1);
   }
 
-  // Moves `frame` out to the user's.
-  void add_place(nb::handle self, uint64_t& print, nb::object& frame) const {
+  // Adds the call site to the fingerprint, and moves `frame` outwards to the first frame of the user's code.
+  void add_call_site(nb::handle self, uint64_t& fingerprint, nb::object& frame) const {
     for (bool is_first = true; !frame.is_none(); is_first = false) {
       const nb::object code = frame.attr(SHOAL_NAME("f_code"));
       const nb::object file = code.attr(SHOAL_NAME("co_filename"));
       const bool is_users = cached(self, libraries, file, "is_library").is(Py_False);
-      if (is_first || is_users) mix(print, reinterpret_cast<uintptr_t>(code.ptr()));
-      if (is_users) return mix(print, nb::cast<int>(frame.attr(SHOAL_NAME("f_lasti"))));
+      if (is_first || is_users) mix(fingerprint, reinterpret_cast<uintptr_t>(code.ptr()));
+      if (is_users) return mix(fingerprint, nb::cast<int>(frame.attr(SHOAL_NAME("f_lasti"))));
       frame = frame.attr(SHOAL_NAME("f_back"));
     }
   }
@@ -135,11 +140,11 @@ nb::object record(nb::pointer_and_handle<EventLog> own, nb::handle thread, nb::h
                   nb::handle caller, int64_t position, int64_t ref) {
   EventLog& log = *own.p;
   if (PyDict_Size(thread.attr(SHOAL_NAME("news")).ptr()) > 0) own.h.attr("tell_news")(thread);
-  uint64_t print = nb::cast<int64_t>(thread.attr(SHOAL_NAME("number")));
+  uint64_t fingerprint = nb::cast<int64_t>(thread.attr(SHOAL_NAME("number")));
   nb::object frame = nb::borrow(caller);
-  log.add(own.h, print, values, 0);
-  log.add_place(own.h, print, frame);
-  const nb::int_ key(print);
+  log.add(own.h, fingerprint, values, 0);
+  log.add_call_site(own.h, fingerprint, frame);
+  const nb::int_ key(fingerprint);
   nb::handle kind;
   while (log.serial >= log.room || !(kind = find(log.known, key))) {
     own.h.attr("prepare")(key, thread, values, caller, frame);

@@ -13,12 +13,12 @@ std::list<RequestHandle>& orphans() {
   return *list;
 }
 
-void bury_orphans(bool thoroughly) {
-  // A long list is searched only in proportion to its length, lest each call cost more than the last.
+void release_orphans(bool thoroughly) {
+  // A long list is searched less often, or else each call would cost more than the last.
   static size_t calls_skipped = 0;
   if (!thoroughly && ++calls_skipped < orphans().size() / 16) return;
   calls_skipped = 0;
-  // Releasing a buffer runs Python code, which may come back here; so the list is left alone by then.
+  // Releasing a buffer runs Python code, which may come back here. So that happens after the search.
   std::list<RequestHandle> finished;
   for (auto next = orphans().begin(); next != orphans().end();) {
     if (const auto orphan = next++; orphan->done()) finished.splice(finished.end(), orphans(), orphan);
@@ -38,10 +38,13 @@ struct RecyclingAllocator {
 }  // namespace
 
 Runtime& Runtime::current() {
-  if (runtime && !runtime->inherited()) return *runtime;
-  // After Python's own exit handlers, which may still communicate.
-  if (!runtime) Py_AtExit([] { runtime && !runtime->inherited() ? runtime->engine.stop() : void(); });
-  return *(runtime = new Runtime);
+  if (runtime && !runtime->engine.is_inherited()) return *runtime;
+  Links links;
+  for (const LinkType& type : link_types()) links.push_back(type.create());
+  const bool is_first = !std::exchange(runtime, new Runtime{std::move(links)});
+  // The engine stops after Python's own exit handlers, which may still communicate.
+  if (is_first) Py_AtExit([] { runtime->engine.stop(); });
+  return *runtime;
 }
 
 // ---- Groups
@@ -51,44 +54,38 @@ GroupHandle::GroupHandle(uint64_t id, std::string name, int rank, std::vector<Me
     : rank(rank), size(members.size()), raw(raw), timeout_(timeout) {
   check_rank("rank", rank, size);
   ReleasedGil released;
-  group_ = engine().create_group(id, std::move(name), rank, std::move(members), from_seconds(timeout));
+  group_ = engine.create_group(id, std::move(name), rank, std::move(members), from_seconds(timeout));
 }
 
 GroupHandle::~GroupHandle() {
-  if (runtime_.inherited()) return;
+  if (engine.is_inherited()) return;
   ReleasedGil released;
-  runtime_.engine.close(*group_);
-}
-
-Engine& GroupHandle::engine() const {
-  if (!runtime_.inherited()) return runtime_.engine;
-  throw Error(Fault::usage, "this group belongs to the parent process; a forked child must make its own");
+  engine.close(*group_);
 }
 
 template <class Kind>
 void GroupHandle::run(const std::shared_ptr<Kind>& request, Operands& operands) {
-  Engine& engine = this->engine();
   operands.write_back_after(*request);
-  bool done = without_gil([&] { return engine.run(*group_, request, kSignalCheck); });
+  bool done = without_gil([&] { return engine.run(*group_, request, kSignalCheckInterval); });
   try {
     while (!done) {
       check_signals();
-      done = without_gil([&] { return engine.wait(*request, kSignalCheck); });
+      done = without_gil([&] { return engine.wait(*request, kSignalCheckInterval); });
     }
   } catch (const nb::python_error&) {
-    // The caller gets its buffers back, so the call cannot go on; and without it the group cannot.
-    const Roster& roster = group_->roster();
-    fail(Error(Fault::aborted, roster.full_name(rank) + " was interrupted in a call" + roster.on_group()));
+    // The caller gets its buffers back, so the call cannot go on, and the group cannot go on without the
+    // call.
+    const Membership& members = group_->members();
+    fail(Error(Fault::aborted, members.full_name(rank) + " was interrupted in a call" + members.on_group()));
     throw;
   }
-  if (!orphans().empty()) bury_orphans(false);
+  if (!orphans().empty()) release_orphans(false);
   if (request->error) throw *request->error;
 }
 
 template <class Kind>
 nb::object GroupHandle::submit(std::shared_ptr<Kind> request, Operands& operands) {
-  Engine& engine = this->engine();
-  bury_orphans(false);
+  release_orphans(false);
   operands.write_back_after(*request);
   without_gil([&] { engine.submit(*group_, request); });
   return nb::cast(RequestHandle(*this, std::move(request), std::move(operands)));
@@ -102,31 +99,28 @@ nb::object GroupHandle::issue(Call call, Operands& operands, bool async_op, std:
   return nb::none();
 }
 
-nb::object GroupHandle::issue(std::shared_ptr<Mail> mail, Operands& operands, bool async_op) {
-  if (async_op) return submit(std::move(mail), operands);
-  mail->waiters = 1;
-  run(mail, operands);
-  return mail->sending ? nb::none() : nb::cast(mail->source);
+nb::object GroupHandle::issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op) {
+  if (async_op) return submit(std::move(op), operands);
+  op->waiters = 1;
+  run(op, operands);
+  return op->sending ? nb::none() : nb::cast(op->source);
 }
 
 void GroupHandle::fail(const Error& error) {
-  Engine& engine = this->engine();
-  without_gil([&] { engine.visit([&] { group_->fail(error); }); });
+  with_engine_lock(engine, [&] { group_->fail(error); });
 }
 
 void GroupHandle::close() {
-  if (runtime_.inherited()) return;
-  Engine& engine = runtime_.engine;
-  const auto last = without_gil([&] { return engine.visit([&] { return group_->last_collective(); }); });
-  while (last && !without_gil([&] { return engine.wait(*last, kSignalCheck); })) check_signals();
+  if (engine.is_inherited()) return;
+  const auto last = with_engine_lock(engine, [&] { return group_->last_collective(); });
+  while (last && !without_gil([&] { return engine.wait(*last, kSignalCheckInterval); })) check_signals();
   without_gil([&] { engine.close(*group_); });
-  bury_orphans(true);
+  release_orphans(true);
 }
 
 void GroupHandle::set_timeout(double seconds) {
   if (!(seconds > 0)) throw Error(Fault::usage, "a timeout must be more than 0 seconds");
-  Engine& engine = this->engine();
-  without_gil([&] { engine.visit([&] { group_->timeout = from_seconds(seconds); }); });
+  with_engine_lock(engine, [&] { group_->timeout = from_seconds(seconds); });
   timeout_ = seconds;
 }
 
@@ -143,26 +137,25 @@ RequestHandle::~RequestHandle() {
 }
 
 void RequestHandle::wait(std::optional<double> timeout) {
-  auto* mail = dynamic_cast<Mail*>(request_.get());
+  auto* op = dynamic_cast<SendRecv*>(request_.get());
   if (!request_->done()) {
-    Engine& engine = group_.engine();
     const Time end = timeout ? Clock::now() + from_seconds(*timeout) : Time::max();
-    const std::unique_ptr<Mail, void (*)(Mail*)> awaited(timeout ? nullptr : mail,
-                                                         [](Mail* left) { --left->waiters; });
+    const std::unique_ptr<SendRecv, void (*)(SendRecv*)> awaited(timeout ? nullptr : op,
+                                                                 [](SendRecv* left) { --left->waiters; });
     if (awaited) ++awaited->waiters;
-    auto patience = [&] { return timeout ? std::min(kSignalCheck, end - Clock::now()) : kSignalCheck; };
-    while (!without_gil([&] { return engine.wait(*request_, patience()); })) {
+    auto slice = [&] {
+      return timeout ? std::min(kSignalCheckInterval, end - Clock::now()) : kSignalCheckInterval;
+    };
+    while (!without_gil([&] { return group_.engine.wait(*request_, slice()); })) {
       check_signals();
       if (Clock::now() < end) continue;
-      throw without_gil([&] {
-        return engine.visit([&] { return group_.group().impatience(*request_, from_seconds(*timeout)); });
-      });
+      throw with_engine_lock(group_.engine,
+                             [&] { return group_.group().timeout_error(*request_, from_seconds(*timeout)); });
     }
   }
   if (!request_->error) return;
-  if (mail) {  // It may have ended alone, while nobody needed it.
-    Engine& engine = group_.engine();
-    without_gil([&] { engine.visit([&] { group_.group().fail_for_mail(*mail->error); }); });
+  if (op) {  // A send or receive may have failed alone, while nobody waited for it.
+    with_engine_lock(group_.engine, [&] { group_.group().fail_for_send_recv(*op->error); });
   }
   throw *request_->error;
 }
@@ -174,12 +167,11 @@ void RequestHandle::check() const {
 void RequestHandle::set_timeout(double seconds) {
   auto* collective = dynamic_cast<Collective*>(request_.get());
   if (!collective) throw Error(Fault::usage, "only a collective can have a timeout of its own");
-  Engine& engine = group_.engine();
-  without_gil([&] { engine.visit([&] { collective->timeout = from_seconds(seconds); }); });
+  with_engine_lock(group_.engine, [&] { collective->timeout = from_seconds(seconds); });
 }
 
 void RequestHandle::add_waiter() {
-  if (auto* mail = dynamic_cast<Mail*>(request_.get())) ++mail->waiters;
+  if (auto* op = dynamic_cast<SendRecv*>(request_.get())) ++op->waiters;
 }
 
 std::optional<int> RequestHandle::source() const {
@@ -188,8 +180,7 @@ std::optional<int> RequestHandle::source() const {
 
 void RequestHandle::watch(std::shared_ptr<CompletionQueue> queue, uint64_t token) {
   if (std::exchange(watched_, true)) throw Error(Fault::usage, "a request can be watched only once");
-  Engine& engine = group_.engine();
-  without_gil([&] { engine.watch(*request_, std::move(queue), token); });
+  without_gil([&] { group_.engine.watch(*request_, std::move(queue), token); });
 }
 
 }  // namespace shoal

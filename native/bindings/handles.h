@@ -1,4 +1,4 @@
-// What Python holds of a group and of a request.
+// The objects behind Python's Group and Request. They release the GIL and check for signals while they wait.
 #pragma once
 
 #include "bindings/operands.h"
@@ -11,10 +11,11 @@ class GroupHandle {
   GroupHandle(const GroupHandle&) = delete;
   ~GroupHandle();
 
-  // Null for a synchronous collective; the source for a synchronous receive; else a RequestHandle.
+  // Returns None for a synchronous collective or send, the source for a synchronous receive, or else a
+  // Request.
   nb::object issue(Call call, Operands& operands, bool async_op,
                    std::optional<double> timeout = std::nullopt);
-  nb::object issue(std::shared_ptr<Mail> mail, Operands& operands, bool async_op);
+  nb::object issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op);
 
   void fail(const Error& error);
   // Waits for the collectives that are under way.
@@ -22,9 +23,9 @@ class GroupHandle {
   void set_timeout(double seconds);
   double timeout() const { return timeout_; }
 
-  Engine& engine() const;
   Group& group() const { return *group_; }
 
+  Engine& engine = Runtime::current().engine;
   const int rank, size;
   const bool raw;
 
@@ -34,7 +35,6 @@ class GroupHandle {
   template <class Kind>
   nb::object submit(std::shared_ptr<Kind> request, Operands& operands);
 
-  Runtime& runtime_ = Runtime::current();
   std::shared_ptr<Group> group_;
   double timeout_;
 };
@@ -46,9 +46,10 @@ class RequestHandle {
   ~RequestHandle();
 
   bool done() const { return request_->done(); }
-  // With a `timeout` the request stays pending when that runs out. Without, the group's applies.
+  // If `timeout` runs out, this throws and the request stays pending. Without one, the group's timeout
+  // applies.
   void wait(std::optional<double> timeout);
-  // Raises the error that it has ended with. Unlike wait(), that fails no group.
+  // Throws the error that the request has ended with. Unlike wait(), this never fails the group.
   void check() const;
   // Gives a collective a timeout of its own, in place of the group's.
   void set_timeout(double seconds);

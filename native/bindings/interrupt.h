@@ -1,7 +1,7 @@
 // Notices a Ctrl-C that Python cannot act on, because its main thread waits inside torch's C++.
 //
-// A handler in front of Python's marks the SIGINT, and has Python queue an `echo` signal as well. The echo's
-// Python handler takes the mark away, so a mark that stays means that Python has handled neither.
+// A handler in front of Python's records the SIGINT as pending, and has Python queue an `echo` signal too.
+// The echo's Python handler clears that flag. So if the flag stays set, Python has handled neither signal.
 #pragma once
 
 namespace shoal {

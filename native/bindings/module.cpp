@@ -1,3 +1,6 @@
+// The Python module shoal._core. Its type stubs are in src/shoal/_core.pyi.
+#include "bindings/module.h"
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -6,13 +9,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/alarm.h"
-#include "bindings/calls.h"
-#include "bindings/event_log.h"
+#include "base/table.h"
 #include "bindings/experts.h"
 #include "bindings/handles.h"
 #include "bindings/interrupt.h"
 #include "bindings/links.h"
-#include "bindings/p2p.h"
 #include "bindings/tensor.h"
 
 namespace shoal {
@@ -20,7 +21,7 @@ namespace {
 
 using namespace nb::literals;
 
-// By Fault, from shoal.errors.
+// The class in shoal.errors for each Fault.
 constexpr const char* kErrorClasses[] = {"UsageError",       "MismatchError", "PeerError",
                                          "WaitTimeoutError", "AbortedError",  "ShoalError"};
 
@@ -35,15 +36,12 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-// Link, address, host, rank in the job, and where it runs.
+// A member's link, address, host label, rank in the job, and host name with process id.
 using MemberRow = std::tuple<std::string, nb::bytes, int, int, std::string>;
 
 Member from_python(const MemberRow& row) {
-  const auto& [link, address, host, number, where] = row;
-  Runtime& runtime = Runtime::current();
-  Link* const links[] = {&runtime.shm, &runtime.tcp, &runtime.spray, &runtime.fabric};
-  return {links[index_named(std::array{"shm", "tcp", "spray", "fabric"}, link)], address_from_python(address),
-          host, number, where};
+  const auto& [link, address, host, global_rank, where] = row;
+  return {&Runtime::current().link(link), address_from_python(address), host, global_rank, where};
 }
 
 void bind_group(nb::module_& module) {
@@ -61,42 +59,34 @@ void bind_group(nb::module_& module) {
   type.def(
       "abort",
       [](GroupHandle& group) {
-        const Roster& roster = group.group().roster();
+        const Membership& members = group.group().members();
         group.fail(
-            Error(Fault::aborted, roster.full_name(group.rank) + " called abort()" + roster.on_group()));
+            Error(Fault::aborted, members.full_name(group.rank) + " called abort()" + members.on_group()));
       },
       "End all pending and later calls with an error, on every rank. Any thread may call it.");
   type.def("_time_out", [](GroupHandle& group, const std::string& message) {
     group.fail(Error(Fault::timeout, message));
   });
   type.def("_check", [](GroupHandle& group) {
-    Engine& engine = group.engine();
-    without_gil([&] {
-      engine.visit([&] {
-        if (const Error* failure = group.group().failure()) throw *failure;
-      });
+    with_engine_lock(group.engine, [&] {
+      if (const Error* failure = group.group().failure()) throw *failure;
     });
   });
   type.def("_counters", [](GroupHandle& group) {
-    Engine& engine = group.engine();
-    return without_gil([&] {
-      return engine.visit(
-          [&] { return std::tuple(group.group().collectives_submitted(), group.group().bytes_sent()); });
+    return with_engine_lock(group.engine, [&] {
+      return std::tuple(group.group().collectives_submitted(), group.group().bytes_sent());
     });
   });
-  type.def("_wish",
+  type.def("_request_algorithms",
            [](GroupHandle& group, std::string_view operation, std::string_view up, std::string_view out) {
              const size_t index = index_of(operation_named(operation));
-             const Choice choice{Algorithm(index_named(kAlgorithmNames, up)),
-                                 Algorithm(index_named(kAlgorithmNames, out))};
-             Engine& engine = group.engine();
-             without_gil([&] { return engine.visit([&] { return group.group().wished[index] = choice; }); });
+             const Choice choice{Algorithm(index_named(kAlgorithmNames, up, "algorithm")),
+                                 Algorithm(index_named(kAlgorithmNames, out, "algorithm"))};
+             with_engine_lock(group.engine, [&] { group.group().requested[index] = choice; });
            });
   type.def("_taken", [](GroupHandle& group, std::string_view operation) {
     const size_t index = index_of(operation_named(operation));
-    Engine& engine = group.engine();
-    const Choice choice =
-        without_gil([&] { return engine.visit([&] { return group.group().taken[index]; }); });
+    const Choice choice = with_engine_lock(group.engine, [&] { return group.group().last_used[index]; });
     return std::tuple(name_of(choice.up), name_of(choice.out));
   });
   bind_calls(type);
@@ -111,9 +101,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Exiting with groups open is normal.
   nb::register_exception_translator(translate);
 
-  nb::list dtypes;
-  for (const DtypeInfo& dtype : kDtypes) dtypes.append(dtype.name);
-  module.attr("DTYPES") = nb::tuple(dtypes);
+  module.attr("DTYPES") = names_to_python(kDtypes);
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
 
   module.def("simd_level", [] { return simd_level().name; });
@@ -125,38 +113,7 @@ NB_MODULE(_core, module) {
   module.def("start_alarm", Alarm::start);
   module.def("put_off_alarm", Alarm::put_off);
   module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });
-  module.def("shm_address", [] { return to_python(Runtime::current().shm.address()); });
-  module.def("tcp_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
-    Runtime& runtime = Runtime::current();
-    return to_python(without_gil(
-        [&] { return runtime.engine.visit([&] { return runtime.tcp.listen(ip, first_port, last_port); }); }));
-  });
-
-  module.def("spray_address", [](std::vector<std::string> ips, uint16_t first_port, uint16_t last_port,
-                                 size_t paths, std::string_view control, bool offloads) {
-    const SprayOptions options =
-        spray_options(std::move(ips), first_port, last_port, paths, control, offloads);
-    Runtime& runtime = Runtime::current();
-    return to_python(
-        without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.listen(options); }); }));
-  });
-  module.def("fabric_address", [](const std::string& ip, uint16_t first_port, uint16_t last_port) {
-    Runtime& runtime = Runtime::current();
-    const Address address = without_gil([&] {
-      return runtime.engine.visit([&] { return runtime.fabric.listen({ip}, first_port, last_port); });
-    });
-    return std::tuple(to_python(address), runtime.fabric.describe());
-  });
-  module.def("path_counters", [] {
-    Runtime& runtime = Runtime::current();
-    nb::list rows;
-    for (const PathCounters& path :
-         without_gil([&] { return runtime.engine.visit([&] { return runtime.spray.counters(); }); })) {
-      rows.append(nb::make_tuple(path.from, path.to, path.alive, path.bytes, path.resends,
-                                 std::chrono::duration<double>(path.delay).count()));
-    }
-    return rows;
-  });
+  bind_links(module);
 
   nb::class_<TensorReader>(module, "TensorReader")
       .def(nb::init<nb::handle>())

@@ -1,3 +1,4 @@
+// Turns the Python buffers of one call into contiguous bytes of one dtype.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -12,7 +13,7 @@ std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype);
 
 enum class Access { read, write };
 
-// The Python buffers of one call, as contiguous bytes of one dtype. It keeps them alive. Needs the GIL.
+// An Operands keeps its buffers alive. All its methods need the GIL.
 class Operands {
  public:
   // With `raw`, a buffer is a tuple (address, elements, dtype's index, owner), which is taken on trust.
@@ -21,10 +22,12 @@ class Operands {
   ~Operands();
 
   Bytes one(nb::handle buffer, Access access);
-  // From a list of buffers, or from one that is cut up: into `splits` rows each if given, else evenly.
+  // Returns a block for each rank, from a list of buffers or from one buffer. That is cut into `splits` rows
+  // each, or evenly if there are no splits.
   Array<Bytes> blocks(nb::handle buffers, Access access, int ranks, nb::handle splits = nb::none());
   Dtype dtype() const { return *dtype_; }
-  // Has `request` copy its results into the buffers that are not contiguous. It must end before this does.
+  // Makes `request` copy its results into the buffers that are not contiguous. The request must end before
+  // this object is destroyed.
   void write_back_after(Request& request) const;
 
  private:

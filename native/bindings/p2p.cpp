@@ -1,5 +1,4 @@
-#include "bindings/p2p.h"
-
+// Binds the agent of one-sided transfers, with its regions, blocks and jobs.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -10,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/links.h"
+#include "bindings/module.h"
 #include "p2p/agent.h"
 
 namespace shoal {
@@ -31,17 +31,6 @@ int device_number(std::string_view name) {
   return name == "cpu" ? kHost : std::hash<std::string_view>()(name) & INT32_MAX;
 }
 
-// The links of one lane, until an agent takes them.
-struct LaneLinks {
-  LaneLinks() = default;
-  LaneLinks(const LaneLinks&) = delete;
-  template <class Kind>
-  Kind& add() {
-    return static_cast<Kind&>(*links.emplace_back(std::make_unique<Kind>()));
-  }
-  Agent::Links links;
-};
-
 class AgentHandle {
  public:
   explicit AgentHandle(std::unique_ptr<Agent> agent) : agent_(std::move(agent)) {}
@@ -50,22 +39,22 @@ class AgentHandle {
     if (is_inherited()) static_cast<void>(agent_.release());
   }
 
-  bool is_inherited() const { return generation_ != fork_generation(); }
+  bool is_inherited() const { return fork_guard_.is_inherited(); }
   Agent& get() const {
-    if (!is_inherited()) return *agent_;
-    throw Error(Fault::usage, "this agent belongs to the parent process; a forked child must make its own");
+    fork_guard_.check("agent");
+    return *agent_;
   }
 
  private:
   std::unique_ptr<Agent> agent_;
-  const unsigned generation_ = fork_generation();
+  const ForkGuard fork_guard_;
 };
 
 // Waits in slices, between which Python looks at its signals.
 template <class Wait>
 bool wait_for(double seconds, Wait wait) {
   for (const Time end = Clock::now() + from_seconds(seconds);;) {
-    if (without_gil([&] { return wait(std::min(kSignalCheck, end - Clock::now())); })) return true;
+    if (without_gil([&] { return wait(std::min(kSignalCheckInterval, end - Clock::now())); })) return true;
     if (Clock::now() >= end) return false;
     check_signals();
   }
@@ -76,7 +65,7 @@ struct JobHandle {
   bool wait(double seconds) const {
     if (job->has_ended()) return true;
     Agent& open = agent();
-    return wait_for(seconds, [&](Duration patience) { return open.wait(*job, patience); });
+    return wait_for(seconds, [&](Duration timeout) { return open.wait(*job, timeout); });
   }
 
   nb::object owner;
@@ -87,14 +76,14 @@ void bind_blocks(nb::module_& module) {
   nb::class_<Remote>(module, "Remote")
       .def(
           "__init__",
-          [](Remote* self, std::string label, std::string link, const std::vector<nb::bytes>& lanes,
+          [](Remote* self, std::string label, std::string link, const std::vector<nb::bytes>& workers,
              std::optional<Mark> mark) {
             std::vector<Address> addresses;
-            std::ranges::transform(lanes, std::back_inserter(addresses), address_from_python);
+            std::ranges::transform(workers, std::back_inserter(addresses), address_from_python);
             new (self) Remote{std::move(label), std::move(link), std::move(addresses),
                               mark ? std::optional(cross_memory(*mark)) : std::nullopt};
           },
-          "label"_a, "link"_a, "lanes"_a, "mark"_a.none());
+          "label"_a, "link"_a, "workers"_a, "mark"_a.none());
   nb::class_<Region>(module, "Region")
       .def("__init__",
            [](Region* self, AgentHandle& agent, std::shared_ptr<Remote> remote, std::string name,
@@ -116,10 +105,10 @@ void bind_blocks(nb::module_& module) {
            [](const Blocks& blocks, const NumberArray& indices) { return blocks.take(numbers(indices)); })
       .def("__len__", [](const Blocks& blocks) { return blocks.all().size(); })
       .def_prop_ro("nbytes", &Blocks::bytes);
-  nb::class_<Atlas>(module, "Atlas")
+  nb::class_<AddressMap>(module, "AddressMap")
       .def(nb::init<Regions, std::string>())
-      .def("locate", [](const Atlas& atlas, const NumberArray& addresses, const NumberArray& sizes) {
-        return atlas.locate(numbers(addresses), numbers(sizes));
+      .def("locate", [](const AddressMap& map, const NumberArray& addresses, const NumberArray& sizes) {
+        return map.locate(numbers(addresses), numbers(sizes));
       });
 }
 
@@ -153,7 +142,7 @@ void bind_job(nb::module_& module) {
 }
 
 void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
-  module.attr("STAGE_BYTES") = Job::kLargestChunk;
+  module.attr("STAGE_BYTES") = Job::kMaxChunkSize;
   nb::class_<Stage>(module, "Stage")
       .def_prop_ro("task",
                    [](Stage& stage) { return std::array{"allocate", "fetch", "store"}[size_t(stage.task)]; })
@@ -164,19 +153,17 @@ void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
       .def("finish", [](Stage& stage, uintptr_t buffer, std::string failure) {
         Stager::finish(stage, reinterpret_cast<std::byte*>(buffer), std::move(failure));
       });
-  agent.def("next_stages", [](AgentHandle& self) {
-    Stager& stager = self.get().stager();
-    return without_gil([&] { return stager.next_orders(); });
-  });
+  agent.def("next_stages",
+            [](AgentHandle& self) { return without_gil([&] { return self.get().stager().next_batch(); }); });
 }
 
 void bind_agent(nb::class_<AgentHandle>& type) {
-  type.def("__init__",
-           [](AgentHandle* self, std::string name, const std::vector<LaneLinks*>& lanes, bool crowded) {
-             std::vector<Agent::Links> links;
-             for (LaneLinks* lane : lanes) links.push_back(std::move(lane->links));
-             new (self) AgentHandle(std::make_unique<Agent>(std::move(name), std::move(links), crowded));
-           });
+  type.def("__init__", [](AgentHandle* self, std::string name, const std::vector<WorkerLinks*>& workers,
+                          bool oversubscribed) {
+    std::vector<Links> links;
+    for (WorkerLinks* worker : workers) links.push_back(std::move(worker->links));
+    new (self) AgentHandle(std::make_unique<Agent>(std::move(name), std::move(links), oversubscribed));
+  });
   type.def("check_open", [](AgentHandle& self) { self.get().check_open(); });
   type.def_prop_ro("id", [](AgentHandle& self) { return self.get().id; });
   type.def_prop_ro("mark", [](AgentHandle& self) {
@@ -186,27 +173,21 @@ void bind_agent(nb::class_<AgentHandle>& type) {
   type.def("register", [](AgentHandle& self, std::string name, uint64_t address, uint64_t size,
                           std::string_view device, bool is_constant, bool writable) {
     const Writers writers = writable ? Writers::peers : is_constant ? Writers::none : Writers::owner;
-    Agent& agent = self.get();
     return without_gil([&] {
-      return agent.register_memory(std::move(name), address, size, device_number(device), writers);
+      return self.get().register_memory(std::move(name), address, size, device_number(device), writers);
     });
   });
   type.def("withdraw", [](AgentHandle& self, const Regions& regions) {
-    Agent& agent = self.get();
-    without_gil([&] { agent.withdraw(regions); });
+    without_gil([&] { self.get().withdraw(regions); });
   });
   type.def("release", [](AgentHandle& self, Region& region, double seconds) {
-    Agent& agent = self.get();
-    return wait_for(seconds, [&](Duration patience) { return agent.release(region, patience); });
+    return wait_for(seconds, [&](Duration timeout) { return self.get().release(region, timeout); });
   });
   type.def("add_peer", [](AgentHandle& self, const std::shared_ptr<Remote>& remote) {
-    Agent& agent = self.get();
-    without_gil([&] { agent.add_peer(remote); });
+    without_gil([&] { self.get().add_peer(remote); });
   });
-  type.def("remove_peer", [](AgentHandle& self, Remote& remote) {
-    Agent& agent = self.get();
-    without_gil([&] { agent.remove_peer(remote); });
-  });
+  type.def("remove_peer",
+           [](AgentHandle& self, Remote& remote) { without_gil([&] { self.get().remove_peer(remote); }); });
   type.def("check", [](AgentHandle& self, bool is_write, const Blocks& local, const Blocks& remote) {
     self.get().make_job(is_write, local, remote);
   });
@@ -235,7 +216,7 @@ void bind_agent(nb::class_<AgentHandle>& type) {
   type.def("notifications", [](AgentHandle& self, double seconds) {
     Agent& agent = self.get();
     std::vector<std::string> texts;
-    wait_for(seconds, [&](Duration patience) { return !(texts = agent.notifications(patience)).empty(); });
+    wait_for(seconds, [&](Duration timeout) { return !(texts = agent.notifications(timeout)).empty(); });
     nb::list found;
     for (const std::string& text : texts) {
       const size_t end = std::min(text.find('\0'), text.size()), start = std::min(end + 1, text.size());
@@ -254,26 +235,6 @@ void bind_agent(nb::class_<AgentHandle>& type) {
 void bind_p2p(nb::module_& module) {
   module.attr("MAX_BLOCKS") = Blocks::kMax;
   module.def("probe_cross_memory", [](const Mark& mark) { return cross_memory(mark).probe(); });
-  module.def("is_on_this_host",
-             [](const nb::bytes& address) { return ShmLink::is_listening(address_from_python(address)); });
-  nb::class_<LaneLinks> lane(module, "LaneLinks");
-  lane.def(nb::init<>());
-  lane.def("shm_address", [](LaneLinks& self) { return to_python(self.add<ShmLink>().address()); });
-  lane.def("tcp_address",
-           [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
-             return to_python(self.add<TcpLink>().listen(ip, first_port, last_port));
-           });
-  lane.def("spray_address", [](LaneLinks& self, std::vector<std::string> ips, uint16_t first_port,
-                               uint16_t last_port, size_t paths, std::string_view control, bool offloads) {
-    return to_python(self.add<SprayLink>().listen(
-        spray_options(std::move(ips), first_port, last_port, paths, control, offloads)));
-  });
-  lane.def("fabric_address",
-           [](LaneLinks& self, const std::string& ip, uint16_t first_port, uint16_t last_port) {
-             FabricLink& link = self.add<FabricLink>();
-             const Address address = without_gil([&] { return link.listen({ip}, first_port, last_port); });
-             return std::pair(to_python(address), link.describe());
-           });
   nb::class_<AgentHandle> agent(module, "Agent");
   bind_blocks(module);
   bind_job(module);

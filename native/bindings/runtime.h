@@ -1,12 +1,11 @@
+// What all bindings share: the process's engine, and helpers for the GIL, signals and timeouts.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
 #include "engine/engine.h"
-#include "link/fabric/fabric_link.h"
-#include "link/shm/shm_link.h"
-#include "link/spray/spray_link.h"
+#include "link/link_types.h"
 
 namespace shoal {
 
@@ -15,14 +14,10 @@ namespace nb = nanobind;
 // The process's engine and links. A forked child gets its own, and leaves its parent's untouched.
 struct Runtime {
   static Runtime& current();
-  bool inherited() const { return generation != fork_generation(); }
+  Link& link(std::string_view name) const { return *links[&link_type(name) - link_types().data()]; }
 
-  ShmLink shm;
-  TcpLink tcp;
-  SprayLink spray;
-  FabricLink fabric;
-  Engine engine{{&shm, &tcp, &spray, &fabric}};
-  const unsigned generation = fork_generation();
+  const Links links;  // one for each row of the table
+  Engine engine{pointers_to(links)};
 };
 
 class ReleasedGil {
@@ -46,11 +41,22 @@ auto without_gil(Work work) {
   return work();
 }
 
+// Runs `work` under the engine's lock. A thread must not hold the GIL while it waits for that lock.
+auto with_engine_lock(Engine& engine, auto work) {
+  return without_gil([&] { return engine.with_lock(work); });
+}
+
 // How often a waiting thread lets Python look at its signals.
-constexpr Duration kSignalCheck = std::chrono::milliseconds(100);
+constexpr Duration kSignalCheckInterval = 100ms;
 
 inline void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+nb::tuple names_to_python(const auto& table) {
+  nb::list names;
+  for (const auto& row : table) names.append(row.name);
+  return nb::tuple(names);
 }
 
 inline Duration from_seconds(double seconds) {

@@ -1,15 +1,16 @@
+// Reads a tensor's address, count and dtype through DLPack's C exchange API. That takes a quarter of the time
+// of asking for them in Python.
 #pragma once
 
 #include "bindings/runtime.h"
 
 namespace shoal {
 
-// Reads a tensor's address, count and dtype through DLPack's C exchange API, which its type publishes. That
-// takes a quarter of the time of asking for them in Python.
 class TensorReader {
  public:
   explicit TensorReader(nb::handle capsule);
-  // The raw form that Operands takes, or None unless the tensor is contiguous, real and in host memory.
+  // Returns the raw form that Operands takes, or None unless the tensor is contiguous, real and in host
+  // memory.
   nb::object read(nb::handle tensor) const;
 
  private:

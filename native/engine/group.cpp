@@ -1,46 +1,46 @@
 #include "engine/group.h"
 
-#include "engine/wording.h"
+#include "engine/error_text.h"
 
 namespace shoal {
 namespace {
 
-std::vector<int> host_labels(const Roster& roster) {
+std::vector<int> host_labels(const Membership& members) {
   std::vector<int> labels;
-  for (int rank = 0; rank < roster.size(); ++rank) labels.push_back(roster.member(rank).host);
+  for (int rank = 0; rank < members.size(); ++rank) labels.push_back(members.member(rank).host);
   return labels;
 }
 
 }  // namespace
 
-Group::Group(Ledger& ledger, uint64_t id, std::string name, int rank, std::vector<Member> members,
+Group::Group(RequestTracker& tracker, uint64_t id, std::string name, int rank, std::vector<Member> members,
              Duration timeout)
     : timeout(timeout),
-      ledger_(ledger),
-      roster_(id, std::move(name), rank, std::move(members)),
-      layout_(host_labels(roster_), rank),
-      mailbox_(roster_, ledger) {}
+      tracker_(tracker),
+      members_(id, std::move(name), rank, std::move(members)),
+      layout_(host_labels(members_), rank),
+      matcher_(members_, tracker) {}
 
 // ---- Running
 
 void Group::submit(std::shared_ptr<Collective> collective) {
-  if (closed_) return ledger_.finish(*collective, failure_->error);
+  if (closed_) return tracker_.finish(*collective, failure_->error);
   collective->number = submitted_++;
   queue_.push_back(std::move(collective));
   advance_collectives();
 }
 
-void Group::submit(std::shared_ptr<Mail> mail) {
-  if (failure_) return ledger_.finish(*mail, failure_->error);
-  mailbox_.post(std::move(mail));
-  report_mail_trouble();
+void Group::submit(std::shared_ptr<SendRecv> op) {
+  if (failure_) return tracker_.finish(*op, failure_->error);
+  matcher_.post(std::move(op));
+  report_send_recv_errors();
 }
 
 bool Group::advance() {
   bool moved = advance_collectives();
-  if (mailbox_.has_under_way()) {
-    moved |= mailbox_.advance();
-    report_mail_trouble();
+  if (matcher_.has_in_flight()) {
+    moved |= matcher_.advance();
+    report_send_recv_errors();
   }
   return moved;
 }
@@ -62,8 +62,8 @@ bool Group::advance_collectives() {
           if (!error) break;
         }
       } catch (const std::exception& problem) {
-        error = Error(Fault::system, roster_.full_name(roster_.rank()) + " failed in " +
-                                         wording::activity(roster_, current.call, current.number) + ": " +
+        error = Error(Fault::system, members_.full_name(members_.rank()) + " failed in " +
+                                         error_text::activity(members_, current.call, current.number) + ": " +
                                          problem.what());
       }
     }
@@ -77,7 +77,7 @@ void Group::begin(Collective& collective) {
   ++begun_;
   check_.start(agree(check_, layout_, collective.call, dispute_));
   const Operation operation = collective.call.signature.operation;
-  Choice& choice = taken[index_of(operation)] = wished[index_of(operation)];
+  Choice& choice = last_used[index_of(operation)] = requested[index_of(operation)];
   if (layout_.host_count() == 1) choice.out = Algorithm::automatic;
   if (layout_.max_per_host == 1) choice.up = Algorithm::automatic;
   data_.start(info(operation).run(data_, layout_, collective.call, choice));
@@ -87,28 +87,31 @@ void Group::end(std::optional<Error> error) {
   check_.stop();
   data_.stop();
   dispute_.reset();
-  roll_call_.reset();
+  search_.reset();
   const std::shared_ptr<Collective> collective = std::move(queue_.front());
   queue_.pop_front();
   begun_ = ++finished_;
   if (error) fail_from(collective->number, *error);
-  ledger_.finish(*collective, std::move(error));
+  tracker_.finish(*collective, std::move(error));
 }
 
 std::optional<Error> Group::find_error(const Collective& collective) {
   if (dispute_) {
-    return Error(Fault::mismatch, wording::dispute(roster_, collective.call, collective.number, *dispute_));
+    return Error(Fault::mismatch,
+                 error_text::dispute(members_, collective.call, collective.number, *dispute_));
   }
-  auto departure = [&](int rank, std::string_view reason) {
-    const std::string activity = wording::activity(roster_, collective.call, collective.number);
-    return Error(Fault::peer, wording::departure(roster_, rank, reason, activity));
+  auto peer_error = [&](int rank, std::string_view reason) {
+    const std::string activity = error_text::activity(members_, collective.call, collective.number);
+    return Error(Fault::peer, error_text::departure(members_, rank, reason, activity));
   };
-  if (doom_ && collective.number >= doom_->from) return departure(doom_->rank, doom_->reason);
-  // Any other fault comes of a mismatch or of another rank's failure, and the word of that is on its way.
-  if (!doom_ && !check_.fault() && !data_.fault()) return std::nullopt;
+  if (departure_ && collective.number >= departure_->from)
+    return peer_error(departure_->rank, departure_->reason);
+  // Any other fault follows from a mismatch or from another rank's failure, and a control message about that
+  // is on its way.
+  if (!departure_ && !check_.fault() && !data_.fault()) return std::nullopt;
   for (const Context* context : {&check_, &data_}) {
     for (const Message& message : context->messages()) {
-      if (message.status == Status::peer_lost) return departure(message.rank, reason_gone(message.rank));
+      if (message.status == Status::peer_lost) return peer_error(message.rank, reason_gone(message.rank));
     }
   }
   return std::nullopt;
@@ -126,7 +129,7 @@ std::set<int> Group::awaited_ranks() const {
   return ranks;
 }
 
-// A collective's own timeout also runs while it is queued behind one that stands still.
+// A collective's own timeout also runs while it is queued behind a stalled one.
 std::optional<Duration> Group::expired_timeout(Time now) {
   const uint64_t progress = mix(finished_, check_.progress() + data_.progress());
   for (const auto& collective : queue_) {
@@ -138,156 +141,156 @@ std::optional<Duration> Group::expired_timeout(Time now) {
 }
 
 void Group::check_timeouts(Time now) {
-  for (const auto& mail : mailbox_.pending()) {
-    if (mail->waiters == 0) {
-      mail->stall = {};
-    } else if (mail->stall.measure(mailbox_.progress(*mail), now) >= timeout) {
-      return fail(impatience(*mail, timeout));
+  for (const auto& op : matcher_.pending()) {
+    if (op->waiters == 0) {
+      op->stall = {};
+    } else if (op->stall.measure(matcher_.progress(*op), now) >= timeout) {
+      return fail(timeout_error(*op, timeout));
     }
   }
   if (begun_ == finished_) return;
   Collective& current = *queue_.front();
   const std::optional<Duration> expired = expired_timeout(now);
-  if (!expired) return roll_call_.reset();
-  if (!roll_call_) roll_call_.emplace(roster_, current.number, awaited_ranks(), now);
-  if (!roll_call_->over(now)) return;
-  const std::string activity = wording::activity(roster_, current.call, current.number);
-  for (int rank : roll_call_->silent) {  // A stopped rank in between may have kept the news from this one.
-    if (!roster_.peer(rank)->loss) continue;
-    return fail(Error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity)));
+  if (!expired) return search_.reset();
+  if (!search_) search_.emplace(members_, current.number, awaited_ranks(), now);
+  if (!search_->is_finished(now)) return;
+  const std::string activity = error_text::activity(members_, current.call, current.number);
+  for (int rank : search_->silent) {  // A stopped rank in between may not have passed the exit on.
+    if (!members_.peer(rank)->loss) continue;
+    return fail(Error(Fault::peer, error_text::departure(members_, rank, reason_gone(rank), activity)));
   }
-  fail(Error(Fault::timeout, wording::timeout(roster_, *expired, activity,
-                                              wording::missing(roster_, *roll_call_, awaited_ranks()))));
+  fail(Error(Fault::timeout, error_text::timeout(members_, *expired, activity,
+                                                 error_text::missing(members_, *search_, awaited_ranks()))));
 }
 
-Error Group::impatience(const Request& request, Duration limit) const {
-  if (const auto* mail = dynamic_cast<const Mail*>(&request)) {
-    return Error(Fault::timeout, wording::timeout(roster_, limit, wording::activity(roster_, *mail),
-                                                  wording::missing(roster_, *mail)));
+Error Group::timeout_error(const Request& request, Duration limit) const {
+  if (const auto* op = dynamic_cast<const SendRecv*>(&request)) {
+    return Error(Fault::timeout, error_text::timeout(members_, limit, error_text::activity(members_, *op),
+                                                     error_text::missing(members_, *op)));
   }
   const auto& collective = static_cast<const Collective&>(request);
   const std::set<int> awaited = awaited_ranks();
-  return Error(
-      Fault::timeout,
-      wording::timeout(roster_, limit, wording::activity(roster_, collective.call, collective.number),
-                       awaited.empty() ? "it is still running" : "it waits for " + roster_.names(awaited)));
+  return Error(Fault::timeout,
+               error_text::timeout(
+                   members_, limit, error_text::activity(members_, collective.call, collective.number),
+                   awaited.empty() ? "it is still running" : "it waits for " + members_.names(awaited)));
 }
 
-// ---- Trouble
+// ---- Failures and departures
 
-void Group::on_note(const NoteHeader& header, std::string_view body, std::shared_ptr<Peer> peer) {
-  if (header.from < 0 || header.from >= roster_.size()) return;
-  roster_.meet(header.from, std::move(peer));
+void Group::on_control(const ControlHeader& header, std::string_view body, std::shared_ptr<Peer> peer) {
+  if (header.from < 0 || header.from >= members_.size()) return;
+  members_.on_connected(header.from, std::move(peer));
   switch (header.kind) {
-    case NoteKind::hello:
-      return tell_of_trouble(header.from);
-    case NoteKind::failed:
+    case ControlKind::hello:
+      return propagate_failure(header.from);
+    case ControlKind::failed:
       return fail_from(header.number, Error(static_cast<Fault>(header.detail), std::string(body)));
-    case NoteKind::doomed:
-      if (header.detail < 0 || header.detail >= roster_.size()) return;
-      return doom({header.number, header.detail, std::string(body)});
-    case NoteKind::left:
+    case ControlKind::departed:
+      if (header.detail < 0 || header.detail >= members_.size()) return;
+      return on_departure({header.number, header.detail, std::string(body)});
+    case ControlKind::left:
       gone_.emplace(header.from, body);
-      doom({header.number, header.from, std::string(body)});
-      mailbox_.on_gone(header.from, header.size);
+      on_departure({header.number, header.from, std::string(body)});
+      matcher_.on_gone(header.from, header.size);
       break;
-    case NoteKind::ask:
-      return RollCall::answer(roster_, header, submitted_ > header.number, awaited_ranks());
-    case NoteKind::answer:
-      if (roll_call_) roll_call_->on_answer(header, body);
+    case ControlKind::ask:
+      return StragglerSearch::answer(members_, header, submitted_ > header.number, awaited_ranks());
+    case ControlKind::answer:
+      if (search_) search_->on_answer(header, body);
       return;
-    case NoteKind::offer:
-      if (!failure_) mailbox_.on_offer(header, body);
+    case ControlKind::offer:
+      if (!failure_) matcher_.on_offer(header, body);
       break;
-    case NoteKind::accept:
-      return mailbox_.on_accept(header);
+    case ControlKind::accept:
+      return matcher_.on_accept(header);
   }
-  report_mail_trouble();
+  report_send_recv_errors();
 }
 
 void Group::on_lost(const Peer& peer) {
-  for (int rank : std::vector(roster_.contacts())) {
-    if (roster_.peer(rank) != &peer) continue;
-    doom({UINT64_MAX, rank, reason_gone(rank)});
-    mailbox_.on_gone(rank);
+  for (int rank : std::vector(members_.connected_ranks())) {
+    if (members_.peer(rank) != &peer) continue;
+    on_departure({UINT64_MAX, rank, reason_gone(rank)});
+    matcher_.on_gone(rank);
   }
-  report_mail_trouble();
+  report_send_recv_errors();
 }
 
 std::string Group::reason_gone(int rank) const {
   if (const auto said = gone_.find(rank); said != gone_.end()) return said->second;
-  const Peer* peer = roster_.peer(rank);
-  return wording::reason(peer && peer->loss ? *peer->loss : Loss{});
+  const Peer* peer = members_.peer(rank);
+  return error_text::reason(peer && peer->loss ? *peer->loss : Loss{});
 }
 
-void Group::report_mail_trouble() {
-  if (mailbox_.troubles.empty()) return;
-  for (const auto& [mail, mismatch] : std::exchange(mailbox_.troubles, {})) {
-    if (mail->done()) continue;
-    const std::string activity = wording::activity(roster_, *mail);
+void Group::report_send_recv_errors() {
+  if (matcher_.errors.empty()) return;
+  for (const auto& [op, mismatch] : std::exchange(matcher_.errors, {})) {
+    if (op->done()) continue;
+    const std::string activity = error_text::activity(members_, *op);
     if (!mismatch.empty())
       return fail(Error(Fault::mismatch, "ranks disagree in " + activity + ": " + mismatch));
-    // A receive from any source fails once all are gone. The first to go is the likeliest cause.
-    const int first = doom_ ? doom_->rank : (roster_.rank() + 1) % roster_.size();
-    const int rank = mail->rank == kAnySource ? first : mail->rank;
-    const Error error(Fault::peer, wording::departure(roster_, rank, reason_gone(rank), activity));
-    // A receive that was posted ahead, and is never needed, is no failure of the group.
-    if (mail->waiters > 0 || !mailbox_.fail_unmatched(*mail, error)) fail_for_mail(error);
+    // A receive from any source fails once all other ranks are gone. The first to go is the likeliest cause.
+    const int first = departure_ ? departure_->rank : (members_.rank() + 1) % members_.size();
+    const int rank = op->rank == kAnySource ? first : op->rank;
+    const Error error(Fault::peer, error_text::departure(members_, rank, reason_gone(rank), activity));
+    // A receive that nobody waits for may never be needed, so it fails alone and the group goes on.
+    if (op->waiters > 0 || !matcher_.fail_unmatched(*op, error)) fail_for_send_recv(error);
   }
 }
 
-void Group::fail_for_mail(const Error& error) {
-  // A collective that the departed rank may have finished can still end well.
-  const bool departed = error.fault() == Fault::peer && doom_;
-  if (!failure_) fail_from(departed ? std::max(finished_, doom_->from) : finished_, error);
+void Group::fail_for_send_recv(const Error& error) {
+  // A collective that the departed rank may have finished can still succeed.
+  const bool has_departed = error.fault() == Fault::peer && departure_;
+  if (!failure_) fail_from(has_departed ? std::max(finished_, departure_->from) : finished_, error);
 }
 
-void Group::doom(Doom news) {
+void Group::on_departure(Departure departure) {
   // No rank can have finished a collective that this one has not begun.
-  news.from = std::min(news.from, begun_);
-  if (doom_ && doom_->from <= news.from) return;
-  doom_ = std::move(news);
-  if (!failure_) tell_of_trouble(std::nullopt);
+  departure.from = std::min(departure.from, begun_);
+  if (departure_ && departure_->from <= departure.from) return;
+  departure_ = std::move(departure);
+  if (!failure_) propagate_failure(std::nullopt);
 }
 
 void Group::fail_from(uint64_t from, const Error& error) {
   if (failure_ && failure_->from <= from) return;
   failure_ = Failure{from, error};
-  tell_of_trouble(std::nullopt);
-  mailbox_.fail_all(error);
+  propagate_failure(std::nullopt);
+  matcher_.fail_all(error);
   while (!queue_.empty() && queue_.front()->number >= from) end(error);
 }
 
-void Group::tell_of_trouble(std::optional<int> rank) {
-  auto tell = [&](const NoteHeader& header, std::string_view body) {
-    rank ? roster_.notify(*rank, header, body) : roster_.notify_contacts(header, body);
+void Group::propagate_failure(std::optional<int> rank) {
+  auto send = [&](const ControlHeader& header, std::string_view body) {
+    rank ? members_.send_control(*rank, header, body) : members_.send_control_to_all(header, body);
   };
   if (failure_) {
-    tell({NoteKind::failed, static_cast<int32_t>(failure_->error.fault()), failure_->from},
+    send({ControlKind::failed, static_cast<int32_t>(failure_->error.fault()), failure_->from},
          failure_->error.what());
-  } else if (doom_) {
-    tell({NoteKind::doomed, doom_->rank, doom_->from}, doom_->reason);
+  } else if (departure_) {
+    send({ControlKind::departed, departure_->rank, departure_->from}, departure_->reason);
   }
 }
 
 void Group::close(std::string_view earlier_error) {
   if (std::exchange(closed_, true)) return;
-  const std::string reason = wording::reason_for_leaving(earlier_error);
+  const std::string reason = error_text::reason_for_leaving(earlier_error);
   if (!queue_.empty()) {
-    const std::string activity = wording::activity(roster_, queue_.front()->call, queue_.front()->number);
-    fail(Error(Fault::peer, wording::departure(roster_, roster_.rank(), reason, activity)));
+    const std::string activity = error_text::activity(members_, queue_.front()->call, queue_.front()->number);
+    fail(Error(Fault::peer, error_text::departure(members_, members_.rank(), reason, activity)));
   }
-  for (const auto& mail : mailbox_.pending()) {
-    if (mail->message.status != Status::pending) continue;
-    fail(Error(Fault::peer,
-               wording::departure(roster_, roster_.rank(), reason, wording::activity(roster_, *mail))));
+  for (const auto& op : matcher_.pending()) {
+    if (op->message.status != Status::pending) continue;
+    fail(Error(Fault::peer, error_text::departure(members_, members_.rank(), reason,
+                                                  error_text::activity(members_, *op))));
   }
-  for (int rank : roster_.contacts()) {
-    roster_.notify(rank, {NoteKind::left, 0, finished_, mailbox_.long_messages_sent(rank)}, reason);
+  for (int rank : members_.connected_ranks()) {
+    members_.send_control(rank, {ControlKind::left, 0, finished_, matcher_.long_messages_sent(rank)}, reason);
   }
-  failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end" + roster_.on_group())};
-  mailbox_.fail_all(failure_->error);
-  roster_.disconnect();
+  failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end" + members_.on_group())};
+  matcher_.fail_all(failure_->error);
+  members_.disconnect();
 }
 
 }  // namespace shoal

@@ -1,19 +1,20 @@
-// A group of ranks: its queue of collectives, its mailbox, and what it knows of trouble.
+// A group of ranks: its queue of collectives, its sends and receives, and its failure state.
 //
-// Collectives are numbered and run one at a time, each as two contexts: the data, and the check that all
-// ranks made the same call.
+// Collectives are numbered and run one at a time. Each runs as two contexts: one moves the data, and one
+// checks that all ranks made the same call.
 //
-// Trouble spreads from contact to contact, and names the first collective that it affects, so that a rank
-// still finishing an earlier one is not disturbed. A member's exit is only a `doom`: harmless until a
-// collective needs that member. A `failure` ends the group's sends and receives as well.
+// A rank that learns of a failure tells every rank that it is connected to. The message names the first
+// collective that is affected, so a rank that is still finishing an earlier one is not disturbed. A member's
+// exit is only a *departure*, which is harmless until a collective needs that member. A *failure* also ends
+// the group's sends and receives.
 #pragma once
 
 #include <array>
 
 #include "collectives/agreement.h"
 #include "collectives/operations.h"
-#include "engine/mailbox.h"
-#include "engine/roll_call.h"
+#include "engine/send_recv.h"
+#include "engine/straggler_search.h"
 
 namespace shoal {
 
@@ -25,45 +26,46 @@ struct Collective : Request {
   std::optional<Duration> timeout;  // in place of the group's
 };
 
-// Used under the engine's lock.
+// A Group may be used only under the engine's lock.
 class Group : public Listed<Group> {
  public:
-  Group(Ledger& ledger, uint64_t id, std::string name, int rank, std::vector<Member> members,
+  Group(RequestTracker& tracker, uint64_t id, std::string name, int rank, std::vector<Member> members,
         Duration timeout);
 
-  const Roster& roster() const { return roster_; }
-  bool idle() const { return queue_.empty() && mailbox_.idle(); }
+  const Membership& members() const { return members_; }
+  bool idle() const { return queue_.empty() && matcher_.idle(); }
   std::shared_ptr<Request> last_collective() const { return queue_.empty() ? nullptr : queue_.back(); }
   uint64_t collectives_submitted() const { return submitted_; }
-  uint64_t bytes_sent() const { return data_.bytes_sent + mailbox_.bytes_sent; }
+  uint64_t bytes_sent() const { return data_.bytes_sent + matcher_.bytes_sent; }
   const Error* failure() const { return failure_ ? &failure_->error : nullptr; }
 
   void submit(std::shared_ptr<Collective> collective);
-  void submit(std::shared_ptr<Mail> mail);
+  void submit(std::shared_ptr<SendRecv> op);
   bool advance();
   void check_timeouts(Time now);
   // The error for a caller that stops waiting for `request` after `limit`.
-  Error impatience(const Request& request, Duration limit) const;
+  Error timeout_error(const Request& request, Duration limit) const;
 
-  void on_note(const NoteHeader& header, std::string_view body, std::shared_ptr<Peer> peer);
+  void on_control(const ControlHeader& header, std::string_view body, std::shared_ptr<Peer> peer);
   void on_lost(const Peer& peer);
 
-  // Fails all that is pending or to come, on every member.
+  // Fails all pending and later calls, on every member.
   void fail(const Error& error) { fail_from(finished_, error); }
-  void fail_for_mail(const Error& error);
-  // `earlier_error` is why this process may be leaving.
+  void fail_for_send_recv(const Error& error);
+  // `earlier_error` is the error, if any, that may have made this process leave.
   void close(std::string_view earlier_error);
 
   Duration timeout;
-  // By Operation: what the user asked for, alike on all ranks, and what its latest call took.
-  std::array<Choice, std::size(kOperations)> wished, taken;
+  // For each Operation: the algorithms that the user asked for, which are the same on all ranks, and those
+  // that its latest call used.
+  std::array<Choice, std::size(kOperations)> requested, last_used;
 
  private:
   struct Failure {
     uint64_t from;
     Error error;
   };
-  struct Doom {
+  struct Departure {
     uint64_t from;
     int rank;
     std::string reason;
@@ -73,27 +75,27 @@ class Group : public Listed<Group> {
   void begin(Collective& collective);
   void end(std::optional<Error> error);
   std::optional<Error> find_error(const Collective& collective);
-  void report_mail_trouble();
+  void report_send_recv_errors();
   void fail_from(uint64_t from, const Error& error);
-  void doom(Doom news);
-  void tell_of_trouble(std::optional<int> rank);
+  void on_departure(Departure departure);
+  void propagate_failure(std::optional<int> rank);
   std::string reason_gone(int rank) const;
   std::set<int> awaited_ranks() const;
   std::optional<Duration> expired_timeout(Time now);
 
-  Ledger& ledger_;
-  Roster roster_;
+  RequestTracker& tracker_;
+  Membership members_;
   const Layout layout_;
-  Mailbox mailbox_;
+  SendRecvMatcher matcher_;
 
   std::deque<std::shared_ptr<Collective>> queue_;
   uint64_t submitted_ = 0, begun_ = 0, finished_ = 0;
-  Context check_{roster_, kCheckChannel}, data_{roster_, kDataChannel};
+  Context check_{members_, kCheckChannel}, data_{members_, kDataChannel};
   std::optional<Dispute> dispute_;
-  std::optional<RollCall> roll_call_;
+  std::optional<StragglerSearch> search_;
 
   std::optional<Failure> failure_;
-  std::optional<Doom> doom_;
+  std::optional<Departure> departure_;
   std::unordered_map<int, std::string> gone_;
   bool closed_ = false;
 };

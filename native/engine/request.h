@@ -1,11 +1,9 @@
+// What collectives, sends and receives have in common while the engine runs them.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "base/buffer.h"
@@ -14,8 +12,9 @@
 
 namespace shoal {
 
-// Tells how long something has stood still. It is asked only now and then, so that hot paths read no clock.
-class Stall {
+// Measures how long something has made no progress. It is asked only now and then, so hot paths read no
+// clock.
+class StallTimer {
  public:
   Duration measure(uint64_t progress, Time now) {
     if (!since_ || progress != progress_) since_ = now;
@@ -38,26 +37,24 @@ struct Request {
   std::optional<Error> error;
   int source = -1;  // who sent what a receive got
 
-  // The engine's own.
+  // Only the engine uses these.
   std::atomic<bool> finished = false;
   std::shared_ptr<CompletionQueue> watcher;
   uint64_t token = 0;
-  Stall stall;
+  StallTimer stall;
 };
 
-// Where requests end, so that the engine can tell who must be woken.
-struct Ledger {
+// Finishes requests, and counts the pending ones that a completion queue is watching.
+struct RequestTracker {
   void finish(Request& request, std::optional<Error> error = std::nullopt) {
     if (!error && request.on_success) request.on_success();
     request.error = std::move(error);
     request.finished.store(true, std::memory_order_release);
-    ++finished;
     if (!request.watcher) return;
     --watched;
     request.watcher->push(request.token);
   }
 
-  uint64_t finished = 0;
   size_t watched = 0;
 };
 

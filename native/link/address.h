@@ -1,3 +1,4 @@
+// The address of a link, and the version of the protocol that links speak.
 #pragma once
 
 #include <array>
@@ -7,10 +8,10 @@
 
 namespace shoal {
 
-// Raised with every change to what travels between processes, algorithms and their thresholds included.
+// Raise this with every change to what travels between processes, including algorithms and their thresholds.
 constexpr uint32_t kProtocolVersion = 4;
 
-// All that is needed to reach a link and be admitted by it. Only links look inside.
+// This holds all that a peer needs to reach a link and authenticate itself. Only links look inside.
 struct Address {
   uint64_t id = 0;
   Secret secret{};

@@ -1,8 +1,8 @@
-// The interface between all that moves data (collectives, transfers) and the ways to move it.
+// The interface between the code that moves data (collectives, transfers) and the transports.
 //
 // A link carries messages to peers over channels. Within a channel, sends and receives pair up in the order
-// they were posted; across channels, completions come in any order. Each channel has its own credits, so a
-// message that nobody receives holds up only its own channel, in bounded memory.
+// in which they were posted. Across channels, they complete in any order. Each channel has its own credits,
+// so a message that nobody receives blocks only its own channel, and takes bounded memory.
 //
 // No call blocks. A link is used by one thread at a time.
 #pragma once
@@ -24,7 +24,7 @@ enum class Status : uint8_t {
   pending,    // the link may touch its memory; with any other status it does not
   done,       // a send has left the process, and is delivered even if the process exits now
   truncated,  // the message was longer than the receive; `size` is its true length
-  cancelled,  // here, or midway by the sender
+  cancelled,  // by this side, or midway by the sender
   peer_lost,
 };
 
@@ -36,7 +36,7 @@ struct Loss {
 class Peer {
  public:
   virtual ~Peer() = default;
-  // Set once the peer is gone for good. What it sent before can still be received.
+  // This is set once the peer is gone for good. What it sent before that can still be received.
   std::optional<Loss> loss;
 };
 
@@ -45,17 +45,18 @@ class Channel {
   ~Channel() = default;
 };
 
-// A received message in the link's own memory. Link calls may move it, so read `data` afresh after each.
+// A received message that is on loan from the link's own memory. Link calls may move it, so read `data` again
+// after each.
 struct Loan : Recycled {
   virtual ~Loan() = default;
   const std::byte* data = nullptr;
   size_t size = 0;
 };
 
-// Keeps memory ready for a link that must pin it. Outlives the transfers that name it.
+// Keeps memory pinned for a link that needs that. It must outlive the transfers that use it.
 struct Registration {
   virtual ~Registration() = default;
-  // By these a peer names the memory and its first byte.
+  // A peer names the memory by `key`, and its first byte by `start`.
   uint64_t key = 0, start = 0;
 };
 
@@ -67,17 +68,17 @@ struct Transfer : Listed<Transfer> {
     only_part = memory;
     use({&only_part, 1});
   }
-  // A scatter/gather list, which must outlive the transfer.
+  // Uses a scatter/gather list, which must outlive the transfer.
   void use(std::span<const Bytes> list) {
     parts = list;
     capacity = 0;
     for (Bytes part : list) capacity += part.size();
     lent = false;
   }
-  // Receive up to `most` bytes as a `loan`. On shared memory that copies nothing.
-  void use_loan(size_t most) {
+  // Receives up to `limit` bytes as a `loan`. On shared memory that copies nothing.
+  void use_loan(size_t limit) {
     parts = {};
-    capacity = most;
+    capacity = limit;
     lent = true;
   }
 
@@ -90,15 +91,15 @@ struct Transfer : Listed<Transfer> {
   size_t size = 0;  // bytes moved so far; a receive may be larger than its send
   std::unique_ptr<Loan> loan;
 
-  // The link's own notes.
+  // Only the link uses these.
   Bytes only_part;
   Channel* channel = nullptr;
   bool sending = false;
   size_t part = 0, part_offset = 0;
 };
 
-// Reads and writes of a peer's registered memory, for links that can do them without its help.
-// A write is done once its bytes are in place. To cancel either is to lose the peer.
+// Reads and writes a peer's registered memory, on links that can do so without the peer's help. A write is
+// done once its bytes are in place. Cancelling a read or a write disconnects the peer.
 class OneSided {
  public:
   struct Target {
@@ -119,9 +120,9 @@ struct Slot {
 };
 
 struct Event {
-  enum class Kind : uint8_t { note, lost } kind;
+  enum class Kind : uint8_t { control, lost } kind;
   std::shared_ptr<Peer> peer;
-  std::string note;
+  std::string message;
 };
 
 enum class Urgency : uint8_t {
@@ -129,21 +130,43 @@ enum class Urgency : uint8_t {
   wake,           // also wakes a peer that expects nothing
 };
 
+// Where and how a link listens. Each link reads the fields that concern it.
+struct LinkOptions {
+  static constexpr size_t kMaxPaths = 256;
+
+  std::vector<std::string> ips;            // one for each interface; most links use only the first
+  uint16_t first_port = 0, last_port = 0;  // 0 to 0 means any port
+
+  // For the spray link.
+  size_t paths = 64;
+  size_t controller = 0;  // a row of spray::kControllers
+  bool offloads = true;   // whether to use UDP's GSO and GRO
+
+  // For the fabric link. Without a provider it takes libfabric's first choice, which FI_PROVIDER steers.
+  std::string provider;
+  bool basic_registration = false;  // asks a software provider to register memory as RDMA cards do
+};
+
 class Link {
  public:
-  static constexpr size_t kLargestNote = 32 * KiB;
+  static constexpr size_t kMaxControlSize = 32 * KiB;
 
   virtual ~Link() = default;
-  virtual std::string_view name() const = 0;
 
-  // Starts to connect. Adding an address again gives the same peer, until that is lost. The other side need
-  // not add this one: it meets it in an Event.
+  // Starts to accept connections, and returns the address that peers need. A link must listen before it adds
+  // peers, because they connect back. Listening again with the same options returns the same address.
+  virtual Address listen(const LinkOptions& options) = 0;
+  // The hardware that a listening link has chosen, if its options do not say.
+  virtual std::string describe() const { return {}; }
+
+  // Starts to connect. Adding an address again returns the same peer, until that peer is lost. The other side
+  // need not add this one, because it gets the peer in an Event.
   virtual std::shared_ptr<Peer> add_peer(const Address& address) = 0;
-  // Both sides lose each other, and their pending transfers end.
+  // Disconnects. Both sides see the other as lost, and their pending transfers end.
   virtual void remove_peer(Peer& peer) = 0;
 
-  // Both sides name a channel by the same id, used once. Close it after its transfers have ended, and before
-  // letting go of its peer.
+  // Both sides name a channel by the same id, which is never reused. Close a channel after its transfers have
+  // ended, and before releasing its peer.
   virtual Channel& open(Peer& peer, uint64_t id) = 0;
   virtual void close(Channel& channel) = 0;
 
@@ -151,33 +174,44 @@ class Link {
   virtual void receive(Channel& channel, Transfer& transfer) = 0;
   virtual void cancel(Transfer& transfer) = 0;
 
-  // A slot in which to build the channel's next message in place, with null data if there is none now: then
-  // use send(). No other call may come between borrow() and commit().
+  // Returns a slot in which to build the channel's next message in place. If its data is null, use send()
+  // instead. No other call may come between borrow() and commit().
   virtual Slot borrow(Channel&, size_t /*size*/) { return {}; }
   virtual void commit(Channel&, size_t /*size*/) {}
 
-  // A note is a short message that needs no receive and no credit. Notes to one peer stay in order.
-  virtual void notify(Peer& peer, std::string note, Urgency urgency) = 0;
-  // Whether all notes to `peer` have left the process, or never will.
-  virtual bool notes_sent(const Peer& peer) const = 0;
+  // A control message is short, and needs no receive and no credit. It arrives as an Event. Control messages
+  // to one peer stay in order.
+  virtual void send_control(Peer& peer, std::string message, Urgency urgency) = 0;
+  // Whether all control messages to `peer` have left the process, or never will.
+  virtual bool control_sent(const Peer& peer) const = 0;
 
   virtual std::unique_ptr<Registration> register_memory(Bytes, Writers) {
     return std::make_unique<Registration>();
   }
   virtual OneSided* one_sided() { return nullptr; }
 
-  // poll() takes in what has arrived, and flush() sends what has been posted, so that it leaves in batches.
-  // Each does a bounded amount of work, and says whether it did any.
+  // poll() reads what has arrived, and flush() sends what has been posted, so that it leaves in batches. Each
+  // does a bounded amount of work, and returns whether it did any.
   virtual bool poll(std::vector<Event>& events) = 0;
   virtual bool flush() = 0;
   // Whether something still waits to leave.
   virtual bool busy() const = 0;
 
-  // To sleep: unless prepare_sleep() says no, wait for descriptor() to be readable. Then call end_sleep().
-  // Unless `expecting`, messages may leave the sleeper alone.
+  // To sleep, call prepare_sleep(), and if it returns true, wait until descriptor() is readable. Then call
+  // end_sleep(). Unless `expecting`, only urgent control messages are sure to wake the sleeper.
   virtual int descriptor() const = 0;
   virtual bool prepare_sleep(bool expecting) = 0;
   virtual void end_sleep() = 0;
+
+  std::string_view name;  // from the table of links
 };
+
+using Links = std::vector<std::unique_ptr<Link>>;
+
+inline std::vector<Link*> pointers_to(const Links& links) {
+  std::vector<Link*> pointers;
+  for (const auto& link : links) pointers.push_back(link.get());
+  return pointers;
+}
 
 }  // namespace shoal

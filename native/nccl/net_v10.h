@@ -34,19 +34,19 @@ struct Properties {
   int megabits;
   int port;
   float latency_us;
-  int most_comms;
-  int most_grouped_receives;
+  int max_comms;
+  int max_grouped_receives;
   int device_type;
   int device_version;
   struct {
     int count;
     int devices[4];
   } fused;
-  size_t most_p2p_bytes;
-  size_t most_collective_bytes;
+  size_t max_p2p_bytes;
+  size_t max_collective_bytes;
 };
 static_assert(offsetof(Properties, megabits) == 36 && offsetof(Properties, fused) == 64);
-static_assert(offsetof(Properties, most_p2p_bytes) == 88 && sizeof(Properties) == 104);
+static_assert(offsetof(Properties, max_p2p_bytes) == 88 && sizeof(Properties) == 104);
 
 struct Plugin {
   const char* name;

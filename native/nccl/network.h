@@ -1,11 +1,13 @@
-// NCCL's one-way connections, as channels of one spray or fabric link. NCCL's threads move the link while
-// they call. A thread of our own does while they don't, since a peer may still be waiting for an ack.
+// Implements NCCL's one-way connections as channels of one link. NCCL's threads move the link forward during
+// their calls. Between calls the progress loop's thread does, since a peer may still wait for an
+// acknowledgement.
 #pragma once
 
+#include <deque>
 #include <map>
-#include <mutex>
 
 #include "nccl/settings.h"
+#include "progress/loop.h"
 
 namespace shoal::nccl {
 
@@ -28,40 +30,43 @@ struct Comm {
 
 struct Listener {
   uint64_t id;
-  std::deque<std::pair<std::shared_ptr<Peer>, uint64_t>> callers;  // with their channels
+  std::deque<std::pair<std::shared_ptr<Peer>, uint64_t>> backlog;  // peers and channels to accept
 };
 
-// Never destroyed, since its thread lasts as long as the process.
-class Network {
+// The Network is never destroyed, since its thread lasts as long as the process.
+class Network final : private ProgressLoop::Owner {
  public:
   explicit Network(const Settings& settings);
-  // For NCCL's log.
-  const std::string& describe() const { return description_; }
+  std::string describe() const { return link_->describe(); }
 
   Listener* listen(Handle& handle);
   void close(Listener* listener);
   Comm* connect(const Handle& handle);
-  // These give null if they must be called again.
+  // accept() and post() return null if they must be called again.
   Comm* accept(Listener& listener);
   Request* post(Comm& comm, Bytes memory, bool sending);
-  // Frees a request that has ended. Throws if it has failed.
+  // If the request has ended, this frees it and returns its size. It throws if the request has failed.
   std::optional<size_t> test(Request& request);
   void close(Comm* comm);
   uint64_t bytes_sent();
 
  private:
-  bool step();
-  void wake();
-  void run_in_background();
+  void step();
 
-  std::mutex mutex_;
-  std::unique_ptr<Link> link_;
-  Address address_;
-  std::string description_;
+  void on_event(Link&, Event& event) override;
+  void on_link_error(Link&, const std::exception&) override { link_error_ = std::current_exception(); }
+  // A call may have changed the link's timers, so a sleeping thread must set them again.
+  bool before_unlock(ProgressLoop::State state) override { return state == ProgressLoop::State::asleep; }
+  // The thread cannot report an error. It naps instead, and NCCL's next call meets the same error.
+  bool should_nap(bool had_callers) override { return std::exchange(link_error_, nullptr) || had_callers; }
+  Duration nap_length() override { return 2ms; }
+
+  const std::unique_ptr<Link> link_;
+  const Address address_;
   std::map<uint64_t, Listener> listeners_;
-  uint64_t calls_ = 0, bytes_sent_ = 0;
-  bool is_asleep_ = false;
-  Bell bell_;
+  uint64_t bytes_sent_ = 0;
+  std::exception_ptr link_error_;
+  ProgressLoop loop_;
 };
 
 }  // namespace shoal::nccl

@@ -1,6 +1,8 @@
-// The table that NCCL loads: one device, for host memory.
+// The table of functions that NCCL loads. The plugin offers one device, for host memory.
 #include <climits>
+#include <cstring>
 
+#include "base/error.h"
 #include "nccl/net_v10.h"
 #include "nccl/network.h"
 
@@ -14,7 +16,7 @@ Logger logger = nullptr;
 Settings* settings = nullptr;
 Network* network = nullptr;
 
-void say(LogLevel level, const std::string& text) {
+void log(LogLevel level, const std::string& text) {
   if (logger) logger(level, level == kWarn ? kLogAll : kLogNet, "shoal", 0, "NET/Shoal : %s", text.c_str());
 }
 
@@ -24,7 +26,7 @@ Result guarded(Work work) {
     work();
     return kSuccess;
   } catch (const std::exception& problem) {
-    say(kWarn, problem.what());
+    log(kWarn, problem.what());
     const auto* error = dynamic_cast<const Error*>(&problem);
     if (!error) return kInternalError;
     return error->fault() == Fault::peer    ? kRemoteError
@@ -40,9 +42,10 @@ Result init(Logger given, void*) {
     if (network) return;
     settings = new Settings(Settings::read());
     network = new Network(*settings);
-    say(kInfo, network->describe() + " (" + settings->options.ips[0] + ")");
-    // NCCL shows warnings only under NCCL_DEBUG.
-    if (!settings->uses_fabric && has_rdma_devices()) {
+    const std::string device = network->describe().empty() ? "on " + settings->names : network->describe();
+    log(kInfo, settings->link->nccl_label + (" " + device) + " (" + settings->options.ips[0] + ")");
+    // This goes to stderr, because NCCL shows its warnings only under NCCL_DEBUG.
+    if (!settings->link->is_rdma && has_rdma_devices()) {
       std::fputs(
           "shoal: NCCL runs over UDP, though this host has RDMA devices; it may be faster without "
           "NCCL_NET_PLUGIN, or with SHOAL_TRANSPORT=fabric\n",
@@ -56,11 +59,11 @@ Result get_properties(int device, Properties* properties) {
   *properties = {.name = settings->names.c_str(),
                  .pointer_kinds = kHostMemory,
                  .megabits = settings->megabits,
-                 .most_comms = 65'536,
-                 .most_grouped_receives = 1,
+                 .max_comms = 65'536,
+                 .max_grouped_receives = 1,
                  .fused = {1, {device}},
-                 .most_p2p_bytes = INT_MAX,  // `test` reports sizes as int
-                 .most_collective_bytes = INT_MAX};
+                 .max_p2p_bytes = INT_MAX,  // `test` reports sizes as int
+                 .max_collective_bytes = INT_MAX};
   return kSuccess;
 }
 

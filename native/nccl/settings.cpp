@@ -5,9 +5,13 @@
 #include <netdb.h>
 
 #include <charconv>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
+
+#include "base/table.h"
+#include "link/spray/congestion.h"
 
 namespace shoal::nccl {
 namespace {
@@ -25,6 +29,11 @@ std::string variable(const char* name) {
   return text;
 }
 
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
   std::istringstream stream(text);
@@ -36,16 +45,16 @@ std::vector<std::string> split(const std::string& text, char separator) {
   throw Error(Fault::usage, name + ("=" + variable(name)) + " is not valid; " + advice);
 }
 
-size_t number_in(const std::string& text, size_t most, const char* name) {
+size_t number_in(const std::string& text, size_t limit, const char* name) {
   size_t number = 0;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, number).ptr != end || number < 1 || number > most) {
-    refuse(name, "give numbers from 1 to " + std::to_string(most));
+  if (std::from_chars(text.data(), end, number).ptr != end || number < 1 || number > limit) {
+    refuse(name, "give numbers from 1 to " + std::to_string(limit));
   }
   return number;
 }
 
-// Those that are up, with one address each, and IPv4 first.
+// Returns the interfaces that are up, with one address each. IPv4 is preferred.
 std::vector<Interface> interfaces() {
   std::vector<Interface> found;
   ifaddrs* all = nullptr;
@@ -64,7 +73,7 @@ std::vector<Interface> interfaces() {
   return found;
 }
 
-// NCCL's variable lists prefixes; after "=" whole names, and after "^" those to leave out.
+// NCCL_SOCKET_IFNAME lists prefixes. After "=" it lists whole names, and after "^" the names to leave out.
 bool fits(const std::string& name, std::string pattern) {
   const bool excludes = pattern.starts_with('^');
   const bool is_exact = pattern.erase(0, excludes).starts_with('=');
@@ -97,7 +106,7 @@ std::vector<Interface> choose_interfaces() {
 
 Settings Settings::read() {
   Settings settings;
-  SprayOptions& options = settings.options;
+  LinkOptions& options = settings.options;
   for (const Interface& interface : choose_interfaces()) {
     int speed = 0;
     std::ifstream("/sys/class/net/" + interface.name + "/speed") >> speed;
@@ -105,23 +114,24 @@ Settings Settings::read() {
     settings.names += (settings.names.empty() ? "" : "+") + interface.name;
     options.ips.push_back(interface.ip);
   }
-  if (std::string name = variable("SHOAL_CONGESTION"); !name.empty()) {
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    const auto found = std::ranges::find(spray::kControlNames, name);
-    if (found == std::end(spray::kControlNames))
-      refuse("SHOAL_CONGESTION", "choose from swift, credits, cubic");
-    options.control = static_cast<spray::Control>(found - spray::kControlNames);
+  if (const std::string name = lower_case(variable("SHOAL_CONGESTION")); !name.empty()) {
+    const std::optional<size_t> row = find_named(spray::kControllers, name);
+    if (!row) refuse("SHOAL_CONGESTION", choose_from(spray::kControllers));
+    options.controller = *row;
   }
   if (const std::string paths = variable("SHOAL_PATHS"); !paths.empty()) {
-    options.paths = number_in(paths, SprayOptions::kMaxPaths, "SHOAL_PATHS");
+    options.paths = number_in(paths, LinkOptions::kMaxPaths, "SHOAL_PATHS");
   }
   std::string range = variable("SHOAL_PORT_RANGE");
   std::ranges::replace(range, ':', '-');
-  if (const auto ends = split(range, '-'); !ends.empty()) {
-    options.first_port = number_in(ends.front(), UINT16_MAX, "SHOAL_PORT_RANGE");
-    options.last_port = number_in(ends.back(), UINT16_MAX, "SHOAL_PORT_RANGE");
+  if (const auto ports = split(range, '-'); !ports.empty()) {
+    options.first_port = number_in(ports.front(), UINT16_MAX, "SHOAL_PORT_RANGE");
+    options.last_port = number_in(ports.back(), UINT16_MAX, "SHOAL_PORT_RANGE");
   }
-  settings.uses_fabric = strcasecmp(variable("SHOAL_TRANSPORT").c_str(), "fabric") == 0;
+  // The variable also serves Shoal's own groups, so a link that the plugin does not offer is no error.
+  for (const LinkType& type : link_types()) {
+    if (type.nccl_label && type.name == lower_case(variable("SHOAL_TRANSPORT"))) settings.link = &type;
+  }
   options.offloads = variable("SHOAL_UDP_OFFLOAD") != "0";
   return settings;
 }

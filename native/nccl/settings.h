@@ -1,7 +1,8 @@
-// What the plugin reads from the environment and the host. There is no Python to do it.
+// The plugin's settings. It reads the environment and the host's interfaces itself, as it runs without
+// Python.
 #pragma once
 
-#include "link/spray/spray_link.h"
+#include "link/link_types.h"
 
 namespace shoal::nccl {
 
@@ -9,10 +10,10 @@ struct Settings {
   // Throws if a variable is not valid, or no interface fits.
   static Settings read();
 
-  SprayOptions options;
-  bool uses_fabric = false;
+  const LinkType* link = &link_type("spray");
+  LinkOptions options;
   std::string names;  // of the interfaces
-  int megabits = 0;   // of them all
+  int megabits = 0;   // the sum of their speeds
 };
 
 bool has_rdma_devices();

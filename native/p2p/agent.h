@@ -1,25 +1,24 @@
-// One-sided transfers between processes that share no group. Any thread may call any method.
+// An agent makes one-sided transfers between processes that share no group. Any thread may call any method.
 #pragma once
 
 #include <shared_mutex>
 
-#include "p2p/lane.h"
+#include "p2p/worker.h"
 
 namespace shoal::p2p {
 
 class Agent {
  public:
-  using Links = std::vector<std::unique_ptr<Link>>;
-
-  // Each lane has the same kinds of link, which are listening. With a one-sided link there is only one lane.
-  Agent(std::string name, std::vector<Links> lanes, bool crowded);
+  // Every worker gets the same kinds of link, which must be listening. With a one-sided link there is one
+  // worker.
+  Agent(std::string name, std::vector<Links> workers, bool oversubscribed);
   ~Agent() { close({}); }
 
   std::shared_ptr<Region> register_memory(std::string name, uint64_t address, uint64_t size, int device,
                                           Writers writers);
-  // No copy starts after withdraw(). Once release() is true, none is left.
+  // No copy starts after withdraw(). Once release() returns true, none is still running.
   void withdraw(const Regions& regions);
-  bool release(Region& region, Duration patience);
+  bool release(Region& region, Duration timeout);
 
   void add_peer(const std::shared_ptr<Remote>& remote);
   void remove_peer(Remote& remote);
@@ -29,18 +28,19 @@ class Agent {
   void set_notification(Job& job, std::string_view message) const;
   void start(const std::shared_ptr<Job>& job);
   void cancel(Job& job);
-  bool wait(Job& job, Duration patience);
-  // The caller will not wait or poll, so the agent's threads must listen.
+  bool wait(Job& job, Duration timeout);
+  // Tells the agent that the caller will not wait or poll, so its own threads must watch the links.
   void hand_over();
-  // Each is the sender's name, a zero byte, and the message.
-  std::vector<std::string> notifications(Duration patience);
+  // Each notification is the sender's name, a zero byte, and the message.
+  std::vector<std::string> notifications(Duration timeout);
 
-  // Withdraws all regions, gives copies `patience` to end, and ends them and all threads. False if a peer on
-  // this host has not given its lease back: it is stopped, and may finish a copy when it goes on.
-  bool close(Duration patience);
+  // Withdraws all regions, gives copies `timeout` to finish, and then ends them and all threads. It returns
+  // false if a peer on this host still holds a lease. That peer is stopped, and may finish a copy when it
+  // resumes.
+  bool close(Duration timeout);
 
   void check_open() const;
-  Stager& stager() { return commons_.stager; }
+  Stager& stager() { return shared_.stager; }
   // What a peer on this host needs to copy by itself.
   CrossMemory cross_memory() const;
 
@@ -52,22 +52,23 @@ class Agent {
   template <class Work>
   void while_open(Work work);
   template <class Condition>
-  bool await(Duration patience, bool spins, Condition condition);
+  bool await(Duration timeout, bool spins, Condition condition);
   template <class Condition>
   bool poll(std::atomic<Time>& last_poll, Condition condition);
-  bool drain(Duration patience);
+  bool drain(Duration timeout);
 
   const std::string name_;
-  const bool crowded_;
-  const size_t lane_count_;
+  const bool oversubscribed_;
+  const size_t worker_count_;
   std::atomic<uint64_t> mark_ = random_secret()[0] | 1;
-  Commons commons_;
+  AgentState shared_;
   std::atomic<Time> last_poll_{};  // for notifications
   std::mutex closing_;
   std::atomic<bool> is_closed_ = false;
-  std::shared_mutex mutex_;  // held alone only to end the lanes
-  std::vector<std::unique_ptr<Lane>> lanes_;
-  std::unordered_map<uint64_t, std::unique_ptr<Registration>> registrations_;  // under the first lane's lock
+  std::shared_mutex mutex_;  // locked exclusively only to destroy the workers
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::unordered_map<uint64_t, std::unique_ptr<Registration>>
+      registrations_;  // under the first worker's lock
 };
 
 }  // namespace shoal::p2p

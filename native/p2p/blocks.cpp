@@ -66,7 +66,7 @@ Blocks Blocks::take(Numbers indices) const {
   Blocks taken(regions_);
   taken.blocks_.reserve(indices.size());
   for (const int64_t index : indices) {
-    // Not from the end: a block table's -1 means "none", and must not move the last block.
+    // Negative indices do not count from the end, because -1 in a block table means "none".
     if (static_cast<uint64_t>(index) >= blocks_.size()) {
       throw Error(Fault::usage, "index " + to_string(index) + " is out of bounds: the list has " +
                                     to_string(blocks_.size()) + " blocks");
@@ -82,7 +82,7 @@ uint64_t Blocks::bytes() const {
   return total;
 }
 
-Atlas::Atlas(Regions regions, std::string owner) : owner_(std::move(owner)) {
+AddressMap::AddressMap(Regions regions, std::string owner) : owner_(std::move(owner)) {
   std::ranges::stable_sort(regions, {}, &Region::address);
   const auto reach = [&](size_t index) {
     return std::pair(regions[index]->address + regions[index]->size, regions[index]->writers);
@@ -94,7 +94,7 @@ Atlas::Atlas(Regions regions, std::string owner) : owner_(std::move(owner)) {
   regions_ = std::make_shared<Regions>(std::move(regions));
 }
 
-Blocks Atlas::locate(Numbers addresses, Numbers sizes) const {
+Blocks AddressMap::locate(Numbers addresses, Numbers sizes) const {
   check_counts(addresses, sizes);
   Blocks found(regions_);
   found.blocks_.reserve(addresses.size());
@@ -108,7 +108,7 @@ Blocks Atlas::locate(Numbers addresses, Numbers sizes) const {
                                     hexadecimal(address) +
                                     ") is out of bounds: it lies in no single region of " + owner_);
     }
-    // A region within another may be there to grant more.
+    // Of two nested regions the inner one is preferred, unless it grants fewer rights.
     const uint32_t near = count - 1, far = furthest_[near];
     const uint32_t region =
         holds(near) && (*regions_)[near]->writers >= (*regions_)[far]->writers ? near : far;

@@ -1,4 +1,4 @@
-// A list of ranges that lie within regions. It never changes, so it is checked once and used often.
+// A list of byte ranges within regions. It never changes, so it is checked once and can be used often.
 #pragma once
 
 #include "p2p/region.h"
@@ -28,7 +28,7 @@ class Blocks {
   uint64_t bytes() const;
 
  private:
-  friend class Atlas;
+  friend class AddressMap;
   explicit Blocks(std::shared_ptr<const Regions> regions) : regions_(std::move(regions)) {}
 
   std::shared_ptr<const Regions> regions_;
@@ -36,16 +36,16 @@ class Blocks {
 };
 
 // Finds the regions of raw addresses. Regions may overlap.
-class Atlas {
+class AddressMap {
  public:
-  // `owner` is for messages.
-  Atlas(Regions regions, std::string owner);
+  // `owner` names the regions' agent in error messages.
+  AddressMap(Regions regions, std::string owner);
   Blocks locate(Numbers addresses, Numbers sizes) const;
 
  private:
   std::shared_ptr<const Regions> regions_;  // by address
   std::vector<uint64_t> starts_;
-  std::vector<uint32_t> furthest_;  // of the regions up to each, the one that ends last
+  std::vector<uint32_t> furthest_;  // for each index, the region up to it that ends last
   std::string owner_;
 };
 

@@ -1,36 +1,38 @@
-// Carries jobs to one peer: a bounded number of chunks at a time, short jobs first.
+// The side of a connection that runs jobs on one peer. It runs a bounded number of chunks at a time, and
+// short jobs first.
 #pragma once
 
 #include <list>
 
-#include "p2p/cargo.h"
-#include "p2p/direct.h"
+#include "p2p/direct_copy.h"
+#include "p2p/payload.h"
 
 namespace shoal::p2p {
 
 class Client {
  public:
-  Client(Desk& desk, const Line& line) : desk_(desk), line_(line), leases_(line) {}
+  Client(WorkerState& worker, const Connection& connection)
+      : worker_(worker), connection_(connection), leases_(connection) {}
 
-  // A job's chunks, or else its notification.
-  struct Errand {
+  // A work item is either a job's chunks or its notification.
+  struct WorkItem {
     std::shared_ptr<Job> job;
     bool is_notification;
   };
 
-  void add(Errand errand);
-  // Throws if the note is malformed.
-  void on_note(Header header, std::string_view note);
-  // While `paused`, it starts nothing.
+  void add(WorkItem item);
+  // Throws if the message is malformed.
+  void on_control(Header header, std::string_view message);
+  // While `paused`, the client starts nothing new.
   bool advance(bool paused);
-  // Of a peer that is removed, or of all if it is null.
+  // Cancels the jobs for `remote`, or all jobs if that is null.
   void cancel(const Remote* remote, const Error& error);
-  // Of those that wait for their turn, which never comes while the peer is stopped.
+  // Drops cancelled jobs from the queues, where they would stay for as long as the peer is stopped.
   void drop_cancelled();
-  std::vector<Errand> take_waiting();
+  std::vector<WorkItem> take_waiting();
 
   bool is_idle() const { return short_.empty() && long_.empty() && requests_.empty(); }
-  bool is_loaded() const { return !long_.empty() || long_bytes_ > 0; }
+  bool has_bulk_work() const { return !long_.empty() || long_bytes_ > 0; }
   Time deadline() const { return leases_.next_sweep(); }
 
  private:
@@ -39,9 +41,9 @@ class Client {
     std::shared_ptr<Job> job;
     const Chunk* chunk = nullptr;  // null for a notification
     uint64_t id = 0;
-    bool has_rider = false;
-    std::optional<Direct> direct;
-    std::optional<Cargo> cargo;
+    bool carries_notification = false;
+    std::optional<DirectCopy> direct;
+    std::optional<Payload> payload;
   };
 
   bool start_next();
@@ -50,18 +52,18 @@ class Client {
   void send_request(Request& request);
   void give_up(Request& request);
   bool advance_direct(Request& request);
-  bool advance_cargo(Request& request);
-  // Whether it has ended.
+  bool advance_payload(Request& request);
+  // Returns whether the request has ended.
   bool advance(Request& request, bool& moved);
   void finish(Request& request);
 
-  Desk& desk_;
-  const Line& line_;
+  WorkerState& worker_;
+  const Connection& connection_;
   Leases leases_;
-  std::deque<Errand> short_, long_;
+  std::deque<WorkItem> short_, long_;
   std::list<Request> requests_;
-  size_t long_bytes_ = 0;  // under way
-  size_t copied_ = 0;      // in this advance()
+  size_t long_bytes_ = 0;  // of long jobs' chunks in flight
+  size_t copied_ = 0;      // bytes copied directly in this advance()
 };
 
 }  // namespace shoal::p2p

@@ -6,8 +6,8 @@
 namespace shoal::p2p {
 namespace {
 
-// Looking costs as much as a short copy, and no id passes to a running program this fast.
-constexpr Duration kTrust = std::chrono::milliseconds(1);
+// A probe costs as much as a short copy, and no process id is reused this quickly.
+constexpr Duration kProbeInterval = 1ms;
 
 }  // namespace
 
@@ -19,7 +19,7 @@ int CrossMemory::probe() const {
 }
 
 int CrossMemory::copy(bool writing, std::span<const iovec> local, std::span<const iovec> remote) const {
-  if (const Time now = Clock::now(); now - std::atomic_ref(seen).load() > kTrust) {
+  if (const Time now = Clock::now(); now - std::atomic_ref(seen).load() > kProbeInterval) {
     if (const int error = probe()) return error;
     std::atomic_ref(seen).store(now);
   }

@@ -10,12 +10,12 @@
 
 namespace shoal::p2p {
 
-// A process id may be that of another namespace, or have passed to another program. So the agent keeps a
-// random `mark` in its memory, which is looked for before a copy, unless it has only just been seen.
+// A process id may belong to another namespace, or have been reused by another program. So each agent keeps a
+// random `mark` in its memory. A peer reads it before a copy, unless it has only just done so.
 struct CrossMemory {
   static constexpr size_t kMaxParts = 1024;  // IOV_MAX
 
-  // Each gives an errno, or 0. ESRCH means that the agent is not there.
+  // probe() and copy() return an errno, or 0. ESRCH means that the agent is not there.
   int probe() const;
   // The two lists have the same lengths.
   int copy(bool writing, std::span<const iovec> local, std::span<const iovec> remote) const;

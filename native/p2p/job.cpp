@@ -46,8 +46,9 @@ Error removed(const Remote& remote) {
   return Error(Fault::aborted, remote.label + " was removed from the peers");
 }
 
-Job::Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote, size_t lanes)
-    : is_write(is_write), news_(news), remote_regions_(remote.regions()) {
+Job::Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote,
+         size_t workers)
+    : is_write(is_write), changes_(changes), remote_regions_(remote.regions()) {
   const size_t count = local.all().size();
   if (count != remote.all().size()) {
     throw Error(Fault::usage, "the lists have unequal lengths: " + to_string(count) + " local blocks and " +
@@ -76,9 +77,9 @@ Job::Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const B
     }
   }
   merged_blocks = merged.size();
-  // Two chunks for each lane, so that the lanes end together.
-  cut(merged, std::clamp<uint64_t>(round_up(bytes / (2 * lanes), 4 * KiB), kShort, kLargestChunk));
-  unsettled_ = chunks_.size();
+  // Each worker gets about two chunks, so that the workers finish together.
+  cut(merged, std::clamp<uint64_t>(round_up(bytes / (2 * workers), 4 * KiB), kShort, kMaxChunkSize));
+  unfinished_ = chunks_.size();
 }
 
 void Job::admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& other) {
@@ -100,11 +101,11 @@ void Job::admit(uint64_t agent, const std::shared_ptr<Region>& local, const Regi
   }
   if (!remote) remote = other.remote;
   if (!pins_.empty() && pins_.back().get() == local.get()) return;
-  if (!pins_.emplace_back(local, news_).get()) throw Error(Fault::usage, explain(Refusal::stale, *local));
+  if (!pins_.emplace_back(local, changes_).get()) throw Error(Fault::usage, explain(Refusal::stale, *local));
 }
 
 void Job::cut(const std::vector<Piece>& merged, size_t chunk_size) {
-  // The chunks point into it, so it must not move. Only a full chunk cuts a block.
+  // The chunks point into `pieces_`, so it must not reallocate. Only a full chunk cuts a block in two.
   pieces_.reserve(merged.size() + bytes / chunk_size);
   for (Piece rest : merged) {
     while (rest.size > 0) {
@@ -127,8 +128,8 @@ const Chunk* Job::take() {
   return index < chunks_.size() ? &chunks_[index] : nullptr;
 }
 
-bool Job::settle(size_t chunks) {
-  if ((unsettled_ -= chunks) > 0) return false;
+bool Job::finish_chunks(size_t chunks) {
+  if ((unfinished_ -= chunks) > 0) return false;
   pins_.clear();
   return true;
 }
@@ -141,7 +142,7 @@ void Job::fail(const Error& error) {
     has_failed_ = true;
   }
   const size_t taken = next_.exchange(chunks_.size());
-  if (taken < chunks_.size() && settle(chunks_.size() - taken)) end();
+  if (taken < chunks_.size() && finish_chunks(chunks_.size() - taken)) end();
 }
 
 void Job::cancel(const Error& error) {
@@ -152,13 +153,13 @@ void Job::cancel(const Error& error) {
 void Job::end() {
   {
     std::lock_guard lock(mutex_);
-    // A handle may be kept for long.
+    // The pieces are freed here, because the job's handle may be kept for a long time.
     pieces_ = std::vector<Piece>();
     ended = Clock::now();
     has_ended_ = true;
     for (const auto& [queue, token] : std::exchange(watchers_, {})) queue->push(token);
   }
-  news_.announce();
+  changes_.notify_all();
 }
 
 void Job::watch(std::shared_ptr<CompletionQueue> queue, uint64_t token) {

@@ -1,7 +1,7 @@
-// One read or write, or a notification by itself.
+// A job is one read or write, or a notification by itself.
 //
-// Its blocks are merged where they touch and cut where they are long, into `pieces`. Runs of those are
-// `chunks`, which the lanes take in turn. The notification is sent once every chunk has ended.
+// Its blocks are merged where they touch and cut where they are long, which gives *pieces*. A run of pieces
+// is a *chunk*, and the workers take chunks in turn. The notification is sent once every chunk has ended.
 #pragma once
 
 #include "base/completion_queue.h"
@@ -15,7 +15,7 @@ struct Piece {
   uint64_t local_offset, remote_offset, size;
 };
 
-// On each side, it lies in host memory or on one device.
+// On each side, a chunk lies wholly in host memory or wholly on one device.
 struct Chunk {
   std::span<const Piece> pieces;
   size_t size = 0;
@@ -30,24 +30,25 @@ Error removed(const Remote& remote);
 
 class Job {
  public:
-  static constexpr size_t kShort = 256 * KiB, kLargestChunk = 1 * MiB;
+  static constexpr size_t kShort = 256 * KiB, kMaxChunkSize = 1 * MiB;
 
-  // Throws unless the lists pair up, and all that they name may be used so.
-  Job(News& news, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote, size_t lanes);
-  Job(News& news, std::shared_ptr<Remote> remote) : remote(std::move(remote)), news_(news) {}
+  // Throws unless the two lists pair up, and their regions allow this access.
+  Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote,
+      size_t workers);
+  Job(ChangeSignal& changes, std::shared_ptr<Remote> remote) : remote(std::move(remote)), changes_(changes) {}
 
-  // A short job is done on its caller's thread, as far as that goes.
+  // A short job runs on its caller's thread, as far as it can without waiting.
   bool is_short() const { return chunks_.size() <= 1 && bytes <= kShort; }
   size_t chunks() const { return chunks_.size(); }
   bool has_more() const { return next_ < chunks_.size(); }
   const Chunk* take();
-  // Whether that was the last. Then the caller must send the notification, or call end().
-  bool settle(size_t chunks = 1);
+  // Returns whether these were the last chunks. If so, the caller must send the notification or call end().
+  bool finish_chunks(size_t chunks = 1);
   bool owes_notification() const { return notification && !has_failed_; }
 
-  // No more chunks are taken, and the job ends when those under way have.
+  // After fail(), no more chunks are taken, and the job ends when those in flight have.
   void fail(const Error& error);
-  // Those under way are given up too.
+  // cancel() also abandons the chunks in flight.
   void cancel(const Error& error);
   void end();
   void watch(std::shared_ptr<CompletionQueue> queue, uint64_t token);
@@ -69,12 +70,12 @@ class Job {
   void admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& remote);
   void cut(const std::vector<Piece>& merged, size_t chunk_size);
 
-  News& news_;
+  ChangeSignal& changes_;
   std::shared_ptr<const Regions> remote_regions_;
   std::vector<Pin> pins_;
   std::vector<Piece> pieces_;
   std::vector<Chunk> chunks_;
-  std::atomic<size_t> next_ = 0, unsettled_ = 0;
+  std::atomic<size_t> next_ = 0, unfinished_ = 0;
   std::atomic<bool> has_failed_ = false, is_cancelled_ = false, has_ended_ = false;
 
   std::mutex mutex_;

@@ -3,9 +3,8 @@
 namespace shoal::p2p {
 namespace {
 
-// A holder that is stopped or cut off holds up deregistration, so one that has gone quiet should hold
-// nothing.
-constexpr Duration kSweepInterval = std::chrono::seconds(1);
+// Idle leases are given back, because a holder that is stopped or cut off would block deregistration.
+constexpr Duration kSweepInterval = 1s;
 
 using enum Leases::Lease::State;
 
@@ -19,25 +18,25 @@ Leases::Lease& Leases::find(uint64_t key) {
   return found->second;
 }
 
-void Leases::on_grant(Header header, std::string_view note) {
+void Leases::on_grant(Header header, std::string_view message) {
   while (header.count-- > 0) {
-    const auto grant = take<Grant>(note);
+    const auto grant = take<Grant>(message);
     const auto found = by_key_.find(grant.key);
-    if (found == by_key_.end() || found->second.state != asked) reject_note();
+    if (found == by_key_.end() || found->second.state != asked) reject_message();
     found->second = {grant.is_granted ? held : gone, grant};
   }
 }
 
-void Leases::on_recall(Header header, std::string_view note) {
+void Leases::on_recall(Header header, std::string_view message) {
   while (header.count-- > 0) {
-    const auto found = by_key_.find(take<uint64_t>(note));
+    const auto found = by_key_.find(take<uint64_t>(message));
     if (found == by_key_.end() || found->second.state != held) continue;
     found->second.state = recalled;
     recalled_.push_back(found->first);
   }
 }
 
-bool Leases::tend() {
+bool Leases::update() {
   if (empty()) return false;
   std::vector<uint64_t> released;
   std::erase_if(recalled_, [&](uint64_t key) {
@@ -56,8 +55,8 @@ bool Leases::tend() {
       next = stays ? std::next(next) : by_key_.erase(next);
     }
   }
-  line_.send_each(Kind::release, released);
-  line_.send_each(Kind::lease, wanted_);
+  connection_.send_each(Kind::release, released);
+  connection_.send_each(Kind::lease, wanted_);
   return !std::exchange(wanted_, {}).empty() || !released.empty();
 }
 

@@ -1,4 +1,5 @@
-// A client's leases: the peer's word that a region stays as it is until the lease is given back.
+// A client's leases. A lease is the peer's promise that a region stays registered until the lease is given
+// back.
 #pragma once
 
 #include "p2p/protocol.h"
@@ -14,20 +15,20 @@ class Leases {
     bool was_used = true;
   };
 
-  explicit Leases(const Line& line) : line_(line) {}
+  explicit Leases(const Connection& connection) : connection_(connection) {}
 
-  // One that is not known is asked for, by the next tend().
+  // If the lease is not known yet, the next update() asks for it.
   Lease& find(uint64_t key);
-  void on_grant(Header header, std::string_view note);
-  void on_recall(Header header, std::string_view note);
-  // Asks for leases, and gives back those that were recalled or have lain idle.
-  bool tend();
+  void on_grant(Header header, std::string_view message);
+  void on_recall(Header header, std::string_view message);
+  // Asks for new leases, and gives back those that were recalled or have been idle.
+  bool update();
 
   bool empty() const { return by_key_.empty(); }
   Time next_sweep() const { return empty() ? Time::max() : next_sweep_; }
 
  private:
-  const Line& line_;
+  const Connection& connection_;
   std::unordered_map<uint64_t, Lease> by_key_;
   std::vector<uint64_t> wanted_, recalled_;
   Time next_sweep_;

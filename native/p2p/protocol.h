@@ -1,10 +1,11 @@
-// The notes between two agents' lanes. The side that asks is the client, and the other the server.
+// The control messages between two agents' workers. The side that asks is the client, and the other the
+// server.
 //
-// A write or read names its ranges. If they are few and short, the data travels in the request or the reply.
-// Else it has a channel of its own, with the request's id.
+// A write or read names its ranges. If they are few and short, the data travels inline, in the request or the
+// reply. Otherwise it gets a channel of its own, with the request's id.
 //
-// A client that can reach the server's memory by itself takes a `lease` on each region, and then needs no
-// notes until the server recalls it or it has lain idle.
+// A client that can reach the server's memory by itself takes a *lease* on each region. It then needs no
+// messages until the server recalls the lease, or the lease has been idle.
 #pragma once
 
 #include <cstring>
@@ -19,15 +20,16 @@ enum class Kind : uint32_t {
   read,   // ranges
   cancel,
   text,          // the next part of a long notification
-  notification,  // its last
+  notification,  // the last part of a notification
   lease,         // keys
   release,       // keys
   // To the client.
   reply,    // the data of an inline read
-  refusal,  // a Complaint, and its text
+  refusal,  // a RefusalInfo, and its text
   grant,    // Grants
   recall,   // keys
-  // A side with no more use for the connection says `bye`. The other answers `go` if it has none either.
+  // A side that no longer needs the connection sends `bye`. The other answers `go` if it agrees, or else
+  // `stay`.
   bye,
   stay,
   go,
@@ -43,7 +45,7 @@ struct Range {
   uint64_t key, offset, size;
 };
 
-struct Complaint {
+struct RefusalInfo {
   Refusal refusal;
   uint32_t range;
 };
@@ -54,51 +56,55 @@ struct Grant {
   uint32_t is_granted, is_writable;
 };
 
-constexpr size_t kLargestNotification = 64 * MiB;
-constexpr size_t kLargestRider = 2 * KiB;  // a notification that travels with its write
-constexpr size_t kMaxKeys = 512;           // in one note
-constexpr size_t kMaxRequests = 128;       // under way, of one client
+constexpr size_t kMaxNotificationSize = 64 * MiB;
+constexpr size_t kMaxInlineText = 2 * KiB;  // of a notification that travels with its write, or of a refusal
+constexpr size_t kMaxKeys = 512;            // in one message
+constexpr size_t kMaxRequests = 128;        // in flight from one client
 
 constexpr bool is_inline(size_t ranges, size_t size) { return ranges <= 256 && size <= 16 * KiB; }
 
-[[noreturn]] inline void reject_note() { throw Error(Fault::peer, "it sent a malformed request"); }
+[[noreturn]] inline void reject_message() { throw Error(Fault::peer, "it sent a malformed request"); }
 
 template <class T>
-void put(std::string& note, const T& value) {
-  note.append(reinterpret_cast<const char*>(&value), sizeof value);
+void put(std::string& message, const T& value) {
+  message.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-inline std::string_view take_bytes(std::string_view& note, size_t size) {
-  if (note.size() < size) reject_note();
-  return std::exchange(note, note.substr(size)).substr(0, size);
+inline std::string_view take_bytes(std::string_view& message, size_t size) {
+  if (message.size() < size) reject_message();
+  return std::exchange(message, message.substr(size)).substr(0, size);
 }
 
 template <class T>
-T take(std::string_view& note) {
+T take(std::string_view& message) {
   T value;
-  std::memcpy(&value, take_bytes(note, sizeof value).data(), sizeof value);
+  std::memcpy(&value, take_bytes(message, sizeof value).data(), sizeof value);
   return value;
 }
 
-// One end of a connection.
-struct Line {
+// Starts a message with its header, and reserves `room` for its body.
+inline std::string make_message(Header header, size_t room = 0) {
+  std::string message;
+  message.reserve(sizeof header + room);
+  put(message, header);
+  return message;
+}
+
+// A peer, and the link that leads to it.
+struct Connection {
   Link& link;
   const std::shared_ptr<Peer> peer;
 
-  static std::string begin(Header header, size_t room = 0) {
-    std::string note;
-    note.reserve(sizeof header + room);
-    put(note, header);
-    return note;
+  void send(std::string message) const {
+    link.send_control(*peer, std::move(message), Urgency::when_expected);
   }
-
-  void send(std::string note) const { link.notify(*peer, std::move(note), Urgency::when_expected); }
 
   template <class T>
   void send_each(Kind kind, const std::vector<T>& items) const {
     for (size_t first = 0; first < items.size(); first += kMaxKeys) {
       const uint32_t count = std::min(kMaxKeys, items.size() - first);
-      send(begin({kind, count}).append(reinterpret_cast<const char*>(&items[first]), count * sizeof(T)));
+      send(make_message({kind, count})
+               .append(reinterpret_cast<const char*>(&items[first]), count * sizeof(T)));
     }
   }
 };

@@ -16,9 +16,9 @@ namespace shoal::p2p {
 
 // Another agent, as its metadata describes it.
 struct Remote {
-  std::string label;  // for messages
+  std::string label;  // for error messages
   std::string link;
-  std::vector<Address> lanes;
+  std::vector<Address> workers;
   std::optional<CrossMemory> memory;  // if the kernel lets this process copy to and from it
   std::atomic<bool> is_removed = false;
 };
@@ -26,7 +26,7 @@ struct Remote {
 constexpr int kHost = -1;
 
 struct Region {
-  uint64_t agent = 0;              // through which it is used
+  uint64_t agent = 0;              // the id of the local agent that uses it
   std::shared_ptr<Remote> remote;  // null for the agent's own
   std::string name;
   uint64_t key = 0;  // random, so that only metadata reveals it
@@ -47,9 +47,9 @@ constexpr bool fits(uint64_t offset, uint64_t size, uint64_t whole) {
 }
 
 // Wakes the threads that wait for anything in an agent to change.
-class News {
+class ChangeSignal {
  public:
-  void announce() {
+  void notify_all() {
     if (waiters_ == 0) return;
     {
       std::lock_guard lock(mutex_);
@@ -57,11 +57,11 @@ class News {
     changed_.notify_all();
   }
 
-  // `condition` must read atomics only.
-  bool wait(Duration patience, auto condition) {
+  // `condition` must read only atomics, because those who change them do not hold this lock.
+  bool wait(Duration timeout, auto condition) {
     std::unique_lock lock(mutex_);
     ++waiters_;
-    const bool holds = changed_.wait_for(lock, patience, condition);
+    const bool holds = changed_.wait_for(lock, timeout, condition);
     --waiters_;
     return holds;
   }
@@ -72,30 +72,31 @@ class News {
   std::atomic<int> waiters_ = 0;
 };
 
-// Lets its holder touch a region: deregistration waits for it.
+// The holder of a Pin may touch its region, because deregistration waits for all pins.
 class Pin {
  public:
   Pin() = default;
-  // Empty if the region has been withdrawn.
-  Pin(std::shared_ptr<Region> region, News& news) : region_(std::move(region)), news_(&news) {
+  // The pin is empty if the region has been withdrawn.
+  Pin(std::shared_ptr<Region> region, ChangeSignal& changes)
+      : region_(std::move(region)), changes_(&changes) {
     ++region_->pins;
     if (region_->is_withdrawn) *this = {};
   }
   Pin(Pin&&) = default;
   Pin& operator=(Pin&& other) noexcept {
     std::swap(region_, other.region_);
-    std::swap(news_, other.news_);
+    std::swap(changes_, other.changes_);
     return *this;
   }
   ~Pin() {
-    if (region_ && --region_->pins == 0 && region_->is_withdrawn) news_->announce();
+    if (region_ && --region_->pins == 0 && region_->is_withdrawn) changes_->notify_all();
   }
 
   Region* get() const { return region_.get(); }
 
  private:
   std::shared_ptr<Region> region_;
-  News* news_ = nullptr;
+  ChangeSignal* changes_ = nullptr;
 };
 
 // The regions that peers may use.
@@ -117,10 +118,10 @@ class Registry {
     for (const auto& [key, region] : std::exchange(by_key_, {})) region->is_withdrawn = true;
   }
 
-  Pin pin(uint64_t key, News& news) {
+  Pin pin(uint64_t key, ChangeSignal& changes) {
     std::lock_guard lock(mutex_);
     const auto found = by_key_.find(key);
-    return found == by_key_.end() ? Pin() : Pin(found->second, news);
+    return found == by_key_.end() ? Pin() : Pin(found->second, changes);
   }
 
  private:

@@ -1,30 +1,32 @@
-// Answers one peer's requests. Every range is checked here, whatever the peer's metadata says.
+// The side of a connection that answers one peer's requests. It checks every range, whatever the peer's
+// metadata says.
 #pragma once
 
 #include <list>
 
-#include "p2p/cargo.h"
+#include "p2p/payload.h"
 
 namespace shoal::p2p {
 
 class Server {
  public:
-  Server(Desk& desk, const Line& line) : desk_(desk), line_(line) {}
+  Server(WorkerState& worker, const Connection& connection) : worker_(worker), connection_(connection) {}
 
-  // Throws if the note is malformed.
-  void on_note(Header header, std::string_view note);
+  // Throws if the message is malformed.
+  void on_control(Header header, std::string_view message);
   bool advance();
-  // Asks for the leases on withdrawn regions back.
+  // Asks the peer to give back its leases on withdrawn regions.
   void recall();
   void on_lost() { leases_.clear(); }
 
-  bool is_idle() const { return orders_.empty(); }
-  bool lends() const { return !leases_.empty(); }
-  bool is_loaded() const { return bytes_ > Job::kShort; }
+  bool is_idle() const { return requests_.empty(); }
+  bool has_leases() const { return !leases_.empty(); }
+  bool has_bulk_work() const { return bytes_ > Job::kShort; }
 
  private:
-  struct Order {
-    Order(Desk& desk, Header header) : id(header.id), is_write(header.kind == Kind::write), cargo(desk) {}
+  struct Request {
+    Request(WorkerState& worker, Header header)
+        : id(header.id), is_write(header.kind == Kind::write), payload(worker) {}
 
     enum class Phase : uint8_t { preparing, moving, storing, dropped } phase = Phase::preparing;
     const uint64_t id;
@@ -32,7 +34,7 @@ class Server {
     bool is_inline = false;
     size_t size = 0;
     std::vector<Pin> pins;
-    Cargo cargo;
+    Payload payload;
     std::string data, notification;
   };
   struct Lease {
@@ -40,17 +42,17 @@ class Server {
     bool is_recalled = false;
   };
 
-  void on_request(Header header, std::string_view note);
-  std::optional<Complaint> admit(Order& order, std::span<const Range> ranges);
-  void on_lease(Header header, std::string_view note);
-  void refuse(Order& order, Complaint complaint, std::string_view text = {});
-  void drop(Order& order);
-  bool advance(Order& order);
+  void on_request(Header header, std::string_view message);
+  std::optional<RefusalInfo> admit(Request& request, std::span<const Range> ranges);
+  void on_lease(Header header, std::string_view message);
+  void refuse(Request& request, RefusalInfo info, std::string_view text = {});
+  void drop(Request& request);
+  bool advance(Request& request);
 
-  Desk& desk_;
-  const Line& line_;
-  std::list<Order> orders_;
-  size_t bytes_ = 0;  // of the orders
+  WorkerState& worker_;
+  const Connection& connection_;
+  std::list<Request> requests_;
+  size_t bytes_ = 0;  // of all requests
   std::unordered_map<uint64_t, Lease> leases_;
   std::string text_;
 };

@@ -1,4 +1,5 @@
-// Has device memory copied to and from pinned buffers, by a thread of the caller's that knows the device.
+// Queues copies between device memory and pinned buffers. A Python thread makes them, because torch knows the
+// devices.
 #pragma once
 
 #include "base/descriptor.h"
@@ -6,22 +7,22 @@
 
 namespace shoal::p2p {
 
-// A chunk's stay in a buffer, where its ranges lie one after the other.
+// A chunk in a staging buffer, where its ranges lie one after the other.
 struct Stage {
   enum class Task : uint8_t { allocate, fetch, store };
 
   Task task;
   std::vector<Range> ranges;
-  std::byte* buffer = nullptr;  // of Job::kLargestChunk bytes; if null, whoever does the task brings one
+  std::byte* buffer = nullptr;  // of Job::kMaxChunkSize bytes; if null, the copying thread allocates one
   std::string failure;
   std::atomic<bool> is_busy = false;
-  std::shared_ptr<Bell> bell;
+  std::shared_ptr<Doorbell> bell;
 };
 
-// Buffers are reused, and no more are made than chunks may be under way.
+// Buffers are reused, so there are never more than there can be chunks in flight.
 class Stager {
  public:
-  void order(const std::shared_ptr<Stage>& stage, Stage::Task task) {
+  void submit(const std::shared_ptr<Stage>& stage, Stage::Task task) {
     std::lock_guard lock(mutex_);
     if (!stage->buffer && !free_.empty()) {
       stage->buffer = free_.back();
@@ -30,7 +31,7 @@ class Stager {
     if (task == Stage::Task::allocate && stage->buffer) return;
     stage->task = task;
     stage->is_busy = true;
-    orders_.push_back(stage);
+    queue_.push_back(stage);
     filled_.notify_one();
   }
 
@@ -39,13 +40,13 @@ class Stager {
     if (buffer) free_.push_back(buffer);
   }
 
-  // Waits for orders. None means that the agent has closed.
-  std::vector<std::shared_ptr<Stage>> next_orders() {
+  // Waits for the next stages to copy. An empty batch means that the agent has closed.
+  std::vector<std::shared_ptr<Stage>> next_batch() {
     std::unique_lock lock(mutex_);
-    filled_.wait(lock, [&] { return is_closed_ || !orders_.empty(); });
+    filled_.wait(lock, [&] { return is_closed_ || !queue_.empty(); });
     std::vector<std::shared_ptr<Stage>> batch;
-    for (; !is_closed_ && !orders_.empty() && batch.size() < kBatch; orders_.pop_front())
-      batch.push_back(orders_.front());
+    for (; !is_closed_ && !queue_.empty() && batch.size() < kBatch; queue_.pop_front())
+      batch.push_back(queue_.front());
     return batch;
   }
 
@@ -63,12 +64,12 @@ class Stager {
   }
 
  private:
-  // Few, so that the links have the first while the next are copied.
+  // A batch is small, so that the links can send its chunks while the next ones are copied.
   static constexpr size_t kBatch = 4;
 
   std::mutex mutex_;
   std::condition_variable filled_;
-  std::deque<std::shared_ptr<Stage>> orders_;
+  std::deque<std::shared_ptr<Stage>> queue_;
   std::vector<std::byte*> free_;
   bool is_closed_ = false;
 };

@@ -1,4 +1,4 @@
-"""What all parts that copy device tensors must know of a device."""
+"""Helpers for the packages that copy device tensors."""
 
 import torch
 
@@ -9,6 +9,6 @@ def has_streams(device: torch.device) -> bool:
 
 
 def finish_queued_work(device: torch.device) -> None:
-    """Of the current stream."""
+    """Waits for the work on the device's current stream."""
     if has_streams(device):
         torch.accelerator.current_stream(device).synchronize()

@@ -15,9 +15,9 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
 )
-# Alike on all ranks of a job, and different between jobs.
+# These variables are the same on all ranks of a job, and differ between jobs.
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE")
-# Below the kernel's ephemeral ports.
+# These ports lie below the kernel's ephemeral ports.
 _PORTS = range(20000, 29000)
 
 
@@ -26,7 +26,7 @@ def _text(name: str) -> str:
 
 
 def _of_slurm_step(name: str) -> str:
-    """Under Open MPI a step is that of its daemons, which leaves out the first host."""
+    """Under Open MPI the step is ignored, because it is that of MPI's daemons and leaves out the first host."""
     return "" if _text("OMPI_COMM_WORLD_RANK") else _text(f"SLURM_STEP_{name}")
 
 
@@ -38,7 +38,7 @@ def _pbs_hosts() -> list[str]:
 
 
 def _first_slurm_host() -> str:
-    """Of a list such as `gpu[007-012,020],login1`."""
+    """The first host of a Slurm list such as `gpu[007-012,020],login1`."""
     hosts = _of_slurm_step("NODELIST") or _text("SLURM_JOB_NODELIST")
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 

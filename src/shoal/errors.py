@@ -1,4 +1,4 @@
-"""What can go wrong. After any of these but UsageError, a collective's group has failed on all its ranks."""
+"""Shoal's exceptions. After any of these but UsageError, a collective's group has failed on all its ranks."""
 
 __all__ = ["AbortedError", "MismatchError", "PeerError", "ShoalError", "UsageError", "WaitTimeoutError"]
 

@@ -1,14 +1,10 @@
-"""The environment variables, read and checked in one place. Private: the variables are the interface."""
+"""Reads and checks the environment variables. The variables are public, and this module is not."""
 
 import os
 from dataclasses import dataclass
 
 from shoal._algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
-
-_TRANSPORTS = ("auto", "tcp", "spray", "fabric")
-_CONTROLS = ("swift", "credits", "cubic")
-_MAX_PATHS = 256
 
 
 def _text(name: str) -> str:
@@ -26,17 +22,21 @@ def _port_range() -> tuple[int, int]:
     text = _text("SHOAL_PORT_RANGE")
     if not text:
         return 0, 0
-    ends = [end.strip() for end in text.replace(":", "-").split("-")]
-    if len(ends) <= 2 and all(end.isdecimal() for end in ends) and 0 < int(ends[0]) <= int(ends[-1]) < 65536:
-        return int(ends[0]), int(ends[-1])
+    ports = [port.strip() for port in text.replace(":", "-").split("-")]
+    if (
+        len(ports) <= 2
+        and all(port.isdecimal() for port in ports)
+        and 0 < int(ports[0]) <= int(ports[-1]) < 65536
+    ):
+        return int(ports[0]), int(ports[-1])
     raise UsageError(f"SHOAL_PORT_RANGE={text} is not valid; give ports from 1 to 65535, like 40000-40100")
 
 
-def _paths() -> int:
+def _paths(limit: int) -> int:
     text = _text("SHOAL_PATHS") or "64"
-    if text.isdecimal() and len(text) < 5 and 0 < int(text) <= _MAX_PATHS:
+    if text.isdecimal() and len(text) < 5 and 0 < int(text) <= limit:
         return int(text)
-    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {_MAX_PATHS}")
+    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {limit}")
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,25 @@ class Settings:
     scale_up: dict[str, str]  # algorithms, by operation
     scale_out: dict[str, str]
 
-    @property
-    def spray_options(self) -> tuple[int, int, int, str, bool]:
-        return *self.ports, self.paths, self.congestion, self.udp_offload
+    def link_options(self, ips: list[str]) -> tuple[list[str], int, int, int, str, bool]:
+        """What the core needs to make a link listen on `ips`."""
+        return ips, *self.ports, self.paths, self.congestion, self.udp_offload
 
     @classmethod
     def from_environment(cls) -> "Settings":
+        # This import is late, so that `import torch` does not load the core.
+        from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_PATHS
+
+        links = [name for name, link in LINKS.items() if link.crosses_hosts]
         variable = "SHOAL_SOCKET_IFNAME" if _text("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
         return cls(
-            transport=_choice("SHOAL_TRANSPORT", _TRANSPORTS, "auto"),
+            transport=_choice("SHOAL_TRANSPORT", ("auto", *links), "auto"),
             debug=_text("SHOAL_DEBUG").lower() not in ("", "0", "false", "off", "no"),
             interface_variable=variable,
             interfaces=tuple(name.strip() for name in _text(variable).split(",") if name.strip()),
             ports=_port_range(),
-            congestion=_choice("SHOAL_CONGESTION", _CONTROLS, "swift"),
-            paths=_paths(),
+            congestion=_choice("SHOAL_CONGESTION", CONGESTION_CONTROLLERS, CONGESTION_CONTROLLERS[0]),
+            paths=_paths(MAX_PATHS),
             udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
             single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
             host_id=_text("SHOAL_HOST_ID"),

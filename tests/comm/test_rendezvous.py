@@ -10,7 +10,9 @@ import psutil
 import pytest
 
 import shoal
-from shoal.comm._cores import Cores, cgroup_quota, is_crowded
+from shoal import _core
+from shoal.comm._cores import Cores, cgroup_quota, is_oversubscribed
+from shoal.settings import Settings
 from support.commands import free_port
 from support.ranks import run_ranks
 
@@ -100,6 +102,19 @@ def test_one_ranks_bad_setting_is_every_ranks_error(setting, error, cause):
     run_ranks(body, 3, "tcp", timeout=30)
 
 
+def test_the_settings_offer_the_rows_of_the_cores_tables(monkeypatch):
+    for variable, field, names in [
+        ("SHOAL_TRANSPORT", "transport", ["auto", *(name for name in _core.LINKS if name != "shm")]),
+        ("SHOAL_CONGESTION", "congestion", _core.CONGESTION_CONTROLLERS),
+    ]:
+        monkeypatch.setenv(variable, "shm")
+        with pytest.raises(shoal.UsageError, match=f"choose from {', '.join(names)}$"):
+            Settings.from_environment()
+        for name in names:
+            monkeypatch.setenv(variable, name)
+            assert getattr(Settings.from_environment(), field) == name
+
+
 def test_a_rank_listens_on_one_address_within_the_port_range():
     port = free_port()
 
@@ -158,7 +173,7 @@ def test_cgroup_quotas_count_from_any_ancestor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("masks", "quota", "crowded"),
+    ("masks", "quota", "oversubscribed"),
     [
         ([3, 3], math.inf, False),
         ([1, 2], math.inf, False),
@@ -166,6 +181,6 @@ def test_cgroup_quotas_count_from_any_ancestor(tmp_path):
         ([15, 15], 1.5, True),
     ],
 )
-def test_ranks_are_crowded_when_they_outnumber_their_cores(masks, quota, crowded):
+def test_ranks_are_crowded_when_they_outnumber_their_cores(masks, quota, oversubscribed):
     here = [Cores("here", mask, "job", quota) for mask in masks]
-    assert is_crowded(here[0], [*here, Cores("elsewhere", 1, "job", quota)]) == crowded
+    assert is_oversubscribed(here[0], [*here, Cores("elsewhere", 1, "job", quota)]) == oversubscribed

@@ -135,7 +135,7 @@ def test_a_cut_tcp_path_does_not_end_the_job(network):
 def test_a_first_group_on_loopback_does_not_keep_udp_there(network):
     def body(place):
         enter(place, network)
-        _core.spray_address(["127.0.0.1"], 0, 0, 64, "swift", True)
+        _core.listen("spray", (["127.0.0.1"], 0, 0, 64, "swift", True))
         reduce_for(0.5, place.communicator())
         return total(paths(place)[0], "bytes")
 

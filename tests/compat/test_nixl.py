@@ -40,8 +40,8 @@ def finish(agent, handle, *message):
 
 
 def exchange(place, agent, value=0):
-    place.post(f"card{place.rank}", f"{agent.get_agent_metadata().hex()} {value}")
-    metadata, value = place.read(f"card{1 - place.rank}").split()
+    place.post(f"metadata{place.rank}", f"{agent.get_agent_metadata().hex()} {value}")
+    metadata, value = place.read(f"metadata{1 - place.rank}").split()
     name = agent.add_remote_agent(bytes.fromhex(metadata))
     place.meet()
     return name, int(value)

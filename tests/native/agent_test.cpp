@@ -1,27 +1,30 @@
-// Whole agents, so that the sanitizers see their threads, and their handling of notes that make no sense.
+// Whole agents, so that the sanitizers see their threads, and their handling of malformed messages.
 #include "p2p/agent.h"
 
 #include <unistd.h>
 
 #include "endpoint.h"
 
+// libfabric 1.17 takes a mutex that it has destroyed, as it closes an endpoint.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "mutex:libfabric.so\n";
+}
+
 namespace shoal::p2p {
 namespace {
-
-using namespace std::chrono_literals;
 
 constexpr size_t kSize = 3 * MiB;
 
 struct Side {
   Side(const std::string& kind, unsigned seed) : memory(random_bytes(kSize, seed)) {
-    std::vector<Agent::Links> lanes(kind.starts_with("fabric") ? 1 : 2);
-    for (Agent::Links& links : lanes) {
+    std::vector<Links> workers(kind.starts_with("fabric") ? 1 : 2);
+    for (Links& links : workers) {
       Endpoint endpoint(kind == "single_copy" ? "shm" : kind);
       addresses.push_back(endpoint.address);
-      link = endpoint.link->name();
+      link = endpoint.link->name;
       links.push_back(std::move(endpoint.link));
     }
-    agent.emplace("side", std::move(lanes), true);
+    agent.emplace("side", std::move(workers), true);
     offer();
   }
 
@@ -69,8 +72,7 @@ class Agents : public testing::TestWithParam<const char*> {
   std::shared_ptr<Remote> meet() { return a.add(b, GetParam() == std::string("single_copy")); }
   Side a{GetParam(), 1}, b{GetParam(), 2};
 };
-INSTANTIATE_TEST_SUITE_P(, Agents, testing::Values("single_copy", "shm", "tcp", "spray", "fabric_basic"),
-                         kNamedAfterLink);
+INSTANTIATE_TEST_SUITE_P(, Agents, every_link_and({"single_copy", "fabric_basic"}), kNamedAfterLink);
 
 TEST_P(Agents, ThreadsReadAndWriteSideBySide) {
   const auto theirs = a.view(b, meet());
@@ -115,7 +117,7 @@ TEST_P(Agents, EveryJobEndsWhateverIsCancelledRemovedOrWithdrawn) {
   EXPECT_TRUE(a.memory == b.memory);
 }
 
-TEST(AgentsOnTcp, NotesThatMakeNoSenseHarmNeitherMemoryNorService) {
+TEST(AgentsOnTcp, MalformedMessagesHarmNeitherMemoryNorService) {
   Side a("tcp", 1), b("tcp", 2);
   const Data before = b.memory;
   const auto read_only = b.agent->register_memory("", b.region->address, kSize, kHost, Writers::owner);
@@ -124,21 +126,22 @@ TEST(AgentsOnTcp, NotesThatMakeNoSenseHarmNeitherMemoryNorService) {
       0, 1, 100, 20 * KiB, MiB, kSize, ~uint64_t{0}, uint64_t{1} << 63, read_only->key};
   const auto any = [&] { return numbers[random() % std::size(numbers)]; };
   for (int round = 0; round < 150; ++round) {
-    Endpoint stranger("tcp");
-    const Line line{*stranger.link, stranger.link->add_peer(b.addresses[0])};
-    for (int notes = 0; notes < 4; ++notes) {
-      std::string note =
-          Line::begin({Kind(round % 2 ? random() % 3 : random() % 16), uint32_t(random() % 3), random() % 2});
+    Endpoint outsider("tcp");
+    const Connection connection{*outsider.link, outsider.link->add_peer(b.addresses[0])};
+    for (int messages = 0; messages < 4; ++messages) {
+      std::string message = make_message(
+          {Kind(round % 2 ? random() % 3 : random() % 16), uint32_t(random() % 3), random() % 2});
       for (int ranges = random() % 4; ranges > 0; --ranges)
-        put(note, Range{random() % 4 ? read_only->key : any(), any(), any()});
-      line.send(note.append(random() % 200, 'x').substr(0, random() % 8 ? note.npos : random() % 40));
+        put(message, Range{random() % 4 ? read_only->key : any(), any(), any()});
+      connection.send(
+          message.append(random() % 200, 'x').substr(0, random() % 8 ? message.npos : random() % 40));
     }
-    line.send(Line::begin({Kind::go}));
+    connection.send(make_message({Kind::go}));
     std::vector<Event> events;
-    for (const Time end = Clock::now() + 30s; !line.peer->loss; sched_yield()) {
+    for (const Time end = Clock::now() + 30s; !connection.peer->loss; sched_yield()) {
       ASSERT_LT(Clock::now(), end);
-      stranger.link->poll(events);
-      stranger.link->flush();
+      outsider.link->poll(events);
+      outsider.link->flush();
     }
   }
   b.agent->withdraw({read_only});

@@ -1,51 +1,48 @@
+// A listening link for the tests, made from a row of the table of links.
 #pragma once
 
 #include <gtest/gtest.h>
 
-#include "link/fabric/fabric_link.h"
-#include "link/shm/shm_link.h"
-#include "link/spray/spray_link.h"
+#include "base/table.h"
+#include "link/link_types.h"
+#include "link/spray/congestion.h"
 #include "reordering_link.h"
 
 namespace shoal {
 
+inline size_t controller_named(std::string_view name) {
+  return index_named(spray::kControllers, name, "controller");
+}
+
 struct Endpoint {
+  // `kind` is a link's name, perhaps followed by "_" and a variant, or "reordering" for the fake link.
   explicit Endpoint(const std::string& kind) {
     static unsigned seed = 0;
-    if (kind == "shm") {
-      auto shm = std::make_unique<ShmLink>();
-      address = shm->address();
-      link = std::move(shm);
-    } else if (kind == "tcp") {
-      auto tcp = std::make_unique<TcpLink>();
-      address = tcp->listen("127.0.0.1");
-      link = std::move(tcp);
-    } else if (kind.starts_with("spray")) {
-      // The plain one is as on a kernel without GSO and GRO.
-      const bool is_plain = kind == "spray_plain";
-      auto spray = std::make_unique<SprayLink>();
-      address = spray->listen({.ips = {"127.0.0.1"},
-                               .paths = 4,
-                               .control = is_plain ? spray::Control::credits : spray::Control::swift,
-                               .offloads = !is_plain});
-      link = std::move(spray);
-    } else if (kind.starts_with("fabric")) {
-      // Each provider has other rules for registered memory. The basic ones are those of RDMA cards.
-      auto fabric = std::make_unique<FabricLink>();
-      address = fabric->listen({"127.0.0.1", kind == "fabric_shm" ? "shm" : "tcp", kind == "fabric_basic"});
-      link = std::move(fabric);
-    } else {
-      auto fake = std::make_unique<ReorderingLink>(++seed);
-      address = fake->address;
-      link = std::move(fake);
-    }
+    LinkOptions options{.ips = {"127.0.0.1"}, .paths = 4, .provider = "tcp"};
+    // This variant is the spray link on a kernel without GSO and GRO.
+    if (kind == "spray_plain") options.controller = controller_named("credits"), options.offloads = false;
+    // Each provider has other rules for registered memory. The basic ones are those of RDMA cards.
+    if (kind == "fabric_shm") options.provider = "shm";
+    options.basic_registration = kind == "fabric_basic";
+    link = kind == "reordering" ? std::make_unique<ReorderingLink>(++seed)
+                                : link_type(kind.substr(0, kind.find('_'))).create();
+    address = link->listen(options);
   }
 
   std::unique_ptr<Link> link;
   Address address;
 };
 
-inline const auto kEveryLink = testing::Values("shm", "tcp", "spray", "reordering");
+enum class Rdma { included, excluded };
+
+// The parameters of a suite that runs on the rows of the table of links, and on further `kinds`.
+inline auto every_link_and(std::vector<const char*> kinds, Rdma rdma = Rdma::included) {
+  for (const LinkType& type : link_types()) {
+    if (!type.is_rdma || rdma == Rdma::included) kinds.push_back(type.name);
+  }
+  return testing::ValuesIn(kinds);
+}
+
 inline const auto kNamedAfterLink = [](const auto& test) { return std::string(test.param); };
 
 using Data = std::vector<std::byte>;

@@ -12,7 +12,6 @@
 namespace shoal {
 namespace {
 
-using namespace std::chrono_literals;
 using Values = std::vector<int32_t>;
 
 Bytes bytes(Values& values) { return std::as_writable_bytes(std::span(values)); }
@@ -91,7 +90,8 @@ class Engines : public testing::TestWithParam<const char*> {
     for (auto& own : ranks) threads.emplace_back([&] { body(*own), own.reset(); });
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Engines, kEveryLink, kNamedAfterLink);
+// These tests make up to 70 ranks in one process, and libfabric takes large pools for each pair of them.
+INSTANTIATE_TEST_SUITE_P(, Engines, every_link_and({"reordering"}, Rdma::excluded), kNamedAfterLink);
 
 void check_collectives(Rank& me, Group& group, size_t block) {
   const int ranks = me.members.size(), root = block % ranks;
@@ -164,9 +164,9 @@ TEST_P(Engines, WorkProgressesInTheBackground) {
     Values data = values_of(me.rank, 500'000), sent = data, got(data.size());
     const int other = 1 - me.rank;
     const std::shared_ptr<Request> requests[] = {
-        me.start(*group, std::make_shared<Mail>(true, bytes(sent), Dtype::int32, other, 5)),
+        me.start(*group, std::make_shared<SendRecv>(true, bytes(sent), Dtype::int32, other, 5)),
         me.start(*group, std::make_shared<Collective>(me.sum(data))),
-        me.start(*group, std::make_shared<Mail>(false, bytes(got), Dtype::int32, kAnySource, 5))};
+        me.start(*group, std::make_shared<SendRecv>(false, bytes(got), Dtype::int32, kAnySource, 5))};
     for (uint64_t token = 0; token < 3; ++token) me.engine.watch(*requests[token], queue, token);
     for (int left = 3; left > 0; --left) EXPECT_FALSE(requests[queue->pop(60s).value()]->error);
     EXPECT_TRUE(data == sum_of(2, data.size()));
@@ -225,7 +225,7 @@ TEST_P(Engines, AnAbortFromAnotherThreadEndsAWait) {
     if (me.rank == 0) {
       const std::jthread aborter([&] {
         std::this_thread::sleep_for(50ms);
-        me.engine.visit([&] { group->fail(Error(Fault::aborted, "stop")); });
+        me.engine.with_lock([&] { group->fail(Error(Fault::aborted, "stop")); });
       });
       Values data(1'000'000);
       EXPECT_EQ(me.run(*group, me.sum(data)), "stop");

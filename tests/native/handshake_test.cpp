@@ -1,3 +1,6 @@
+// Authentication of connections, and what a listening port does with bad input.
+#include "link/stream/handshake.h"
+
 #include <arpa/inet.h>
 #include <fcntl.h>
 
@@ -19,7 +22,7 @@ TEST_P(Admission, ACallerWithAWrongSecretGetsNothingThrough) {
   Address forged = b.address;
   forged.secret[1] ^= 1;
   const auto peer = a.link->add_peer(forged);
-  a.link->notify(*peer, "let me in", Urgency::wake);
+  a.link->send_control(*peer, "let me in", Urgency::wake);
   ASSERT_TRUE(run_until([&] { return peer->loss.has_value(); }));
   run_briefly();
   EXPECT_TRUE(b.events.empty());
@@ -28,21 +31,21 @@ TEST_P(Admission, ACallerWithAWrongSecretGetsNothingThrough) {
 class TcpPort : public LinkPair {
  protected:
   Descriptor dial() {
-    Descriptor caller([] { return socket(AF_INET, SOCK_STREAM, 0); });
+    Descriptor client([] { return socket(AF_INET, SOCK_STREAM, 0); });
     const sockaddr_in port{AF_INET, htons(b.address.port), {htonl(INADDR_LOOPBACK)}};
-    EXPECT_EQ(::connect(caller.number(), reinterpret_cast<const sockaddr*>(&port), sizeof port), 0);
-    fcntl(caller.number(), F_SETFL, O_NONBLOCK);
-    return caller;
+    EXPECT_EQ(::connect(client.number(), reinterpret_cast<const sockaddr*>(&port), sizeof port), 0);
+    fcntl(client.number(), F_SETFL, O_NONBLOCK);
+    return client;
   }
-  // Goes through the handshake by hand, and says whether the listener then takes a note.
+  // Goes through the handshake by hand, and says whether the listener then takes a message.
   bool is_admitted(const Descriptor& socket, bool knows_secret) {
-    Caller caller(b.address, silent.address.id);
-    EXPECT_TRUE(run_until([&] { return caller.advance(socket.number()) == Handshake::complete; }));
+    ClientHandshake client(b.address, silent.address.id);
+    EXPECT_TRUE(run_until([&] { return client.advance(socket.number()) == Handshake::complete; }));
     Proof guess{silent.address, 42};
-    knows_secret ? caller.prove(socket.number(), silent.address, -1)
+    knows_secret ? client.prove(socket.number(), silent.address, -1)
                  : send(socket.number(), &guess, sizeof guess, 0);
-    const Frame empty_note{FrameKind::note, 0, 0};
-    send(socket.number(), &empty_note, sizeof empty_note, MSG_NOSIGNAL);
+    const Frame empty_message{FrameKind::control, 0, 0};
+    send(socket.number(), &empty_message, sizeof empty_message, MSG_NOSIGNAL);
     return run_until([&] { return !b.events.empty(); },
                      std::chrono::milliseconds(knows_secret ? 20'000 : 300));
   }
@@ -57,10 +60,10 @@ TEST_P(TcpPort, OnlyAProofOfTheSecretIsAdmitted) {
 }
 
 TEST_P(TcpPort, StrayBytesAndSilentCallersHarmNothing) {
-  std::vector<Descriptor> strangers;
+  std::vector<Descriptor> outsiders;
   for (unsigned index = 0; index < 300; ++index) {
     const Data junk = random_bytes(index % 2 ? index : 0, index);
-    send(strangers.emplace_back(dial()).number(), junk.data(), junk.size(), MSG_NOSIGNAL);
+    send(outsiders.emplace_back(dial()).number(), junk.data(), junk.size(), MSG_NOSIGNAL);
     b.link->end_sleep();
     b.turn();
   }
@@ -83,15 +86,15 @@ TEST(Handshake, ReportsAnotherProtocolVersion) {
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
   const Descriptor near([&] { return ends[0]; }), far([&] { return ends[1]; });
   const Address listener = Address::random();
-  Caller caller(listener, 1);
-  ASSERT_EQ(caller.advance(near.number()), Handshake::waiting);
+  ClientHandshake client(listener, 1);
+  ASSERT_EQ(client.advance(near.number()), Handshake::waiting);
   Hello hello;
   ASSERT_EQ(recv(far.number(), &hello, sizeof hello, 0), sizeof hello);
   const Challenge newer{hello.magic, ++hello.version};
   send(far.number(), &newer, sizeof newer, 0);
-  EXPECT_EQ(caller.advance(near.number()), Handshake::other_version);
+  EXPECT_EQ(client.advance(near.number()), Handshake::other_version);
   send(near.number(), &hello, sizeof hello, 0);
-  EXPECT_EQ(Callee(listener).advance(far.number()), Handshake::other_version);
+  EXPECT_EQ(ServerHandshake(listener).advance(far.number()), Handshake::other_version);
 }
 
 }  // namespace

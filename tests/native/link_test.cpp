@@ -3,11 +3,6 @@
 
 #include "link_pair.h"
 
-// libfabric 1.17 takes a mutex that it has destroyed, as it closes an endpoint.
-extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "mutex:libfabric.so\n";
-}
-
 namespace shoal {
 namespace {
 
@@ -17,9 +12,8 @@ constexpr size_t kHuge = 24 * MiB;
 class Conformance : public LinkPair {
   void SetUp() override { connect(); }
 };
-INSTANTIATE_TEST_SUITE_P(, Conformance, kEveryLink, kNamedAfterLink);
-INSTANTIATE_TEST_SUITE_P(Other, Conformance,
-                         testing::Values("spray_plain", "fabric_tcp", "fabric_shm", "fabric_basic"),
+INSTANTIATE_TEST_SUITE_P(, Conformance,
+                         every_link_and({"reordering", "spray_plain", "fabric_shm", "fabric_basic"}),
                          kNamedAfterLink);
 
 TEST_P(Conformance, DeliversEverySize) {
@@ -59,6 +53,11 @@ TEST_P(Conformance, KeepsEachChannelsOrderUnderRandomTraffic) {
     if (item.in.lent) item.got.assign(item.in.loan->data, item.in.loan->data + item.in.loan->size);
     EXPECT_TRUE(item.got == item.sent);
   }
+}
+
+TEST_P(Conformance, ListeningAgainGivesTheSameAddress) {
+  Address again = a.link->listen({.ips = {"127.0.0.1"}});
+  EXPECT_TRUE(std::ranges::equal(bytes_of(again), bytes_of(a.address)));
 }
 
 TEST_P(Conformance, ScattersAndGathers) {
@@ -154,7 +153,7 @@ TEST_P(Conformance, BuildsAMessageInABorrowedSlot) {
   expect_delivery(1, 10);
   Data sent = random_bytes(5000, 1), got(5000);
   const Slot slot = a.link->borrow(a.channel(1), sent.size());
-  ASSERT_EQ(slot.data != nullptr, a.link->name() == "shm");
+  ASSERT_EQ(slot.data != nullptr, a.link->name == "shm");
   if (!slot.data) return;
   std::ranges::copy(sent, slot.data);
   a.link->commit(a.channel(1), sent.size());
@@ -189,22 +188,25 @@ TEST_P(Conformance, MovesRegisteredMemory) {
   EXPECT_TRUE(std::ranges::equal(Bytes(remote).subspan(500, 1000), local));
 }
 
-TEST_P(Conformance, NotesKeepTheirOrder) {
-  auto note = [](size_t index) { return std::string(index * 331 % Link::kLargestNote, 'a' + index % 26); };
-  for (size_t index = 0; index < 300; ++index) a.link->notify(*a.peer, note(index), Urgency::when_expected);
+TEST_P(Conformance, ControlMessagesKeepTheirOrder) {
+  auto message = [](size_t index) {
+    return std::string(index * 331 % Link::kMaxControlSize, 'a' + index % 26);
+  };
+  for (size_t index = 0; index < 300; ++index)
+    a.link->send_control(*a.peer, message(index), Urgency::when_expected);
   ASSERT_TRUE(run_until([&] { return b.events.size() == 300; }));
-  EXPECT_TRUE(run_until([&] { return a.link->notes_sent(*a.peer); }));
-  for (size_t index = 0; index < 300; ++index) EXPECT_TRUE(b.events[index].note == note(index));
+  EXPECT_TRUE(run_until([&] { return a.link->control_sent(*a.peer); }));
+  for (size_t index = 0; index < 300; ++index) EXPECT_TRUE(b.events[index].message == message(index));
 }
 
 TEST_P(Conformance, APeerThatWasNotAddedCanBeAnswered) {
-  Side stranger(GetParam());
-  stranger.peer = stranger.link->add_peer(b.address);
-  stranger.link->notify(*stranger.peer, "hello", Urgency::wake);
-  ASSERT_TRUE(run_until([&] { return stranger.turn(), !b.events.empty(); }));
-  b.link->notify(*b.events[0].peer, "welcome", Urgency::wake);
-  ASSERT_TRUE(run_until([&] { return stranger.turn(), !stranger.events.empty(); }));
-  EXPECT_EQ(stranger.events[0].note, "welcome");
+  Side outsider(GetParam());
+  outsider.peer = outsider.link->add_peer(b.address);
+  outsider.link->send_control(*outsider.peer, "hello", Urgency::wake);
+  ASSERT_TRUE(run_until([&] { return outsider.turn(), !b.events.empty(); }));
+  b.link->send_control(*b.events[0].peer, "welcome", Urgency::wake);
+  ASSERT_TRUE(run_until([&] { return outsider.turn(), !outsider.events.empty(); }));
+  EXPECT_EQ(outsider.events[0].message, "welcome");
 }
 
 TEST_P(Conformance, WhatWasSentBeforeAnExitIsDelivered) {
@@ -213,9 +215,9 @@ TEST_P(Conformance, WhatWasSentBeforeAnExitIsDelivered) {
   Transfer out, in, never, late;
   b.receive(2, never, Bytes(got));
   a.send(1, out, Bytes(sent));
-  // Only a link without the kernel's help needs the receiver to say that it has the message.
+  // Only a link without the kernel's help needs the receiver to acknowledge the message.
   while (out.status == Status::pending)
-    a.turn(), (a.link->name() == "spray" || a.link->name() == "fabric") && b.turn();
+    a.turn(), (a.link->name != "shm" && a.link->name != "tcp" && a.link->name != "reordering") && b.turn();
   a.link.reset();
   EXPECT_EQ(outcome(never), Status::peer_lost);
   ASSERT_EQ(b.events.size(), 1);
@@ -248,13 +250,13 @@ TEST_P(Conformance, ARemovedPeerIsLostOnBothSidesAndCanReturn) {
   expect_delivery(1, 10);
 }
 
-TEST_P(Conformance, ASleeperIsWokenByNewsAndOnlyByNews) {
+TEST_P(Conformance, ASleeperIsWokenByMessagesAndOnlyByThem) {
   expect_delivery(1, 10);
-  auto sleeps_through = [&](bool expecting, const std::function<void()>& news) {
+  auto sleeps_through = [&](bool expecting, const std::function<void()>& send_something) {
     run_briefly();
     for (b.link->end_sleep(); b.turn();) b.link->end_sleep();
     EXPECT_TRUE(b.link->prepare_sleep(expecting));
-    news();
+    send_something();
     a.turn();
     pollfd descriptor{b.link->descriptor(), POLLIN, 0};
     const bool slept = poll(&descriptor, 1, 300) == 0;
@@ -265,7 +267,7 @@ TEST_P(Conformance, ASleeperIsWokenByNewsAndOnlyByNews) {
   Transfer out;
   EXPECT_TRUE(sleeps_through(true, [] {}));
   EXPECT_FALSE(sleeps_through(true, [&] { a.send(1, out, Bytes(data)); }));
-  EXPECT_FALSE(sleeps_through(false, [&] { a.link->notify(*a.peer, "news", Urgency::wake); }));
+  EXPECT_FALSE(sleeps_through(false, [&] { a.link->send_control(*a.peer, "news", Urgency::wake); }));
 }
 
 }  // namespace

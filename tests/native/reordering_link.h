@@ -13,6 +13,7 @@ namespace shoal {
 class ReorderingLink final : public Link, private OneSided {
  public:
   explicit ReorderingLink(unsigned seed) : random_(seed) {
+    name = "reordering";
     std::lock_guard lock(network_);
     all_[address.id] = this;
   }
@@ -24,7 +25,7 @@ class ReorderingLink final : public Link, private OneSided {
 
   const Address address = Address::random();
 
-  std::string_view name() const override { return "reordering"; }
+  Address listen(const LinkOptions&) override { return address; }
   std::shared_ptr<Peer> add_peer(const Address& other) override {
     std::lock_guard lock(network_);
     if (!all_.contains(other.id)) hang_up(other.id);
@@ -47,10 +48,12 @@ class ReorderingLink final : public Link, private OneSided {
   void cancel(Transfer& transfer) override {
     if (transfer.status == Status::pending) of(*transfer.channel).session.cancel(transfer);
   }
-  void notify(Peer& peer, std::string note, Urgency urgency) override {
-    static_cast<Remote&>(peer).notify(std::move(note), urgency);
+  void send_control(Peer& peer, std::string message, Urgency urgency) override {
+    static_cast<Remote&>(peer).send_control(std::move(message), urgency);
   }
-  bool notes_sent(const Peer& peer) const override { return static_cast<const Remote&>(peer).notes_sent(); }
+  bool control_sent(const Peer& peer) const override {
+    return static_cast<const Remote&>(peer).control_sent();
+  }
 
   bool flush() override {
     std::lock_guard lock(network_);
@@ -59,8 +62,8 @@ class ReorderingLink final : public Link, private OneSided {
       for (int frames = 0; frames < 16 && peer->has_output() && all_.contains(id); ++frames) {
         Outgoing frame = peer->take(1 + random_() % (40 * KiB));
         peer->sent(frame);
-        if (frame.source) frame.let_go_of_source();
-        all_[id]->wires_[address.id][frame.frame.channel].push_back(std::move(frame));
+        if (frame.source) frame.detach_source();
+        all_[id]->queues_[address.id][frame.frame.channel].push_back(std::move(frame));
         all_[id]->bell_.ring();
         moved = true;
       }
@@ -71,22 +74,22 @@ class ReorderingLink final : public Link, private OneSided {
   bool poll(std::vector<Event>& events) override {
     std::lock_guard lock(network_);
     bell_.clear();
-    const bool moved = !wires_.empty() || !hung_up_.empty();
-    for (auto& [id, wires] : wires_) {
+    const bool moved = !queues_.empty() || !hung_up_.empty();
+    for (auto& [id, queues] : queues_) {
       const std::shared_ptr<Remote> peer = remote(id);
-      for (auto& [channel, frames] : wires) {
+      for (auto& [channel, frames] : queues) {
         for (; !frames.empty() && random_() % 3 != 0; frames.pop_front()) {
           peer->deliver(frames.front().frame, reinterpret_cast<std::byte*>(frames.front().owned.data()));
         }
       }
-      for (std::string& note : peer->notes_received)
-        events.push_back({Event::Kind::note, peer, std::move(note)});
-      peer->notes_received.clear();
-      std::erase_if(wires, [](const auto& wire) { return wire.second.empty(); });
+      for (std::string& message : peer->control_received)
+        events.push_back({Event::Kind::control, peer, std::move(message)});
+      peer->control_received.clear();
+      std::erase_if(queues, [](const auto& queue) { return queue.second.empty(); });
     }
-    std::erase_if(wires_, [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(queues_, [](const auto& entry) { return entry.second.empty(); });
     std::erase_if(hung_up_, [&](uint64_t id) {
-      if (wires_.contains(id)) return false;
+      if (queues_.contains(id)) return false;
       if (auto entry = peers_.extract(id)) {
         entry.mapped()->lose({});
         events.push_back({Event::Kind::lost, entry.mapped(), {}});
@@ -102,7 +105,7 @@ class ReorderingLink final : public Link, private OneSided {
   int descriptor() const override { return bell_.number(); }
   bool prepare_sleep(bool) override {
     std::lock_guard lock(network_);
-    return wires_.empty() && hung_up_.empty() && !busy();
+    return queues_.empty() && hung_up_.empty() && !busy();
   }
   void end_sleep() override {}
 
@@ -144,9 +147,9 @@ class ReorderingLink final : public Link, private OneSided {
   static inline std::mutex network_;
   static inline std::map<uint64_t, ReorderingLink*> all_;
   std::minstd_rand random_;
-  Bell bell_;
+  Doorbell bell_;
   std::map<uint64_t, std::shared_ptr<Remote>> peers_;
-  std::map<uint64_t, std::map<uint64_t, std::deque<Outgoing>>> wires_;  // by sender, then by channel
+  std::map<uint64_t, std::map<uint64_t, std::deque<Outgoing>>> queues_;  // by sender, then by channel
   std::vector<uint64_t> hung_up_;
 };
 

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "endpoint.h"
+#include "link/spray/flow.h"
 
 namespace shoal::spray {
 
@@ -13,7 +14,7 @@ using Memory = shoal::Data;
 
 struct Network {
   size_t senders = 1, links = 4, paths = 32;
-  Control control = Control::swift;
+  size_t controller = 0;
   double megabits = 500;
   size_t queue = 1 * MiB, mtu = 1472;
   Duration delay = 50us, jitter = 0us;
@@ -29,11 +30,12 @@ class Simulator {
     Time free;
   };
 
-  struct End final : Wire {
+  struct End final : PacketSink {
     End(Simulator& world, bool is_sender)
         : world(world),
           is_sender(is_sender),
-          flow(session, *this, world.network_.control, is_sender ? own : world.granter_, world.random_()) {
+          flow(session, *this, kControllers[world.network_.controller], is_sender ? own : world.scheduler_,
+               world.random_()) {
       flow.sender.open_paths(1, world.network_.paths, 1472, kMaxBytesAhead);
     }
     void transmit(int path, std::span<const ConstBytes> parts) override {
@@ -47,7 +49,7 @@ class Simulator {
     Simulator& world;
     const bool is_sender;
     Session session{1 * MiB, false};
-    Granter own;
+    CreditScheduler own;
     Flow flow;
     End* other = nullptr;
   };
@@ -79,7 +81,7 @@ class Simulator {
         arrival.to->flow.on_packet(arrival.packet, arrival.is_tunnelled, now, now);
         arrival.to->flow.receiver.deliver();
       }
-      granter_.grant(now);
+      scheduler_.grant(now);
       for (End& sender : senders) sender.own.grant(now);
     }
     return true;
@@ -120,7 +122,7 @@ class Simulator {
 
   const Network network_;
   std::mt19937_64 random_;
-  Granter granter_;
+  CreditScheduler scheduler_;
   std::multimap<Time, Arrival> arrivals_;
 
  public:

@@ -37,11 +37,11 @@ double megabits(Simulator& world, size_t size) {
   return 8.0 * size * messages.size() / ((world.now - start) / 1.0us);
 }
 
-class EveryControl : public testing::TestWithParam<Control> {};
-INSTANTIATE_TEST_SUITE_P(, EveryControl, testing::Values(Control::swift, Control::credits, Control::cubic),
-                         [](const auto& test) { return kControlNames[static_cast<int>(test.param)]; });
+class EveryController : public testing::TestWithParam<size_t> {};
+INSTANTIATE_TEST_SUITE_P(, EveryController, testing::Range<size_t>(0, std::size(kControllers)),
+                         [](const auto& test) { return kControllers[test.param].name; });
 
-TEST_P(EveryControl, DeliversThroughLossDuplicationReorderingAndDelay) {
+TEST_P(EveryController, DeliversThroughLossDuplicationReorderingAndDelay) {
   const char* asked = std::getenv("SEEDS");
   for (unsigned seed = 0; seed < (asked ? std::stoul(asked) : 100); ++seed) {
     SCOPED_TRACE(seed);
@@ -51,7 +51,7 @@ TEST_P(EveryControl, DeliversThroughLossDuplicationReorderingAndDelay) {
     };
     Simulator world({.senders = pick({1u, 3u}),
                      .paths = pick({1u, 8u, 256u}),
-                     .control = GetParam(),
+                     .controller = GetParam(),
                      .queue = pick({20 * KiB, 1 * MiB}),
                      .delay = pick({10us, 1000us, 40'000us}),
                      .jitter = pick({0us, 100us, 5000us}),
@@ -96,9 +96,9 @@ TEST(Spray, IsNotHeldToTheSlowestLink) {
 }
 
 TEST(Spray, CreditsKeepAnIncastWithinAShallowQueue) {
-  Network network{.senders = 7, .links = 1, .control = Control::cubic, .queue = 128 * KiB};
+  Network network{.senders = 7, .links = 1, .controller = controller_named("cubic"), .queue = 128 * KiB};
   Simulator cubic(network);
-  network.control = Control::credits;
+  network.controller = controller_named("credits");
   Simulator credits(network);
   megabits(cubic, 4 * MiB);
   EXPECT_GT(megabits(credits, 4 * MiB), 425);
@@ -131,10 +131,10 @@ TEST(Spray, FindsThePacketSizeThatGetsThrough) {
   EXPECT_GT(world.udp_bytes, 1 * MiB);
 }
 
-TEST_P(EveryControl, OutlastsAnMtuThatShrinksWithoutAWord) {
+TEST_P(EveryController, OutlastsAnMtuThatShrinksWithoutAWord) {
   for (const size_t size : {size_t(3000), 100 * KiB, 4 * MiB}) {
     SCOPED_TRACE(size);
-    Simulator world({.control = GetParam()});
+    Simulator world({.controller = GetParam()});
     megabits(world, 4 * MiB);
     world.mtu = 1300;
     const Time start = world.now;
@@ -170,7 +170,7 @@ TEST(Spray, ACancelledReceiveGivesBackWhatCameOutOfOrder) {
     Message &second = messages[1], &third = messages[2];
     world.run_until([&] { return second.got != Memory(20'000); });
     if (second.in.size > 0) continue;
-    world.receivers[0].flow.receiver.let_go_of(0);
+    world.receivers[0].flow.receiver.detach(0);
     receiver.cancel(second.in);
     second.got = Memory(20'000);
     ASSERT_TRUE(world.run_until([&] { return third.has_ended(); }));
@@ -180,7 +180,7 @@ TEST(Spray, ACancelledReceiveGivesBackWhatCameOutOfOrder) {
 
 // Real packets with a few bytes changed reach deeper than random ones. The sanitizers are the judge.
 TEST(Spray, NoPacketHarmsItsReceiver) {
-  struct Tap final : Wire {
+  struct Tap final : PacketSink {
     void transmit(int, std::span<const ConstBytes> parts) override {
       for (size_t index = 0; index < parts.size(); index += 2) {
         Memory& packet = packets.emplace_back(parts[index].begin(), parts[index].end());
@@ -195,9 +195,9 @@ TEST(Spray, NoPacketHarmsItsReceiver) {
     Memory sent(30'000), got(30'000);
     Transfer out, in;
     Tap tap;
-    Granter granter;
+    CreditScheduler scheduler;
     Session session(1 * MiB, true);
-    Flow flow(session, tap, static_cast<Control>(seed % 3), granter, seed);
+    Flow flow(session, tap, kControllers[seed % std::size(kControllers)], scheduler, seed);
     flow.sender.open_paths(1, 4, 1472, 1 * MiB);
     out.use(Bytes(sent));
     in.use(Bytes(got));
@@ -214,7 +214,7 @@ TEST(Spray, NoPacketHarmsItsReceiver) {
         accepted += parse_data(packet).has_value();
         flow.on_packet(packet, random() % 2, now, now);
         flow.receiver.deliver();
-        granter.grant(now);
+        scheduler.grant(now);
       }
     } catch (const Error& refusal) {
       EXPECT_EQ(refusal.fault(), Fault::peer);

@@ -40,10 +40,10 @@ def test_the_target_refuses_whatever_the_metadata_claims(link):
             assert np.array_equal(own, noise(16 * MIB, 1))
             assert agent.notifications() == []
             return
-        region, card = agent.register(own), decode(bytes.fromhex(place.read("agent1")))
-        card.regions = [row._replace(nbytes=4 * MIB, writable=True) for row in card.regions]
-        card.regions.append(card.regions[-1]._replace(name="guessed", key=card.regions[-1].key ^ 1))
-        peer = agent.add_peer(encode(card))
+        region, info = agent.register(own), decode(bytes.fromhex(place.read("agent1")))
+        info.regions = [row._replace(nbytes=4 * MIB, writable=True) for row in info.regions]
+        info.regions.append(info.regions[-1]._replace(name="guessed", key=info.regions[-1].key ^ 1))
+        peer = agent.add_peer(encode(info))
         for size in SIZES:
             for name, start, cause in [
                 ("read-only", agent.write, "read-only|out of bounds"),
@@ -68,11 +68,11 @@ def test_without_the_secret_nothing_is_served(link):
     def body(place):
         agent, region = serving(place, own := noise(KIB, place.rank))
         if place.rank == 0:
-            card = decode(bytes.fromhex(place.read("agent1")))
-            for lanes in card.links.values():
-                lanes[:] = [address[:16] + "0" * 32 + address[48:] for address in lanes]
+            info = decode(bytes.fromhex(place.read("agent1")))
+            for addresses in info.links.values():
+                addresses[:] = [address[:16] + "0" * 32 + address[48:] for address in addresses]
             with pytest.raises(shoal.PeerError, match="another program answers"):
-                agent.write(region, agent.add_peer(encode(card))["memory"]).wait()
+                agent.write(region, agent.add_peer(encode(info))["memory"]).wait()
             agent.remove_peer("agent1")
             agent.read(region, add(place, agent, 1)["memory"]).wait()
         place.meet()
@@ -181,15 +181,15 @@ def test_a_peers_exit_fails_its_transfers_at_once_and_no_others(link):
             place.die()
         if place.rank == 2:
             return collect(agent, 1)[0].message
-        doomed, other = add(place, agent, 1), add(place, agent, 2)
-        agent.notify(doomed, "go")
+        victim, other = add(place, agent, 1), add(place, agent, 2)
+        agent.notify(victim, "go")
         with pytest.raises(shoal.PeerError, match=r'agent "agent1" \(.*, pid \d+\) has exited'):  # noqa: PT012
             while True:
-                agent.write(region, doomed["memory"]).wait()
+                agent.write(region, victim["memory"]).wait()
         assert place.seconds_since_death() < 2
         for size in SIZES:
             with pytest.raises(shoal.PeerError, match="has exited"):
-                agent.read(region.blocks(0, size), doomed["memory"].blocks(0, size)).wait(2)
+                agent.read(region.blocks(0, size), victim["memory"].blocks(0, size)).wait(2)
         agent.read(region, other["memory"], notify="fine").wait()
         agent.deregister(region, timeout=2)
         return np.array_equal(own, noise(8 * MIB, 2))
@@ -227,10 +227,10 @@ def test_a_notification_that_waits_for_its_turn_can_be_cancelled():
             return
         peer = add(place, agent, 1)
         with stopped(place, 1):
-            *_, doomed, last = [agent.notify(peer, bytes([number])) for number in range(201)]
-            doomed.cancel()
+            *_, cancelled, last = [agent.notify(peer, bytes([number])) for number in range(201)]
+            cancelled.cancel()
             with pytest.raises(shoal.AbortedError, match="cancelled"):
-                doomed.wait(5)
+                cancelled.wait(5)
         last.wait()
 
     run_ranks(body, 2)

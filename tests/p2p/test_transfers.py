@@ -136,15 +136,15 @@ def test_a_handle_can_be_polled_awaited_given_up_on_and_cancelled(link):
 
             async def main():
                 with stopped(place, 1):
-                    slow, doomed = agent.read(region, remote), agent.write(region, spare, notify="never")
+                    slow, cancelled = agent.read(region, remote), agent.write(region, spare, notify="never")
                     with pytest.raises(shoal.WaitTimeoutError, match=r'agent "agent1" .* after 0.05 s'):
                         slow.wait(0.05)
                     with pytest.raises(asyncio.TimeoutError):
                         await asyncio.wait_for(slow, 0.05)
                     assert not slow.done()
-                    doomed.cancel()
+                    cancelled.cancel()
                     with pytest.raises(shoal.AbortedError, match="cancelled"):
-                        await doomed
+                        await cancelled
                 await asyncio.gather(
                     slow, *(agent.read(region.blocks(n, 9), remote.blocks(n, 9)) for n in range(200))
                 )
@@ -189,13 +189,13 @@ def test_an_idle_agent_does_not_wake(link):
         agent.write(region, add(place, agent, 1 - place.rank)["memory"], notify="done").wait()
         collect(agent, 1)
         threads = [psutil.Process(thread.id) for thread in psutil.Process().threads()]
-        lanes = [thread for thread in threads if thread.name() == "shoal-transfer"]
-        assert lanes
+        workers = [thread for thread in threads if thread.name() == "shoal-transfer"]
+        assert workers
 
         def sleeps_on():
-            before = [(lane.num_ctx_switches(), lane.status()) for lane in lanes]
+            before = [(worker.num_ctx_switches(), worker.status()) for worker in workers]
             time.sleep(0.3)
-            return [(lane.num_ctx_switches(), "sleeping") for lane in lanes] == before
+            return [(worker.num_ctx_switches(), "sleeping") for worker in workers] == before
 
         eventually(sleeps_on)
         place.meet()

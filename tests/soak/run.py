@@ -19,12 +19,12 @@ import torch.distributed as dist
 
 import shoal
 from soak.traffic import Work
-from support.ranks import DIED, FABRICS, job
+from support.ranks import DIED, FABRICS, LAYOUTS, job
 
 RANKS = 4
-LINKS = ("shm", "two copies", "mixed", "tcp", "spray", "fabric tcp")
+LINKS = (*LAYOUTS, "two copies", "fabric tcp")
 MIB = 1 << 20
-# The core keeps up to 16 MiB of spare blocks for each thread, and fills those shelves as sizes come up.
+# The core keeps up to 16 MiB of spare blocks for each thread, and fills those free lists as sizes come up.
 MAX_GROWTH = 24 * MIB
 SECONDS_TO_NOTICE = 2
 _SET_CHILD_SUBREAPER = 36

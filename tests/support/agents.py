@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from shoal.p2p import Agent
-from support.ranks import FABRICS
+from support.ranks import FABRICS, PLAIN_LINKS
 
-LINKS = ("shm", "two copies", "tcp", "spray", *FABRICS)
+LINKS = (*PLAIN_LINKS, "two copies", *FABRICS)
 every_link = pytest.mark.parametrize("link", LINKS)
 
 

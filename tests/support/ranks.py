@@ -18,11 +18,13 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal import _core
 from shoal.torch._backend import backend_of
 from shoal.torch._versions import HAS_PYTHON_BACKENDS
 
 FORK = multiprocessing.get_context("fork")
-LAYOUTS = ("shm", "tcp", "spray", "mixed")
+PLAIN_LINKS = tuple(name for name, link in _core.LINKS.items() if not link.is_rdma)
+LAYOUTS = (*PLAIN_LINKS, "mixed")
 FABRICS = ("fabric tcp", "fabric shm")  # with libfabric's provider
 DIED = "died"
 needs_backends = pytest.mark.skipif(not HAS_PYTHON_BACKENDS, reason="needs torch 2.14")

@@ -1,9 +1,10 @@
+// Implements domain.h on libfabric, which is loaded at run time so that one wheel serves hosts without it.
 #include "base/error.h"
 #include "link/fabric/domain.h"
 
 #if !__has_include(<rdma/fabric.h>)
 
-std::unique_ptr<shoal::fabric::Domain> shoal::fabric::Domain::open(const DomainOptions&) {
+std::unique_ptr<shoal::fabric::Domain> shoal::fabric::Domain::open(const LinkOptions&) {
   throw Error(Fault::usage,
               "the fabric link is missing, as Shoal was built without libfabric's headers; install them "
               "(libfabric-dev), then install Shoal again");
@@ -27,7 +28,7 @@ namespace {
 
 constexpr int kBasicRegistration = 1;  // FI_MR_BASIC, which newer headers warn of
 
-// libfabric's other calls are inline, and go through its objects' tables.
+// The few functions that must be looked up. libfabric's other calls are inline, and go through its objects.
 struct Library {
   Library() {
     // Some providers' libraries take over SIGINT and SIGTERM as they load.
@@ -116,7 +117,7 @@ class OpenEndpoint final : public Endpoint {
     return {name, size};
   }
 
-  void aim_at(const std::string& name) override {
+  void set_peer(const std::string& name) override {
     const int count = fi_av_insert(table_.get(), name.c_str(), 1, &other_, 0, nullptr);
     check(count == 0 ? -FI_EINVAL : count, "take the peer's address");
   }
@@ -187,7 +188,7 @@ bool has_ip(const fi_info& info, const Address& wanted) {
   return own.family == wanted.family && own.ip == wanted.ip;
 }
 
-Owned<fi_info> choose(const DomainOptions& options) {
+Owned<fi_info> choose(const LinkOptions& options) {
   const Owned<fi_info> hints(library().copy_info(nullptr));
   hints->caps = FI_MSG | FI_RMA;
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
@@ -206,7 +207,7 @@ Owned<fi_info> choose(const DomainOptions& options) {
                                   "; fi_info -t FI_EP_RDM lists those of this host");
   }
   const Owned<fi_info> all(found);
-  const Address wanted = parse_ip(options.ip);
+  const Address wanted = parse_ip(options.ips.at(0));
   const std::string_view provider = found->fabric_attr->prov_name;
   while (found && !(found->fabric_attr->prov_name == provider && has_ip(*found, wanted))) found = found->next;
   return Owned<fi_info>(library().copy_info(found ? found : all.get()));
@@ -214,7 +215,7 @@ Owned<fi_info> choose(const DomainOptions& options) {
 
 class OpenDomain final : public Domain {
  public:
-  explicit OpenDomain(const DomainOptions& options) : info_(choose(options)) {
+  explicit OpenDomain(const LinkOptions& options) : info_(choose(options)) {
     fabric_ = make<fid_fabric>(
         "open its fabric", [&](auto out) { return library().open_fabric(info_->fabric_attr, out, nullptr); });
     domain_ = make<fid_domain>("open its device",
@@ -223,7 +224,7 @@ class OpenDomain final : public Domain {
 
   std::string provider() const override { return info_->fabric_attr->prov_name; }
   std::string device() const override { return info_->domain_attr->name; }
-  size_t largest_access() const override { return info_->ep_attr->max_msg_size; }
+  size_t max_access_size() const override { return info_->ep_attr->max_msg_size; }
 
   std::unique_ptr<Registration> register_memory(Bytes memory, Writers writers) override {
     return pin(memory, FI_WRITE | FI_REMOTE_READ | (writers >= Writers::owner ? FI_READ : 0) |
@@ -260,7 +261,7 @@ class OpenDomain final : public Domain {
 
 }  // namespace
 
-std::unique_ptr<Domain> Domain::open(const DomainOptions& options) {
+std::unique_ptr<Domain> Domain::open(const LinkOptions& options) {
   return std::make_unique<OpenDomain>(options);
 }
 

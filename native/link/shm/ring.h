@@ -1,10 +1,10 @@
 // One direction of a shared-memory connection: a ring of frames with one writer and one reader.
 //
 // Positions count bytes from the ring's creation. A frame starts on a cache line and never wraps. Its first
-// word is written last, and the writer zeroes the next frame's first word before that, so the reader polls
-// the very line that brings it the data. The `tail` is the oldest position that the reader still needs.
+// word is written last, and the writer zeroes the next frame's first word before that. So the reader polls
+// the same cache line that brings it the data. The `tail` is the oldest position that the reader still needs.
 //
-// The memory is an anonymous memfd: it takes nothing from /dev/shm, and ends with the last process.
+// The memory is an anonymous memfd, which takes nothing from /dev/shm and is freed with the last process.
 #pragma once
 
 #include <atomic>
@@ -17,10 +17,11 @@ namespace shoal {
 class Ring {
  public:
   static constexpr size_t kLine = 64;
-  static constexpr size_t kLargestPayload = 64 * KiB;
-  // Room for the largest frame, for the end of the ring that it may skip, and for the next first word.
-  static constexpr size_t kHeadroom = 2 * (kLargestPayload + kLine) + kLine;
-  // In place of a frame: go on at the start of the ring.
+  static constexpr size_t kMaxPayloadSize = 64 * KiB;
+  // The writer needs room for the largest frame, for the end of the ring that it may skip, and for one more
+  // word.
+  static constexpr size_t kHeadroom = 2 * (kMaxPayloadSize + kLine) + kLine;
+  // This word, in place of a frame, tells the reader to continue at the start of the ring.
   static constexpr uint64_t kWrap = ~uint64_t{0};
 
   struct Shared {

@@ -2,25 +2,25 @@
 
 #include <sys/un.h>
 
-#include "link/shm/ring_ends.h"
+#include "link/shm/ring_io.h"
 
 namespace shoal {
 namespace {
 
 constexpr size_t kWindow = 256 * KiB;
-// Rings grow with the square of a host's ranks, so only a process's first few are large.
+// The number of rings grows with the square of a host's ranks, so only a process's first few are large.
 constexpr size_t kLargeRings = 8;
 constexpr size_t kLargeRing = 1 * MiB;
 constexpr size_t kSmallRing = 256 * KiB;
-// The sockets only bring wake-up calls, new peers and exits, and asking them costs a system call.
+// The sockets bring only wake-ups, new peers and exits, and checking them costs a system call.
 constexpr unsigned kPollsPerSocketCheck = 1024;
 
 RingWriter* writer_of(const Connection& connection) {
-  return connection.send_failure ? nullptr : static_cast<RingWriter*>(connection.outlet.get());
+  return connection.send_failure ? nullptr : static_cast<RingWriter*>(connection.writer.get());
 }
 
 RingReader* reader_of(const Connection& connection) {
-  return static_cast<RingReader*>(connection.inlet.get());
+  return static_cast<RingReader*>(connection.reader.get());
 }
 
 }  // namespace
@@ -48,14 +48,14 @@ SocketAddress ShmLink::socket_of(const Address& address) {
   return located;
 }
 
-std::unique_ptr<Outlet> ShmLink::make_outlet(Connection& connection) {
+std::shared_ptr<FrameWriter> ShmLink::make_writer(Connection& connection) {
   const size_t rings =
-      std::ranges::count_if(connections(), [](Connection* other) { return !!other->outlet; });
-  return std::make_unique<RingWriter>(connection, rings < kLargeRings ? kLargeRing : kSmallRing);
+      std::ranges::count_if(connections(), [](Connection* other) { return !!other->writer; });
+  return std::make_shared<RingWriter>(connection, rings < kLargeRings ? kLargeRing : kSmallRing);
 }
 
-std::unique_ptr<Inlet> ShmLink::make_inlet(Connection& connection, Descriptor attachment) {
-  return std::make_unique<RingReader>(connection, attachment);
+std::shared_ptr<FrameReader> ShmLink::make_reader(Connection& connection, Descriptor attachment) {
+  return std::make_shared<RingReader>(connection, attachment);
 }
 
 void ShmLink::send(Channel& channel, Transfer& transfer) {
@@ -70,7 +70,7 @@ void ShmLink::send(Channel& channel, Transfer& transfer) {
 Slot ShmLink::borrow(Channel& channel, size_t size) {
   Connection& connection = connection_of(channel);
   RingWriter* writer = writer_of(connection);
-  if (!writer || size > Ring::kLargestPayload) return {};
+  if (!writer || size > Ring::kMaxPayloadSize) return {};
   return connection.may_send_now(static_cast<SessionChannel&>(channel)) ? writer->reserve(size) : Slot();
 }
 
@@ -88,9 +88,9 @@ bool ShmLink::poll(std::vector<Event>& events) {
     moved = service_sockets();
     polls_until_sockets_ = moved ? 0 : kPollsPerSocketCheck;
   }
-  // By index, because take_in() may remove a connection.
+  // This loop uses an index, because read_from() may remove a connection.
   for (size_t index = 0; index < connections().size(); ++index) {
-    if (connections()[index]->inlet) moved |= take_in(*connections()[index]);
+    if (connections()[index]->reader) moved |= read_from(*connections()[index]);
   }
   return report(events) || moved;
 }

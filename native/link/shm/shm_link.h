@@ -1,18 +1,18 @@
+// The shared-memory link, between processes of one host. They connect through an abstract Unix socket, which
+// leaves no file behind.
 #pragma once
 
 #include "link/stream/stream_link.h"
 
 namespace shoal {
 
-// Between processes of one host. They meet at an abstract Unix socket, which leaves no file behind.
 class ShmLink final : public StreamLink {
  public:
   ShmLink();
-  const Address& address() const { return identity_; }
-  // Proof that it is on this host, where a host name or a boot id may be a copy.
+  // Whether the link at `address` is on this host. A host name or a boot id cannot tell, as it may be a copy.
   static bool is_listening(const Address& address);
 
-  std::string_view name() const override { return "shm"; }
+  Address listen(const LinkOptions&) override { return identity_; }
   void send(Channel& channel, Transfer& transfer) override;
   Slot borrow(Channel& channel, size_t size) override;
   void commit(Channel& channel, size_t size) override;
@@ -24,8 +24,8 @@ class ShmLink final : public StreamLink {
   static SocketAddress socket_of(const Address& address);
   SocketAddress locate(const Address& address) const override { return socket_of(address); }
   Address return_address(int) const override { return identity_; }
-  std::unique_ptr<Outlet> make_outlet(Connection& connection) override;
-  std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) override;
+  std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
+  std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
 
   unsigned polls_until_sockets_ = 0;
 };

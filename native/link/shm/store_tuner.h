@@ -1,3 +1,4 @@
+// Chooses between plain and streaming stores for the long payloads that are written into a ring.
 #pragma once
 
 #include <algorithm>
@@ -8,30 +9,30 @@
 
 namespace shoal {
 
-// Chooses how long payloads are written into a ring. If the reader shares a cache with the writer, plain
-// stores are faster. If not, each must first take its line back from the reader's cache, and streaming stores
-// past the caches are two or three times as fast. A virtual machine hides which is the case, and it changes
-// as threads move, so a few writes of each kind are timed now and then. The bytes are the same either way.
+// If the reader shares a cache with the writer, plain stores are faster. If not, each store must first take
+// its line back from the reader's cache, and streaming stores, which bypass the caches, are two or three
+// times as fast. A virtual machine hides which is the case, and it changes as threads move. So a few writes
+// of each kind are timed now and then. The bytes are the same either way.
 class StoreTuner {
  public:
   // Whether to stream the write that starts now.
   bool begin(size_t size) {
-    if (size < kShortest) return false;
+    if (size < kMinTimedSize) return false;
     if (position_ >= kTimed) return streaming_;
     start_ = Clock::now();
     return position_ < kSamples ? streaming_ : !streaming_;
   }
 
   void end(size_t size) {
-    if (size < kShortest) return;
+    if (size < kMinTimedSize) return;
     if (position_ < kTimed)
       costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
     if (++position_ == kTimed) decide();
-    if (position_ == (doubting_ ? kPeriod / 16 : kPeriod)) position_ = 0;
+    if (position_ == (remeasures_soon_ ? kPeriod / 16 : kPeriod)) position_ = 0;
   }
 
  private:
-  static constexpr size_t kShortest = 16 * KiB;
+  static constexpr size_t kMinTimedSize = 16 * KiB;
   static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 383;
 
   void decide() {
@@ -43,12 +44,12 @@ class StoreTuner {
     // Streaming must win clearly, since it also sends the reader to memory.
     const float threshold = streaming_ ? 0.85f : 0.78f;
     streaming_ = smoothed_ratio_ < threshold;
-    doubting_ = streaming_ ? ratio > 0.95f : ratio < 0.7f;
+    remeasures_soon_ = streaming_ ? ratio > 0.95f : ratio < 0.7f;
   }
 
   float smoothed_ratio_ = 1;  // the cost of streaming over that of plain stores
   bool streaming_ = false;
-  bool doubting_ = false;  // the last measurement clearly disagreed, so the next comes early
+  bool remeasures_soon_ = false;  // the last measurement clearly disagreed with the choice
   unsigned position_ = 0;
   Time start_;
   std::array<float, kTimed> costs_{};

@@ -1,4 +1,5 @@
-// Says how much a flow may have in the network. One controller serves all the flow's paths.
+// Congestion control, which limits the bytes that a flow has in the network. One controller serves all of a
+// flow's paths.
 #pragma once
 
 #include <memory>
@@ -7,9 +8,6 @@
 #include "link/spray/round_trip.h"
 
 namespace shoal::spray {
-
-enum class Control : uint8_t { swift, credits, cubic };
-constexpr const char* kControlNames[] = {"swift", "credits", "cubic"};
 
 struct Load {
   size_t in_flight;
@@ -25,10 +23,10 @@ class Congestion {
 
   virtual ~Congestion() = default;
   virtual Room room(Load load) const = 0;
-  // `delay` is the network's alone. A window grows only while it `is_limiting`.
+  // `delay` leaves out the time that the hosts take. A window grows only while it `is_limiting` the sender.
   virtual void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) = 0;
   virtual void on_loss(Time sent, Time now) = 0;
-  // It has arrived after all.
+  // A transmission that was reported to on_loss() has arrived after all.
   virtual void on_false_loss(Time sent) = 0;
 };
 
@@ -44,10 +42,17 @@ std::unique_ptr<Congestion> make_swift();
 std::unique_ptr<Congestion> make_credits();
 std::unique_ptr<Congestion> make_cubic();
 
-inline std::unique_ptr<Congestion> make_congestion(Control control) {
-  return control == Control::swift     ? make_swift()
-         : control == Control::credits ? make_credits()
-                                       : make_cubic();
-}
+struct Controller {
+  const char* name;
+  std::unique_ptr<Congestion> (*create)();
+  bool needs_credit = false;  // whether the sender asks the receiver for credit
+};
+
+// The table of congestion controllers, which SHOAL_CONGESTION chooses from. The first is the default.
+inline constexpr Controller kControllers[] = {
+    {"swift", make_swift},
+    {"credits", make_credits, true},
+    {"cubic", make_cubic},
+};
 
 }  // namespace shoal::spray

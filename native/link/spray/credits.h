@@ -1,9 +1,10 @@
-// Receiver-driven credits, after EQDS (Olteanu et al., NSDI 2022). A sender may send a little unasked; for
-// the rest, resends too, the receiver hands out credit to its senders in turn, so that their sum fits its
-// link.
+// Receiver-driven credits, after EQDS (Olteanu et al., NSDI 2022). A sender may send a few unscheduled bytes.
+// For all others, including resends, the receiver grants credit to its senders in turn, so that their sum
+// fits its network link.
 //
-// EQDS paces credit at the link's speed, which a socket does not know. Here arrivals pace it: the credit that
-// is out stays within a `budget`, which grows slowly, and shrinks when a sender reports loss or a queue.
+// EQDS paces credit at the network's speed, which a socket does not know. Here arrivals pace it: the
+// outstanding credit stays within a `budget`, which grows slowly, and shrinks when a sender reports
+// congestion.
 #pragma once
 
 #include "base/list.h"
@@ -12,22 +13,22 @@
 
 namespace shoal::spray {
 
-// One sender's standing with a receiver.
-struct Account : Listed<Account> {
+// The credit that a receiver has granted to one sender.
+struct CreditAccount : Listed<CreditAccount> {
   uint32_t spent = kFirstNumber, granted = kFirstNumber;
   Time heard;
-  bool has_news = false;  // that the sender must be told
+  bool needs_ack = false;
 };
 
-// Shared by all flows into a process.
-class Granter {
+// One scheduler serves all flows into a link.
+class CreditScheduler {
  public:
-  void on_transmission(Account& account, const Header& header, Time now);
-  // Whether any account has news now.
+  void on_transmission(CreditAccount& account, const Header& header, Time now);
+  // Grants what the budget allows, and returns whether that was anything.
   bool grant(Time now);
 
  private:
-  List<Account, Account> wanting_;  // next first
+  List<CreditAccount, CreditAccount> wanting_;  // in the order of their turns
   double budget_ = 32 * KiB, arrived_since_cut_ = 0;
 };
 

@@ -1,5 +1,5 @@
-// The protocol between two peers, in both directions. It has no sockets and no clock: it is given packets and
-// the time, and puts packets on a Wire.
+// The spray protocol between two peers, in both directions. It has no sockets and no clock: it is given
+// packets and the time, and hands its own packets to a PacketSink.
 #pragma once
 
 #include "link/spray/receiver.h"
@@ -9,10 +9,11 @@ namespace shoal::spray {
 
 class Flow {
  public:
-  Flow(Session& session, Wire& wire, Control control, Granter& granter, uint64_t seed)
-      : sender(session, wire, control, seed), receiver(session, granter) {}
+  Flow(Session& session, PacketSink& sink, const Controller& controller, CreditScheduler& scheduler,
+       uint64_t seed)
+      : sender(session, sink, controller, seed), receiver(session, scheduler) {}
 
-  // Whatever does not parse is dropped.
+  // A packet that does not parse is dropped.
   void on_packet(ConstBytes packet, bool through_the_tunnel, Time arrival, Time now) {
     if (const auto data = parse_data(packet)) {
       receiver.on_data(*data, arrival);
@@ -22,7 +23,7 @@ class Flow {
     }
   }
 
-  // Whether it has sent anything.
+  // Sends acknowledgements and data, and returns whether there were any.
   bool pump(Time now) {
     const bool answers = receiver.owes_ack();
     const bool tunnels = std::exchange(answers_through_the_tunnel_, false);

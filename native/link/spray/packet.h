@@ -1,6 +1,6 @@
-// What travels. A *chunk* is one of a session's frames, and has a number in the flow's one sequence space. It
-// is cut into up to 64 *segments*, a packet each. A *transmission* is some segments of a chunk, sent at once
-// on one path.
+// The packets of the spray protocol. A *chunk* is one of a session's frames, and has a number in the flow's
+// one sequence space. It is cut into up to 64 *segments* of one packet each. A *transmission* is some
+// segments of a chunk that are sent at once on one path.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,7 @@ enum class PacketType : uint8_t { data = 1, probe, ack };
 enum Flags : uint8_t {
   kCloses = 1,     // the last packet of its transmission
   kWantsMore = 2,  // the sender needs credit
-  kTroubled = 4,   // it has seen loss or a queue since it last said so
+  kCongested = 4,  // the sender has seen loss or a queue since it last set this flag
 };
 
 struct Header {
@@ -45,7 +45,7 @@ struct Ack {
   PacketType type = PacketType::ack;
   uint8_t count = 0;
   uint16_t unused = 0;
-  uint32_t delivered = 0;  // the first chunk that is not
+  uint32_t delivered = 0;  // the first chunk that has not been delivered
   uint64_t granted = 0;    // how far `spent` may go, where the receiver gives credit
   Receipt receipts[kMaxReceipts];
 };
@@ -56,12 +56,12 @@ struct Data {
 };
 
 constexpr size_t kMaxSegments = 64;
-constexpr size_t kLargestBatch = 65'488;  // one UDP datagram, on IPv4 and IPv6
-constexpr size_t kSafePacket = 1232;      // fits IPv6's least MTU
-constexpr size_t kLargestPacket = 9216;
+constexpr size_t kMaxBatchSize = 65'488;  // one UDP datagram, on IPv4 and IPv6
+constexpr size_t kSafePacket = 1232;      // fits IPv6's minimum MTU
+constexpr size_t kMaxPacketSize = 9216;
 constexpr uint32_t kMaxChunksAhead = 1024;
 constexpr size_t kMaxBytesAhead = 16 * MiB;
-// Counters start here, so that every run crosses their wrap.
+// Counters start just below their wrap-around, so that every run tests it.
 constexpr uint32_t kFirstNumber = -100u;
 
 constexpr int32_t ahead(uint32_t number, uint32_t of) { return static_cast<int32_t>(number - of); }
@@ -94,17 +94,17 @@ inline bool parse_ack(ConstBytes packet, Ack& ack) {
   return ack.size() == packet.size();
 }
 
-// The path that stands for the TCP connection.
+// The *tunnel* is the peer's TCP connection, used as one more path.
 constexpr int kTunnel = -1;
 
-// Takes packets away. It may drop any.
-class Wire {
+// Sends a flow's packets. It may drop any of them.
+class PacketSink {
  public:
   // `parts` are each packet's header and payload in turn. All packets but the last have one size.
   virtual void transmit(int path, std::span<const ConstBytes> parts) = 0;
 
  protected:
-  ~Wire() = default;
+  ~PacketSink() = default;
 };
 
 }  // namespace shoal::spray

@@ -5,8 +5,8 @@ namespace {
 
 constexpr int kDraws = 8;
 constexpr size_t kMaxFresh = 16;
-constexpr int kStrikesToDie = 3;
-constexpr Duration kLongestBench = 1s;
+constexpr int kLossesUntilDead = 3;
+constexpr Duration kMaxSuspension = 1s;
 
 }  // namespace
 
@@ -14,23 +14,23 @@ int Paths::draw(Time now) {
   int index = 0;
   for (int draws = 0; draws < kDraws; ++draws) {
     index = alive_[mix(++random_, 0) % alive_.size()];
-    if (paths_[index].benched_until <= now) break;
+    if (paths_[index].suspended_until <= now) break;
   }
   return index;
 }
 
-// Old news fades into what is usual, so that a path that was once slow is tried again.
+// An old measurement fades into the usual delay, so that a path that was once slow is tried again.
 double Paths::cost(const Path& path, Time now) const {
   const double trust = 1 / (1 + (now - path.measured) / (path.delay + usual_ + 1.0us));
   const double delay = (trust * path.delay + (1 - trust) * usual_) / 1ns;
-  return delay * (1 + 4 * trust * path.loss) + (path.benched_until > now ? 1e12 : 0);
+  return delay * (1 + 4 * trust * path.loss) + (path.suspended_until > now ? 1e12 : 0);
 }
 
 int Paths::any(Time now) { return alive_.empty() ? kTunnel : draw(now); }
 
 int Paths::choose(Time now) {
   if (alive_.empty()) return kTunnel;
-  // News of a path is soon stale, so one of the two is among those that have only just answered.
+  // Measurements soon go stale, so one of the two candidates is a path that has only just answered.
   int one = draw(now);
   if (!fresh_.empty()) {
     std::swap(fresh_[mix(++random_, 0) % fresh_.size()], fresh_.back());
@@ -45,9 +45,9 @@ void Paths::on_answer(int index, Duration delay, Duration usual, Time now) {
   Path& path = (*this)[index];
   path.delay = delay;
   path.measured = now;
-  path.strikes = 0;
+  path.losses_in_a_row = 0;
   path.loss *= 0.875f;
-  if (is_outlier(delay, usual)) path.benched_until = now + std::min(16 * delay, kLongestBench);
+  if (is_outlier(delay, usual)) path.suspended_until = now + std::min(16 * delay, kMaxSuspension);
   usual_ = usual;
   if (index == kTunnel) return;
   if (!std::exchange(path.alive, true)) alive_.push_back(index);
@@ -58,8 +58,8 @@ void Paths::on_answer(int index, Duration delay, Duration usual, Time now) {
 void Paths::on_loss(int index, Duration usual, Time now) {
   Path& path = (*this)[index];
   path.loss += (1 - path.loss) / 8;
-  path.benched_until = std::max(path.benched_until, now + std::min(4 * usual + 4ms, kLongestBench));
-  if (path.alive && ++path.strikes >= kStrikesToDie) kill(index, now);
+  path.suspended_until = std::max(path.suspended_until, now + std::min(4 * usual + 4ms, kMaxSuspension));
+  if (path.alive && ++path.losses_in_a_row >= kLossesUntilDead) kill(index, now);
 }
 
 void Paths::kill(int index, Time now) {

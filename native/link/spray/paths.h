@@ -1,6 +1,6 @@
-// What is known of each path, and the choice among them. A path carries data only once it has answered a
-// probe. One that is far slower than the rest is *benched* for a while, and one that keeps losing is *dead*
-// until a probe gets through again.
+// The measurements of each path, and the choice among the paths. A path carries data only once it has
+// answered a probe. One that is far slower than the rest is *suspended* for a while, and one that keeps
+// losing packets is *dead* until a probe gets through again.
 #pragma once
 
 #include <vector>
@@ -12,10 +12,10 @@ namespace shoal::spray {
 
 struct Path {
   bool alive = false;
-  int strikes = 0;  // losses in a row
+  int losses_in_a_row = 0;
   float loss = 0;
   Duration delay{};
-  Time measured, benched_until, probe_at;
+  Time measured, suspended_until, probe_at;
   Duration probe_interval = 50ms;
   uint64_t bytes = 0, resends = 0;  // segments that it lost
 };
@@ -32,11 +32,11 @@ class Paths {
   const Path& tunnel() const { return tunnel_; }
   bool any_alive() const { return !alive_.empty(); }
 
-  // The better of two at random; the tunnel if none is alive.
+  // Returns the better of two random paths, or the tunnel if no path is alive.
   int choose(Time now);
-  // For a packet too small to matter.
+  // Returns a random path, for a packet that is too small for the choice to matter.
   int any(Time now);
-  // `usual` is the delay over all paths.
+  // `usual` is the smoothed delay over all paths.
   void on_answer(int index, Duration delay, Duration usual, Time now);
   void on_loss(int index, Duration usual, Time now);
   void give_up_all(Time now);

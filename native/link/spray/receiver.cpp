@@ -1,7 +1,5 @@
 #include "link/spray/receiver.h"
 
-#include "base/error.h"
-
 namespace shoal::spray {
 namespace {
 
@@ -43,7 +41,7 @@ void Receiver::on_data(const Data& data, Time arrival) {
   if (!segments || !(data.header.flags & kCloses) || arrivals_.size() == kMaxArrivals) return;
   arrivals_.push_back({data.header.transmission, segments, arrival});
   ++unsent_;
-  granter_.on_transmission(account_, data.header, arrival);
+  scheduler_.on_transmission(account_, data.header, arrival);
 }
 
 bool Receiver::deliver() {
@@ -54,17 +52,17 @@ bool Receiver::deliver() {
     if (header.unit == 0 || chunk.segments != all_segments(header.size, header.unit)) break;
     if (chunk.is_placed ? session_.destination(header.channel).data() != chunk.data
                         : !session_.deliver(frame_of(header), chunk.data)) {
-      throw Error(Fault::peer, "it sent a malformed frame");
+      reject_frame();
     }
     if (chunk.is_placed) session_.placed(frame_of(header));
     chunks_.pop_front();
     ++delivered_;
-    account_.has_news = true;
+    account_.needs_ack = true;
   }
   return delivered_ != before;
 }
 
-void Receiver::let_go_of(uint64_t channel) {
+void Receiver::detach(uint64_t channel) {
   for (Chunk& chunk : chunks_) {
     if (!chunk.is_placed || chunk.header.channel != channel) continue;
     chunk.own = Buffer(chunk.header.size);
@@ -86,7 +84,7 @@ Ack Receiver::take_ack(Time now) {
   }
   unsent_ = arrivals_.size() - ack.count;
   while (arrivals_.size() > unsent_ + kRepeated) arrivals_.pop_front();
-  account_.has_news = false;
+  account_.needs_ack = false;
   return ack;
 }
 

@@ -1,5 +1,5 @@
-// Puts segments where they belong, in whatever order they come, and hands whole chunks to the session in
-// order. A chunk whose receive is posted goes straight into it. Any other waits in memory of its own.
+// The receiving half of a flow. It stores segments in whatever order they arrive, and hands whole chunks to
+// the session in order. A chunk whose receive is posted goes straight into it, and any other into a buffer.
 #pragma once
 
 #include <deque>
@@ -11,15 +11,15 @@ namespace shoal::spray {
 
 class Receiver {
  public:
-  Receiver(Session& session, Granter& granter) : session_(session), granter_(granter) {}
+  Receiver(Session& session, CreditScheduler& scheduler) : session_(session), scheduler_(scheduler) {}
 
   void on_data(const Data& data, Time arrival);
-  // Whether there was a whole chunk. Throws if one is malformed.
+  // Delivers the whole chunks, and returns whether there were any. It throws if one is malformed.
   bool deliver();
-  // The channel's receives are about to change, so takes back what it has put into them.
-  void let_go_of(uint64_t channel);
+  // Copies undelivered chunks out of the channel's receives, because one of those is about to be cancelled.
+  void detach(uint64_t channel);
 
-  bool owes_ack() const { return unsent_ > 0 || account_.has_news; }
+  bool owes_ack() const { return unsent_ > 0 || account_.needs_ack; }
   Ack take_ack(Time now);
 
  private:
@@ -36,12 +36,12 @@ class Receiver {
     Time time;
   };
 
-  // The segments that it then has of the chunk; none if the packet does not fit.
+  // Stores a segment, and returns the set of the chunk's segments that have arrived, or 0 for a bad packet.
   uint64_t place(const Data& data);
 
   Session& session_;
-  Granter& granter_;
-  Account account_;
+  CreditScheduler& scheduler_;
+  CreditAccount account_;
   uint32_t delivered_ = kFirstNumber;
   std::deque<Chunk> chunks_;      // from `delivered_` on
   std::deque<Arrival> arrivals_;  // the last `unsent_` are in no ack yet

@@ -1,3 +1,4 @@
+// A smoothed round-trip time and its deviation, as in RFC 6298.
 #pragma once
 
 #include <algorithm>
@@ -7,18 +8,15 @@
 
 namespace shoal::spray {
 
-using namespace std::chrono_literals;
-
-// A smoothed time and its spread, as in RFC 6298.
 struct RoundTrip {
   void add(Duration sample) {
-    if (least == Duration::max()) smooth = sample, spread = sample / 2;
-    least = std::min(least, sample);
-    spread += (std::chrono::abs(sample - smooth) - spread) / 4;
+    if (min == Duration::max()) smooth = sample, deviation = sample / 2;
+    min = std::min(min, sample);
+    deviation += (std::chrono::abs(sample - smooth) - deviation) / 4;
     smooth += (sample - smooth) / 8;
   }
 
-  Duration smooth = 10ms, spread = 5ms, least = Duration::max();
+  Duration smooth = 10ms, deviation = 5ms, min = Duration::max();
 };
 
 }  // namespace shoal::spray

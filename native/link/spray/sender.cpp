@@ -5,19 +5,18 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kMinTimeout = 2ms, kLongestPause = 25ms, kLongestBackoff = 200ms,
-                   kLongestProbeInterval = 1s;
-constexpr Duration kMinMargin = 1ms, kQueueThatTroubles = 1ms;
+constexpr Duration kMinTimeout = 2ms, kMaxPeerPause = 25ms, kMaxBackoff = 200ms, kMaxProbeInterval = 1s;
+constexpr Duration kMinMargin = 1ms, kCongestedQueueDelay = 1ms;
 constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
 constexpr int kProbesAtOnce = 4, kResendsUntilTunnel = 12;
 // Lost transmissions stay in the log, since a late answer still tells of their path.
 constexpr size_t kLogged = 512, kMaxLogged = 16'384;
-// The caller has other work, such as reading acks.
+// One pump() sends only this many chunks, because its caller has other work, such as reading acks.
 constexpr int kMaxPerPump = 8;
 
 }  // namespace
 
-// A peer that has exited cannot say that it had these. The kernel would not have told of a TCP send either.
+// A peer that has exited cannot acknowledge these sends. They count as done, as they would over TCP.
 Sender::~Sender() {
   const bool has_exited = session_.loss && session_.loss->exited;
   for (Chunk& chunk : chunks_) {
@@ -30,8 +29,8 @@ Sender::~Sender() {
 void Sender::open_paths(uint64_t token, size_t count, size_t packet, size_t buffer) {
   token_ = token;
   paths_.resize(count);
-  packet_ = std::clamp(packet, kSafePacket, kLargestPacket);
-  most_in_flight_ = std::max(buffer, kLargestBatch);
+  packet_ = std::clamp(packet, kSafePacket, kMaxPacketSize);
+  max_in_flight_ = std::max(buffer, kMaxBatchSize);
   next_probes_ = Time();
 }
 
@@ -41,7 +40,7 @@ Sender::Chunk* Sender::find(uint32_t number) {
   return number - first_chunk_ < chunks_.size() ? &chunks_[number - first_chunk_] : nullptr;
 }
 
-void Sender::let_go_of(Transfer& transfer) {
+void Sender::detach(Transfer& transfer) {
   for (Chunk& chunk : chunks_) {
     if (chunk.outgoing.source != &transfer) continue;
     if (!chunk.own.data()) {
@@ -67,7 +66,7 @@ Header Sender::begin(Transmission transmission) {
     spent_ += transmission.bytes;
   }
   const uint8_t flags = (needs_credit_ && wants_more() && paths_.any_alive()) * kWantsMore |
-                        std::exchange(is_troubled_, false) * kTroubled;
+                        std::exchange(saw_congestion_, false) * kCongested;
   return {.token = token_, .flags = flags, .transmission = number, .spent = spent_};
 }
 
@@ -96,49 +95,49 @@ void Sender::transmit(uint32_t number, uint64_t segments, int path, Time now) {
     parts[2 * index] = bytes_of(headers[index] = header);
     parts[2 * index + 1] = {chunk.data + start, std::min<size_t>(chunk.unit, frame.size - start)};
   }
-  wire_.transmit(path, parts.span());
+  sink_.transmit(path, parts.span());
 }
 
 void Sender::repeat(uint32_t number, Chunk& chunk, Time now) {
   const int earlier = chunk.unanswered_resends++;
-  // If the MTU shrinks without a word, short probes keep the paths alive, and a chunk cannot be cut anew.
-  // TCP only takes a turn, since its own path may be the broken one.
+  // If the MTU shrinks silently, short probes keep the paths alive, but a chunk cannot be cut again. So some
+  // resends go through the tunnel. Only some do, since the tunnel's own path may be the broken one.
   if (chunk.unanswered_resends % kResendsUntilTunnel == 0) {
     const bool udp_answers = unanswered_since_ == Time::max() && paths_.any_alive();
     if (udp_answers) limit_packets(kSafePacket);
     return transmit(number, chunk.missing, kTunnel, now);
   }
-  // A queue too short for them all would drop the closing packet every time, and nothing would be
-  // acknowledged.
+  // Each resend has half as many segments. A queue that is too short for all of them would drop the closing
+  // packet every time, and nothing would be acknowledged.
   uint64_t segments = chunk.missing;
-  const int most = std::max(std::popcount(segments) >> std::min(earlier, 6), 1);
-  while (std::popcount(segments) > most) segments &= segments - 1;
+  const int limit = std::max(std::popcount(segments) >> std::min(earlier, 6), 1);
+  while (std::popcount(segments) > limit) segments &= segments - 1;
   transmit(number, segments, paths_.choose(now), now);
 }
 
 void Sender::probe(int path, size_t size, Time now) {
-  static constexpr std::byte kPadding[kLargestPacket] = {};
+  static constexpr std::byte kPadding[kMaxPacketSize] = {};
   Header header = begin({.is_probe = true, .path = path, .bytes = static_cast<uint32_t>(size), .sent = now});
   header.type = PacketType::probe;
   header.flags |= kCloses;
   const ConstBytes parts[] = {bytes_of(header), {kPadding, size - sizeof header}};
-  wire_.transmit(path, parts);
+  sink_.transmit(path, parts);
 }
 
 void Sender::send_ack(Ack& ack, bool through_the_tunnel, Time now) {
   ack.token = token_;
   const ConstBytes parts[] = {bytes_of(ack).first(ack.size()), {}};
-  wire_.transmit(through_the_tunnel ? kTunnel : paths_.any(now), parts);
+  sink_.transmit(through_the_tunnel ? kTunnel : paths_.any(now), parts);
 }
 
 bool Sender::send_next(Time now) {
   if (!wants_more()) return false;
-  // TCP has a control of its own.
+  // The tunnel needs only a fixed window, because TCP has its own congestion control.
   const auto room = paths_.any_alive() ? congestion_->room({in_flight_, ahead(granted_, spent_)})
-                    : is_blocked()     ? Congestion::Room{in_flight_ < 4 * MiB, kLargestBatch}
-                                       : Congestion::Room{in_flight_ < kLargestBatch, kLargestBatch};
+                    : is_blocked()     ? Congestion::Room{in_flight_ < 4 * MiB, kMaxBatchSize}
+                                       : Congestion::Room{in_flight_ < kMaxBatchSize, kMaxBatchSize};
   if (!room.is_open) latest_limited_ = now;
-  if (!room.is_open || (paths_.any_alive() && in_flight_ >= most_in_flight_)) return false;
+  if (!room.is_open || (paths_.any_alive() && in_flight_ >= max_in_flight_)) return false;
   if (!resends_.empty()) {
     const uint32_t number = resends_.front();
     resends_.pop_front();
@@ -148,10 +147,10 @@ bool Sender::send_next(Time now) {
   }
   if (chunks_.size() == kMaxChunksAhead || held_ >= kMaxBytesAhead) return false;
 
-  // Whole 16-byte words, so that NCCL's flagged words are never torn.
+  // A segment holds whole 16-byte words, so that NCCL's flagged words are never torn.
   const size_t unit = (packet_ - sizeof(Header)) / 16 * 16;
   const size_t segments =
-      std::min({ceil_div(room.burst + 1, unit), kLargestBatch / (unit + sizeof(Header)), kMaxSegments});
+      std::min({ceil_div(room.burst + 1, unit), kMaxBatchSize / (unit + sizeof(Header)), kMaxSegments});
   Chunk& chunk = chunks_.emplace_back(session_.take(segments * unit));
   const size_t size = chunk.outgoing.frame.size;
   chunk.outgoing.for_each_part(
@@ -168,8 +167,8 @@ bool Sender::send_next(Time now) {
   return true;
 }
 
-// A few at a time. When the peer answers on no path, half are small, in case large ones vanish without a
-// word.
+// Probes a few paths at a time. If the peer answers on none, half of the probes are small, in case large
+// packets are dropped silently.
 bool Sender::probe_dead_paths(Time now) {
   if (now < next_probes_) return false;
   next_probes_ = Time::max();
@@ -180,14 +179,14 @@ bool Sender::probe_dead_paths(Time now) {
     if (path.probe_at <= now && probes < (paths_.any_alive() ? 1 : kProbesAtOnce)) {
       probe(index, silent_rounds_ >= 2 && ++sizes_tried_ % 2 ? kSafePacket : packet_, now);
       path.probe_at = now + path.probe_interval;
-      path.probe_interval = std::min(2 * path.probe_interval, kLongestProbeInterval);
+      path.probe_interval = std::min(2 * path.probe_interval, kMaxProbeInterval);
       ++probes;
     }
     next_probes_ = std::min(next_probes_, std::max(path.probe_at, now + kBetweenProbes));
   }
   if (!paths_.any_alive() && !is_blocked()) {
     probe(kTunnel, sizeof(Header), now);
-    next_probes_ = std::min(next_probes_, now + kLongestProbeInterval);
+    next_probes_ = std::min(next_probes_, now + kMaxProbeInterval);
   }
   return probes > 0;
 }
@@ -215,11 +214,11 @@ void Sender::resend(const Transmission& transmission, uint32_t number, Time now)
   const int lost = std::popcount(chunk->missing & transmission.segments);
   Path& path = paths_[transmission.path];
   path.resends += lost;
-  // One bad path is left, which is no reason to slow down on the others.
-  const bool is_bad = path.strikes > 0 || is_outlier(path.delay, delay_.smooth);
+  // A loss on one bad path makes the flow avoid that path, but is no reason to slow down on the others.
+  const bool is_bad = path.losses_in_a_row > 0 || is_outlier(path.delay, delay_.smooth);
   if (lost > 0 && transmission.path != kTunnel && !(is_bad && data_answered_ > transmission.sent)) {
     congestion_->on_loss(transmission.sent, now);
-    is_troubled_ = true;
+    saw_congestion_ = true;
   }
 }
 
@@ -244,10 +243,10 @@ void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
       packet_ = kSafePacket;
     unanswered_since_ = Time::max();
     silent_rounds_ = 0;
-    // A slow path must not pass for a queue on all of them.
+    // The sample is capped, so that one slow path does not look like a queue on all of them.
     delay_.add(std::min(delay, 2 * delay_.smooth + 1ms));
   } else if (transmission.is_probe && !paths_.any_alive()) {
-    // A peer that was busy answers many at once, which is one round.
+    // A peer that was busy answers many probes at once, and those count as one round.
     if (token_ && transmission.sent > last_round_ + kRound) ++silent_rounds_, last_round_ = now;
   } else if (transmission.is_probe && transmission.sent - kSilenceOfAllPaths > unanswered_since_) {
     paths_.give_up_all(next_probes_ = now);
@@ -264,7 +263,7 @@ void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
   const float lost = std::popcount(transmission.segments & ~receipt.segments);
   paths_[transmission.path].loss += lost / std::popcount(transmission.segments) / 8;
   if (transmission.path == kTunnel) return;
-  is_troubled_ |= std::min(delay, delay_.smooth) > delay_.least + kQueueThatTroubles;
+  saw_congestion_ |= std::min(delay, delay_.smooth) > delay_.min + kCongestedQueueDelay;
   congestion_->on_ack(transmission.bytes, delay_, latest_limited_ >= transmission.sent, now);
 }
 
@@ -285,13 +284,14 @@ void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
 // ---- Timers
 
 void Sender::find_losses(Time now) {
-  const Duration patience = latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.spread, kMinMargin);
+  const Duration loss_delay =
+      latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.deviation, kMinMargin);
   for (loss_check_ = Time::max(); first_open_ - first_logged_ < log_.size(); ++first_open_) {
     Transmission& oldest = log_[first_open_ - first_logged_];
     if (oldest.state != Transmission::State::in_flight) continue;
     if (oldest.sent > latest_answered_sent_) break;
-    if (now < oldest.sent + patience) {
-      loss_check_ = oldest.sent + patience;
+    if (now < oldest.sent + loss_delay) {
+      loss_check_ = oldest.sent + loss_delay;
       break;
     }
     settle(oldest, Transmission::State::lost);
@@ -316,14 +316,15 @@ void Sender::give_up_oldest(Time now) {
 }
 
 Duration Sender::timeout() const {
-  // An answer's time includes earlier timeouts and a peer's pauses, and would feed on itself.
-  const Duration most = 2 * delay_.smooth + 4 * delay_.spread + kLongestPause;
-  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.spread, kMinTimeout, most);
-  return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kLongestBackoff));
+  // The timeout is capped, because an answer's time includes earlier timeouts and would make it grow for
+  // ever.
+  const Duration limit = 2 * delay_.smooth + 4 * delay_.deviation + kMaxPeerPause;
+  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.deviation, kMinTimeout, limit);
+  return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kMaxBackoff));
 }
 
 bool Sender::on_timeout(Time now) {
-  if (!holding() && !wants_more()) return false;
+  if (!has_unsent() && !wants_more()) return false;
   if (now < timer_start_ + timeout()) return false;
   timer_start_ = now;
   ++timeouts_;
@@ -333,7 +334,7 @@ bool Sender::on_timeout(Time now) {
 }
 
 Time Sender::deadline() const {
-  const bool is_active = holding() || wants_more();
+  const bool is_active = has_unsent() || wants_more();
   const bool is_searching = !paths_.any_alive() && !is_blocked();
   const Time probes = is_active || is_searching ? next_probes_ : Time::max();
   return is_active ? std::min({loss_check_, timer_start_ + timeout(), probes}) : probes;

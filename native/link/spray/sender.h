@@ -1,8 +1,9 @@
-// Sends a session's frames as chunks, and repeats the segments that are lost.
+// The sending half of a flow. It sends a session's frames as chunks, and resends the segments that are lost.
 //
-// Paths overtake each other, so order proves nothing. As in RACK (RFC 8985), a transmission is lost once a
-// later one has been acknowledged and it has had that one's time and a margin. Silence proves nothing either,
-// since the peer may be busy or stopped: a timeout only sends something that will be acknowledged.
+// Paths overtake each other, so the order of acknowledgements does not prove a loss. As in RACK (RFC 8985), a
+// transmission counts as lost once a later one has been acknowledged, and it has had as much time as that one
+// plus a margin. Silence does not prove a loss either, since the peer may be busy or stopped. So a timeout
+// only sends a probe, which the peer will acknowledge.
 #pragma once
 
 #include <deque>
@@ -15,27 +16,27 @@ namespace shoal::spray {
 
 class Sender {
  public:
-  Sender(Session& session, Wire& wire, Control control, uint64_t seed)
+  Sender(Session& session, PacketSink& sink, const Controller& controller, uint64_t seed)
       : session_(session),
-        wire_(wire),
-        needs_credit_(control == Control::credits),
-        congestion_(make_congestion(control)),
+        sink_(sink),
+        needs_credit_(controller.needs_credit),
+        congestion_(controller.create()),
         paths_(seed) {}
   ~Sender();
 
-  // Until this, all goes through the tunnel. `buffer` is what the peer's sockets can hold.
+  // Until this is called, everything goes through the tunnel. `buffer` is what the peer's sockets can hold.
   void open_paths(uint64_t token, size_t count, size_t packet, size_t buffer);
   void limit_packets(size_t size);
-  // Whether it has sent anything.
+  // Sends what is due, and returns whether that was anything.
   bool pump(Time now);
   void on_ack(const Ack& ack, Time arrival, Time now);
   void send_ack(Ack& ack, bool through_the_tunnel, Time now);
-  void let_go_of(Transfer& transfer);
+  void detach(Transfer& transfer);
 
-  bool holding() const { return !chunks_.empty(); }
-  // When pump() has something to do, though nothing has come.
+  bool has_unsent() const { return !chunks_.empty(); }
+  // When pump() must be called next, even if nothing arrives.
   Time deadline() const;
-  // The peer answers, but on no path.
+  // Whether the peer answers through the tunnel, but on no UDP path.
   bool is_blocked() const { return silent_rounds_ >= kRoundsUntilBlocked; }
   const Paths& paths() const { return paths_; }
 
@@ -44,11 +45,11 @@ class Sender {
 
   struct Chunk {
     Outgoing outgoing;
-    Buffer own;  // unless it lies in one piece of the sender's memory
+    Buffer own;  // a copy of the data, unless that is contiguous in the caller's memory
     const std::byte* data = nullptr;
     uint16_t unit = 0;
     uint64_t missing = 0;
-    uint32_t latest = 0;  // transmission
+    uint32_t latest = 0;  // the number of its latest transmission
     int unanswered_resends = 0;
     bool awaits_resend = false;
   };
@@ -78,12 +79,12 @@ class Sender {
   bool on_timeout(Time now);
 
   Session& session_;
-  Wire& wire_;
+  PacketSink& sink_;
   const bool needs_credit_;
   const std::unique_ptr<Congestion> congestion_;
   Paths paths_;
   uint64_t token_ = 0;
-  size_t packet_ = kSafePacket, most_in_flight_ = kMaxBytesAhead;
+  size_t packet_ = kSafePacket, max_in_flight_ = kMaxBytesAhead;
 
   std::deque<Chunk> chunks_;
   uint32_t first_chunk_ = kFirstNumber;
@@ -92,11 +93,11 @@ class Sender {
   std::deque<Transmission> log_;
   uint32_t first_logged_ = kFirstNumber, first_open_ = kFirstNumber;
   uint32_t spent_ = kFirstNumber, granted_ = kFirstNumber;
-  bool is_troubled_ = false;
+  bool saw_congestion_ = false;
 
   RoundTrip delay_, answer_;  // in the network alone, and with the time that the hosts take
   Time latest_answered_sent_, latest_limited_, loss_check_ = Time::max(), timer_start_;
-  Duration latest_answer_{}, reordering_{};  // by how much one has lately been overtaken
+  Duration latest_answer_{}, reordering_{};  // how far transmissions have lately been overtaken
   int timeouts_ = 0, silent_rounds_ = 0;
   unsigned sizes_tried_ = 0;
   Time last_round_, data_answered_;

@@ -18,7 +18,7 @@ class Swift final : public Congestion {
   Room room(Load load) const override { return room_in(window_, load); }
 
   void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
-    const double excess = (delay.smooth - delay.least - queue_allowed()) / (delay.smooth + 1.0ns);
+    const double excess = (delay.smooth - delay.min - queue_allowed()) / (delay.smooth + 1.0ns);
     if (excess > 0) {
       if (now - last_cut_ > delay.smooth) cut(std::min(kBeta * excess, kDeepestCut), now);
     } else if (is_limiting) {

@@ -1,17 +1,16 @@
-// Packets over a peer's TCP connection: at the start, and wherever UDP does not get through. A record is its
-// length, the size of its packets, and the packets.
+// The tunnel carries packets over a peer's TCP connection: at the start, and wherever UDP does not get
+// through. Each record holds its length, the size of its packets, and the packets.
 #pragma once
 
 #include <sys/socket.h>
 
-#include "base/error.h"
 #include "link/spray/packet.h"
 
 namespace shoal::spray {
 
 class Tunnel {
  public:
-  // As Wire::transmit. Like any path it drops what finds its queue full.
+  // Takes `parts` as PacketSink::transmit does. Like any path, it drops packets when its queue is full.
   void add(std::span<const ConstBytes> parts) {
     if (out_.size() - written_ > kMaxQueued) return;
     Record record{0, static_cast<uint32_t>(parts[0].size() + parts[1].size())};
@@ -20,9 +19,10 @@ class Tunnel {
     for (ConstBytes part : parts) append(part);
   }
 
-  bool holding() const { return !out_.empty(); }
+  bool has_unsent() const { return !out_.empty(); }
 
-  // Whether it has written anything. The link learns of a dead socket when it reads as closed.
+  // Returns whether it wrote anything. A dead socket is shut down, and the link notices when it reads from
+  // it.
   bool write(int socket) {
     if (out_.empty()) return false;
     const ssize_t sent = send(socket, out_.data() + written_, out_.size() - written_, MSG_NOSIGNAL);
@@ -32,7 +32,7 @@ class Tunnel {
     return sent > 0;
   }
 
-  // False once the other side has closed it.
+  // Hands each packet to `sink`. It returns false once the peer has closed the socket.
   template <class Sink>
   bool read(int socket, Sink sink) {
     const Buffer buffer(kReadSize);
@@ -44,8 +44,7 @@ class Tunnel {
     Bytes rest = buffer.span().first(in_.size() + got);
     for (Record record; rest.size() >= sizeof record; rest = rest.subspan(sizeof record + record.length)) {
       std::memcpy(&record, rest.data(), sizeof record);
-      if (record.length > kLargestBatch || record.packet == 0)
-        throw Error(Fault::peer, "it sent a malformed frame");
+      if (record.length > kMaxBatchSize || record.packet == 0) reject_frame();
       if (rest.size() < sizeof record + record.length) break;
       const Bytes packets = rest.subspan(sizeof record, record.length);
       for (size_t at = 0; at < packets.size(); at += record.packet) sink(clip(packets, at, record.packet));

@@ -13,17 +13,6 @@ Descriptor open_udp(int family) {
   return Descriptor([=] { return socket(family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-bool set(int socket, int level, int option, int value) {
-  return setsockopt(socket, level, option, &value, sizeof value) == 0;
-}
-
-int get(int socket, int level, int option) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  getsockopt(socket, level, option, &value, &size);
-  return value;
-}
-
 }  // namespace
 
 UdpSocket::UdpSocket(const SocketAddress& own, bool offloads) : socket_(open_udp(own.storage.ss_family)) {
@@ -32,17 +21,17 @@ UdpSocket::UdpSocket(const SocketAddress& own, bool offloads) : socket_(open_udp
     socket_.close();
     errno = error;
   }
-  has_gso_ = socket_ && offloads && set(number(), SOL_UDP, UDP_SEGMENT, 0);
+  has_gso_ = socket_ && offloads && set_option(number(), SOL_UDP, UDP_SEGMENT, 0);
   if (!socket_) return;
-  if (offloads) set(number(), SOL_UDP, UDP_GRO, 1);
-  set(number(), SOL_SOCKET, SO_RCVBUF, kWantedBuffer);
-  set(number(), SOL_SOCKET, SO_SNDBUF, kWantedBuffer);
-  // So that the time a packet waits for this process does not count as the network's.
-  set(number(), SOL_SOCKET, SO_TIMESTAMPNS, 1);
+  if (offloads) set_option(number(), SOL_UDP, UDP_GRO, 1);
+  set_option(number(), SOL_SOCKET, SO_RCVBUF, kWantedBuffer);
+  set_option(number(), SOL_SOCKET, SO_SNDBUF, kWantedBuffer);
+  // With timestamps, the time that a packet waits for this process does not count as the network's delay.
+  set_option(number(), SOL_SOCKET, SO_TIMESTAMPNS, 1);
 }
 
-// The kernel counts its own bookkeeping too.
-size_t UdpSocket::capacity() const { return get(number(), SOL_SOCKET, SO_RCVBUF) / 2; }
+// Half of the size that the kernel reports is for its own bookkeeping.
+size_t UdpSocket::capacity() const { return get_option(number(), SOL_SOCKET, SO_RCVBUF) / 2; }
 
 bool UdpSocket::send(const SocketAddress& to, std::span<const ConstBytes> parts) {
   const size_t count = parts.size() / 2;
@@ -109,12 +98,12 @@ void UdpSocket::receive(const Sink& sink) {
   }
 }
 
-size_t largest_packet(const SocketAddress& to) {
+size_t max_packet_size(const SocketAddress& to) {
   const bool is_v4 = to.storage.ss_family == AF_INET;
   const Descriptor socket = open_udp(to.storage.ss_family);
   if (!socket || connect(socket.number(), to.get(), to.size) != 0) return kSafePacket;
-  const int mtu =
-      is_v4 ? get(socket.number(), IPPROTO_IP, IP_MTU) : get(socket.number(), IPPROTO_IPV6, IPV6_MTU);
+  const int mtu = is_v4 ? get_option(socket.number(), IPPROTO_IP, IP_MTU)
+                        : get_option(socket.number(), IPPROTO_IPV6, IPV6_MTU);
   return std::max(mtu - (is_v4 ? 28 : 48), 0);
 }
 

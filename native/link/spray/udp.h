@@ -1,10 +1,10 @@
-// A process's UDP sockets, which all its peers share.
+// A UDP socket of the spray link, which all its peers share.
 #pragma once
 
 #include <list>
 
 #include "link/spray/packet.h"
-#include "link/stream/stream_link.h"
+#include "link/tcp/ip.h"
 
 namespace shoal::spray {
 
@@ -12,14 +12,16 @@ class UdpSocket {
  public:
   using Sink = std::function<void(ConstBytes packet, Time arrival, Time now)>;
 
-  // Empty, with errno set, if it cannot be bound. Without `offloads` it uses neither GSO nor GRO.
+  // The socket is empty, with errno set, if it cannot be bound. Without `offloads` it uses neither GSO nor
+  // GRO.
   UdpSocket(const SocketAddress& own, bool offloads);
   explicit operator bool() const { return static_cast<bool>(socket_); }
   int number() const { return socket_.number(); }
-  // How much it can hold until it is read.
+  // The bytes that the socket's receive buffer holds.
   size_t capacity() const;
 
-  // As Wire::transmit. False if the packets are too large for the path: they are then sent as fragments.
+  // Takes `parts` as PacketSink::transmit does. It returns false if the packets are too large for the path,
+  // and are therefore sent as fragments.
   bool send(const SocketAddress& to, std::span<const ConstBytes> parts);
   // Reads a bounded amount.
   void receive(const Sink& sink);
@@ -32,6 +34,6 @@ class UdpSocket {
 };
 
 // The largest UDP payload that the kernel believes to reach `to` whole.
-size_t largest_packet(const SocketAddress& to);
+size_t max_packet_size(const SocketAddress& to);
 
 }  // namespace shoal::spray

@@ -1,9 +1,11 @@
+// Frames are the units in which a session's messages, credits and control messages travel.
 #pragma once
 
 #include <bit>
 #include <cstring>
 #include <string>
 
+#include "base/error.h"
 #include "link/link.h"
 #include "reduce/reduce.h"
 
@@ -16,7 +18,7 @@ enum class FrameKind : uint32_t {
   last,      // its final part
   abandon,   // the rest of it was cancelled
   credit,    // payload: how far into the channel the sender may go
-  note,
+  control,
 };
 
 struct Frame {
@@ -26,6 +28,8 @@ struct Frame {
 
   bool carries_data() const { return kind == FrameKind::more || kind == FrameKind::last; }
 };
+
+[[noreturn]] inline void reject_frame() { throw Error(Fault::peer, "it sent a malformed frame"); }
 
 inline void append(Slot& to, ConstBytes bytes) {
   copy_bytes(to.data, bytes.data(), bytes.size(), to.streaming && bytes.size() >= 4 * KiB);
@@ -43,14 +47,14 @@ struct Outgoing {
   uint32_t message = 0;
   uint64_t offset = 0;
 
-  template <class Visit>
-  void for_each_part(Visit visit) const {
-    if (!source) return visit(std::as_bytes(std::span(owned)));
+  template <class Function>
+  void for_each_part(Function function) const {
+    if (!source) return function(std::as_bytes(std::span(owned)));
     size_t left = frame.size;
     for (size_t index = part, offset = part_offset; left > 0; ++index, offset = 0) {
       const Bytes piece = clip(source->parts[index], offset, left);
       left -= piece.size();
-      if (!piece.empty()) visit(ConstBytes(piece));
+      if (!piece.empty()) function(ConstBytes(piece));
     }
   }
 
@@ -59,7 +63,7 @@ struct Outgoing {
   }
 
   // Takes a copy of the payload, so that the source's memory is free.
-  void let_go_of_source() {
+  void detach_source() {
     std::string copy(frame.size, '\0');
     copy_payload({reinterpret_cast<std::byte*>(copy.data())});
     owned = std::move(copy);

@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint64_t kMagic = 0x0a216c616f6873ff;  // "\xffshoal!\n"
 
-enum Purpose : uint64_t { kListener = 1, kCaller, kMaskLow, kMaskHigh };
+enum Purpose : uint64_t { kServer = 1, kClient, kMaskLow, kMaskHigh };
 
 uint64_t sign(const Secret& secret, Purpose purpose, const Hello& hello, const Challenge& challenge,
               const Address& address = {}) {
@@ -67,32 +67,32 @@ Handshake read_message(int socket, Bytes bytes, size_t& filled, Descriptor* atta
 
 }  // namespace
 
-Caller::Caller(const Address& target, uint64_t own_id)
+ClientHandshake::ClientHandshake(const Address& target, uint64_t own_id)
     : target_(target), hello_{kMagic, kProtocolVersion, own_id, target.id, random_secret()} {}
 
-Handshake Caller::advance(int socket) {
+Handshake ClientHandshake::advance(int socket) {
   if (!std::exchange(greeted_, true) && !write_message(socket, bytes_of(hello_))) return Handshake::broken;
   const Handshake state = read_message(socket, bytes_of(challenge_), filled_);
   if (state != Handshake::complete) return state;
-  if (challenge_.magic != kMagic) return Handshake::stranger;
+  if (challenge_.magic != kMagic) return Handshake::wrong_peer;
   if (challenge_.version != kProtocolVersion) return Handshake::other_version;
-  const bool genuine = challenge_.signature == sign(target_.secret, kListener, hello_, challenge_);
-  return genuine ? Handshake::complete : Handshake::stranger;
+  const bool genuine = challenge_.signature == sign(target_.secret, kServer, hello_, challenge_);
+  return genuine ? Handshake::complete : Handshake::wrong_peer;
 }
 
-bool Caller::prove(int socket, const Address& own, int attachment) {
-  Proof proof{own, sign(target_.secret, kCaller, hello_, challenge_, own)};
+bool ClientHandshake::prove(int socket, const Address& own, int attachment) {
+  Proof proof{own, sign(target_.secret, kClient, hello_, challenge_, own)};
   toggle_mask(proof.address, target_.secret, hello_, challenge_);
   return write_message(socket, bytes_of(proof), attachment);
 }
 
-Handshake Callee::advance(int socket) {
+Handshake ServerHandshake::advance(int socket) {
   if (!challenged_) {
     const Handshake state = read_message(socket, bytes_of(hello_), filled_);
     if (state != Handshake::complete) return state;
-    if (hello_.magic != kMagic || hello_.to != own_.id) return Handshake::stranger;
+    if (hello_.magic != kMagic || hello_.to != own_.id) return Handshake::wrong_peer;
     challenge_ = {kMagic, kProtocolVersion, random_secret(), 0};
-    challenge_.signature = sign(own_.secret, kListener, hello_, challenge_);
+    challenge_.signature = sign(own_.secret, kServer, hello_, challenge_);
     if (!write_message(socket, bytes_of(challenge_))) return Handshake::broken;
     if (hello_.version != kProtocolVersion) return Handshake::other_version;
     challenged_ = true;
@@ -100,9 +100,9 @@ Handshake Callee::advance(int socket) {
   const Handshake state = read_message(socket, bytes_of(proof_), filled_, &attachment);
   if (state != Handshake::complete) return state;
   toggle_mask(proof_.address, own_.secret, hello_, challenge_);
-  const bool genuine = proof_.signature == sign(own_.secret, kCaller, hello_, challenge_, proof_.address) &&
+  const bool genuine = proof_.signature == sign(own_.secret, kClient, hello_, challenge_, proof_.address) &&
                        proof_.address.id == hello_.from;
-  return genuine ? Handshake::complete : Handshake::stranger;
+  return genuine ? Handshake::complete : Handshake::wrong_peer;
 }
 
 }  // namespace shoal

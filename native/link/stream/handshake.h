@@ -1,8 +1,9 @@
-// How a caller and a listener prove to each other that both know the listener's secret, without sending it.
+// The handshake in which a client and a server prove to each other that both know the server's secret,
+// without sending it.
 //
-//   caller:   Hello      version, who calls whom, a nonce
-//   listener: Challenge  version, a nonce, a signature over both nonces
-//   caller:   Proof      its own address (with that secret masked), a signature, perhaps a descriptor
+//   client: Hello      the version, both sides' ids, a nonce
+//   server: Challenge  the version, a nonce, a signature over both nonces
+//   client: Proof      its own address (with that secret masked), a signature, perhaps a descriptor
 #pragma once
 
 #include "base/descriptor.h"
@@ -13,9 +14,9 @@ namespace shoal {
 enum class Handshake : uint8_t {
   waiting,
   complete,
-  broken,        // the connection ended; worth another try
-  stranger,      // the other side is not who it should be
-  other_version  // it is, but speaks another protocol
+  broken,        // the connection ended, and may be tried again
+  wrong_peer,    // the other side is not the expected peer
+  other_version  // it is the expected peer, but speaks another version of the protocol
 };
 
 struct Hello {
@@ -34,10 +35,10 @@ struct Proof {
   uint64_t signature;
 };
 
-class Caller {
+class ClientHandshake {
  public:
-  Caller(const Address& target, uint64_t own_id);
-  // Call whenever the connected socket is ready. When it is complete, finish with prove().
+  ClientHandshake(const Address& target, uint64_t own_id);
+  // Call this whenever the connected socket is ready. When it returns `complete`, finish with prove().
   Handshake advance(int socket);
   bool prove(int socket, const Address& own, int attachment);
   uint64_t their_version() const { return challenge_.version; }
@@ -50,13 +51,13 @@ class Caller {
   size_t filled_ = 0;
 };
 
-class Callee {
+class ServerHandshake {
  public:
-  explicit Callee(const Address& own) : own_(own) {}
+  explicit ServerHandshake(const Address& own) : own_(own) {}
   Handshake advance(int socket);
-  // Who the caller says it is, once it has shown that it knows this listener's id; else 0.
+  // The id that the client claims, or 0 until the client has shown that it knows this server's id.
   uint64_t claimed_id() const { return challenged_ ? hello_.from : 0; }
-  const Address& caller() const { return proof_.address; }
+  const Address& client_address() const { return proof_.address; }
 
   Descriptor attachment;
 

@@ -1,3 +1,5 @@
+// A wrapper of epoll. It calls a handler for each descriptor that is ready, and is itself one descriptor to
+// sleep on.
 #pragma once
 
 #include <sys/epoll.h>
@@ -9,7 +11,6 @@
 
 namespace shoal {
 
-// Tells which of many descriptors are ready, and is itself one descriptor to sleep on.
 class Poller {
  public:
   // Watches a descriptor for as long as it lives. Its handler may destroy any Watch, itself too.

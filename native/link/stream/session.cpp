@@ -13,10 +13,10 @@ void start(Transfer& transfer, SessionChannel& channel, bool sending) {
   transfer.sending = sending;
 }
 
-// The next unfilled stretch of a receive; empty once it is full.
+// Returns the next unfilled part of a receive, or an empty span once the receive is full.
 Bytes room(Transfer& transfer) {
   if (transfer.lent && !transfer.loan) {
-    auto piece = std::make_unique<Piece>();
+    auto piece = std::make_unique<ReceivedFrame>();
     piece->storage = Buffer(transfer.capacity);
     piece->data = piece->storage.data();
     transfer.only_part = piece->storage.span();
@@ -37,7 +37,7 @@ bool takes_as_loan(const Transfer& transfer, FrameKind kind, size_t size) {
 
 }  // namespace
 
-void Piece::own() {
+void ReceivedFrame::own() {
   storage = Buffer(size);
   std::copy_n(data, size, storage.data());
   data = storage.data();
@@ -97,7 +97,7 @@ void Session::cancel(Transfer& transfer) {
     return end_receive(channel, transfer, Status::cancelled);
   }
   if (transfer.listed() && transfer.size > 0) {
-    control_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
+    priority_frames_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
     ++unsent_in_order_;
     ++channel.sent_messages;
     channel.sent_cost += kMessageCost;
@@ -107,16 +107,16 @@ void Session::cancel(Transfer& transfer) {
   update_sendable(channel);
 }
 
-void Session::notify(std::string note, Urgency urgency) {
+void Session::send_control(std::string message, Urgency urgency) {
   if (loss) return;
-  const Frame frame{FrameKind::note, static_cast<uint32_t>(note.size()), 0};
-  control_.push_back({.frame = frame, .owned = std::move(note), .urgency = urgency});
+  const Frame frame{FrameKind::control, static_cast<uint32_t>(message.size()), 0};
+  priority_frames_.push_back({.frame = frame, .owned = std::move(message), .urgency = urgency});
   ++unsent_in_order_;
 }
 
 void Session::lose(Loss why) {
   loss = std::move(why);
-  control_.clear();
+  priority_frames_.clear();
   for (auto& [id, channel] : channels_) {
     channel.unlist();
     while (!channel.sends.empty()) channel.sends.pop().status = Status::peer_lost;
@@ -124,16 +124,16 @@ void Session::lose(Loss why) {
   }
 }
 
-Outgoing Session::take(size_t most) {
-  if (!control_.empty()) {
-    Outgoing next = std::move(control_.front());
-    control_.pop_front();
+Outgoing Session::take(size_t limit) {
+  if (!priority_frames_.empty()) {
+    Outgoing next = std::move(priority_frames_.front());
+    priority_frames_.pop_front();
     return next;
   }
   // Channels take turns, so that a long message does not delay the others.
   SessionChannel& channel = sendable_.pop();
   Transfer& transfer = channel.sends.front();
-  const size_t size = std::min(most, transfer.capacity - transfer.size);
+  const size_t size = std::min(limit, transfer.capacity - transfer.size);
   transfer.size += size;
   const FrameKind kind = transfer.size == transfer.capacity ? FrameKind::last : FrameKind::more;
   Outgoing next{.frame = {kind, static_cast<uint32_t>(size), channel.id},
@@ -157,13 +157,14 @@ Outgoing Session::take(size_t most) {
 }
 
 void Session::sent(const Outgoing& outgoing) {
-  if (outgoing.frame.kind == FrameKind::note || outgoing.frame.kind == FrameKind::abandon) --unsent_in_order_;
+  if (outgoing.frame.kind == FrameKind::control || outgoing.frame.kind == FrameKind::abandon)
+    --unsent_in_order_;
   if (outgoing.frame.kind == FrameKind::last && outgoing.source) outgoing.source->status = Status::done;
 }
 
 bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
-  if (frame.kind == FrameKind::note) {
-    notes_received.emplace_back(reinterpret_cast<const char*>(payload), frame.size);
+  if (frame.kind == FrameKind::control) {
+    control_received.emplace_back(reinterpret_cast<const char*>(payload), frame.size);
     return true;
   }
   if (frame.kind < FrameKind::more || frame.kind > FrameKind::credit) return false;
@@ -182,7 +183,7 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
   if (wanted && !as_loan) {
     consume(*channel, frame.kind, {payload, frame.size});
   } else {
-    std::unique_ptr<Piece> piece = lender ? lender->lend() : std::make_unique<Piece>();
+    std::unique_ptr<ReceivedFrame> piece = lender ? lender->lend() : std::make_unique<ReceivedFrame>();
     piece->kind = frame.kind;
     piece->data = payload;
     piece->size = frame.size;
@@ -239,7 +240,7 @@ void Session::placed(Frame frame) {
 
 void Session::drain_backlog(SessionChannel& channel) {
   while (!channel.backlog.empty() && (channel.discarding || !channel.receives.empty())) {
-    std::unique_ptr<Piece> piece(&channel.backlog.pop());
+    std::unique_ptr<ReceivedFrame> piece(&channel.backlog.pop());
     const size_t size = piece->size;
     if (!channel.discarding && takes_as_loan(channel.receives.front(), piece->kind, size)) {
       channel.receives.front().loan = std::move(piece);
@@ -268,7 +269,7 @@ void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes)
   account(channel, kind, bytes.size());
 }
 
-// `size` more bytes have reached the channel's first receive.
+// Records that `size` more bytes have reached the channel's first receive.
 void Session::account(SessionChannel& channel, FrameKind kind, size_t size) {
   Transfer& transfer = channel.receives.front();
   channel.received_cost += cost(kind, size);
@@ -279,7 +280,7 @@ void Session::account(SessionChannel& channel, FrameKind kind, size_t size) {
   if (kind == FrameKind::more) return;
   if (kind == FrameKind::abandon) return end_receive(channel, transfer, Status::cancelled);
   if (transfer.lent) {
-    if (!transfer.loan) transfer.loan = std::make_unique<Piece>();
+    if (!transfer.loan) transfer.loan = std::make_unique<ReceivedFrame>();
     transfer.loan->size = std::min(transfer.size, transfer.capacity);
   }
   end_receive(channel, transfer, transfer.size > transfer.capacity ? Status::truncated : Status::done);
@@ -295,8 +296,8 @@ void Session::grant(SessionChannel& channel) {
   const uint64_t limit = channel.received_cost + channel.posted_cost + window_;
   if (limit < channel.granted + window_ / 2 || loss) return;
   channel.granted = limit;
-  control_.push_back({.frame = {FrameKind::credit, sizeof limit, channel.id},
-                      .owned = std::string(reinterpret_cast<const char*>(&limit), sizeof limit)});
+  priority_frames_.push_back({.frame = {FrameKind::credit, sizeof limit, channel.id},
+                              .owned = std::string(reinterpret_cast<const char*>(&limit), sizeof limit)});
 }
 
 }  // namespace shoal

@@ -1,9 +1,9 @@
-// Channels, matching and credits between two processes, over anything that carries frames in order.
-// It does no I/O: it is handed the frames that came, and asked for the next to send.
+// Channels, matching and credits between two processes, over anything that carries frames in order. A session
+// does no I/O: it is handed the frames that have arrived, and asked for the next one to send.
 //
-// A channel's `cost` is the bytes sent on it so far, plus a fixed charge per message so that empty ones are
-// bounded too. The receiver lets the cost run one `window` past the receives it has posted. What comes before
-// its receive waits in the `backlog`.
+// A channel's `cost` is the bytes sent on it so far, plus a fixed charge for each message, so that empty
+// messages are bounded too. The receiver lets the cost run one `window` past the receives that it has posted.
+// A frame that arrives before its receive waits in the `backlog`.
 #pragma once
 
 #include <deque>
@@ -14,18 +14,18 @@
 
 namespace shoal {
 
-struct Piece : Loan, Listed<Piece> {
-  // Moves the bytes into memory of its own.
+struct ReceivedFrame : Loan, Listed<ReceivedFrame> {
+  // Copies the data into the frame's own storage.
   void own();
 
   FrameKind kind = FrameKind::last;
   Buffer storage;
 };
 
-// The source of a frame's payload, if that can be kept where it is.
+// A reader that can leave a frame's payload in its own memory, instead of having it copied.
 class Lender {
  public:
-  virtual std::unique_ptr<Piece> lend() = 0;
+  virtual std::unique_ptr<ReceivedFrame> lend() = 0;
 
  protected:
   ~Lender() = default;
@@ -42,12 +42,12 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
   const uint64_t id;
 
   List<Transfer, Transfer> sends;
-  uint32_t sent_messages = 0, received_messages = 0;  // by frames that end one
+  uint32_t sent_messages = 0, received_messages = 0;  // counted at their last frames
   uint64_t sent_cost = 0;
   uint64_t send_limit;
 
   List<Transfer, Transfer> receives;
-  List<Piece, Piece> backlog;  // owned
+  List<ReceivedFrame, ReceivedFrame> backlog;  // owned
   uint64_t received_cost = 0;
   uint64_t posted_cost = 0;
   uint64_t granted;
@@ -57,44 +57,45 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
 
 class Session : public Peer {
  public:
-  // In a `loopback` session, one object is both ends of a channel.
+  // A `loopback` session connects a link with itself, so one object is both sides of each channel.
   Session(size_t window, bool loopback) : window_(window), loopback_(loopback) {}
 
   SessionChannel& open(uint64_t id);
-  // Its transfers must have ended.
+  // The channel's transfers must have ended.
   void close(SessionChannel& channel);
   void send(SessionChannel& channel, Transfer& transfer);
   void receive(SessionChannel& channel, Transfer& transfer);
   void cancel(Transfer& transfer);
-  void notify(std::string note, Urgency urgency);
-  // Ends all pending transfers but the sends whose last frame was taken.
+  void send_control(std::string message, Urgency urgency);
+  // Ends all pending transfers, except the sends whose last frame has been taken.
   void lose(Loss why);
 
-  bool has_output() const { return !control_.empty() || !sendable_.empty(); }
-  bool notes_sent() const { return unsent_in_order_ == 0 || loss; }
-  // The next frame, with at most `most` bytes of message. Only if has_output().
-  Outgoing take(size_t most);
-  // The frame has left the process.
+  bool has_output() const { return !priority_frames_.empty() || !sendable_.empty(); }
+  bool control_sent() const { return unsent_in_order_ == 0 || loss; }
+  // Returns the next frame, with at most `limit` bytes of a message. Call it only if has_output().
+  Outgoing take(size_t limit);
+  // Reports that a frame from take() has left the process.
   void sent(const Outgoing& outgoing);
 
-  // Whether a whole message may skip the queue now, and the bookkeeping once it has.
+  // A link may send a whole message past the queue if may_send_now(), and must then call count_sent().
   bool may_send_now(const SessionChannel& channel) const {
     return channel.sends.empty() && channel.sent_cost < channel.send_limit && unsent_in_order_ == 0;
   }
   void count_sent(SessionChannel& channel, size_t size) { channel.sent_cost += size + kMessageCost; }
 
-  // Takes a frame that came. A data frame may be cut into several. False if it is malformed.
+  // Takes a frame that has arrived, and returns false if it is malformed. A data frame may be split into
+  // several.
   bool deliver(Frame frame, const std::byte* payload, Lender* lender = nullptr);
-  // Where the channel's next bytes belong, if a receive waits for them; then report them with placed().
+  // Returns where the channel's next bytes belong, if a receive waits for them. Report them with placed().
   Bytes destination(uint64_t channel);
-  // The same over several of its parts, for at most `size` bytes. Gives how many of `parts` it has filled.
+  // Does the same for up to `size` bytes of a scatter list, and returns how many of `parts` it has filled.
   size_t destinations(uint64_t channel, size_t size, std::span<Bytes> parts);
   void placed(Frame frame);
-  // The same for bytes that are not next, if they lie in one piece; else null. It holds until a receive is
-  // cancelled.
+  // Does the same for bytes that arrive out of order, or returns null unless their place is contiguous. The
+  // place stays valid until a receive is cancelled.
   std::byte* destination(uint64_t channel, uint32_t message, uint64_t offset, size_t size);
 
-  std::vector<std::string> notes_received;
+  std::vector<std::string> control_received;
 
  private:
   static constexpr size_t kMessageCost = 64;
@@ -115,8 +116,8 @@ class Session : public Peer {
   std::unordered_map<uint64_t, SessionChannel> channels_;
   RecentSet closed_;
   List<SessionChannel, SessionChannel> sendable_;
-  std::deque<Outgoing> control_;
-  size_t unsent_in_order_ = 0;  // notes and abandons, which data must not overtake
+  std::deque<Outgoing> priority_frames_;
+  size_t unsent_in_order_ = 0;  // control and abandon frames, which data must not overtake
 };
 
 }  // namespace shoal

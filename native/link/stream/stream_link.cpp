@@ -3,26 +3,24 @@
 namespace shoal {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr Duration kRetryInterval = 50ms;
-// An unreachable host may be a passing partition, but at start-up it is a wrong interface.
-constexpr Duration kUnreachablePatience = 15s;
-// How long a peer that no longer takes data may stay silent on its own socket: three retransmissions.
-constexpr Duration kHalfOpenPatience = 1600ms;
+// An unreachable host may be a brief partition. If it lasts this long, the interface is probably wrong.
+constexpr Duration kUnreachableTimeout = 15s;
+// How long a peer that no longer takes data may stay silent on its own socket. It covers three
+// retransmissions.
+constexpr Duration kHalfOpenTimeout = 1600ms;
 constexpr int kMaxBrokenHandshakes = 5;
-constexpr size_t kMaxUnknownVisitors = 128;
+constexpr size_t kMaxUnidentified = 128;
 
 void hang_up(Connection& connection) {
   connection.out_watch.reset();
   connection.out_socket.close();
-  connection.caller.reset();
+  connection.handshake.reset();
 }
 
 }  // namespace
 
-StreamLink::StreamLink(size_t window)
-    : window_(window), timer_watch_(poller_, timer_.number(), EPOLLIN, [this] { on_timer(); }) {}
+StreamLink::StreamLink(size_t window) : window_(window), timer_(poller_, [this] { on_timer(); }) {}
 
 StreamLink::~StreamLink() { lose_all(); }
 
@@ -62,22 +60,22 @@ void StreamLink::receive(Channel& channel, Transfer& transfer) {
 void StreamLink::cancel(Transfer& transfer) {
   if (transfer.status != Status::pending) return;
   Connection& connection = connection_of(*transfer.channel);
-  if (transfer.sending && connection.outlet) connection.outlet->let_go_of(transfer);
-  if (!transfer.sending && connection.inlet)
-    connection.inlet->let_go_of(static_cast<SessionChannel&>(*transfer.channel));
+  if (transfer.sending && connection.writer) connection.writer->detach(transfer);
+  if (!transfer.sending && connection.reader)
+    connection.reader->detach_receives(static_cast<SessionChannel&>(*transfer.channel));
   connection.cancel(transfer);
   collect(connection);
 }
 
-void StreamLink::notify(Peer& peer, std::string note, Urgency urgency) {
-  if (note.size() > kLargestNote) throw Error(Fault::usage, "a note is limited to 32 KiB");
+void StreamLink::send_control(Peer& peer, std::string message, Urgency urgency) {
+  if (message.size() > kMaxControlSize) throw Error(Fault::usage, "a control message is limited to 32 KiB");
   auto& connection = static_cast<Connection&>(peer);
-  connection.notify(std::move(note), urgency);
+  connection.send_control(std::move(message), urgency);
   collect(connection);
 }
 
-bool StreamLink::notes_sent(const Peer& peer) const {
-  return static_cast<const Connection&>(peer).notes_sent();
+bool StreamLink::control_sent(const Peer& peer) const {
+  return static_cast<const Connection&>(peer).control_sent();
 }
 
 bool StreamLink::flush() {
@@ -85,14 +83,14 @@ bool StreamLink::flush() {
   for (auto next = unflushed_.begin(); next != unflushed_.end();) {
     Connection& connection = *next;
     ++next;
-    if (!connection.outlet || connection.send_failure) continue;
-    Outlet& outlet = *connection.outlet;
-    moved |= outlet.pump();
-    if (connection.awaits_writable != outlet.blocked()) {
-      connection.awaits_writable = outlet.blocked();
-      connection.out_watch->change(outlet.blocked() ? EPOLLIN | EPOLLOUT : EPOLLIN);
+    if (!connection.writer || connection.send_failure) continue;
+    FrameWriter& writer = *connection.writer;
+    moved |= writer.pump_out();
+    if (connection.awaits_writable != writer.blocked()) {
+      connection.awaits_writable = writer.blocked();
+      connection.out_watch->change(writer.blocked() ? EPOLLIN | EPOLLOUT : EPOLLIN);
     }
-    if (!connection.has_output() && !outlet.holding()) connection.unlist();
+    if (!connection.has_output() && !writer.has_unsent()) connection.unlist();
   }
   return moved;
 }
@@ -104,13 +102,13 @@ bool StreamLink::report(std::vector<Event>& events) {
   return true;
 }
 
-// Gathers what a call into the session has left to do.
+// Queues the output and the events that a call into the session has produced.
 void StreamLink::collect(Connection& connection) {
   if (connection.has_output()) unflushed_.push(connection);
-  for (std::string& note : connection.notes_received) {
-    events_.push_back({Event::Kind::note, connection.shared_from_this(), std::move(note)});
+  for (std::string& message : connection.control_received) {
+    events_.push_back({Event::Kind::control, connection.shared_from_this(), std::move(message)});
   }
-  connection.notes_received.clear();
+  connection.control_received.clear();
 }
 
 // ---- Dialling
@@ -132,7 +130,7 @@ void StreamLink::dial(Connection& connection) {
   if (socket < 0 || (::connect(socket, target.get(), target.size) != 0 && errno != EINPROGRESS)) {
     return on_dial_error(connection, errno);
   }
-  connection.caller.emplace(connection.address, identity_.id);
+  connection.handshake.emplace(connection.address, identity_.id);
   connection.out_watch.emplace(poller_, socket, EPOLLOUT, [this, &connection] { on_out_socket(connection); });
 }
 
@@ -148,7 +146,7 @@ void StreamLink::on_dial_error(Connection& connection, int error) {
     retry = true;
   } else if (error == EHOSTUNREACH || error == ENETUNREACH) {
     if (!connection.unreachable_since) connection.unreachable_since = Clock::now();
-    retry = Clock::now() - *connection.unreachable_since < kUnreachablePatience;
+    retry = Clock::now() - *connection.unreachable_since < kUnreachableTimeout;
   }
   if (!retry) {
     const std::string to = where.empty() ? "" : " to " + where;
@@ -166,55 +164,55 @@ void StreamLink::continue_dialling(Connection& connection) {
   getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
   if (error != 0) return on_dial_error(connection, error == EPIPE ? ECONNRESET : error);
   connection.out_watch->change(EPOLLIN);
-  switch (connection.caller->advance(socket)) {
+  switch (connection.handshake->advance(socket)) {
     case Handshake::waiting:
       return;
     case Handshake::broken:
       return on_dial_error(connection, ECONNRESET);
-    case Handshake::stranger:
+    case Handshake::wrong_peer:
       return stop_sending(connection, {true, "another program answers at its address"});
     case Handshake::other_version:
-      return stop_sending(connection,
-                          {false, "it speaks protocol " + std::to_string(connection.caller->their_version()) +
-                                      " and this process speaks " + std::to_string(kProtocolVersion) +
-                                      "; install the same version of Shoal everywhere"});
+      return stop_sending(
+          connection, {false, "it speaks protocol " + std::to_string(connection.handshake->their_version()) +
+                                  " and this process speaks " + std::to_string(kProtocolVersion) +
+                                  "; install the same version of Shoal everywhere"});
     case Handshake::complete:
       break;
   }
   try {
-    auto outlet = make_outlet(connection);
-    if (!connection.caller->prove(socket, return_address(socket), outlet->attachment())) {
+    auto writer = make_writer(connection);
+    if (!connection.handshake->prove(socket, return_address(socket), writer->attachment())) {
       return on_dial_error(connection, errno == EPIPE ? ECONNRESET : errno);
     }
-    connection.outlet = std::move(outlet);
-    connection.caller.reset();
+    connection.writer = std::move(writer);
+    connection.handshake.reset();
   } catch (const Error& failure) {
     stop_sending(connection, {false, failure.what()});
   }
 }
 
 void StreamLink::on_out_socket(Connection& connection) {
-  if (connection.caller) return continue_dialling(connection);
-  // Only wake-up calls and the connection's end come in here.
-  char calls[64];
-  const ssize_t got = recv(connection.out_socket.number(), calls, sizeof calls, 0);
+  if (connection.handshake) return continue_dialling(connection);
+  // Only wake-up bytes and the end of the connection arrive on this socket.
+  char wake_ups[64];
+  const ssize_t got = recv(connection.out_socket.number(), wake_ups, sizeof wake_ups, 0);
   if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) return;
   const bool closed = got == 0 || errno == ECONNRESET || errno == EPIPE;
   stop_sending(connection, closed ? Loss{} : Loss{false, errno_text(errno)});
 }
 
 void StreamLink::stop_sending(Connection& connection, Loss why) {
-  if (!connection.inlet && !is_being_admitted(connection)) return lose(connection, std::move(why));
+  if (!connection.reader && !is_being_admitted(connection)) return lose(connection, std::move(why));
   hang_up(connection);
   connection.send_failure = std::move(why);
   connection.last_heard = Clock::now();
   arm_timer();
 }
 
-// ---- Admitting
+// ---- Accepting
 
 void StreamLink::accept_on(Descriptor socket) {
-  if (listen(socket.number(), SOMAXCONN) != 0) throw_errno("listen");
+  if (::listen(socket.number(), SOMAXCONN) != 0) throw_errno("listen");
   Listener& listener = listeners_.emplace_back();
   listener.socket = std::move(socket);
   listener.watch.emplace(poller_, listener.socket.number(), EPOLLIN, [this, &listener] { accept(listener); });
@@ -224,57 +222,57 @@ void StreamLink::accept(Listener& listener) {
   Descriptor socket(
       [&] { return accept4(listener.socket.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
-  // Strangers who say nothing must not use up descriptors. A real peer that is dropped here dials again.
-  auto unknown = [](const Visitor& visitor) { return visitor.callee.claimed_id() == 0; };
-  const size_t strangers = std::ranges::count_if(visitors_, unknown);
-  if (strangers >= (exhausted ? 1 : kMaxUnknownVisitors)) {
-    visitors_.erase(std::ranges::find_if(visitors_, unknown));
+  // Clients that send nothing must not use up the descriptors. A real peer that is dropped here dials again.
+  auto unknown = [](const Incoming& incoming) { return incoming.handshake.claimed_id() == 0; };
+  const size_t unidentified = std::ranges::count_if(incoming_, unknown);
+  if (unidentified >= (exhausted ? 1 : kMaxUnidentified)) {
+    incoming_.erase(std::ranges::find_if(incoming_, unknown));
   } else if (exhausted) {
     const Loss why{false, "could not accept its connection: " + errno_text(EMFILE)};
     for (Connection* connection : std::vector(live_)) {
-      if (!connection->inlet && !is_being_admitted(*connection)) lose(*connection, why);
+      if (!connection->reader && !is_being_admitted(*connection)) lose(*connection, why);
     }
     listener.watch->change(0);
     arm_timer();
   }
   if (!socket) return;
-  auto visitor = visitors_.emplace(visitors_.end(), std::move(socket), Callee(identity_));
-  visitor->watch.emplace(poller_, visitor->socket.number(), EPOLLIN, [this, visitor] { admit(visitor); });
+  auto incoming = incoming_.emplace(incoming_.end(), std::move(socket), ServerHandshake(identity_));
+  incoming->watch.emplace(poller_, incoming->socket.number(), EPOLLIN, [this, incoming] { admit(incoming); });
 }
 
-void StreamLink::admit(std::list<Visitor>::iterator visitor) {
-  const Handshake state = visitor->callee.advance(visitor->socket.number());
+void StreamLink::admit(std::list<Incoming>::iterator incoming) {
+  const Handshake state = incoming->handshake.advance(incoming->socket.number());
   if (state == Handshake::waiting) return;
-  visitor->watch.reset();
+  incoming->watch.reset();
   if (state == Handshake::complete) {
-    const Address& address = visitor->callee.caller();
-    if (auto old = by_id_.find(address.id); old != by_id_.end() && old->second->inlet) {
+    const Address& address = incoming->handshake.client_address();
+    if (auto old = by_id_.find(address.id); old != by_id_.end() && old->second->reader) {
       lose(*old->second, {false, "it connected anew"});
     }
     const std::shared_ptr<Connection> connection = connect(address);
-    connection->in_socket = std::move(visitor->socket);
+    connection->in_socket = std::move(incoming->socket);
     try {
-      connection->inlet = make_inlet(*connection, std::move(visitor->callee.attachment));
+      connection->reader = make_reader(*connection, std::move(incoming->handshake.attachment));
       connection->in_watch.emplace(poller_, connection->in_socket.number(), EPOLLIN,
                                    [this, admitted = connection.get()] { on_in_socket(*admitted); });
     } catch (const Error& failure) {
       lose(*connection, {false, failure.what()});
     }
   }
-  visitors_.erase(visitor);
+  incoming_.erase(incoming);
 }
 
 bool StreamLink::is_being_admitted(const Connection& connection) const {
-  return std::ranges::any_of(visitors_, [&](const Visitor& visitor) {
-    return visitor.callee.claimed_id() == connection.address.id;
+  return std::ranges::any_of(incoming_, [&](const Incoming& incoming) {
+    return incoming.handshake.claimed_id() == connection.address.id;
   });
 }
 
 // ---- Receiving and losing
 
-bool StreamLink::take_in(Connection& connection) {
+bool StreamLink::read_from(Connection& connection) {
   try {
-    if (!connection.inlet->pump()) return false;
+    if (!connection.reader->pump_in()) return false;
     collect(connection);
   } catch (const Error& failure) {
     lose(connection, {false, failure.what()});
@@ -285,7 +283,7 @@ bool StreamLink::take_in(Connection& connection) {
 void StreamLink::on_in_socket(Connection& connection) {
   if (connection.send_failure) connection.last_heard = Clock::now();
   try {
-    if (!connection.inlet->on_readable()) return lose(connection, connection.send_failure.value_or(Loss{}));
+    if (!connection.reader->on_readable()) return lose(connection, connection.send_failure.value_or(Loss{}));
     collect(connection);
   } catch (const Error& failure) {
     lose(connection, {false, failure.what()});
@@ -299,8 +297,8 @@ void StreamLink::lose(Connection& connection, Loss why) {
   connection.lose(std::move(why));
   hang_up(connection);
   connection.in_watch.reset();
-  connection.outlet.reset();
-  connection.inlet.reset();
+  connection.writer.reset();
+  connection.reader.reset();
   on_lost(connection);
   connection.in_socket.close();
   connection.unlist();
@@ -308,17 +306,16 @@ void StreamLink::lose(Connection& connection, Loss why) {
   by_id_.erase(connection.address.id);
 }
 
-void StreamLink::arm_timer() { timer_.ring_by(Clock::now() + kRetryInterval); }
+void StreamLink::arm_timer() { timer_.expire_by(Clock::now() + kRetryInterval); }
 
 void StreamLink::on_timer() {
-  timer_.clear();
   for (Listener& listener : listeners_) listener.watch->change(EPOLLIN);
   for (Connection* connection : std::vector(live_)) {
     if (connection->redial) dial(*connection);
     if (connection->loss || !connection->send_failure) continue;
     // This process may have been stopped meanwhile, so silence counts only if there is nothing to read.
-    if (connection->inlet && take_in(*connection)) connection->last_heard = Clock::now();
-    if (Clock::now() - connection->last_heard > kHalfOpenPatience) {
+    if (connection->reader && read_from(*connection)) connection->last_heard = Clock::now();
+    if (Clock::now() - connection->last_heard > kHalfOpenTimeout) {
       lose(*connection, *connection->send_failure);
     } else {
       arm_timer();

@@ -1,18 +1,18 @@
-// What the shared-memory and TCP links have in common: connecting, admitting, and noticing a peer's end.
+// The base of all links that use connections. It connects, authenticates, and notices when a peer is gone. A
+// subclass supplies a FrameWriter and a FrameReader.
 //
-// Each direction has its own socket, dialled by the side that sends. So two peers never race to connect, and
-// no data comes in on a sending socket: that would make the kernel reset it when the process exits, and drop
-// what was still on its way.
+// Each direction has its own socket, which the sending side dials. So two peers never race to connect, and no
+// data arrives on a sending socket. Such data would make the kernel reset the socket when the process exits,
+// and drop what was still to be sent.
 #pragma once
 
 #include <sys/socket.h>
 
 #include <list>
 
-#include "base/timer.h"
 #include "link/stream/handshake.h"
-#include "link/stream/poller.h"
 #include "link/stream/session.h"
+#include "link/stream/timer.h"
 
 namespace shoal {
 
@@ -25,30 +25,32 @@ struct SocketAddress {
 };
 
 // Writes a session's frames.
-class Outlet {
+class FrameWriter {
  public:
-  virtual ~Outlet() = default;
+  virtual ~FrameWriter() = default;
   // A descriptor to hand to the other side, or -1.
   virtual int attachment() const { return -1; }
-  // Sends what fits, and says whether that was anything.
-  virtual bool pump() = 0;
-  // Whether it holds frames that it has taken but not sent.
-  virtual bool holding() const { return false; }
+  // Sends what fits, and returns whether that was anything.
+  virtual bool pump_out() = 0;
+  // Whether the writer has taken frames from the session that it has not sent yet.
+  virtual bool has_unsent() const { return false; }
   // Whether it can only go on once its socket is writable.
   virtual bool blocked() const { return false; }
-  virtual void let_go_of(Transfer&) {}
+  // Called before a send is cancelled. The writer must not touch its memory after it.
+  virtual void detach(Transfer&) {}
 };
 
 // Reads frames into a session.
-class Inlet {
+class FrameReader {
  public:
-  virtual ~Inlet() = default;
-  // Takes in a bounded amount, and says whether that was anything. Throws if the frames are malformed.
-  virtual bool pump() = 0;
-  // Its socket is readable. False once the other side has closed it and all has been delivered.
+  virtual ~FrameReader() = default;
+  // Reads a bounded amount, and returns whether that was anything. It throws if a frame is malformed.
+  virtual bool pump_in() = 0;
+  // Called when the socket is readable. It returns false once the peer has closed it and all is delivered.
   virtual bool on_readable() = 0;
-  // One of its receives is about to be cancelled.
-  virtual void let_go_of(SessionChannel&) {}
+  // Called before one of the channel's receives is cancelled. The reader must not touch their memory after
+  // it.
+  virtual void detach_receives(SessionChannel&) {}
 };
 
 struct Connection : Session, Listed<Connection>, std::enable_shared_from_this<Connection> {
@@ -58,9 +60,9 @@ struct Connection : Session, Listed<Connection>, std::enable_shared_from_this<Co
   const Address address;
   Descriptor out_socket, in_socket;
   std::optional<Poller::Watch> out_watch, in_watch;
-  std::optional<Caller> caller;
-  std::unique_ptr<Outlet> outlet;
-  std::unique_ptr<Inlet> inlet;
+  std::optional<ClientHandshake> handshake;
+  std::shared_ptr<FrameWriter> writer;
+  std::shared_ptr<FrameReader> reader;
   bool awaits_writable = false;
 
   bool redial = false;
@@ -80,8 +82,8 @@ class StreamLink : public Link {
   void send(Channel& channel, Transfer& transfer) override;
   void receive(Channel& channel, Transfer& transfer) override;
   void cancel(Transfer& transfer) override;
-  void notify(Peer& peer, std::string note, Urgency urgency) override;
-  bool notes_sent(const Peer& peer) const override;
+  void send_control(Peer& peer, std::string message, Urgency urgency) override;
+  bool control_sent(const Peer& peer) const override;
   bool flush() override;
   bool busy() const override { return !unflushed_.empty(); }
   int descriptor() const override { return poller_.number(); }
@@ -93,9 +95,9 @@ class StreamLink : public Link {
   virtual SocketAddress locate(const Address& address) const = 0;
   // The address at which the peer at the other end of `socket` can call back.
   virtual Address return_address(int socket) const = 0;
-  virtual std::unique_ptr<Outlet> make_outlet(Connection& connection) = 0;
-  virtual std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) = 0;
-  // Its outlet and inlet are gone.
+  virtual std::shared_ptr<FrameWriter> make_writer(Connection& connection) = 0;
+  virtual std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) = 0;
+  // Called after a lost connection's writer and reader have been destroyed.
   virtual void on_lost(Connection&) {}
 
   static Descriptor open_socket(int family);
@@ -106,8 +108,8 @@ class StreamLink : public Link {
   void lose_all();
   Poller& poller() { return poller_; }
   bool service_sockets() { return poller_.dispatch(); }
-  // Pumps the inlet, which may lose the peer and so remove it from connections().
-  bool take_in(Connection& connection);
+  // Pumps the connection's reader. That may lose the peer, and so remove it from connections().
+  bool read_from(Connection& connection);
   bool report(std::vector<Event>& events);
   bool has_events() const { return !events_.empty(); }
   void mark_unflushed(Connection& connection) { unflushed_.push(connection); }
@@ -120,9 +122,9 @@ class StreamLink : public Link {
     Descriptor socket;
     std::optional<Poller::Watch> watch;
   };
-  struct Visitor {
+  struct Incoming {
     Descriptor socket;
-    Callee callee;
+    ServerHandshake handshake;
     std::optional<Poller::Watch> watch;
   };
 
@@ -133,7 +135,7 @@ class StreamLink : public Link {
   void on_out_socket(Connection& connection);
   void stop_sending(Connection& connection, Loss why);
   void accept(Listener& listener);
-  void admit(std::list<Visitor>::iterator visitor);
+  void admit(std::list<Incoming>::iterator incoming);
   bool is_being_admitted(const Connection& connection) const;
   void on_in_socket(Connection& connection);
   void collect(Connection& connection);
@@ -144,9 +146,8 @@ class StreamLink : public Link {
   const size_t window_;
   Poller poller_;
   Timer timer_;
-  Poller::Watch timer_watch_;
   std::list<Listener> listeners_;
-  std::list<Visitor> visitors_;
+  std::list<Incoming> incoming_;
   std::unordered_map<uint64_t, std::shared_ptr<Connection>> by_id_;
   std::vector<Connection*> live_;
   List<Connection, Connection> unflushed_;

@@ -29,13 +29,13 @@ Address address_of(const sockaddr& name) {
   return address;
 }
 
-Address local_end(int socket) {
+Address local_address(int socket) {
   SocketAddress name{.size = sizeof name.storage};
   getsockname(socket, reinterpret_cast<sockaddr*>(&name.storage), &name.size);
   return address_of(*name.get());
 }
 
-SocketAddress locate_ip(const Address& address) {
+SocketAddress ip_socket_address(const Address& address) {
   SocketAddress located;
   char ip[INET6_ADDRSTRLEN] = "";
   inet_ntop(address.family, address.ip.data(), ip, sizeof ip);

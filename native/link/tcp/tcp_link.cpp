@@ -3,19 +3,14 @@
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 
-#include "link/tcp/socket_ends.h"
+#include "link/tcp/socket_io.h"
 
 namespace shoal {
 namespace {
 
 constexpr size_t kWindow = 1 * MiB;
-// With no peer yet, the sockets can only bring a first caller.
+// Without peers the sockets can bring only a first connection, so they are seldom checked.
 constexpr unsigned kPollsPerIdleCheck = 1024;
-
-void enable(int socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket, level, option, &on, sizeof on);
-}
 
 bool same_ip(const Address& a, const Address& b) { return a.family == b.family && a.ip == b.ip; }
 
@@ -23,9 +18,11 @@ bool same_ip(const Address& a, const Address& b) { return a.family == b.family &
 
 TcpLink::TcpLink() : StreamLink(kWindow) {}
 
-void TcpLink::send_at_once(int socket) { enable(socket, IPPROTO_TCP, TCP_NODELAY); }
+void TcpLink::disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
-Address TcpLink::listen(const std::string& ip, uint16_t first_port, uint16_t last_port) {
+Address TcpLink::listen(const LinkOptions& options) {
+  const std::string& ip = options.ips.at(0);
+  const uint16_t first_port = options.first_port, last_port = options.last_port;
   Address address = parse_ip(ip);
   address.id = identity_.id;
   address.secret = identity_.secret;
@@ -38,10 +35,10 @@ Address TcpLink::listen(const std::string& ip, uint16_t first_port, uint16_t las
     Descriptor socket = open_socket(address.family);
     if (!socket) throw_errno("open a socket on " + ip);
     const SocketAddress own = locate(address);
-    enable(socket.number(), SOL_SOCKET, SO_REUSEADDR);
+    set_option(socket.number(), SOL_SOCKET, SO_REUSEADDR, 1);
     // Two processes may bind one port at once; only one of them gets to listen.
     if (bind(socket.number(), own.get(), own.size) == 0 && ::listen(socket.number(), SOMAXCONN) == 0) {
-      address.port = local_end(socket.number()).port;
+      address.port = local_address(socket.number()).port;
       accept_on(std::move(socket));
       return listening_.emplace_back(address);
     }
@@ -54,19 +51,19 @@ Address TcpLink::listen(const std::string& ip, uint16_t first_port, uint16_t las
 
 Address TcpLink::return_address(int socket) const {
   if (listening_.empty()) throw Error(Fault::usage, "the TCP link must listen before it connects");
-  const Address local = local_end(socket);
+  const Address local = local_address(socket);
   const auto match =
       std::ranges::find_if(listening_, [&](const Address& open) { return same_ip(open, local); });
   return match == listening_.end() ? listening_.back() : *match;
 }
 
-std::unique_ptr<Outlet> TcpLink::make_outlet(Connection& connection) {
-  send_at_once(connection.out_socket.number());
-  return std::make_unique<SocketWriter>(connection);
+std::shared_ptr<FrameWriter> TcpLink::make_writer(Connection& connection) {
+  disable_nagle(connection.out_socket.number());
+  return std::make_shared<SocketWriter>(connection);
 }
 
-std::unique_ptr<Inlet> TcpLink::make_inlet(Connection& connection, Descriptor) {
-  return std::make_unique<SocketReader>(connection);
+std::shared_ptr<FrameReader> TcpLink::make_reader(Connection& connection, Descriptor) {
+  return std::make_shared<SocketReader>(connection);
 }
 
 bool TcpLink::poll(std::vector<Event>& events) {

@@ -1,3 +1,4 @@
+// The TCP link. The spray and fabric links extend it.
 #pragma once
 
 #include "link/tcp/ip.h"
@@ -8,23 +9,20 @@ class TcpLink : public StreamLink {
  public:
   TcpLink();
 
-  // Listens on `ip` alone, at the first free port of the range (0 to 0: any). Asking again gives the same.
-  // A link must listen before it adds peers, because they call back.
-  Address listen(const std::string& ip, uint16_t first_port = 0, uint16_t last_port = 0);
-
-  std::string_view name() const override { return "tcp"; }
+  // Listens on the first IP address alone, at the first free port of the range.
+  Address listen(const LinkOptions& options) override;
   bool poll(std::vector<Event>& events) override;
   bool prepare_sleep(bool expecting) override;
   void end_sleep() override { polls_until_sockets_ = 0; }
 
  protected:
-  static void send_at_once(int socket);
+  static void disable_nagle(int socket);
 
  private:
-  SocketAddress locate(const Address& address) const override { return locate_ip(address); }
+  SocketAddress locate(const Address& address) const override { return ip_socket_address(address); }
   Address return_address(int socket) const override;
-  std::unique_ptr<Outlet> make_outlet(Connection& connection) override;
-  std::unique_ptr<Inlet> make_inlet(Connection& connection, Descriptor attachment) override;
+  std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
+  std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
 
   std::vector<Address> listening_;
   unsigned polls_until_sockets_ = 0;

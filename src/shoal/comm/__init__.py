@@ -3,13 +3,8 @@
 from shoal._core import Request
 from shoal.comm._communicator import Communicator
 from shoal.comm._cores import Cores
-from shoal.comm._interface import (
-    choose_interface,
-    further_addresses,
-    is_loopback,
-    network_link,
-    subnet_of,
-)
+from shoal.comm._interface import choose_interface, further_addresses, is_loopback, subnet_of
+from shoal.comm._links import choose_network_link, network_links
 from shoal.comm._monitored_barrier import monitored_barrier
 from shoal.comm._rendezvous import join, usable_settings
 from shoal.comm._store import Store, did_not_meet

@@ -1,3 +1,5 @@
+"""The Communicator: collectives, sends and receives on host buffers, without torch.distributed."""
+
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -44,11 +46,11 @@ class Communicator(_core.Group):
             store = launcher_store(Launch(rank, size), timeout)
         self._join(store, name, rank, range(size), timeout)
 
-    def _join(self, store: Store, name: str, rank: int, numbers: Sequence[int], timeout: float) -> None:
-        self._paths = join(self, store, name, rank, numbers, timeout, raw=False)
+    def _join(self, store: Store, name: str, rank: int, global_ranks: Sequence[int], timeout: float) -> None:
+        self._paths = join(self, store, name, rank, global_ranks, timeout, raw=False)
         self._store = store
         self._name = name
-        self._numbers = numbers
+        self._global_ranks = global_ranks
         self._subgroups: Counter[tuple[int, ...]] = Counter()
 
     def subgroup(self, ranks: Sequence[int]) -> "Communicator | None":
@@ -67,15 +69,15 @@ class Communicator(_core.Group):
         self._subgroups[members] += 1
         # The hash of a tuple of integers is the same in every process.
         name = f"{self._name}/{hash((members, self._subgroups[members])) % (1 << 48):012x}"
-        numbers = [self._numbers[rank] for rank in members]
+        global_ranks = [self._global_ranks[rank] for rank in members]
         group = Communicator.__new__(Communicator)
-        group._join(self._store, name, members.index(self.rank), numbers, self.timeout)
+        group._join(self._store, name, members.index(self.rank), global_ranks, self.timeout)
         return group
 
     def monitored_barrier(self, timeout: float | None = None) -> None:
         """A barrier that fails, naming them, if ranks are more than `timeout` seconds behind rank 0."""
         monitored_barrier(
-            self, self._numbers, bytearray(), self.timeout if timeout is None else timeout, True
+            self, self._global_ranks, bytearray(), self.timeout if timeout is None else timeout, True
         )
 
     def __enter__(self) -> "Communicator":

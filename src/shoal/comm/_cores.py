@@ -36,7 +36,7 @@ def _read(path: Path) -> str:
 
 
 def cgroup_quota(membership: str, root: Path) -> tuple[str, float]:
-    """The tightest CPU quota over this process's cgroups and their ancestors, and whose it is."""
+    """The id and the CPU quota of the most limited among this process's cgroups and their ancestors."""
     tightest = ("", math.inf)
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -55,14 +55,14 @@ def cgroup_quota(membership: str, root: Path) -> tuple[str, float]:
     return tightest
 
 
-def is_crowded(own: Cores, everyone: Sequence[Cores]) -> bool:
-    """Launchers often pin each rank to a core of its own, so count those that share cores with this one."""
+def is_oversubscribed(own: Cores, everyone: Sequence[Cores]) -> bool:
+    """Launchers often pin each rank to its own core, so only ranks that share cores with this one count."""
     neighbours = [cores for cores in everyone if cores.kernel == own.kernel]
-    rivals = [cores for cores in neighbours if cores.mask & own.mask]
+    sharing = [cores for cores in neighbours if cores.mask & own.mask]
     shared = 0
-    for cores in rivals:
+    for cores in sharing:
         shared |= cores.mask
     return (
-        len(rivals) > shared.bit_count()
+        len(sharing) > shared.bit_count()
         or sum(cores.cgroup == own.cgroup for cores in neighbours) > own.quota
     )

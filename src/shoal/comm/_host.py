@@ -1,4 +1,4 @@
-"""Proof of which ranks share a host.
+"""Finds out which ranks share a host.
 
 Host names and boot ids are copied along with containers and virtual machines. So the ranks race to bind one
 abstract Unix socket, named at random for the group, and the winner tells the others its rank. Those who reach
@@ -34,7 +34,7 @@ def _ask_rank(name: str, deadline: float) -> int | None:
 
 @contextmanager
 def elect_host(epoch: str, rank: int, deadline: float) -> Iterator[int]:
-    """Gives one rank of this host, the same to all on it. Stay inside until all have entered."""
+    """Yields the same rank to all ranks of this host. Each must stay in the block until all have entered."""
     name = f"\0shoal-host-{epoch}"
     for _ in attempts(deadline):
         with socket.socket(socket.AF_UNIX) as listener:
@@ -44,13 +44,13 @@ def elect_host(epoch: str, rank: int, deadline: float) -> Iterator[int]:
                 winner = _ask_rank(name, deadline)
             else:
                 listener.listen(socket.SOMAXCONN)
-                teller = threading.Thread(target=_tell_rank, args=(listener, rank), daemon=True)
-                teller.start()
+                server = threading.Thread(target=_tell_rank, args=(listener, rank), daemon=True)
+                server.start()
                 try:
                     yield rank
                 finally:
                     listener.shutdown(socket.SHUT_RDWR)
-                    teller.join()
+                    server.join()
                 return
         if winner is not None:
             yield winner

@@ -1,4 +1,4 @@
-"""Which of this host's addresses the links listen on."""
+"""Chooses the addresses of this host that the links listen on."""
 
 import socket
 from collections.abc import Iterable
@@ -44,22 +44,13 @@ def subnet_of(ip: str) -> str:
 
 
 def further_addresses(settings: Settings, first: Interface) -> list[str]:
-    """Of the other interfaces that the user has listed."""
+    """The addresses of the interfaces that the user has listed, other than `first`."""
     addresses = {name: ip for name, ip in reversed(_addresses()) if (":" in ip) == (":" in first.ip)}
     return [
         addresses[name]
         for name in dict.fromkeys(settings.interfaces)
         if name in addresses and name != first.name
     ]
-
-
-def network_link(is_routed: bool, interfaces: int) -> tuple[str, str]:
-    """The link to another host, and why. Spraying pays where there may be several paths; on one, TCP wins."""
-    if is_routed:
-        return "spray", "on another host, beyond a router"
-    if interfaces > 1:
-        return "spray", "on another host, with several interfaces"
-    return "tcp", "on another host of the subnet, or in another network namespace"
 
 
 def source_towards(host: str | None) -> str | None:
@@ -82,7 +73,7 @@ def _default_route_names() -> set[str]:
 
 
 def choose_interface(settings: Settings, rendezvous: str | None, others: Iterable[str] | None) -> Interface:
-    """`others` are addresses of the job's other hosts as far as known, or None if it has only this one."""
+    """`others` holds the known addresses of the job's other hosts, or is None if the job has only this host."""
     addresses = _addresses()
 
     def named(ip: str, why: str) -> Interface:

@@ -9,28 +9,28 @@ from collections.abc import Sequence
 from shoal import _core
 from shoal.errors import ShoalError, WaitTimeoutError
 
-# Outside the 32 bits of torch's tags.
+# This tag cannot collide with torch's, which have 32 bits.
 _TAG = -(1 << 62)
 
 
 def monitored_barrier(
-    group: _core.Group, numbers: Sequence[int], empty: object, timeout: float, name_all: bool
+    group: _core.Group, global_ranks: Sequence[int], empty: object, timeout: float, name_all: bool
 ) -> None:
     """`empty` is a buffer of no elements, in the form that `group` takes."""
     try:
         if group.rank == 0:
-            _monitor(group, numbers, empty, timeout, name_all)
+            _monitor(group, global_ranks, empty, timeout, name_all)
         else:
             release = group.recv(empty, 0, _TAG, async_op=True)
             group.send(empty, 0, _TAG, async_op=True)
-            # Rank 0 keeps the time. It may come late itself, or never.
+            # Rank 0 enforces the timeout. This wait has one too, because rank 0 may itself be late or absent.
             _wait_or_fail(group, release, max(timeout, group.timeout))
     except ShoalError as error:
         message = str(error).replace(f"(tag {_TAG})", "for a monitored barrier")
         if group.rank != 0:
             message = (
-                f"Rank {numbers[group.rank]} successfully reached monitoredBarrier, but received errors while "
-                f"waiting for send/recv from rank {numbers[0]}: {message}"
+                f"Rank {global_ranks[group.rank]} successfully reached monitoredBarrier, but received errors while "
+                f"waiting for send/recv from rank {global_ranks[0]}: {message}"
             )
         raise type(error)(message) from None
     except BaseException:
@@ -47,7 +47,7 @@ def _wait_or_fail(group: _core.Group, request: _core.Request, timeout: float) ->
 
 
 def _monitor(
-    group: _core.Group, numbers: Sequence[int], empty: object, timeout: float, name_all: bool
+    group: _core.Group, global_ranks: Sequence[int], empty: object, timeout: float, name_all: bool
 ) -> None:
     deadline = time.monotonic() + timeout
     others = range(1, group.size)
@@ -60,9 +60,9 @@ def _monitor(
             if arrival.done():
                 arrival.wait()
             else:
-                late.append(str(numbers[rank]))
+                late.append(str(global_ranks[rank]))
     if timeout <= 0:
-        message = f"Rank {numbers[0]} timed out in monitoredBarrier after 0 ms"
+        message = f"Rank {global_ranks[0]} timed out in monitoredBarrier after 0 ms"
     elif late:
         who = f"Ranks {', '.join(late)}" if name_all else f"Rank {late[0]}"
         message = f"{who} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"

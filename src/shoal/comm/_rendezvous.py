@@ -10,17 +10,11 @@ from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 
 from shoal import _core
-from shoal.comm._cores import Cores, is_crowded
-from shoal.comm._interface import (
-    Interface,
-    choose_interface,
-    further_addresses,
-    is_loopback,
-    network_link,
-    subnet_of,
-)
-from shoal.comm._meeting import Card, Meeting
-from shoal.comm._store import Board, Store, rendezvous_host
+from shoal.comm._cores import Cores, is_oversubscribed
+from shoal.comm._exchange import RankInfo, StoreExchange
+from shoal.comm._interface import Interface, choose_interface, further_addresses, is_loopback, subnet_of
+from shoal.comm._links import choose_network_link, network_links
+from shoal.comm._store import GroupStore, Store, rendezvous_host
 from shoal.errors import MismatchError, UsageError
 from shoal.settings import Settings
 from shoal.units import format_ranks
@@ -34,7 +28,7 @@ class Paths:
     interface: Interface | None
     hosts: int
     host: int  # the same for the ranks that share one
-    crowded: bool
+    crowded: bool  # whether this host's ranks outnumber their cores
 
     def describe(self) -> list[str]:
         lines = [f"{format_ranks(ranks)}: {link} ({why})" for (link, why), ranks in self.links.items()]
@@ -53,9 +47,9 @@ def usable_settings() -> Settings:
     return settings
 
 
-def _introduction(rendezvous: str | None) -> Card:
+def _introduction(rendezvous: str | None) -> RankInfo:
     settings = usable_settings()
-    card: Card = {
+    info: RankInfo = {
         "protocol": _core.PROTOCOL_VERSION,
         "transport": settings.transport,
         "algorithms": "; ".join(
@@ -65,74 +59,72 @@ def _introduction(rendezvous: str | None) -> Card:
         "host_id": settings.host_id,
         "where": f"{socket.gethostname()}, pid {os.getpid()}",
         "cores": Cores.of_this_process(),
-        "shm": _core.shm_address().hex(),
+        "shm": _core.listen("shm", settings.link_options([])).hex(),
     }
-    # Only a hint for other hosts. A job on one host needs no interface at all.
+    # The address is only a hint for other hosts. A job on one host needs no interface at all.
     with suppress(UsageError, OSError):
-        card["ip"] = choose_interface(settings, rendezvous, ()).ip
-    return card
+        info["ip"] = choose_interface(settings, rendezvous, ()).ip
+    return info
 
 
-def _check_agreement(cards: list[Card], numbers: Sequence[int]) -> None:
+def _check_agreement(infos: list[RankInfo], global_ranks: Sequence[int]) -> None:
     remedies = {
         "protocol": "install the same version of Shoal everywhere",
         "transport": "set SHOAL_TRANSPORT alike on all ranks",
         "algorithms": "set SHOAL_SCALE_UP and SHOAL_SCALE_OUT alike on all ranks",
     }
     for field, remedy in remedies.items():
-        for number, card in zip(numbers, cards, strict=True):
-            if card[field] != cards[0][field]:
+        for global_rank, info in zip(global_ranks, infos, strict=True):
+            if info[field] != infos[0][field]:
                 raise MismatchError(
-                    f"rank {numbers[0]} ({cards[0]['where']}) uses {field} {cards[0][field]}, but "
-                    f"rank {number} ({card['where']}) uses {card[field]}; {remedy}"
+                    f"rank {global_ranks[0]} ({infos[0]['where']}) uses {field} {infos[0][field]}, but "
+                    f"rank {global_rank} ({info['where']}) uses {info[field]}; {remedy}"
                 )
 
 
-def _link_between(own: Card, other: Card) -> tuple[str, str]:
-    """Both ends read the same two cards."""
+def _link_between(own: RankInfo, other: RankInfo) -> tuple[str, str]:
+    """The link between two ranks, and why. Both ranks decide from the same data, so they agree."""
     if own is not other and own["transport"] != "auto":
         return own["transport"], f"SHOAL_TRANSPORT={own['transport']}"
     if own["machine"] != other["machine"]:
         is_routed = "spray" in own and "spray" in other and own["subnet"] != other["subnet"]
-        return network_link(is_routed, min(own["interfaces"], other["interfaces"]))
+        return choose_network_link(is_routed, min(own["interfaces"], other["interfaces"]))
     if own["host_id"] != other["host_id"]:
         return "tcp", "SHOAL_HOST_ID differs"
     return "shm", "on the same host"
 
 
-def _host_labels(cards: list[Card]) -> list[int]:
-    if cards[0]["transport"] != "auto":
-        return list(range(len(cards)))
+def _host_labels(infos: list[RankInfo]) -> list[int]:
+    if infos[0]["transport"] != "auto":
+        return list(range(len(infos)))
     first: dict[tuple[int, str], int] = {}
-    return [first.setdefault((card["machine"], card["host_id"]), rank) for rank, card in enumerate(cards)]
+    return [first.setdefault((info["machine"], info["host_id"]), rank) for rank, info in enumerate(infos)]
 
 
-def _listen(meeting: Meeting, cards: list[Card], own: Card, rendezvous: str | None) -> Interface:
-    """A second round, so that the choice of interface can depend on where the others are."""
+def _listen(
+    exchange: StoreExchange, infos: list[RankInfo], own: RankInfo, rendezvous: str | None
+) -> Interface:
+    """Listens for other hosts. This is a second round, so that the interface can depend on where they are."""
     settings = Settings.from_environment()
-    remote = [card for card in cards if card["machine"] != own["machine"]]
-    hints = [card["ip"] for card in remote if "ip" in card and not is_loopback(card["ip"])]
+    remote = [info for info in infos if info["machine"] != own["machine"]]
+    hints = [info["ip"] for info in remote if "ip" in info and not is_loopback(info["ip"])]
     chosen = []
 
-    def listening_card() -> Card:
+    def listening_info() -> RankInfo:
         interface = choose_interface(settings, rendezvous, hints if remote else None)
         if remote and is_loopback(interface.ip):
             raise UsageError(f"{interface.why}={interface.name} is loopback, which other hosts cannot reach")
         chosen.append(interface)
         ips, subnet = [interface.ip, *further_addresses(settings, interface)], subnet_of(interface.ip)
-        card: Card = {"subnet": subnet, "interfaces": len(ips)}
+        info: RankInfo = {"subnet": subnet, "interfaces": len(ips)}
         network = ip_network(subnet)
         may_spray = bool(remote and ips[1:]) or any(ip_address(hint) not in network for hint in hints)
-        if settings.transport == "fabric":
-            card["fabric"] = _core.fabric_address(interface.ip, *settings.ports)[0].hex()
-        if settings.transport in ("auto", "tcp"):
-            card["tcp"] = _core.tcp_address(interface.ip, *settings.ports).hex()
-        if settings.transport == "spray" or (settings.transport == "auto" and may_spray):
-            card["spray"] = _core.spray_address(ips, *settings.spray_options).hex()
-        return card
+        for link in network_links(settings.transport, may_spray):
+            info[link] = _core.listen(link, settings.link_options(ips)).hex()
+        return info
 
-    for card, addition in zip(cards, meeting.again(listening_card), strict=True):
-        card.update(addition)
+    for info, addition in zip(infos, exchange.next_round(listening_info), strict=True):
+        info.update(addition)
     return chosen[0]
 
 
@@ -141,43 +133,45 @@ def join(
     store: Store,
     name: str,
     rank: int,
-    numbers: Sequence[int],
+    global_ranks: Sequence[int],
     timeout: float,
     *,
     raw: bool,
 ) -> Paths:
-    """Initialises `group` once all its members have come. `numbers` are their ranks in the whole job."""
+    """Initialises `group` once all its members have come. `global_ranks` are their ranks in the whole job."""
     rendezvous = rendezvous_host(store)
-    meeting = Meeting(Board(store, f"shoal/{name}/"), name, rank, numbers, timeout)
-    cards = meeting.open(lambda: _introduction(rendezvous))
-    _check_agreement(cards, numbers)
-    own = cards[rank]
-    hosts = _host_labels(cards)
-    interface = _listen(meeting, cards, own, rendezvous) if len(set(hosts)) > 1 else None
+    exchange = StoreExchange(GroupStore(store, f"shoal/{name}/"), name, rank, global_ranks, timeout)
+    infos = exchange.first_round(lambda: _introduction(rendezvous))
+    _check_agreement(infos, global_ranks)
+    own = infos[rank]
+    hosts = _host_labels(infos)
+    interface = _listen(exchange, infos, own, rendezvous) if len(set(hosts)) > 1 else None
 
     members = []
     links = defaultdict(list)
-    for number, host, card in zip(numbers, hosts, cards, strict=True):
-        link, why = _link_between(own, card)
-        members.append((link, bytes.fromhex(card[link]), host, number, card["where"]))
-        if card is not own:
-            links[link, why].append(number)
-    crowded = is_crowded(Cores(*own["cores"]), [Cores(*card["cores"]) for card in cards])
+    for global_rank, host, info in zip(global_ranks, hosts, infos, strict=True):
+        link, why = _link_between(own, info)
+        members.append((link, bytes.fromhex(info[link]), host, global_rank, info["where"]))
+        if info is not own:
+            links[link, why].append(global_rank)
+    crowded = is_oversubscribed(Cores(*own["cores"]), [Cores(*info["cores"]) for info in infos])
     if crowded:
         _core.stop_spinning()
     paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], crowded)
     settings = Settings.from_environment()
     if settings.debug:
         sys.stderr.write(
-            "".join(f'shoal: rank {numbers[rank]}, group "{name}": {line}\n' for line in paths.describe())
+            "".join(
+                f'shoal: rank {global_ranks[rank]}, group "{name}": {line}\n' for line in paths.describe()
+            )
         )
 
-    _core.Group.__init__(group, int(meeting.epoch, 16), name, rank, members, timeout, raw)
+    _core.Group.__init__(group, int(exchange.epoch, 16), name, rank, members, timeout, raw)
     for operation in settings.scale_up | settings.scale_out:
-        group._wish(
-            operation, *(level.get(operation, "default") for level in (settings.scale_up, settings.scale_out))
-        )
-    # Connects the neighbours that pass on word of trouble, and keeps the store's host until all have read it.
+        up, out = settings.scale_up.get(operation, "default"), settings.scale_out.get(operation, "default")
+        group._request_algorithms(operation, up, out)
+    # The barrier connects the neighbours that pass on failures. It also keeps the process that serves the store
+    # from exiting until all ranks have read it.
     try:
         group.barrier()
     except BaseException:

@@ -17,7 +17,7 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes | None: ...
 
 
-class Board:
+class GroupStore:
     """One group's keys in a store, read without waiting wherever the store allows it."""
 
     def __init__(self, store: Store, prefix: str) -> None:
@@ -25,7 +25,7 @@ class Board:
         self._prefix = prefix
         self._can_check = hasattr(store, "check")
 
-    def post(self, key: str, value: bytes) -> None:
+    def set(self, key: str, value: bytes) -> None:
         self._call("set", self._prefix + key, value)
 
     def read(self, key: str) -> bytes | None:
@@ -33,7 +33,7 @@ class Board:
         return values[0] if values else None
 
     def read_all(self, keys: Sequence[str]) -> list[bytes] | None:
-        """None unless all are there."""
+        """Returns None unless all the keys are set."""
         names = [self._prefix + key for key in keys]
         if self._can_check and not self._call("check", names):
             return None
@@ -77,10 +77,9 @@ def launcher_store(launch: Launch, timeout: float) -> Any:
     from torch.distributed import rendezvous
 
     url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    limit = timedelta(seconds=min(timeout, 1e6))
     try:
-        return next(rendezvous(url, launch.rank, launch.size, timeout=timedelta(seconds=min(timeout, 1e6))))[
-            0
-        ]
+        return next(rendezvous(url, launch.rank, launch.size, timeout=limit))[0]
     except (RuntimeError, ValueError) as error:
         raise did_not_meet(host, port, error) from None
 

@@ -73,7 +73,7 @@ class Agent:
         writable: bool = False,
         on_device: bool = False,
     ) -> Region:
-        """The same for raw memory, which the caller must keep until it is deregistered."""
+        """Register raw memory, which the caller must keep until it is deregistered."""
         return self._registry.add(memory_at(address, nbytes, on_device), name, bool(writable))
 
     def deregister(self, *regions: Region, timeout: float | None = None) -> None:
@@ -86,7 +86,7 @@ class Agent:
 
     def locate(self, addresses: ArrayLike, lengths: ArrayLike, *, on_device: bool = False) -> Blocks:
         """Blocks at raw addresses of this process. Each must lie within one region."""
-        return self._registry.atlas().locate(addresses, lengths, on_device)
+        return self._registry.address_map().locate(addresses, lengths, on_device)
 
     # ---- Peers
 
@@ -102,26 +102,26 @@ class Agent:
             for one in chosen
         ]
         return encode(
-            self._listening.card.model_copy(update={"regions": rows, "is_partial": regions is not None})
+            self._listening.info.model_copy(update={"regions": rows, "is_partial": regions is not None})
         )
 
     def add_peer(self, metadata: bytes) -> Peer:
         """Newer metadata of a peer updates its regions. Another agent of the same name replaces it."""
-        card = decode(metadata)
+        info = decode(metadata)
         self._native.check_open()
         with self._peers_lock:
-            peer = known = self._peers.get(card.name)
-            if peer is None or peer._id != card.id:
-                peer = Peer(card, choose_route(self._listening, card, self._settings))
+            peer = known = self._peers.get(info.name)
+            if peer is None or peer._id != info.id:
+                peer = Peer(info, choose_route(self._listening, info, self._settings))
                 self._native.add_peer(peer._native)
                 if known:
                     self._native.remove_peer(known._native)
                 if self._settings.debug:
                     sys.stderr.write(
-                        f"shoal: agent {quoted(self.name)} to {card.label}: {peer.link} ({peer.why})\n"
+                        f"shoal: agent {quoted(self.name)} to {info.label}: {peer.link} ({peer.why})\n"
                     )
-            peer._learn(self._native, card)
-            self._peers[card.name] = peer
+            peer._update(self._native, info)
+            self._peers[info.name] = peer
         return peer
 
     def remove_peer(self, peer: Peer | str) -> None:
@@ -178,7 +178,7 @@ class Agent:
         """Take those that have come, waiting up to `timeout` seconds for the first. Senders need not be peers."""
         return [Notification(*pair) for pair in self._native.notifications(seconds_of(timeout))]
 
-    # ---- The end
+    # ---- Closing
 
     def close(self) -> None:
         """Give transfers 2 s to end, cancel the rest, and deregister all. Exit or garbage collection does too."""

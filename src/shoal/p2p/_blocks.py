@@ -18,20 +18,20 @@ if TYPE_CHECKING:
 _NO_DEVICES: frozenset["torch.device"] = frozenset()
 
 
-def whole_number(value: Any, what: str, least: int = 0) -> int:
+def whole_number(value: Any, what: str, minimum: int = 0) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise UsageError(f"{what} must be a whole number, not {quoted(repr(value))}") from None
-    if not least <= number < 1 << 63:
+    if not minimum <= number < 1 << 63:
         raise UsageError(
-            f"{what} must be {f'{least} or more' if number < least else 'below 2**63'}, not {number}"
+            f"{what} must be {f'{minimum} or more' if number < minimum else 'below 2**63'}, not {number}"
         )
     return number
 
 
 def whole_numbers(values: Any, what: str) -> NDArray[np.int64]:
-    """Flat, in C order."""
+    """Checks `values`, and returns them as a flat array in C order."""
     if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         values = values.detach().cpu()
     if isinstance(values, range):
@@ -62,7 +62,7 @@ class Blocks:
 
     def __init__(self, native: _core.Blocks, devices: frozenset["torch.device"] = _NO_DEVICES) -> None:
         self._native = native
-        self._devices = devices  # of this process, on which they may lie
+        self._devices = devices  # the devices of this process on which the blocks may lie
 
     @staticmethod
     def join(parts: Iterable["Blocks"]) -> "Blocks":
@@ -141,22 +141,23 @@ class Region(Blocks):
         return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {right}>"
 
 
-class Atlas:
+class AddressMap:
     """Finds raw addresses in a set of regions. Host and device addresses are kept apart."""
 
     def __init__(self, regions: Mapping[str, Region], owner: str) -> None:
         self._regions, self._owner = list(regions.values()), owner
-        self._by_kind: dict[bool, tuple[_core.Atlas, frozenset[torch.device]]] = {}
+        self._by_kind: dict[bool, tuple[_core.AddressMap, frozenset[torch.device]]] = {}
 
     def locate(self, addresses: ArrayLike, lengths: ArrayLike, on_device: bool) -> Blocks:
         if on_device not in self._by_kind:
             regions = [region for region in self._regions if (region.device != "cpu") == on_device]
             where = f"{self._owner} {'on a device' if on_device else 'in host memory'}"
             self._by_kind[on_device] = (
-                _core.Atlas([region._handle for region in regions], where),
+                _core.AddressMap([region._handle for region in regions], where),
                 _NO_DEVICES.union(*(region._devices for region in regions)),
             )
-        atlas, devices = self._by_kind[on_device]
+        address_map, devices = self._by_kind[on_device]
         return Blocks(
-            atlas.locate(whole_numbers(addresses, "addresses"), whole_numbers(lengths, "lengths")), devices
+            address_map.locate(whole_numbers(addresses, "addresses"), whole_numbers(lengths, "lengths")),
+            devices,
         )

@@ -3,22 +3,31 @@
 import errno
 import os
 import socket
+from itertools import product
 from typing import NamedTuple
 
 from shoal import _core
-from shoal.comm import Cores, choose_interface, further_addresses, is_loopback, network_link, subnet_of
+from shoal.comm import (
+    Cores,
+    choose_interface,
+    choose_network_link,
+    further_addresses,
+    is_loopback,
+    network_links,
+    subnet_of,
+)
 from shoal.errors import PeerError, UsageError
-from shoal.p2p._metadata import Card
+from shoal.p2p._metadata import AgentInfo
 from shoal.settings import Settings
 
 MAX_THREADS = 32
-_USUAL_THREADS = 4
+_MAX_DEFAULT_THREADS = 4
 
 
 class Listening(NamedTuple):
     agent: _core.Agent
-    card: Card
-    fabric: str  # the provider and its device
+    info: AgentInfo
+    hardware: str  # what the network link has chosen, such as libfabric's provider and device
 
 
 class Route(NamedTuple):
@@ -40,22 +49,17 @@ def _own_ips(settings: Settings) -> list[str]:
 def listen(name: str, threads: int | None, settings: Settings) -> Listening:
     """An agent does not know its peers yet, so it opens every link that one may need."""
     cores, ips = Cores.of_this_process().usable, _own_ips(settings)
-    kinds = [settings.transport]
-    if settings.transport == "auto":
-        kinds = ["tcp"] if is_loopback(ips[0]) else ["tcp", "spray"]
-    # On a fabric the card does the copying, and each lane would pin all memory again.
-    count = 1 if "fabric" in kinds else threads or int(min(max(cores, 1), _USUAL_THREADS))
-    lanes = [_core.LaneLinks() for _ in range(count)]
-    links, fabric = {"shm": [lane.shm_address().hex() for lane in lanes]}, ""
-    if "tcp" in kinds:
-        links["tcp"] = [lane.tcp_address(ips[0], *settings.ports).hex() for lane in lanes]
-    if "spray" in kinds:
-        links["spray"] = [lane.spray_address(ips, *settings.spray_options).hex() for lane in lanes]
-    if "fabric" in kinds:
-        address, fabric = lanes[0].fabric_address(ips[0], *settings.ports)
-        links["fabric"] = [address.hex()]
-    agent = _core.Agent(name, lanes, cores < 2)
-    card = Card(
+    kinds = ["shm", *network_links(settings.transport, may_spray=not is_loopback(ips[0]))]
+    # With RDMA the network card does the copying, and each further worker would pin all memory again.
+    is_rdma = _core.LINKS[kinds[-1]].is_rdma
+    count = 1 if is_rdma else threads or int(min(max(cores, 1), _MAX_DEFAULT_THREADS))
+    workers = [_core.WorkerLinks() for _ in range(count)]
+    links: dict[str, list[str]] = {kind: [] for kind in kinds}
+    for kind, worker in product(kinds, workers):
+        address, hardware = worker.listen(kind, settings.link_options(ips))
+        links[kind].append(address.hex())
+    agent = _core.Agent(name, workers, cores < 2)
+    info = AgentInfo(
         name=name,
         id=agent.id,
         where=f"{socket.gethostname()}, pid {os.getpid()}",
@@ -67,10 +71,10 @@ def listen(name: str, threads: int | None, settings: Settings) -> Listening:
         interfaces=len(ips),
         links=links,
     )
-    return Listening(agent, card, fabric)
+    return Listening(agent, info, hardware)
 
 
-def _on_this_host(other: Card, settings: Settings) -> Route:
+def _on_this_host(other: AgentInfo, settings: Settings) -> Route:
     if not settings.single_copy:
         return Route("shm", "on the same host, through shared memory: SHOAL_SINGLE_COPY=0")
     if not (error := _core.probe_cross_memory(other.mark)):
@@ -83,23 +87,21 @@ def _on_this_host(other: Card, settings: Settings) -> Route:
     return Route("shm", f"on the same host, through shared memory: {why}")
 
 
-def _asked_for(own: Listening, other: Card) -> Route:
-    link = own.card.transport if own.card.transport != "auto" else other.transport
-    if link not in own.card.links or link not in other.links:
+def _by_transport(own: Listening, other: AgentInfo) -> Route:
+    link = own.info.transport if own.info.transport != "auto" else other.transport
+    if link not in own.info.links or link not in other.links:
         raise UsageError(
             f"{other.label} has SHOAL_TRANSPORT={other.transport} and this agent "
-            f"{own.card.transport}; set it alike on both"
+            f"{own.info.transport}; set it alike on both"
         )
-    if link != "fabric":
-        return Route(link, f"SHOAL_TRANSPORT={link}")
-    if own.fabric.startswith("shm ") and other.where == own.card.where:
+    if link == "fabric" and own.hardware.startswith("shm ") and other.where == own.info.where:
         raise UsageError(
             "libfabric's shm provider cannot join two agents of one process; use its tcp provider"
         )
-    return Route(link, f"SHOAL_TRANSPORT=fabric, with {own.fabric}")
+    return Route(link, f"SHOAL_TRANSPORT={link}" + (f", with {own.hardware}" if own.hardware else ""))
 
 
-def choose_route(own: Listening, other: Card, settings: Settings) -> Route:
+def choose_route(own: Listening, other: AgentInfo, settings: Settings) -> Route:
     if "shm" not in other.links:
         raise UsageError("the metadata is damaged: it has no address")
     is_here = _core.is_on_this_host(bytes.fromhex(other.links["shm"][0]))
@@ -108,18 +110,16 @@ def choose_route(own: Listening, other: Card, settings: Settings) -> Route:
             f"{other.label} has exited, or is on another host and listens on loopback only; set "
             "its SHOAL_SOCKET_IFNAME"
         )
-    if not is_here and is_loopback(own.card.ip):
+    if not is_here and is_loopback(own.info.ip):
         raise PeerError(
             f"{other.label} has exited, or is on another host while this agent listens on "
             "loopback only; set SHOAL_SOCKET_IFNAME"
         )
-    if other.id != own.card.id and {own.card.transport, other.transport} != {"auto"}:
-        return _asked_for(own, other)
+    if other.id != own.info.id and {own.info.transport, other.transport} != {"auto"}:
+        return _by_transport(own, other)
+    if is_here and other.host_id != own.info.host_id:
+        return Route("tcp", "SHOAL_HOST_ID differs")
     if is_here:
-        return (
-            _on_this_host(other, settings)
-            if other.host_id == own.card.host_id
-            else Route("tcp", "SHOAL_HOST_ID differs")
-        )
-    is_routed = "spray" in other.links and other.subnet != own.card.subnet
-    return Route(*network_link(is_routed, min(own.card.interfaces, other.interfaces)))
+        return _on_this_host(other, settings)
+    is_routed = "spray" in other.links and other.subnet != own.info.subnet
+    return Route(*choose_network_link(is_routed, min(own.info.interfaces, other.interfaces)))

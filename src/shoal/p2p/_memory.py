@@ -1,4 +1,4 @@
-"""Where the bytes of a tensor, an array or a raw range are."""
+"""Finds the address, size and device of a tensor, an array or a raw range."""
 
 import ctypes
 import mmap
@@ -45,7 +45,7 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
         )
     nbytes = tensor.numel() * tensor.element_size()
     if tensor.is_cpu:
-        # The storage, since assigning to `.data` would let go of it.
+        # The storage is kept too, since assigning to the tensor's `.data` would free it.
         return Memory(tensor.data_ptr(), nbytes, (tensor, tensor.untyped_storage()))
     flat = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return Memory(flat.data_ptr(), nbytes, tensor, on_device=flat, device=tensor.device)
@@ -91,12 +91,12 @@ def _is_mapped(address: int, nbytes: int) -> bool:
 
 
 def is_read_only(memory: Memory) -> bool:
-    """Tensors and raw ranges do not say so themselves, and a write to a read-only mapping ends the process."""
+    """Asks the kernel, because tensors and raw ranges do not say, and a write to such memory ends the process."""
     if memory.is_constant or memory.device is not None or not memory.nbytes:
         return memory.is_constant
     start, end = memory.address, memory.address + memory.nbytes
     pages = {address - address % mmap.PAGESIZE for address in (start, end - 1)}
-    # The list of mappings is slow to read. This is quick, but also fails before Linux 5.14.
+    # madvise is quick, but always fails before Linux 5.14. So a failure is checked in the slow list of mappings.
     if not any(
         _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(1), _MADV_POPULATE_WRITE) for page in pages
     ):
@@ -110,7 +110,7 @@ def is_read_only(memory: Memory) -> bool:
 
 
 def device_bytes(address: int, nbytes: int) -> "torch.Tensor":
-    """torch finds the device from the address."""
+    """Wraps raw device memory in a tensor. torch finds the device from the address."""
     import torch
 
     if not torch.cuda.is_available():

@@ -28,7 +28,7 @@ class RegionRow(NamedTuple):
     writable: bool
 
 
-class Card(BaseModel):
+class AgentInfo(BaseModel):
     name: str
     id: Word
     where: str
@@ -38,7 +38,7 @@ class Card(BaseModel):
     ip: str
     subnet: str
     interfaces: int
-    links: dict[str, Annotated[list[Address], Field(min_length=1)]]  # one address for each lane
+    links: dict[str, Annotated[list[Address], Field(min_length=1)]]  # one address for each worker
     regions: list[RegionRow] = []
     is_partial: bool = False
 
@@ -47,12 +47,12 @@ class Card(BaseModel):
         return f"agent {quoted(self.name)} ({self.where})"
 
 
-def encode(card: Card) -> bytes:
-    body = card.model_dump_json().encode()
+def encode(info: AgentInfo) -> bytes:
+    body = info.model_dump_json().encode()
     return _HEADER.pack(_MAGIC, _core.PROTOCOL_VERSION, zlib.crc32(body)) + body
 
 
-def decode(metadata: object) -> Card:
+def decode(metadata: object) -> AgentInfo:
     if not isinstance(metadata, bytes | bytearray | memoryview):
         raise UsageError(
             f"metadata must be the bytes that an agent's metadata() gave, not a {type(metadata).__name__}"
@@ -71,7 +71,7 @@ def decode(metadata: object) -> Card:
             "install the same version of Shoal everywhere"
         )
     try:
-        return Card.model_validate_json(body)
+        return AgentInfo.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(

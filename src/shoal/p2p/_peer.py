@@ -8,34 +8,34 @@ from numpy.typing import ArrayLike
 from shoal import _core
 from shoal._names import advice, quoted
 from shoal.errors import UsageError
-from shoal.p2p._blocks import Atlas, Blocks, Region
+from shoal.p2p._blocks import AddressMap, Blocks, Region
 from shoal.p2p._links import Route
-from shoal.p2p._metadata import Card
+from shoal.p2p._metadata import AgentInfo
 
 
 class Peer:
-    """From `Agent.add_peer`. It is reached by `link`, for the reason `why`. `peer[name]` is one of its regions."""
+    """An agent from `Agent.add_peer`. `link` reaches it, for the reason `why`. `peer[name]` is a region."""
 
-    def __init__(self, card: Card, route: Route) -> None:
-        self.name, self.link, self.why = card.name, route.link, route.why
-        self._id, self._label = card.id, card.label
-        lanes = [bytes.fromhex(address) for address in card.links[route.link]]
+    def __init__(self, info: AgentInfo, route: Route) -> None:
+        self.name, self.link, self.why = info.name, route.link, route.why
+        self._id, self._label = info.id, info.label
+        addresses = [bytes.fromhex(address) for address in info.links[route.link]]
         self._native = _core.Remote(
-            card.label, route.link, lanes, card.mark if route.copies_directly else None
+            info.label, route.link, addresses, info.mark if route.copies_directly else None
         )
         self._regions: dict[str, Region] = {}
-        self._atlas = Atlas({}, card.label)
+        self._address_map = AddressMap({}, info.label)
 
-    def _learn(self, agent: _core.Agent, card: Card) -> None:
-        regions = dict(self._regions) if card.is_partial else {}
-        for name, key, address, nbytes, device, writable in card.regions:
+    def _update(self, agent: _core.Agent, info: AgentInfo) -> None:
+        regions = dict(self._regions) if info.is_partial else {}
+        for name, key, address, nbytes, device, writable in info.regions:
             handle = _core.Region(agent, self._native, name, key, address, nbytes, device, writable)
             regions[name] = Region(handle, name, address, device, writable)
-        self._regions, self._atlas = regions, Atlas(regions, self._label)
+        self._regions, self._address_map = regions, AddressMap(regions, self._label)
 
     @property
     def regions(self) -> Mapping[str, Region]:
-        """By name, as of its last metadata."""
+        """The peer's regions by name, as of its latest metadata."""
         return MappingProxyType(self._regions)
 
     def __contains__(self, name: object) -> bool:
@@ -52,7 +52,7 @@ class Peer:
 
     def locate(self, addresses: ArrayLike, lengths: ArrayLike, *, on_device: bool = False) -> Blocks:
         """Blocks at raw addresses of the peer's process. Each must lie within one region."""
-        return self._atlas.locate(addresses, lengths, on_device)
+        return self._address_map.locate(addresses, lengths, on_device)
 
     def __repr__(self) -> str:
         return f"<Peer {self.name!r}: {self.link} ({self.why})>"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from shoal import _core
 from shoal._names import quoted
 from shoal.errors import UsageError, WaitTimeoutError
-from shoal.p2p._blocks import Atlas, Region
+from shoal.p2p._blocks import AddressMap, Region
 from shoal.p2p._memory import Memory, is_read_only
 
 if TYPE_CHECKING:
@@ -32,25 +32,25 @@ class Registry:
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._by_name: dict[str, Region] = {}
-        self._memories: dict[Region, Memory] = {}  # also of those that are on their way out
-        self._atlas: Atlas | None = None
+        self._memories: dict[Region, Memory] = {}  # includes the regions that are being deregistered
+        self._address_map: AddressMap | None = None
         self._staging: Staging | None = None
 
     def regions(self) -> dict[str, Region]:
         with self._lock:
             return dict(self._by_name)
 
-    def check(self, regions: Sequence[object], *, also_leaving: bool = False) -> None:
+    def check(self, regions: Sequence[object], *, or_withdrawn: bool = False) -> None:
         for region in regions:
             if not isinstance(region, Region):
                 raise UsageError(f"give the regions that register() returned, not a {type(region).__name__}")
-            if region not in self._memories or not (also_leaving or self._by_name.get(region.name) is region):
+            if region not in self._memories or not (or_withdrawn or self._by_name.get(region.name) is region):
                 raise UsageError(f"region {quoted(region.name)} is not registered with this agent")
 
-    def atlas(self) -> Atlas:
+    def address_map(self) -> AddressMap:
         with self._lock:
-            self._atlas = self._atlas or Atlas(self._by_name, "this agent")
-            return self._atlas
+            self._address_map = self._address_map or AddressMap(self._by_name, "this agent")
+            return self._address_map
 
     def add(self, memory: Memory, name: str | None, writable: bool) -> Region:
         if writable and is_read_only(memory):
@@ -72,17 +72,17 @@ class Registry:
             region = Region(
                 handle, name, memory.address, device, writable, frozenset(filter(None, [memory.device]))
             )
-            self._by_name[name], self._memories[region], self._atlas = region, memory, None
+            self._by_name[name], self._memories[region], self._address_map = region, memory, None
             return region
 
     def remove(self, regions: Sequence[Region], seconds: float) -> None:
         with self._lock:
-            self.check(regions, also_leaving=True)
+            self.check(regions, or_withdrawn=True)
             self._agent.withdraw([region._handle for region in regions])
             for region in regions:
                 if self._by_name.get(region.name) is region:
                     del self._by_name[region.name]
-            self._atlas = None
+            self._address_map = None
         deadline = time.monotonic() + seconds
         for region in regions:
             if not self._agent.release(region._handle, deadline - time.monotonic()):
@@ -101,4 +101,4 @@ class Registry:
             _never_freed.extend(self._memories.values())
         if self._staging and self._staging.thread is not threading.current_thread():
             self._staging.thread.join(_CLOSING_SECONDS)
-        self._by_name, self._memories, self._atlas, self._staging = {}, {}, None, None
+        self._by_name, self._memories, self._address_map, self._staging = {}, {}, None, None

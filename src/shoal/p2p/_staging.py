@@ -16,8 +16,8 @@ from torch import Tensor
 from shoal import _core
 from shoal._devices import has_streams
 
-# From so many blocks on, one gather or scatter on the device beats a copy for each.
-_FEWEST_TO_GATHER = 4
+# With this many blocks or more, one gather or scatter on the device is faster than a copy for each.
+_MIN_BLOCKS_TO_GATHER = 4
 
 
 def _as_pages(
@@ -25,7 +25,7 @@ def _as_pages(
 ) -> tuple[Tensor, Tensor] | None:
     """The memory as rows, and the blocks' numbers in it, if they are pages of one size."""
     size = int(sizes[0])
-    if len(sizes) < _FEWEST_TO_GATHER or (sizes != size).any() or ((offsets - offsets[0]) % size).any():
+    if len(sizes) < _MIN_BLOCKS_TO_GATHER or (sizes != size).any() or ((offsets - offsets[0]) % size).any():
         return None
     first = int(offsets.min())
     rows = memory[first : int(offsets.max()) + size].view(-1, size)

@@ -5,13 +5,10 @@ import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shoal import _core
 from shoal.errors import UsageError, WaitTimeoutError
-
-if TYPE_CHECKING:
-    from shoal.p2p._agent import Agent
 
 
 def seconds_of(timeout: object) -> float:
@@ -49,12 +46,19 @@ class Callbacks:
                     self._by_token.pop(token)()
 
 
+class Owner(Protocol):
+    """What a transfer needs of its agent. The transfer also keeps the agent alive, and so open."""
+
+    timeout: float
+    _callbacks: Callbacks
+
+
 class Transfer:
     """Poll it with `done()`, block in `wait()`, or `await` it. It goes on if the handle is dropped."""
 
     __slots__ = ("_agent", "_job")
 
-    def __init__(self, agent: "Agent", job: _core.Job) -> None:
+    def __init__(self, agent: Owner, job: _core.Job) -> None:
         self._agent, self._job = agent, job
 
     @property
@@ -68,7 +72,7 @@ class Transfer:
 
     @property
     def seconds(self) -> float:
-        """From its start to its end, or to now."""
+        """The time from the transfer's start to its end, or until now if it has not ended."""
         return self._job.seconds
 
     def done(self) -> bool:
@@ -79,13 +83,13 @@ class Transfer:
         """Raise its error, if any. After `timeout` seconds, or the agent's, raise but let it go on."""
         seconds = self._agent.timeout if timeout is None else seconds_of(timeout)
         if not self._job.wait(seconds):
-            raise self._impatience(seconds)
+            raise self._timeout_error(seconds)
 
     def cancel(self) -> None:
         """Start no more of it, so that it ends with AbortedError. Any part may have been copied."""
         self._job.cancel()
 
-    def _impatience(self, seconds: float) -> WaitTimeoutError:
+    def _timeout_error(self, seconds: float) -> WaitTimeoutError:
         return WaitTimeoutError(
             f"a transfer of {self.nbytes} bytes with {self._job.peer} has not ended after "
             f"{seconds:g} s; it goes on unless cancelled"
@@ -108,7 +112,7 @@ class Transfer:
             finally:
                 alarm.cancel()
         if not self._job.wait(0.0):
-            raise self._impatience(self._agent.timeout)
+            raise self._timeout_error(self._agent.timeout)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._ended().__await__()

@@ -1,6 +1,8 @@
+"""NIXL's agent, which translates each call to a `shoal.p2p.Agent`."""
+
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -60,11 +62,10 @@ class nixl_agent(Backends):
         self.agent = Agent(_text(agent_name), threads=min(config.num_threads, MAX_THREADS) or None)
         self.notifs: Notifs = {}
         self._regions: dict[Key, Region] = {}
-        self._owners: defaultdict[Key, list[object]] = defaultdict(
-            list
-        )  # each registration's tensor, or None
+        # A range has one entry for each time that it was registered: its tensor, or None.
+        self._owners: defaultdict[Key, list[object]] = defaultdict(list)
         self._itself: Peer | None = None
-        self._callers: dict[tuple[str, int], _listener.Caller] = {}
+        self._clients: dict[tuple[str, int], _listener.Client] = {}
         self._lock = threading.RLock()
         if config.enable_listen and config.port:
             _listener.serve(config.port, self, self._on_call)
@@ -137,7 +138,7 @@ class nixl_agent(Backends):
     def get_partial_agent_metadata(
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
     ) -> bytes:
-        """It always has the connection's part."""
+        """The result always includes the connection information, whatever `inc_conn_info` says."""
         with self._lock:
             return self.agent.metadata(
                 [self._regions[key] for key in self._registered(descs)] if descs else []
@@ -146,13 +147,13 @@ class nixl_agent(Backends):
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """The name is bytes, as from NIXL. Every method takes it as bytes or as text."""
         try:
-            if (card := decode(metadata)).name != self.agent.name:
+            if (info := decode(metadata)).name != self.agent.name:
                 return self.agent.add_peer(metadata).name.encode()
         except UsageError as error:
             raise nixlMismatchError(str(error)) from None
         except PeerError as error:
             raise nixlRemoteDisconnectError(str(error)) from None
-        raise nixlInvalidParamError(f"{card.label} has this agent's own name")
+        raise nixlInvalidParamError(f"{info.label} has this agent's own name")
 
     def remove_remote_agent(self, agent: Name) -> None:
         if _text(agent) != self.agent.name:
@@ -160,7 +161,7 @@ class nixl_agent(Backends):
                 self.agent.remove_peer(_text(agent))
 
     def make_connection(self, remote_agent: Name, backends: Sequence[str] = ()) -> None:
-        """Adding it has started that."""
+        """This only checks the name, because adding a remote agent already starts to connect."""
         self._peer(remote_agent)
 
     def check_remote_metadata(self, agent: Name, descs: nixlXferDList | None = None) -> bool:
@@ -189,13 +190,13 @@ class nixl_agent(Backends):
         return b""
 
     def _call(
-        self, ip: str, port: int, verb: bytes, body: bytes, take: Callable[[bytes], object] | None = None
+        self, ip: str, port: int, verb: bytes, body: bytes, on_answer: _listener.OnAnswer | None = None
     ) -> None:
         if not ip:
             raise nixlNotSupportedError(
                 "without ip_addr NIXL asks etcd, which Shoal does not; give the peer's ip_addr and port"
             )
-        self._callers.setdefault((ip, port), _listener.Caller(ip, port)).call(verb, body, take)
+        self._clients.setdefault((ip, port), _listener.Client(ip, port)).call(verb, body, on_answer)
 
     def _take_fetched(self, name: str, metadata: bytes) -> None:
         if (found := _text(self.add_remote_agent(metadata))) != name:
@@ -272,10 +273,8 @@ class nixl_agent(Backends):
         notif_msg: Name = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        local, remote = (
-            self._blocks(self.agent, local_descs),
-            self._blocks(self._peer(remote_agent), remote_descs),
-        )
+        local = self._blocks(self.agent, local_descs)
+        remote = self._blocks(self._peer(remote_agent), remote_descs)
         try:
             return nixl_xfer_handle(self.agent, operation, local, remote, notif_msg)
         except UsageError as error:

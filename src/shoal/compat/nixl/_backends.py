@@ -37,7 +37,7 @@ class Backends:
         return self.get_plugin_mem_types(backend) if backend in self.backends else []
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
-        """None: links are set by Shoal's variables."""
+        """There are no parameters, because Shoal's environment variables configure the links."""
         return {}
 
     get_backend_params = get_plugin_params

@@ -1,3 +1,5 @@
+"""The options of NIXL's agent."""
+
 from collections.abc import Sequence
 from enum import Enum
 
@@ -26,10 +28,7 @@ class nixl_agent_config:
         backends: Sequence[str] = ("UCX",),
         sync_mode: nixl_thread_sync_t | None = None,
     ) -> None:
-        self.enable_pthread, self.enable_listen, self.port = (
-            enable_prog_thread,
-            enable_listen_thread,
-            listen_port,
-        )
+        self.enable_pthread, self.enable_listen = enable_prog_thread, enable_listen_thread
+        self.port = listen_port
         self.capture_telemetry, self.num_threads = capture_telemetry, num_threads
         self.backends, self.sync_mode = list(backends), sync_mode

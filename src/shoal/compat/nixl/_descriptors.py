@@ -20,9 +20,8 @@ from shoal.p2p import check_count, memory_of, whole_numbers
 
 Rows = NDArray[np.int64]
 _MAGIC = b"shoaldsc"
-_HEADER = struct.Struct(
-    "<8s??I"
-)  # magic, whether it is for registering, whether it is VRAM, the rows' CRC-32
+# The header has the magic, whether the list is for registering, whether it is VRAM, and the rows' CRC-32.
+_HEADER = struct.Struct("<8s??I")
 
 
 class nixl_mem_t(IntEnum):
@@ -45,7 +44,7 @@ def memory_type(name: str | None) -> nixl_mem_t:
 
 
 def _as_rows(descs: Any, width: int) -> Rows:
-    """An array has no fourth column, where a registration's tuple has its unused text."""
+    """An array always has 3 columns. A tuple for registering has a fourth item, which is ignored."""
     if isinstance(descs, np.ndarray):
         if descs.size and (descs.ndim != 2 or descs.shape[1] != 3):
             raise nixlInvalidParamError(

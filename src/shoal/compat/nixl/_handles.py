@@ -1,3 +1,5 @@
+"""NIXL's handles for prepared descriptor lists and for transfers."""
+
 import time
 from contextlib import suppress
 from types import SimpleNamespace
@@ -31,7 +33,7 @@ class nixl_prepped_dlist_handle:
 
 
 class nixl_xfer_handle:
-    """It may be posted again once its transfer has ended. `error` holds the cause of an "ERR"."""
+    """A handle may be posted again once its transfer has ended. `error` holds the cause of an "ERR"."""
 
     __slots__ = ("_agent", "_is_write", "_message", "_posting", "_sides", "_transfer", "error")
 
@@ -40,11 +42,8 @@ class nixl_xfer_handle:
     ) -> None:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
-        self._agent, self._is_write, self._message = (
-            agent,
-            operation == "WRITE",
-            self._checked(message, local),
-        )
+        self._agent, self._is_write = agent, operation == "WRITE"
+        self._message = self._checked(message, local)
         agent._native.check(self._is_write, local._native, remote._native)
         self._sides: tuple[Blocks, Blocks] | None = local, remote
         self._transfer: Transfer | None = None
@@ -104,7 +103,7 @@ class nixl_xfer_handle:
         )
 
     def release(self) -> None:
-        """Cancels a transfer under way, and waits until its memory is left alone."""
+        """Cancels a transfer under way, and waits until nothing touches its memory."""
         if self._transfer and not self._transfer.done():
             self._transfer.cancel()
             with suppress(AbortedError, MismatchError, PeerError):

@@ -1,4 +1,4 @@
-"""Metadata over a port that both sides know. As with NIXL, whoever reaches the port may fetch the metadata."""
+"""Exchanges metadata over a known port. As with NIXL, whoever reaches the port may fetch the metadata."""
 
 import errno
 import logging
@@ -21,10 +21,11 @@ from shoal.settings import Settings
 LOAD, FETCH, FORGET = b"LOAD", b"SEND", b"INVL"
 _HEADER = struct.Struct("<5s4sI")
 _MAGIC = b"shoal"
-_SILENCE_SECONDS, _RETRY_SECONDS = 10.0, 60.0
-_MAX_CALLERS = 64
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 10.0, 60.0
+_MAX_CONNECTIONS = 64
 
 Handler = Callable[[bytes, bytes], bytes]
+OnAnswer = Callable[[bytes], object]
 log = logging.getLogger("shoal.compat.nixl")
 
 
@@ -72,38 +73,38 @@ def _shut(listeners: list[socket.socket], pid: int) -> None:
 
 
 def _answer(
-    connection: socket.socket, handler: "weakref.WeakMethod[Handler]", seats: threading.Semaphore
+    connection: socket.socket, handler: "weakref.WeakMethod[Handler]", slots: threading.Semaphore
 ) -> None:
     try:
         with connection:
-            connection.settimeout(_SILENCE_SECONDS)
+            connection.settimeout(_TIMEOUT_SECONDS)
             verb, body = _receive(connection)
             if handle := handler():
                 _send(connection, LOAD, handle(verb, body))
     except (OSError, ShoalError) as error:
         log.warning("a call to the metadata listener was dropped: %s", error)
     finally:
-        seats.release()
+        slots.release()
 
 
 def _accept(listener: socket.socket, handler: "weakref.WeakMethod[Handler]") -> None:
-    seats = threading.Semaphore(_MAX_CALLERS)
+    slots = threading.Semaphore(_MAX_CONNECTIONS)
     with listener:
-        while seats.acquire():
+        while slots.acquire():
             try:
                 connection, _ = listener.accept()
             except OSError as error:
                 if error.errno in (errno.EINVAL, errno.EBADF):  # It has been shut down.
                     return
-                # Out of descriptors, say, or socket.setdefaulttimeout() has run out.
-                seats.release()
+                # The process may be out of descriptors, or socket.setdefaulttimeout() may have run out.
+                slots.release()
                 time.sleep(0.05)
             else:
-                threading.Thread(target=_answer, args=(connection, handler, seats), daemon=True).start()
+                threading.Thread(target=_answer, args=(connection, handler, slots), daemon=True).start()
 
 
 def serve(port: int, owner: object, handler: Handler) -> None:
-    """For as long as `owner` lives, whose method `handler` is."""
+    """Serves `port` for as long as `owner` lives. `handler` must be a method of `owner`."""
     listeners = _listen(port)
     for listener in listeners:
         threading.Thread(
@@ -112,30 +113,28 @@ def serve(port: int, owner: object, handler: Handler) -> None:
     weakref.finalize(owner, _shut, listeners, os.getpid()).atexit = False
 
 
-class Caller:
+class Client:
     """Calls one listener, in order and in the background. A listener that is not up yet is tried for a minute."""
 
     def __init__(self, ip: str, port: int) -> None:
         self._address = ip, port
-        self._calls: queue.SimpleQueue[tuple[bytes, bytes, Callable[[bytes], object] | None]] = (
-            queue.SimpleQueue()
-        )
+        self._calls: queue.SimpleQueue[tuple[bytes, bytes, OnAnswer | None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_running = False
 
-    def call(self, verb: bytes, body: bytes, take: Callable[[bytes], object] | None = None) -> None:
+    def call(self, verb: bytes, body: bytes, on_answer: OnAnswer | None = None) -> None:
         with self._lock:
-            self._calls.put((verb, body, take))
+            self._calls.put((verb, body, on_answer))
             if not self._is_running:
-                # No daemon, so that a last call is made before the process exits.
+                # It is not a daemon, so that a last call is made before the process exits.
                 threading.Thread(target=self._run, name="shoal-caller", daemon=False).start()
                 self._is_running = True
 
-    def _connect(self, is_patient: bool) -> socket.socket:
-        deadline = time.monotonic() + _RETRY_SECONDS * is_patient
+    def _connect(self, retries: bool) -> socket.socket:
+        deadline = time.monotonic() + _RETRY_SECONDS * retries
         while True:
             try:
-                return socket.create_connection(self._address, _SILENCE_SECONDS)
+                return socket.create_connection(self._address, _TIMEOUT_SECONDS)
             except ConnectionRefusedError:
                 if time.monotonic() > deadline or not threading.main_thread().is_alive():
                     raise
@@ -147,13 +146,13 @@ class Caller:
                 self._is_running = not self._calls.empty()
                 if not self._is_running:
                     return
-            verb, body, take = self._calls.get()
+            verb, body, on_answer = self._calls.get()
             try:
-                with self._connect(is_patient=verb != FORGET) as connection:
+                with self._connect(retries=verb != FORGET) as connection:
                     _send(connection, verb, body)
                     _, answer = _receive(connection)
-                if take:
-                    take(answer)
+                if on_answer:
+                    on_answer(answer)
             except (OSError, OverflowError, UnicodeError, ShoalError) as error:
                 level = logging.DEBUG if verb == FORGET else logging.ERROR
                 log.log(level, "metadata could not be exchanged with %s:%s: %s", *self._address, error)

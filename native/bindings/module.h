@@ -1,0 +1,14 @@
+// The parts of the module, each defined in the file of its name.
+#pragma once
+
+#include "bindings/handles.h"
+
+namespace shoal {
+
+// Adds a method for each row of kOperations, and send and recv.
+void bind_calls(nb::class_<GroupHandle>& type);
+void bind_event_log(nb::module_& module);
+void bind_links(nb::module_& module);
+void bind_p2p(nb::module_& module);
+
+}  // namespace shoal

@@ -1,0 +1,30 @@
+// The control messages that the members of a group exchange outside the collectives. Each is a header and
+// then a body.
+#pragma once
+
+#include <cstdint>
+
+namespace shoal {
+
+enum class ControlKind : uint32_t {
+  hello,     // the sender now depends on the receiver, and wants to hear of failures
+  failed,    // number: the first collective that fails; detail: the Fault; body: the message
+  departed,  // number: the first collective that a departed member misses; detail: its rank; body: why
+  left,      // the sender closed the group. number: its collectives; size: long messages it sent; body: why
+  ask,       // has the receiver reached collective `number`?
+  answer,    // number: as asked; detail: whether it has; body: the ranks it waits for
+  offer,     // a send. number: its id; tag; size; detail: the Dtype; body: the data, if it is eager
+  accept,    // the receive for the send with id `number` is posted
+};
+
+struct ControlHeader {
+  ControlKind kind;
+  int32_t detail = 0;
+  uint64_t number = 0;
+  uint64_t size = 0;
+  int64_t tag = 0;
+  uint64_t group = 0;
+  int32_t from = 0, to = 0;
+};
+
+}  // namespace shoal

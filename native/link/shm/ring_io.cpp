@@ -1,0 +1,164 @@
+#include "link/shm/ring_io.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kPumpBudget = 256 * KiB;
+// The tail moves in steps, which spares small messages a fence and a cache miss.
+constexpr size_t kTailStep = 32 * KiB;
+
+void wake(const Descriptor& socket) { send(socket.number(), "", 1, MSG_NOSIGNAL); }
+
+// Keeps earlier stores before later loads. TSan has no model of fences, nor of the other process.
+void full_fence() {
+#if defined(__SANITIZE_THREAD__)
+  static thread_local std::atomic<int> word;
+  word.fetch_add(1);
+#else
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+#endif
+}
+
+bool clear_flag(std::atomic<bool>& flag) {
+  full_fence();
+  return flag.load(std::memory_order_relaxed) && flag.exchange(false);
+}
+
+void set_flag(std::atomic<bool>& flag) {
+  flag.store(true, std::memory_order_relaxed);
+  full_fence();
+}
+
+}  // namespace
+
+RingWriter::RingWriter(Connection& connection, size_t capacity)
+    : connection_(connection), memory_(Ring::create(capacity)), ring_(memory_) {}
+
+bool RingWriter::has_headroom() {
+  if (head_ + Ring::kHeadroom <= known_tail_ + ring_.capacity()) return true;
+  known_tail_ = ring_.shared().tail.load(std::memory_order_acquire);
+  return head_ + Ring::kHeadroom <= known_tail_ + ring_.capacity();
+}
+
+Slot RingWriter::reserve(size_t size) {
+  if (!has_headroom()) return {};
+  const size_t to_end = ring_.capacity() - ring_.offset(head_);
+  if (Ring::footprint(size) > to_end) {
+    ring_.first_word(head_ + to_end).store(0, std::memory_order_relaxed);
+    ring_.first_word(head_).store(Ring::kWrap, std::memory_order_release);
+    head_ += to_end;
+  }
+  return {ring_.at(head_) + Ring::payload_offset(size), tuner_.begin(size)};
+}
+
+void RingWriter::publish(Frame frame) {
+  tuner_.end(frame.size);
+  const uint64_t next = head_ + Ring::footprint(frame.size);
+  ring_.first_word(next).store(0, std::memory_order_relaxed);
+  std::memcpy(ring_.at(head_) + offsetof(Frame, channel), &frame.channel, sizeof frame.channel);
+  const uint64_t word = uint64_t{frame.size} << 32 | static_cast<uint32_t>(frame.kind);
+  ring_.first_word(head_).store(word, std::memory_order_release);
+  head_ = next;
+}
+
+bool RingWriter::pump_out() {
+  memory_.close();  // The descriptor has been passed on, and the mapping keeps the memory alive.
+  const uint64_t start = head_;
+  bool urgent = false;
+  while (connection_.has_output() && head_ - start < kPumpBudget && has_headroom()) {
+    const Outgoing next = connection_.take(Ring::kMaxPayloadSize);
+    next.copy_payload(reserve(next.frame.size));
+    publish(next.frame);
+    connection_.sent(next);
+    urgent |= next.urgency == Urgency::wake;
+  }
+  if (std::exchange(announced_, head_) == head_) return false;
+  if (clear_flag(ring_.shared().reader_asleep) || urgent) wake(connection_.out_socket);
+  return true;
+}
+
+bool RingWriter::prepare_sleep() {
+  if (!connection_.has_output()) return true;
+  set_flag(ring_.shared().writer_asleep);
+  flag_is_set_ = true;
+  if (has_headroom()) return false;
+  // A reader that expects nothing does not look at the ring, so it would never make room.
+  if (std::exchange(woken_at_, head_) != head_) wake(connection_.out_socket);
+  return true;
+}
+
+void RingWriter::end_sleep() {
+  if (std::exchange(flag_is_set_, false))
+    ring_.shared().writer_asleep.store(false, std::memory_order_relaxed);
+}
+
+RingReader::~RingReader() {
+  while (!held_.empty()) move_out_oldest();
+}
+
+std::unique_ptr<ReceivedFrame> RingReader::lend() {
+  auto held = std::make_unique<Held>();
+  held->position = head_;
+  held_.push(*held);
+  return held;
+}
+
+void RingReader::move_out_oldest() { held_.pop().own(); }
+
+void RingReader::free_room() {
+  // Frames that wait for their receive must not block the other channels.
+  while (!held_.empty() && head_ + Ring::kHeadroom + kTailStep > oldest_needed() + ring_.capacity()) {
+    move_out_oldest();
+  }
+  if (oldest_needed() < tail_ + kTailStep) return;
+  tail_ = oldest_needed();
+  ring_.shared().tail.store(tail_, std::memory_order_release);
+  if (clear_flag(ring_.shared().writer_asleep)) wake(connection_.in_socket);
+}
+
+bool RingReader::pump_in() {
+  free_room();
+  const uint64_t start = head_;
+  while (head_ - start < kPumpBudget) {
+    const uint64_t word = ring_.first_word(head_).load(std::memory_order_acquire);
+    if (word == 0) break;
+    const size_t to_end = ring_.capacity() - ring_.offset(head_);
+    if (word == Ring::kWrap) {
+      head_ += to_end;
+      continue;
+    }
+    Frame frame{static_cast<FrameKind>(word), static_cast<uint32_t>(word >> 32), 0};
+    std::memcpy(&frame.channel, ring_.at(head_) + offsetof(Frame, channel), sizeof frame.channel);
+    if (frame.size > Ring::kMaxPayloadSize || Ring::footprint(frame.size) > to_end ||
+        !connection_.deliver(frame, ring_.at(head_) + Ring::payload_offset(frame.size), this)) {
+      throw Error(Fault::peer, "its shared memory holds a malformed frame");
+    }
+    head_ += Ring::footprint(frame.size);
+  }
+  return head_ != start;
+}
+
+bool RingReader::on_readable() {
+  char wake_ups[256];
+  const ssize_t got = recv(connection_.in_socket.number(), wake_ups, sizeof wake_ups, 0);
+  if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) return true;
+  while (pump_in()) {
+  }
+  return false;
+}
+
+bool RingReader::prepare_sleep(bool expecting) {
+  free_room();
+  if (expecting) {
+    set_flag(ring_.shared().reader_asleep);
+    flag_is_set_ = true;
+  }
+  return ring_.first_word(head_).load(std::memory_order_acquire) == 0;
+}
+
+void RingReader::end_sleep() {
+  if (std::exchange(flag_is_set_, false))
+    ring_.shared().reader_asleep.store(false, std::memory_order_relaxed);
+}
+
+}  // namespace shoal
