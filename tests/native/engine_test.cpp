@@ -180,7 +180,8 @@ TEST_P(Engines, AMismatchFailsEveryRank) {
     run_ranks({0, 0, 1, 2, 3}, [&](Rank& me) {
       const auto group = me.group(1);
       Values data(me.rank == 3 ? odd_count : 300'000);
-      EXPECT_NE(me.run(*group, me.sum(data)).find("ranks disagree on collective #1"), std::string::npos);
+      const std::string error = me.run(*group, me.sum(data));
+      EXPECT_NE(error.find("ranks disagree on collective #1"), std::string::npos) << error;
     });
   }
 }

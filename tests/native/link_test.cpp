@@ -71,6 +71,7 @@ TEST_P(Conformance, ScattersAndGathers) {
   Transfer out, in;
   b.receive(1, in, std::span(to));
   a.send(1, out, std::span(from));
+  ASSERT_EQ(outcome(out), Status::done);
   ASSERT_EQ(outcome(in), Status::done);
   EXPECT_TRUE(got == sent);
 }
@@ -183,6 +184,7 @@ TEST_P(Conformance, MovesRegisteredMemory) {
     in.registration = theirs.get();
     a.send(1, out, Bytes(local));
     b.receive(1, in, Bytes(remote).subspan(500));
+    ASSERT_EQ(outcome(out), Status::done);
     ASSERT_EQ(outcome(in), Status::done);
   }
   EXPECT_TRUE(std::ranges::equal(Bytes(remote).subspan(500, 1000), local));
