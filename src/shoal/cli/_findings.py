@@ -1,5 +1,6 @@
 """The options and output files that `watch`, `diagnose` and `reproduce` share."""
 
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,11 +24,18 @@ def _known_backend(text: str | None) -> str | None:
     return None if text is None else BACKENDS.get(text, "--backend")
 
 
+def _refuse_nan(seconds: float) -> float:
+    if math.isnan(seconds):  # The range check of older Typer lets it through.
+        raise UsageError("--stall-after must be a number")
+    return seconds
+
+
 Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis as JSON.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with the wait-for graph.")]
 Perfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")]
+_STALL_HELP = "Count a wait as a stall once it lasts this long."
 StallAfter = Annotated[
-    float, typer.Option(min=0.1, metavar="SECONDS", help="Count a wait as a stall once it lasts this long.")
+    float, typer.Option(min=0.1, metavar="SECONDS", help=_STALL_HELP, callback=_refuse_nan)
 ]
 _BACKEND_HELP = "Also check whether a run that finished could hang on this backend, such as nccl."
 Backend = Annotated[
