@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from shoal.trace._format import BLOCKS, DONE, FORMAT, VERSION, as_ranges
-from shoal.trace.record._journal import Journal
+from shoal.trace.record._writer import TraceWriter
 
 SHOAL = [sys.executable, "-m", "shoal"]
 DEADLOCK = """
@@ -45,15 +45,17 @@ def write_job(folder: Path, size: int, culprit: int) -> None:
     """Tensor- and data-parallel groups. One rank stops early, and the others end up waiting in both kinds."""
     for rank in range(size):
         header = {"format": FORMAT, "version": VERSION, "rank": rank, "size": size, "run": "", "restart": 0}
-        journal = Journal(folder / f"rank{rank}-host-1", header | {"host": "host", "pid": 1, "started_ns": 0})
+        writer = TraceWriter(
+            folder / f"rank{rank}-host-1", header | {"host": "host", "pid": 1, "started_ns": 0}
+        )
         first = rank - rank % TENSOR_PARALLEL
         members = range(first, first + TENSOR_PARALLEL), range(rank - first, size, TENSOR_PARALLEL)
         groups = f"tp{first}", f"dp{rank - first}"
         for name, ranks in zip(groups, members, strict=True):
-            journal.add_group({"group": name, "name": name, "members": as_ranges(ranks), "backend": "gloo"})
+            writer.add_group({"group": name, "name": name, "members": as_ranges(ranks), "backend": "gloo"})
         fields = {"operation": "all_reduce", "dtype": "float32"}
         kinds = [
-            journal.define(
+            writer.define(
                 fields | {"group": groups[kind % 2], "inputs": [[kind]], "site": ["job.py", kind, "step"]}
             )
             for kind in range(KINDS)
@@ -61,10 +63,10 @@ def write_job(folder: Path, size: int, culprit: int) -> None:
         count = OPERATIONS - (rank == culprit) - (culprit in members[0])
         for index in range(count):
             is_last = index == count - 1 and rank != culprit
-            journal.append(kinds[index % KINDS], index // 2, -1, BLOCKS | DONE * (not is_last))
-        journal.close()
+            writer.append(kinds[index % KINDS], index // 2, -1, BLOCKS | DONE * (not is_last))
+        writer.close()
         threads = [{"number": 0, "name": "MainThread", "frames": [["job.py", 99, "step"]]}]
-        Path(f"{journal.stem}.status").write_text(json.dumps({"events": count, "threads": threads}))
+        Path(f"{writer.stem}.status").write_text(json.dumps({"events": count, "threads": threads}))
 
 
 def analyse(folder: Path, culprit: int) -> tuple[float, int]:

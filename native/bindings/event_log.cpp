@@ -22,7 +22,7 @@ struct Record {
   uint32_t state, call;
 };
 
-struct Issued {
+struct RecordedEvent {
   nb::object kind;
   int64_t serial, position;
   uint32_t state;
@@ -139,7 +139,7 @@ struct EventLog {
 nb::object record(nb::pointer_and_handle<EventLog> own, nb::handle thread, nb::handle values,
                   nb::handle caller, int64_t position, int64_t ref) {
   EventLog& log = *own.p;
-  if (PyDict_Size(thread.attr(SHOAL_NAME("news")).ptr()) > 0) own.h.attr("tell_news")(thread);
+  if (PyDict_Size(thread.attr(SHOAL_NAME("new_orderings")).ptr()) > 0) own.h.attr("record_orderings")(thread);
   uint64_t fingerprint = nb::cast<int64_t>(thread.attr(SHOAL_NAME("number")));
   nb::object frame = nb::borrow(caller);
   log.add(own.h, fingerprint, values, 0);
@@ -159,19 +159,19 @@ nb::object record(nb::pointer_and_handle<EventLog> own, nb::handle thread, nb::h
     log.counters[channel] = position + 1;
     ref = nb::cast<int64_t>(thread.attr(SHOAL_NAME("batch")));
   }
-  Issued issued{nb::borrow(kind), log.append(call, position, ref, state), position, state};
-  thread.attr(SHOAL_NAME("last")) = issued.serial;
-  return nb::cast(std::move(issued));
+  RecordedEvent event{nb::borrow(kind), log.append(call, position, ref, state), position, state};
+  thread.attr(SHOAL_NAME("last")) = event.serial;
+  return nb::cast(std::move(event));
 }
 
 }  // namespace
 
 void bind_event_log(nb::module_& module) {
-  nb::class_<Issued>(module, "Issued")
-      .def_ro("kind", &Issued::kind)
-      .def_ro("serial", &Issued::serial)
-      .def_ro("position", &Issued::position)
-      .def_rw("state", &Issued::state);
+  nb::class_<RecordedEvent>(module, "RecordedEvent")
+      .def_ro("kind", &RecordedEvent::kind)
+      .def_ro("serial", &RecordedEvent::serial)
+      .def_ro("position", &RecordedEvent::position)
+      .def_rw("state", &RecordedEvent::state);
   nb::class_<EventLog>(module, "EventLog")
       .def(nb::init<>())
       .def_ro("serial", &EventLog::serial)

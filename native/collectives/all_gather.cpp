@@ -13,19 +13,19 @@ namespace {
 
 constexpr size_t kShortBlock = 16 * KiB;
 
-std::vector<Bytes> blocks_of_hosts(const Layout& layout, Blocks blocks, int first, int count) {
+std::vector<Bytes> blocks_of_hosts(const Topology& topology, Blocks blocks, int first, int count) {
   std::vector<Bytes> list;
   for (int host = first; host < first + count; ++host) {
-    for (int rank : layout.hosts[host % layout.host_count()]) list.push_back(blocks[rank]);
+    for (int rank : topology.hosts[host % topology.host_count()]) list.push_back(blocks[rank]);
   }
   return list;
 }
 
-Task through_leaders(Context& context, const Layout& layout, Blocks blocks) {
-  const Team &local = layout.local, &leaders = layout.rail;
+Task through_leaders(Context& context, const Topology& topology, Blocks blocks) {
+  const Team &local = topology.local, &leaders = topology.rail;
   Array<Message> messages(std::max(local.size(), 2));
   if (local.me > 0) {
-    context.send(messages[0], local.ranks[0], blocks[layout.rank]);
+    context.send(messages[0], local.ranks[0], blocks[topology.rank]);
     co_await context.wait(messages[0]);
     context.receive(messages[0], local.ranks[0], blocks);
     co_await context.wait(messages[0]);
@@ -37,8 +37,8 @@ Task through_leaders(Context& context, const Layout& layout, Blocks blocks) {
   for (Message& message : messages) co_await context.wait(message);
   for (int held = 1; held < leaders.size(); held *= 2) {
     const int count = std::min(held, leaders.size() - held);
-    const std::vector<Bytes> going = blocks_of_hosts(layout, blocks, leaders.me, count);
-    const std::vector<Bytes> coming = blocks_of_hosts(layout, blocks, leaders.me + held, count);
+    const std::vector<Bytes> going = blocks_of_hosts(topology, blocks, leaders.me, count);
+    const std::vector<Bytes> coming = blocks_of_hosts(topology, blocks, leaders.me + held, count);
     Message out, in;
     context.send(out, leaders.ranks[leaders.shifted(-held)], Blocks(going));
     context.receive(in, leaders.ranks[leaders.shifted(held)], Blocks(coming));
@@ -52,30 +52,31 @@ Task through_leaders(Context& context, const Layout& layout, Blocks blocks) {
 
 }  // namespace
 
-Task all_gather(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+Task all_gather(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Bytes input = call.buffer;
   const Blocks outputs = call.outputs.span();
   const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
-  const bool few = layout.size() <= Layout::kMaxRanksForAllPairs;
-  Array<Bytes> blocks(layout.size());
-  const bool one_host = layout.host_count() == 1;
-  const bool all_pairs = layout.size() == 2 || (one_host && (few || !is_short));
+  const bool few = topology.size() <= Topology::kMaxRanksForAllPairs;
+  Array<Bytes> blocks(topology.size());
+  const bool one_host = topology.host_count() == 1;
+  const bool all_pairs = topology.size() == 2 || (one_host && (few || !is_short));
   const Algorithm algorithm = choose(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
                                                                         : is_short ? Algorithm::bruck
                                                                                    : Algorithm::ring);
-  if (!one_host && layout.max_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
+  if (!one_host && topology.max_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
   if (algorithm == Algorithm::direct) {
     std::ranges::fill(blocks, input);
-    co_await exchange(context, layout.everyone, blocks.span(), outputs);
+    co_await exchange(context, topology.everyone, blocks.span(), outputs);
     co_return;
   }
-  co_await copy(context, outputs[layout.rank], input);
+  co_await copy(context, outputs[topology.rank], input);
   if (algorithm == Algorithm::bruck) {
-    co_await through_leaders(context, layout, outputs);
+    co_await through_leaders(context, topology, outputs);
     co_return;
   }
-  for (int index = 0; index < layout.size(); ++index) blocks[index] = outputs[layout.by_host.ranks[index]];
-  co_await ring_gather(context, layout.by_host, blocks.span());
+  for (int index = 0; index < topology.size(); ++index)
+    blocks[index] = outputs[topology.by_host.ranks[index]];
+  co_await ring_gather(context, topology.by_host, blocks.span());
 }
 
 }  // namespace shoal

@@ -2,7 +2,7 @@
 // one exchange and reduces them itself.
 //
 // Otherwise the buffer is cut into chunks that fit the cache, and each chunk into a shard for each rail (see
-// layout.h). A chunk takes three steps:
+// topology.h). A chunk takes three steps:
 //  1. Each host reduces every shard on that shard's rail rank.
 //  2. Each rail all-reduces its shard across hosts, by recursive doubling if it is short and on a ring if
 //  not.
@@ -46,10 +46,11 @@ Task gather_shards(Context& context, const Team& team, Blocks shards, Algorithm 
   return (algorithm == Algorithm::ring ? ring_gather : gather_shards_directly)(context, team, shards);
 }
 
-Task across_hosts(Context& context, const Layout& layout, Bytes shard, Reducer reducer, Algorithm algorithm) {
-  const Team& rail = layout.rail;
+Task across_hosts(Context& context, const Topology& topology, Bytes shard, Reducer reducer,
+                  Algorithm algorithm) {
+  const Team& rail = topology.rail;
   if (algorithm == Algorithm::recursive_doubling) {
-    co_await doubling_reduce(context, layout.rail_steps, layout.rank, shard, reducer);
+    co_await doubling_reduce(context, topology.rail_steps, topology.rank, shard, reducer);
   } else if (algorithm == Algorithm::direct) {
     co_await in_one_exchange(context, rail, shard, reducer);
   } else {
@@ -60,20 +61,21 @@ Task across_hosts(Context& context, const Layout& layout, Bytes shard, Reducer r
   }
 }
 
-Task in_two_levels(Context& context, const Layout& layout, Bytes buffer, Reducer reducer, Choice& choice) {
-  const Team& local = layout.local;
-  const bool one_host = layout.host_count() == 1;
-  const size_t rails = std::clamp<size_t>(buffer.size() / kMinShard, 1, layout.rails);
+Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Reducer reducer,
+                   Choice& choice) {
+  const Team& local = topology.local;
+  const bool one_host = topology.host_count() == 1;
+  const size_t rails = std::clamp<size_t>(buffer.size() / kMinShard, 1, topology.rails);
   // Chunks keep the steps within a host in the cache. With one rank per host they would only stall the
   // network.
   const bool is_whole =
-      layout.max_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm{});
+      topology.max_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm{});
   const size_t chunk =
-      is_whole ? buffer.size() : rails * (one_host ? kLocalShard : layout.host_count() * kShardPerHost);
+      is_whole ? buffer.size() : rails * (one_host ? kLocalShard : topology.host_count() * kShardPerHost);
   const size_t max_bytes_for_doubling =
-      std::clamp<size_t>(layout.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
+      std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
   const Algorithm requested = choice.out;
-  if (layout.max_per_host > 1) choose(choice.up, Algorithm::scatter);
+  if (topology.max_per_host > 1) choose(choice.up, Algorithm::scatter);
   Array<Bytes> shards(local.size());
   for (size_t offset = 0; offset < buffer.size(); offset += chunk) {
     const Bytes whole = clip(buffer, offset, chunk);
@@ -90,7 +92,7 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes buffer, Reducer
       choose(across,
              shards[0].size() <= max_bytes_for_doubling ? Algorithm::recursive_doubling : Algorithm::ring);
       if (offset == 0) choice.out = across;
-      if (!shard.empty()) co_await across_hosts(context, layout, shard, reducer, across);
+      if (!shard.empty()) co_await across_hosts(context, topology, shard, reducer, across);
     }
     if (local.size() > 1) co_await gather_shards(context, local, shards.span(), choice.up);
   }
@@ -98,16 +100,16 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes buffer, Reducer
 
 }  // namespace
 
-Task all_reduce(Context& context, const Layout& layout, const Call& call, Choice& choice) {
-  const int ranks = layout.size();
+Task all_reduce(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  const int ranks = topology.size();
   if (ranks == 1) return {};
   const bool few_and_short =
-      ranks <= Layout::kMaxRanksForAllPairs && call.buffer.size() <= kMaxBytesForOneExchange;
+      ranks <= Topology::kMaxRanksForAllPairs && call.buffer.size() <= kMaxBytesForOneExchange;
   const Algorithm preferred = ranks == 2 || few_and_short ? Algorithm::direct : Algorithm::scatter;
-  if (layout.host_count() == 1 && choose(choice.up, preferred) == Algorithm::direct) {
-    return in_one_exchange(context, layout.local, call.buffer, call.reducer);
+  if (topology.host_count() == 1 && choose(choice.up, preferred) == Algorithm::direct) {
+    return in_one_exchange(context, topology.local, call.buffer, call.reducer);
   }
-  return in_two_levels(context, layout, call.buffer, call.reducer, choice);
+  return in_two_levels(context, topology, call.buffer, call.reducer, choice);
 }
 
 }  // namespace shoal

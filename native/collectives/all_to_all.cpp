@@ -4,10 +4,10 @@
 
 namespace shoal {
 
-Task all_to_all(Context& context, const Layout& layout, const Call& call, Choice& choice) {
-  if (layout.max_per_host > 1) choice.up = Algorithm::direct;
-  if (layout.host_count() > 1) choice.out = Algorithm::direct;
-  return exchange(context, layout.everyone, call.inputs.span(), call.outputs.span());
+Task all_to_all(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
+  if (topology.host_count() > 1) choice.out = Algorithm::direct;
+  return exchange(context, topology.everyone, call.inputs.span(), call.outputs.span());
 }
 
 }  // namespace shoal

@@ -3,9 +3,9 @@
 
 namespace shoal {
 
-Task barrier(Context&, const Layout& layout, const Call&, Choice& choice) {
-  if (layout.max_per_host > 1) choice.up = Algorithm::direct;
-  if (layout.host_count() > 1) choice.out = Algorithm::recursive_doubling;
+Task barrier(Context&, const Topology& topology, const Call&, Choice& choice) {
+  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
+  if (topology.host_count() > 1) choice.out = Algorithm::recursive_doubling;
   return {};
 }
 

@@ -15,26 +15,26 @@ int fanout_of(Algorithm algorithm, int members, int for_a_tree) {
 
 }  // namespace
 
-Task broadcast(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+Task broadcast(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Bytes buffer = call.buffer;
   const int root = call.signature.root;
   const bool is_short = buffer.size() <= 32 * KiB;
-  const int leader = std::max(layout.local.index_of(root), 0);
-  if (layout.max_per_host > 1) choose(choice.up, Algorithm::tree);
-  if (layout.host_count() > 1) {
-    choose(choice.out, buffer.size() >= layout.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
+  const int leader = std::max(topology.local.index_of(root), 0);
+  if (topology.max_per_host > 1) choose(choice.up, Algorithm::tree);
+  if (topology.host_count() > 1) {
+    choose(choice.out, buffer.size() >= topology.host_count() * MiB ? Algorithm::ring : Algorithm::tree);
   }
   TreeNode node =
-      tree_node(layout.local, leader, fanout_of(choice.up, layout.local.size(), is_short ? 8 : 2));
-  if (layout.host_count() > 1 && layout.local.me == leader) {
-    const int fanout = fanout_of(choice.out, layout.host_count(), is_short ? 4 : 2);
-    const TreeNode across = tree_node(layout.leaders_with(root), layout.host_of[root], fanout);
+      tree_node(topology.local, leader, fanout_of(choice.up, topology.local.size(), is_short ? 8 : 2));
+  if (topology.host_count() > 1 && topology.local.me == leader) {
+    const int fanout = fanout_of(choice.out, topology.host_count(), is_short ? 4 : 2);
+    const TreeNode across = tree_node(topology.leaders_with(root), topology.host_of[root], fanout);
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
   // Slices help only where ranks forward them. Otherwise one message is better, as the link then knows its
   // length.
-  const bool one_level = layout.host_count() == 1 && layout.size() <= 3 && choice.up != Algorithm::ring;
+  const bool one_level = topology.host_count() == 1 && topology.size() <= 3 && choice.up != Algorithm::ring;
   co_await tree_broadcast(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 

@@ -135,9 +135,9 @@ Task combine_rows(Context& context, const Team& team, const RowExchange& exchang
 }  // namespace
 
 // A call without rows is the exchange of headers that precedes them.
-Task combine(Context& context, const Layout& layout, const Call& call, Choice& choice) {
-  return call.rows ? combine_rows(context, layout.everyone, *call.rows)
-                   : all_to_all(context, layout, call, choice);
+Task combine(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  return call.rows ? combine_rows(context, topology.everyone, *call.rows)
+                   : all_to_all(context, topology, call, choice);
 }
 
 }  // namespace shoal

@@ -15,7 +15,7 @@ struct Pair {
 
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Layout::kMaxRanksForAllPairs ? 64 * KiB : 16 * KiB;
+  const size_t slice = members <= Topology::kMaxRanksForAllPairs ? 64 * KiB : 16 * KiB;
   const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
   // The first `depth` slices are copied without overlapping a reduction, which slows two ranks on a short
   // block.

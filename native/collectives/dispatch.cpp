@@ -122,9 +122,9 @@ Task dispatch_rows(Context& context, const Team& team, const RowExchange& exchan
 }  // namespace
 
 // A call without rows is the exchange of headers that precedes them.
-Task dispatch(Context& context, const Layout& layout, const Call& call, Choice& choice) {
-  return call.rows ? dispatch_rows(context, layout.everyone, *call.rows)
-                   : all_to_all(context, layout, call, choice);
+Task dispatch(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  return call.rows ? dispatch_rows(context, topology.everyone, *call.rows)
+                   : all_to_all(context, topology, call, choice);
 }
 
 }  // namespace shoal

@@ -8,7 +8,7 @@
 #include "collectives/algorithm.h"
 #include "collectives/call.h"
 #include "collectives/context.h"
-#include "collectives/layout.h"
+#include "collectives/topology.h"
 
 namespace shoal {
 
@@ -24,9 +24,9 @@ enum class Buffers {
 
 enum class Root { none, sends, receives };
 
-// Moves the data of one call. It must pick its algorithm from `choice`, the layout and the sizes, never from
-// timing, so that all ranks pick the same.
-using Implementation = Task(Context& context, const Layout& layout, const Call& call, Choice& choice);
+// Moves the data of one call. It must pick its algorithm from `choice`, the topology and the sizes, never
+// from timing, so that all ranks pick the same.
+using Implementation = Task(Context& context, const Topology& topology, const Call& call, Choice& choice);
 Implementation barrier, all_reduce, reduce, broadcast, all_gather, reduce_scatter, all_to_all, dispatch,
     combine;
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "collectives/context.h"
-#include "collectives/layout.h"
+#include "collectives/topology.h"
 #include "reduce/reduce.h"
 
 namespace shoal {

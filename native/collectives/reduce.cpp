@@ -5,26 +5,26 @@
 
 namespace shoal {
 
-Task reduce(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+Task reduce(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Bytes buffer = call.buffer;
   const Reducer& reducer = call.reducer;
   const int root = call.signature.root;
   constexpr size_t kChunk = 512 * KiB;
-  if (layout.size() == 1) co_return;
-  if (layout.max_per_host > 1) choice.up = Algorithm::direct;
-  const Team& local = layout.local;
+  if (topology.size() == 1) co_return;
+  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
+  const Team& local = topology.local;
   const int leader = std::max(local.index_of(root), 0);
   Array<Bytes> to_leader(local.size());
-  if (layout.host_count() == 1) {
+  if (topology.host_count() == 1) {
     to_leader[leader] = buffer;
     co_await direct_reduce(context, local, to_leader.span(), buffer, reducer);
     co_return;
   }
 
-  const bool leads = local.me == leader, is_root = layout.rank == root;
+  const bool leads = local.me == leader, is_root = topology.rank == root;
   const int fanout = choose(choice.out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
   const TreeNode node =
-      leads ? tree_node(layout.leaders_with(root), layout.host_of[root], fanout) : TreeNode();
+      leads ? tree_node(topology.leaders_with(root), topology.host_of[root], fanout) : TreeNode();
   const Buffer scratch(leads && !is_root ? std::min(kChunk, buffer.size()) : 0);
   Array<Message> in(node.children.size());
   Message out;

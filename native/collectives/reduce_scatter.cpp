@@ -1,11 +1,11 @@
 // On one host, each rank reduces its own block directly. Across hosts, short blocks are packed and
 // all-reduced, which takes few steps.
 //
-// Long blocks are cut into chunks. Rail r (see layout.h) serves the `owners` with local index `first_owner +
-// r` on all hosts: each host reduces those owners' chunks on its rank of that rail, and the rail reduces them
-// on a ring. If all hosts have the same number of ranks, each rail rank is an owner itself, and `first_owner`
-// stays 0. Otherwise further rounds serve the remaining ranks, and the rail rank sends each result to its
-// owner.
+// Long blocks are cut into chunks. Rail r (see topology.h) serves the `owners` with local index `first_owner
+// + r` on all hosts: each host reduces those owners' chunks on its rank of that rail, and the rail reduces
+// them on a ring. If all hosts have the same number of ranks, each rail rank is an owner itself, and
+// `first_owner` stays 0. Otherwise further rounds serve the remaining ranks, and the rail rank sends each
+// result to its owner.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -15,24 +15,24 @@ namespace {
 constexpr size_t kMaxBytesToPack = 64 * KiB;
 constexpr size_t kScratch = 4 * MiB;
 
-Task by_all_reduce(Context& context, const Layout& layout, Bytes output, Blocks inputs, size_t total,
+Task by_all_reduce(Context& context, const Topology& topology, Bytes output, Blocks inputs, size_t total,
                    Reducer reducer) {
   const Buffer packed(total);
   std::byte *next = packed.data(), *own = nullptr;
-  for (int rank = 0; rank < layout.size(); ++rank) {
-    if (rank == layout.rank) own = next;
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    if (rank == topology.rank) own = next;
     next = std::ranges::copy(inputs[rank], next).out;
   }
   Choice choice;
   const Call whole{.buffer = packed.span(), .reducer = reducer};
-  co_await all_reduce(context, layout, whole, choice);
+  co_await all_reduce(context, topology, whole, choice);
   std::copy_n(own, output.size(), output.data());
 }
 
-Task in_two_levels(Context& context, const Layout& layout, Bytes output, Blocks inputs, Reducer reducer) {
-  const Team& local = layout.local;
-  const int hosts = layout.host_count(), own_host = layout.host_of[layout.rank];
-  const bool in_rail = local.me < layout.rails;
+Task in_two_levels(Context& context, const Topology& topology, Bytes output, Blocks inputs, Reducer reducer) {
+  const Team& local = topology.local;
+  const int hosts = topology.host_count(), own_host = topology.host_of[topology.rank];
+  const bool in_rail = local.me < topology.rails;
   const size_t longest = std::ranges::max(inputs, {}, &Bytes::size).size();
   const size_t chunk = std::min(longest, round_up(std::max(kScratch / hosts, 16 * KiB), 64));
   const Buffer scratch(in_rail ? hosts * chunk : 0);
@@ -40,10 +40,10 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes output, Blocks 
   Message message;
   for (size_t offset = 0; offset < longest; offset += chunk) {
     const Bytes own_output = clip(output, offset, chunk);
-    for (int first_owner = 0; first_owner < layout.max_per_host; first_owner += layout.rails) {
+    for (int first_owner = 0; first_owner < topology.max_per_host; first_owner += topology.rails) {
       for (int host = 0; host < hosts; ++host) {
-        const std::vector<int>& owners = layout.hosts[host];
-        for (int rail = 0; rail < layout.rails; ++rail) {
+        const std::vector<int>& owners = topology.hosts[host];
+        for (int rail = 0; rail < topology.rails; ++rail) {
           const size_t owner = first_owner + rail;
           to_rails[rail] = owner < owners.size() ? clip(inputs[owners[owner]], offset, chunk) : Bytes();
         }
@@ -52,10 +52,10 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes output, Blocks 
       }
       if (in_rail) {
         const Bytes result = first_owner == 0 ? own_output : sums[own_host];
-        co_await ring_reduce(context, layout.rail, sums.span(), result, reducer);
+        co_await ring_reduce(context, topology.rail, sums.span(), result, reducer);
         if (first_owner > 0 && !result.empty())
           context.send(message, local.ranks[first_owner + local.me], result);
-      } else if (local.me >= first_owner && local.me < first_owner + layout.rails && !own_output.empty()) {
+      } else if (local.me >= first_owner && local.me < first_owner + topology.rails && !own_output.empty()) {
         context.receive(message, local.ranks[local.me - first_owner], own_output);
       }
       co_await context.wait(message);
@@ -65,25 +65,26 @@ Task in_two_levels(Context& context, const Layout& layout, Bytes output, Blocks 
 
 }  // namespace
 
-Task reduce_scatter(Context& context, const Layout& layout, const Call& call, Choice& choice) {
+Task reduce_scatter(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Blocks inputs = call.inputs.span();
   const Bytes output = call.buffer;
   const Reducer& reducer = call.reducer;
-  if (layout.size() == 1) return copy(context, output, inputs[0]);
-  if (layout.host_count() == 1) {
+  if (topology.size() == 1) return copy(context, output, inputs[0]);
+  if (topology.host_count() == 1) {
     const bool round_a_ring = choose(choice.up, Algorithm::direct) == Algorithm::ring;
-    return (round_a_ring ? ring_reduce : direct_reduce)(context, layout.everyone, inputs, output, reducer);
+    return (round_a_ring ? ring_reduce : direct_reduce)(context, topology.everyone, inputs, output, reducer);
   }
   size_t total = 0;
   for (Bytes block : inputs) total += block.size();
-  choose(choice.out, total <= kMaxBytesToPack && layout.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
-  if (layout.max_per_host > 1) choice.up = choice.out == Algorithm::ring ? Algorithm::direct : choice.out;
+  choose(choice.out,
+         total <= kMaxBytesToPack && topology.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
+  if (topology.max_per_host > 1) choice.up = choice.out == Algorithm::ring ? Algorithm::direct : choice.out;
   if (choice.out == Algorithm::all_reduce)
-    return by_all_reduce(context, layout, output, inputs, total, reducer);
+    return by_all_reduce(context, topology, output, inputs, total, reducer);
   if (choice.out == Algorithm::direct)
-    return direct_reduce(context, layout.everyone, inputs, output, reducer);
-  if (layout.max_per_host == 1) return ring_reduce(context, layout.everyone, inputs, output, reducer);
-  return in_two_levels(context, layout, output, inputs, reducer);
+    return direct_reduce(context, topology.everyone, inputs, output, reducer);
+  if (topology.max_per_host == 1) return ring_reduce(context, topology.everyone, inputs, output, reducer);
+  return in_two_levels(context, topology, output, inputs, reducer);
 }
 
 }  // namespace shoal

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "collectives/context.h"
-#include "collectives/layout.h"
+#include "collectives/topology.h"
 #include "reduce/dtype.h"
 
 namespace shoal {

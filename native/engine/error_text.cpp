@@ -52,15 +52,15 @@ std::string departure(const Membership& members, int rank, std::string_view reas
   return gap == std::string::npos ? text : text.replace(gap, 1, " during " + activity);
 }
 
-std::string dispute(const Membership& members, const Call& call, uint64_t number, const Dispute& dispute) {
-  const std::string us = members.full_name(members.rank()), them = members.full_name(dispute.rank);
-  if (dispute.bytes_sent) {
+std::string mismatch(const Membership& members, const Call& call, uint64_t number, const Mismatch& mismatch) {
+  const std::string us = members.full_name(members.rank()), them = members.full_name(mismatch.rank);
+  if (mismatch.bytes_sent) {
     const size_t element = info(call.signature.dtype).size;
     return "ranks disagree on the splits of " + activity(members, call, number) + ": " + them + " sends " +
-           std::to_string(*dispute.bytes_sent / element) + " elements to " + us + ", which expects " +
-           std::to_string(call.outputs[dispute.rank].size() / element);
+           std::to_string(*mismatch.bytes_sent / element) + " elements to " + us + ", which expects " +
+           std::to_string(call.outputs[mismatch.rank].size() / element);
   }
-  const std::string ours = describe(members, call.signature), theirs = describe(members, dispute.theirs);
+  const std::string ours = describe(members, call.signature), theirs = describe(members, mismatch.theirs);
   return "ranks disagree on collective #" + std::to_string(number) + members.on_group() + ": " + us +
          " called " + ours + ", but " + them + " called " + theirs +
          (ours == theirs ? " with blocks of other sizes" : "") +

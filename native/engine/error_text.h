@@ -1,7 +1,7 @@
 // The text of a group's errors: what happened, to whom, and what to do.
 #pragma once
 
-#include "collectives/agreement.h"
+#include "collectives/signature_check.h"
 #include "engine/send_recv.h"
 #include "engine/straggler_search.h"
 
@@ -19,7 +19,7 @@ std::string reason_for_leaving(std::string_view earlier_error);
 std::string departure(const Membership& members, int rank, std::string_view reason,
                       const std::string& activity);
 
-std::string dispute(const Membership& members, const Call& call, uint64_t number, const Dispute& dispute);
+std::string mismatch(const Membership& members, const Call& call, uint64_t number, const Mismatch& mismatch);
 std::string timeout(const Membership& members, Duration limit, const std::string& activity,
                     const std::string& who);
 std::string missing(const Membership& members, const StragglerSearch& search, const std::set<int>& awaited);

@@ -18,7 +18,7 @@ Group::Group(RequestTracker& tracker, uint64_t id, std::string name, int rank, s
     : timeout(timeout),
       tracker_(tracker),
       members_(id, std::move(name), rank, std::move(members)),
-      layout_(host_labels(members_), rank),
+      topology_(host_labels(members_), rank),
       matcher_(members_, tracker) {}
 
 // ---- Running
@@ -57,7 +57,7 @@ bool Group::advance_collectives() {
         if (begun_ == finished_) begin(current);
         moved |= check_.advance();
         moved |= data_.advance();
-        if (dispute_ || !check_.done() || !data_.done()) {
+        if (mismatch_ || !check_.done() || !data_.done()) {
           error = find_error(current);
           if (!error) break;
         }
@@ -75,18 +75,18 @@ bool Group::advance_collectives() {
 
 void Group::begin(Collective& collective) {
   ++begun_;
-  check_.start(agree(check_, layout_, collective.call, dispute_));
+  check_.start(check_signature(check_, topology_, collective.call, mismatch_));
   const Operation operation = collective.call.signature.operation;
   Choice& choice = last_used[index_of(operation)] = requested[index_of(operation)];
-  if (layout_.host_count() == 1) choice.out = Algorithm::automatic;
-  if (layout_.max_per_host == 1) choice.up = Algorithm::automatic;
-  data_.start(info(operation).run(data_, layout_, collective.call, choice));
+  if (topology_.host_count() == 1) choice.out = Algorithm::automatic;
+  if (topology_.max_per_host == 1) choice.up = Algorithm::automatic;
+  data_.start(info(operation).run(data_, topology_, collective.call, choice));
 }
 
 void Group::end(std::optional<Error> error) {
   check_.stop();
   data_.stop();
-  dispute_.reset();
+  mismatch_.reset();
   search_.reset();
   const std::shared_ptr<Collective> collective = std::move(queue_.front());
   queue_.pop_front();
@@ -96,9 +96,9 @@ void Group::end(std::optional<Error> error) {
 }
 
 std::optional<Error> Group::find_error(const Collective& collective) {
-  if (dispute_) {
+  if (mismatch_) {
     return Error(Fault::mismatch,
-                 error_text::dispute(members_, collective.call, collective.number, *dispute_));
+                 error_text::mismatch(members_, collective.call, collective.number, *mismatch_));
   }
   auto peer_error = [&](int rank, std::string_view reason) {
     const std::string activity = error_text::activity(members_, collective.call, collective.number);

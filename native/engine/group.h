@@ -11,8 +11,8 @@
 
 #include <array>
 
-#include "collectives/agreement.h"
 #include "collectives/operations.h"
+#include "collectives/signature_check.h"
 #include "engine/send_recv.h"
 #include "engine/straggler_search.h"
 
@@ -85,13 +85,13 @@ class Group : public Listed<Group> {
 
   RequestTracker& tracker_;
   Membership members_;
-  const Layout layout_;
+  const Topology topology_;
   SendRecvMatcher matcher_;
 
   std::deque<std::shared_ptr<Collective>> queue_;
   uint64_t submitted_ = 0, begun_ = 0, finished_ = 0;
   Context check_{members_, kCheckChannel}, data_{members_, kDataChannel};
-  std::optional<Dispute> dispute_;
+  std::optional<Mismatch> mismatch_;
   std::optional<StragglerSearch> search_;
 
   std::optional<Failure> failure_;

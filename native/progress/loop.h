@@ -5,9 +5,8 @@
 // - A caller that waits in drive() is the *driver*. It polls the links itself, spins briefly, and then sleeps
 //   on them. Further callers of drive() are *followers*, which wait on a condition variable.
 // - Without a driver, the loop's background thread does the same. When it runs out of work, it either
-// *sleeps*
-//   until a link has something, or *naps* for a fixed time and ignores the links. It naps while callers keep
-//   coming, because each message would otherwise wake it on a core that a rank needs.
+//   *sleeps* until a link has something, or *naps* for a fixed time and ignores the links. It naps while
+//   callers keep coming, because each message would otherwise wake it on a core that a rank needs.
 //
 // No wake-up is lost, because a thread decides to rest and publishes that decision under the lock, and every
 // caller checks it before it unlocks. A doorbell stays rung until the thread that it woke clears it.

@@ -8,7 +8,7 @@ namespace shoal {
 // A copy, of the same length as the sources, that a kernel makes in the same loop as its reduction. The copy
 // waits for memory while the reduction waits for another core's cache, so both together take little longer
 // than either.
-struct Carry {
+struct FusedCopy {
   std::byte* to = nullptr;  // aligned to a cache line
   const std::byte* from = nullptr;
   bool streaming = false;
@@ -20,7 +20,7 @@ struct KernelJob {
   size_t source_count;
   size_t size;  // in bytes
   int divisor;
-  Carry copy;
+  FusedCopy copy;
 };
 
 using Kernel = void (*)(const KernelJob&);

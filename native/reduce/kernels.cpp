@@ -111,7 +111,7 @@ template <class Format, Reduction kReduction, CopyKind kCopy, class Source, clas
 [[gnu::always_inline]] inline void reduce_lines(const KernelJob& job, size_t count, int divisor,
                                                 Source source, NanCheck& nan_check) {
   std::byte* const to = job.to;
-  const Carry copy = job.copy;
+  const FusedCopy copy = job.copy;
   for (size_t line = 0, end = job.size / kLine * kLine; line < end; line += kLine) {
     for (size_t index = 0; index < count; ++index) {
       if constexpr (kCopy == CopyKind::none) __builtin_prefetch(source(index) + line + kPage, 0, 2);
@@ -133,7 +133,7 @@ template <class Format, Reduction kReduction, CopyKind kCopy, class Source, clas
 template <class Format, Reduction kReduction, class Source, class NanCheck>
 [[gnu::always_inline]] inline void reduce_and_copy(const KernelJob& job, size_t count, int divisor,
                                                    Source source, NanCheck& nan_check) {
-  const Carry& copy = job.copy;
+  const FusedCopy& copy = job.copy;
   // Fusing the copy triples a kernel's code, which is worth it only for sums of dtypes other than float8.
   constexpr bool kFuses = kReduction == Reduction::sum && Format::kParts <= 2;
   size_t copied = 0;

@@ -80,7 +80,7 @@ Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& l
 }
 
 void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                         Carry copy) const {
+                         FusedCopy copy) const {
   run_in_default_float_mode(kernel_, {to, sources, source_count, size, divisor_, copy});
 }
 

@@ -49,7 +49,7 @@ class Reducer {
 
   // `to` may be one of the sources.
   void operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,
-                  Carry copy = {}) const;
+                  FusedCopy copy = {}) const;
 
  private:
   Kernel kernel_ = nullptr;

@@ -132,7 +132,7 @@ class Group:
     def _taken(self, operation: str, /) -> tuple[str, str]: ...
     def _counters(self) -> tuple[int, int]: ...
 
-class Issued:
+class RecordedEvent:
     kind: Any
     serial: int
     position: int
@@ -150,7 +150,7 @@ class EventLog:
     def set_match(self, serial: int, position: int, sender: int, /) -> None: ...
     def record(
         self, thread: object, values: object, caller: object, position: int = -1, ref: int = -1
-    ) -> Issued | None: ...
+    ) -> RecordedEvent | None: ...
 
 # One-sided transfers
 

@@ -55,11 +55,11 @@ def trace_of(program, run, folder):
                 name, state=BLOCKS * (how == "call" and op.kind != "set"), **fields
             )
         elif how != "start":
-            rank.journal.update(issued[op][0], DONE, True)
-            rank.journal.update(inside[thread][0], DONE | BLOCKS * (op.kind != "set"), True)
+            rank.writer.update(issued[op][0], DONE, True)
+            rank.writer.update(inside[thread][0], DONE | BLOCKS * (op.kind != "set"), True)
             if op.kind == "recv" and op.peer is None:
                 position = rank.next_position(channel_of("recv", op.group, senders[op], op.tag))
-                rank.journal.set_match(issued[op][0], position, senders[op])
+                rank.writer.set_match(issued[op][0], position, senders[op])
     ended = [at == 2 * len(steps) for (_, steps), at in zip(program.threads, run[-1][1].at, strict=True)]
     for rank, main, other in zip(ranks, ended[::2], ended[1::2], strict=True):
         threads = [{"number": 0, "joins": 1 if main else None}] + [{"number": 1}] * (not other)

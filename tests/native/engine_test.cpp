@@ -235,7 +235,7 @@ TEST_P(Engines, AnAbortFromAnotherThreadEndsAWait) {
   });
 }
 
-// Every token goes to every rank, and to two rows there. Its width takes two strips.
+// Every token goes to every rank, and to two rows there. Its width takes two tiles.
 TEST_P(Engines, DispatchAndCombineRows) {
   constexpr size_t kRanks = 3, kTokens = 21, kHidden = 9001, kArrivals = kRanks * kTokens;
   run_ranks({0, 0, 0}, [](Rank& me) {

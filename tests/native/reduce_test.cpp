@@ -9,7 +9,7 @@
 namespace shoal {
 namespace {
 
-Data reduced(const Reducer& reducer, const std::vector<Data>& inputs, Carry carry = {}) {
+Data reduced(const Reducer& reducer, const std::vector<Data>& inputs, FusedCopy carry = {}) {
   std::vector<const std::byte*> sources;
   for (const Data& input : inputs) sources.push_back(input.data());
   Data result(inputs[0].size());
@@ -94,11 +94,11 @@ TEST(Reduce, CarriesACopyAlong) {
       for (bool streaming : {false, true}) {
         const Reducer reducer(Dtype::int32, ranks == 4 ? Reduction::max : Reduction::sum, ranks, level);
         const std::vector inputs(ranks, random_bytes(10'004, 1));
-        const Data cargo = random_bytes(10'004, 2);
-        const Buffer copy(cargo.size());
-        EXPECT_TRUE(reduced(reducer, inputs, {copy.data(), cargo.data(), streaming}) ==
+        const Data copied = random_bytes(10'004, 2);
+        const Buffer copy(copied.size());
+        EXPECT_TRUE(reduced(reducer, inputs, {copy.data(), copied.data(), streaming}) ==
                     reduced(reducer, inputs));
-        EXPECT_TRUE(std::ranges::equal(copy, cargo));
+        EXPECT_TRUE(std::ranges::equal(copy, copied));
       }
     }
   }

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.tensor  # or the first assert_close would, for seconds that count as a death unnoticed
 
 from shoal import ep
-from shoal.bench._tasks import Traffic
+from shoal.bench._call_task import CallSpec
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._torch_driver import call_of, wait_for_all
 from shoal.ops import ELEMENT_BYTES, IN_BLOCKS, OPERATIONS, REDUCING
@@ -48,7 +48,7 @@ class Work:
         size = max(int(2 ** pick.uniform(0, 23.5)) // grain, 1) * grain
         reduction = pick.choice(["sum", "sum", "max", "min", "product"]) if operation in REDUCING else ""
         traffic, seed = (
-            Traffic(operation, dtype, size, reduction, pick.randrange(len(members))),
+            CallSpec(operation, dtype, size, reduction, pick.randrange(len(members))),
             pick.getrandbits(30),
         )
         if self.rank not in members:
@@ -64,7 +64,7 @@ class Work:
         for work in [call(async_op=count > 1) for call, _ in calls]:
             wait_for_all(work if isinstance(work, list) else [work] if work else [])
         for _, buffers in calls:
-            assert not (error := buffers.first_error()), f"{buffers.traffic}: {error}"
+            assert not (error := buffers.first_error()), f"{buffers.call}: {error}"
 
     def transfers(self):
         """Each rank reads scattered pages from its neighbour, and writes them back elsewhere."""

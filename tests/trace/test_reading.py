@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from shoal.diagnose._verdict import diagnose
+from shoal.diagnose import diagnose
 from shoal.errors import UsageError
 from shoal.trace import open_trace
 from shoal.trace._format import BLOCKS

@@ -60,7 +60,7 @@ def check_ranks(timeout: float) -> list[str]:
         paths = group._paths
         whom = "each other" if group.size <= _MAX_RANKS_FOR_ALL_PAIRS else "their neighbours"
         lines = [f"all {group.size} reach {whom}; from rank {group.rank}:", *paths.describe()]
-    if paths.crowded:
+    if paths.oversubscribed:
         lines.append(
             "ranks outnumber usable cores here, so they sleep while waiting; use fewer for low latency"
         )

@@ -28,7 +28,7 @@ class Paths:
     interface: Interface | None
     hosts: int
     host: int  # the same for the ranks that share one
-    crowded: bool  # whether this host's ranks outnumber their cores
+    oversubscribed: bool  # whether this host's ranks outnumber their cores
 
     def describe(self) -> list[str]:
         lines = [f"{format_ranks(ranks)}: {link} ({why})" for (link, why), ranks in self.links.items()]
@@ -154,10 +154,10 @@ def join(
         members.append((link, bytes.fromhex(info[link]), host, global_rank, info["where"]))
         if info is not own:
             links[link, why].append(global_rank)
-    crowded = is_oversubscribed(Cores(*own["cores"]), [Cores(*info["cores"]) for info in infos])
-    if crowded:
+    oversubscribed = is_oversubscribed(Cores(*own["cores"]), [Cores(*info["cores"]) for info in infos])
+    if oversubscribed:
         _core.stop_spinning()
-    paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], crowded)
+    paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], oversubscribed)
     settings = Settings.from_environment()
     if settings.debug:
         sys.stderr.write(

@@ -1,6 +1,6 @@
 """Says why a job is stuck, from its trace. Private: `shoal watch`, `diagnose` and `reproduce` are the interface.
 
-`diagnose` (in _verdict) asks three questions in turn, and returns the first answer as a `Finding`:
+`diagnose` (in _analysis) asks three questions in turn, and returns the first answer as a `Finding`:
 
 1. Did ranks make calls that do not fit together? See _mismatch, which uses _mismatch_search.
 2. Is a rank waiting in vain? _threads and _streams find the call that each thread is blocked in, and _matching the
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal.diagnose._analysis import RunningJob, diagnose
     from shoal.diagnose._execution_graph import recorded_order
     from shoal.diagnose._finding import Fact, Finding
     from shoal.diagnose._job import Job
@@ -27,6 +28,5 @@ if TYPE_CHECKING:
     from shoal.diagnose._search import hanging_order
     from shoal.diagnose._steps import list_steps
     from shoal.diagnose._text import describe
-    from shoal.diagnose._verdict import RunningJob, diagnose
 else:
     __getattr__ = lazy_exports(__name__)

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from shoal.diagnose._analysis import RunningJob, diagnose
 from shoal.diagnose._finding import Finding
-from shoal.diagnose._verdict import RunningJob, diagnose
 from shoal.trace import SEGMENT, NothingToRead, Trace, TraceReader, open_trace
 
 POLL_SECONDS = 0.1

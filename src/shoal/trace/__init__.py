@@ -25,6 +25,6 @@ if TYPE_CHECKING:
     from shoal.trace._profile import CallKind, Cost, Profile, profile_of
     from shoal.trace._read import SEGMENT, NothingToRead, TraceReader
     from shoal.trace._stragglers import IGNORED_LONGEST_DELAYS
-    from shoal.trace.record import create_group, follow_children, note_exit
+    from shoal.trace.record import create_group, note_exit, trace_child_exits
 else:
     __getattr__ = lazy_exports(__name__)

@@ -46,7 +46,7 @@ def _tag_processes_with_ranks() -> None:
 
 
 @functools.cache
-def follow_children(folder: str) -> None:
+def trace_child_exits(folder: str) -> None:
     def noting_exits(original: Any) -> Any:
         def method(process: Any, *arguments: Any, **named: Any) -> Any:
             was_running = process.returncode is None

@@ -21,23 +21,23 @@ def fast_path_recorder(recorder: Recorder) -> Any:
         return CallSpec(info, describe(*call), state)
 
     def observe(backend: Any, is_async: bool, call: Any, method: Any, arguments: tuple[Any, ...]) -> Any:
-        thread, issued = current.state, None
+        thread, event = current.state, None
         if recorder.is_on and not thread.in_call:
             try:
                 caller = main_frame() if thread.acts_for_main else sys._getframe(1)
-                issued = recorder.record(thread, (make_spec, backend._group_name, is_async, call), caller)
+                event = recorder.record(thread, (make_spec, backend._group_name, is_async, call), caller)
             except Exception as error:
                 recorder.stop(error)
         try:
             work = method(*arguments)
         except BaseException as error:
-            if issued:
-                recorder.record_error(issued, error, True)
+            if event:
+                recorder.record_error(event, error, True)
             raise
-        if issued and not is_async:
-            recorder.update(issued.serial, BLOCKS | DONE, True)
-        elif issued:
-            recorder.remember(work, issued)
+        if event and not is_async:
+            recorder.update(event.serial, BLOCKS | DONE, True)
+        elif event:
+            recorder.remember(work, event)
         return work
 
     return observe

@@ -66,11 +66,11 @@ def _kernel(recorder: Recorder, operator: Any) -> Any:
         try:
             return redispatch(keys.remove(key), *arguments)
         except BaseException as error:
-            if issued := thread.issued:
-                recorder.record_error(issued, error, issued.kind.spec.group.is_shoal)
+            if event := thread.event:
+                recorder.record_error(event, error, event.kind.spec.group.is_shoal)
             raise
         finally:
-            thread.dispatch = thread.issued = None
+            thread.dispatch = thread.event = None
             thread.in_call = False
 
     return kernel
@@ -125,7 +125,7 @@ def hook_group(recorder: Recorder, group: Any) -> None:
         try:
             tensors = call.input_tensors, call.output_tensors
             values = make_spec, group_name, call.name, call.async_op, tensors, call.root, extras
-            thread.issued = recorder.record(thread, values, caller)
+            thread.event = recorder.record(thread, values, caller)
         except Exception as error:
             recorder.stop(error)
         thread.in_call = True
@@ -133,15 +133,15 @@ def hook_group(recorder: Recorder, group: Any) -> None:
     @never_compiled
     def after(call: Any) -> None:
         thread = current.state
-        if (issued := thread.issued) is None:
+        if (event := thread.event) is None:
             return
-        thread.issued, spec = None, issued.kind.spec
+        thread.event, spec = None, event.kind.spec
         if (spec.state and spec.group.is_shoal) or (work := call.work) is None:
-            recorder.update(issued.serial, spec.state | DONE, True)
+            recorder.update(event.serial, spec.state | DONE, True)
         elif spec.returns_to_python:
             # While this object lives, the caller gets the same one, by which its wait is recognized.
             thread.last_work = work
-            recorder.remember(work, issued)
+            recorder.remember(work, event)
 
     _hooked.add(group)
     dist.ProcessGroup.register_pre_hook(group, RECORDER_HOOK, before)

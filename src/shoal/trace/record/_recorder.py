@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shoal._core import Issued
+from shoal._core import RecordedEvent
 from shoal.torch import never_compiled
 from shoal.trace._format import ANY_SOURCE, BLOCKS, DONE, FAILED, HAS_TIMEOUT, channel_of
 from shoal.trace._frames import is_library
-from shoal.trace.record._journal import Journal, warn_tracing_stopped
 from shoal.trace.record._threads import ThreadState, current
+from shoal.trace.record._writer import TraceWriter, warn_tracing_stopped
 
 
 @dataclass(eq=False)
@@ -73,8 +73,8 @@ class CallKind(NamedTuple):
 
 
 class _WorkRef(weakref.ref[object]):
-    __slots__ = ("issued", "key")
-    issued: Issued
+    __slots__ = ("event", "key")
+    event: RecordedEvent
     key: int
 
 
@@ -124,7 +124,7 @@ def wait_spec(_: object, spec: CallSpec, has_timeout: bool) -> CallSpec:
     return replace(spec, state=BLOCKS | HAS_TIMEOUT * has_timeout, role="wait")
 
 
-class Recorder(Journal):
+class Recorder(TraceWriter):
     is_library = staticmethod(is_library)
 
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:
@@ -147,10 +147,10 @@ class Recorder(Journal):
         is_options = kind.__name__.endswith("Options")
         return tuple(name for name in _OPTION_FIELDS if hasattr(kind, name)) if is_options else None
 
-    def tell_news(self, thread: ThreadState) -> None:
+    def record_orderings(self, thread: ThreadState) -> None:
         """Records an `after` event for each thread that this one has synchronized with since its last call."""
-        news, thread.news = thread.news, {}
-        for serial in news.values():
+        new_orderings, thread.new_orderings = thread.new_orderings, {}
+        for serial in new_orderings.values():
             self.record(thread, (_given_spec, _AFTER), None, -1, serial)
 
     def prepare(
@@ -183,51 +183,51 @@ class Recorder(Journal):
             self.groups_by_name |= {name: info} if info else {}
             self.known.clear()
 
-    def add_state(self, issued: Issued, state: int) -> None:
-        issued.state |= state
-        self.update(issued.serial, issued.state, False)
+    def add_state(self, event: RecordedEvent, state: int) -> None:
+        event.state |= state
+        self.update(event.serial, event.state, False)
 
-    def end(self, issued: Issued, state: int) -> None:
+    def end(self, event: RecordedEvent, state: int) -> None:
         # A wait that timed out may be followed by one that succeeds.
-        issued.state = state = issued.state & ~FAILED | state
-        self.update(issued.serial, state, True)
+        event.state = state = event.state & ~FAILED | state
+        self.update(event.serial, state, True)
 
-    def set_source(self, issued: Issued, source: int) -> None:
-        group, description = issued.kind.spec.group, issued.kind.spec.description
+    def set_source(self, event: RecordedEvent, source: int) -> None:
+        group, description = event.kind.spec.group, event.kind.spec.description
         channel = channel_of("recv", group.key, sender := group.members[source], description.tag)
         with self.lock:
             self.counters[channel] = self.counters.get(channel, 0) + 1
-            self.set_match(issued.serial, self.counters[channel] - 1, sender)
+            self.set_match(event.serial, self.counters[channel] - 1, sender)
 
-    def record_error(self, issued: Issued, error: BaseException, is_shoal: bool) -> None:
+    def record_error(self, event: RecordedEvent, error: BaseException, is_shoal: bool) -> None:
         """Shoal may raise while it waits inside a call. Other backends only check and queue the call."""
         if not isinstance(error, _ARGUMENT_ERRORS) and (is_shoal or isinstance(error, dist.DistError)):
-            self.end(issued, FAILED)
+            self.end(event, FAILED)
             return
         # The backend rejected the call, so the call gives its position back.
         with self.lock:
-            if self.counters.get(issued.kind.channel) == issued.position + 1:
-                self.counters[issued.kind.channel] = issued.position
-        self.update(issued.serial, DONE | FAILED, True)
+            if self.counters.get(event.kind.channel) == event.position + 1:
+                self.counters[event.kind.channel] = event.position
+        self.update(event.serial, DONE | FAILED, True)
 
     @never_compiled
     def _forget(self, reference: _WorkRef) -> None:
         self.works.pop(reference.key, None)
 
-    def remember(self, work: object, issued: Issued) -> None:
+    def remember(self, work: object, event: RecordedEvent) -> None:
         """Lets a later wait for `work` find its event."""
         self.works[id(work)] = reference = _WorkRef(work, self._forget)
-        reference.key, reference.issued = id(work), issued
+        reference.key, reference.event = id(work), event
 
     def run_and_record(
         self, group: GroupInfo, description: Description, state: int, call: Callable[[], Any]
     ) -> Any:
         """Runs `call` and records it as one event, leaving out any calls that it makes itself."""
-        thread, issued = current.state, None
+        thread, event = current.state, None
         if thread.in_call or not self.is_on:
             return call()
         try:
-            issued = self.record(thread, (_new_spec, group, description, state), sys._getframe(1))
+            event = self.record(thread, (_new_spec, group, description, state), sys._getframe(1))
         except Exception as error:
             self.stop(error)
         thread.in_call, outcome = True, FAILED
@@ -237,5 +237,5 @@ class Recorder(Journal):
             return result
         finally:
             thread.in_call = False
-            if issued:
-                self.end(issued, outcome)
+            if event:
+                self.end(event, outcome)

@@ -14,10 +14,10 @@ from shoal.trace.record._fast_paths import fast_path_recorder
 from shoal.trace.record._groups import Groups, trace_store
 from shoal.trace.record._heartbeat import Heartbeat
 from shoal.trace.record._hooks import trace_dispatcher
-from shoal.trace.record._journal import warn_tracing_stopped
 from shoal.trace.record._recorder import Recorder
 from shoal.trace.record._threads import trace_thread_order
 from shoal.trace.record._waits import trace_waits
+from shoal.trace.record._writer import warn_tracing_stopped
 
 _RUN_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PBS_JOBID", "MASTER_PORT")
 

@@ -35,11 +35,13 @@ class ThreadState:
     in_call: bool = False  # The thread is inside a recorded call, whose inner calls are left out.
     # While a call is in the dispatcher: the arguments that its hooks lack with the caller's frame, and its event.
     dispatch: Any = None
-    issued: Any = None
+    event: Any = None
     last_work: object = None  # This keeps the latest Work alive until it is waited for.
     batch: int = -1
     clock: VectorClock = field(default_factory=dict)  # the other threads' events that precede this one's next
-    news: VectorClock = field(default_factory=dict)  # the part of `clock` that is not in the trace yet
+    new_orderings: VectorClock = field(
+        default_factory=dict
+    )  # the part of `clock` that is not in the trace yet
 
     def snapshot(self) -> VectorClock:
         return self.clock | {self.number: self.last} if self.last >= 0 else dict(self.clock)
@@ -47,7 +49,7 @@ class ThreadState:
     def merge(self, clock: VectorClock) -> None:
         for number, serial in list(clock.items()):
             if number != self.number and serial > self.clock.get(number, -1):
-                self.clock[number] = self.news[number] = serial
+                self.clock[number] = self.new_orderings[number] = serial
 
 
 def state_of(thread: Any) -> ThreadState:

@@ -22,19 +22,19 @@ def _traced_wait(recorder: Recorder, original: Any) -> Any:
     def wait(work: Any, *arguments: Any, **named: Any) -> Any:
         if id(work) not in works or (thread := current.state).in_call:
             return original(work, *arguments, **named)
-        issued, waiting, thread.last_work = works[id(work)].issued, None, None
+        event, waiting, thread.last_work = works[id(work)].event, None, None
         try:
             caller: Any = sys._getframe(1)
             timeout = arguments[0] if arguments else named.get("timeout")
-            if issued.state & DONE or not recorder.is_on:
+            if event.state & DONE or not recorder.is_on:
                 pass
-            elif timeout is None and thread.last == issued.serial and caller.f_globals is C10D_GLOBALS:
-                recorder.add_state(waiting := issued, BLOCKS)  # A call such as dist.send waits at once.
+            elif timeout is None and thread.last == event.serial and caller.f_globals is C10D_GLOBALS:
+                recorder.add_state(waiting := event, BLOCKS)  # A call such as dist.send waits at once.
             else:
                 has_timeout = timeout is not None and isinstance(timeout, timedelta) and timeout > timedelta()
-                values = wait_spec, issued.kind.spec, has_timeout
+                values = wait_spec, event.kind.spec, has_timeout
                 caller = main_frame() if thread.acts_for_main else caller
-                waiting = recorder.record(thread, values, caller, issued.position, issued.serial)
+                waiting = recorder.record(thread, values, caller, event.position, event.serial)
         except Exception as error:
             recorder.stop(error)
         if waiting is None:
@@ -42,15 +42,15 @@ def _traced_wait(recorder: Recorder, original: Any) -> Any:
         thread.in_call = True
         try:
             result = original(work, *arguments, **named)
-            if issued.kind.spec.description.peer == ANY_SOURCE and isinstance(work, dist.Work):
-                recorder.set_source(issued, work._source_rank())
+            if event.kind.spec.description.peer == ANY_SOURCE and isinstance(work, dist.Work):
+                recorder.set_source(event, work._source_rank())
         except BaseException:
             recorder.end(waiting, FAILED)
             raise
         finally:
             thread.in_call = False
-        recorder.end(issued, DONE)
-        if waiting is not issued:
+        recorder.end(event, DONE)
+        if waiting is not event:
             recorder.update(waiting.serial, waiting.state | DONE, True)
         return result
 
@@ -69,12 +69,12 @@ def _traced_poll(recorder: Recorder, original: Any) -> Any:
         if (
             recorder.is_on
             and (reference := recorder.works.get(id(work)))
-            and not reference.issued.state & DONE
+            and not reference.event.state & DONE
         ):
             if isinstance(result, torch._C.Future):
-                recorder.remember(result, reference.issued)
+                recorder.remember(result, reference.event)
             if result is not True:
-                recorder.add_state(reference.issued, AWAITED)
+                recorder.add_state(reference.event, AWAITED)
         return result
 
     return poll
@@ -84,13 +84,13 @@ def _trace_shoal_works(recorder: Recorder) -> None:
     """Shoal's own Work objects also report the waits that C++ makes, and when they complete."""
 
     def on_start(work: Any) -> None:
-        if issued := current.state.issued:
-            recorder.remember(work, issued)
+        if event := current.state.event:
+            recorder.remember(work, event)
 
     # This is a hook, not a wrapper: a callback with the recorder in its stack would count as being in a call.
     def on_end(work: Any) -> None:
         if recorder.is_on and (reference := recorder.works.get(id(work))):
-            recorder.stamp_end(reference.issued.serial)
+            recorder.stamp_end(reference.event.serial)
 
     own: Any = Work
     own._on_start, own._on_end = on_start, on_end

@@ -45,19 +45,19 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
     @never_compiled
     @functools.wraps(original)
     def method(group: Any, *arguments: Any, **named: Any) -> Any:
-        thread, issued = current.state, None
+        thread, event = current.state, None
         if not thread.in_call and recorder.is_on:
             try:
                 name = group._name if is_shoal else group.group_name
                 values = make_spec, name, type(group), arguments, [*named.items()]
-                issued = record(thread, values, main_frame() if thread.acts_for_main else sys._getframe(1))
+                event = record(thread, values, main_frame() if thread.acts_for_main else sys._getframe(1))
             except (TypeError, AttributeError, IndexError):
                 pass  # The backend will reject the bad arguments.
             except Exception as error:
                 recorder.stop(error)
-        if issued is None:
+        if event is None:
             return original(group, *arguments, **named)
-        spec, work, thread.in_call = issued.kind.spec, None, True
+        spec, work, thread.in_call = event.kind.spec, None, True
         has_completed = is_shoal and spec.state and group._inner is None
         try:
             if spec.device is None or dispatcher_is_needed():
@@ -69,14 +69,14 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
                 wait(work)
                 work = None
         except BaseException as error:
-            recorder.record_error(issued, error, is_shoal) if work is None else recorder.end(issued, FAILED)
+            recorder.record_error(event, error, is_shoal) if work is None else recorder.end(event, FAILED)
             raise
         finally:
             thread.in_call = False
         if work is None or has_completed:
-            update(issued.serial, spec.state | DONE, True)
+            update(event.serial, spec.state | DONE, True)
         else:
-            recorder.remember(work, issued)
+            recorder.remember(work, event)
         return work
 
     return method

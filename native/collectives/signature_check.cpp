@@ -1,12 +1,13 @@
 // The signature check, which runs beside the data of every collective.
 //
-// It is an all-reduce of a `Summary` over the layout's fixed steps. A rank goes on only if each summary that
-// it receives has its own signature, so a rank that reaches the end knows that all ranks made the same call.
+// It is an all-reduce of a `Summary` over the topology's fixed steps. A rank goes on only if each summary
+// that it receives has its own signature, so a rank that reaches the end knows that all ranks made the same
+// call.
 //
 // The splits of an all_to_all differ by rank. Each rank's `balance` adds a hash for each block that it sends,
 // and subtracts one for each block that it expects, so the balances sum to zero if all pairs agree. Only if
 // they do not do the pairs compare their splits, to name the two ranks that differ.
-#include "collectives/agreement.h"
+#include "collectives/signature_check.h"
 
 namespace shoal {
 namespace {
@@ -26,7 +27,7 @@ struct Split {
   Message out, in;
 };
 
-Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute>& dispute) {
+Task find_uneven_split(Context& context, const Call& call, std::optional<Mismatch>& mismatch) {
   const int ranks = call.inputs.size();
   Array<Split> splits(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -37,7 +38,7 @@ Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute
   for (int rank = 0; rank < ranks; ++rank) {
     co_await context.wait(splits[rank].in);
     if (splits[rank].theirs == call.outputs[rank].size()) continue;
-    dispute = Dispute{rank, call.signature, splits[rank].theirs};
+    mismatch = Mismatch{rank, call.signature, splits[rank].theirs};
     co_return;
   }
   // This rank's splits fit, so it waits for the error of the pair whose splits do not.
@@ -48,8 +49,9 @@ Task find_uneven_split(Context& context, const Call& call, std::optional<Dispute
 
 }  // namespace
 
-Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute) {
-  const std::vector<Step>& steps = layout.check_steps;
+Task check_signature(Context& context, const Topology& topology, const Call& call,
+                     std::optional<Mismatch>& mismatch) {
+  const std::vector<Step>& steps = topology.check_steps;
   Array<Exchange> exchanges(steps.size());
   Summary total{call.signature, call.balance};
   bool listening = false;
@@ -68,13 +70,13 @@ Task agree(Context& context, const Layout& layout, const Call& call, std::option
     listening = true;
     co_await context.wait(exchange.message);
     if (exchange.summary.signature != call.signature) {
-      dispute = Dispute{steps[index].rank, exchange.summary.signature, std::nullopt};
+      mismatch = Mismatch{steps[index].rank, exchange.summary.signature, std::nullopt};
       co_return;
     }
     total.balance = exchange.summary.balance + (steps[index].kind == Step::add ? total.balance : 0);
   }
   for (Exchange& exchange : exchanges) co_await context.wait(exchange.message);
-  if (total.balance != 0) co_await find_uneven_split(context, call, dispute);
+  if (total.balance != 0) co_await find_uneven_split(context, call, mismatch);
 }
 
 }  // namespace shoal

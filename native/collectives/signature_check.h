@@ -4,19 +4,20 @@
 
 #include "collectives/call.h"
 #include "collectives/context.h"
-#include "collectives/layout.h"
+#include "collectives/topology.h"
 
 namespace shoal {
 
 // Another rank's call that does not fit this rank's.
-struct Dispute {
+struct Mismatch {
   int rank;
   Signature theirs;
   std::optional<uint64_t> bytes_sent;  // set if the signatures agree, but not the split between the two
 };
 
-// Ends with `dispute` empty only if every rank has made the same call. If only other ranks see the
+// Ends with `mismatch` empty only if every rank has made the same call. If only other ranks see the
 // difference, the task may never end here; their error then fails the group.
-Task agree(Context& context, const Layout& layout, const Call& call, std::optional<Dispute>& dispute);
+Task check_signature(Context& context, const Topology& topology, const Call& call,
+                     std::optional<Mismatch>& mismatch);
 
 }  // namespace shoal

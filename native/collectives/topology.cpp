@@ -1,4 +1,4 @@
-#include "collectives/layout.h"
+#include "collectives/topology.h"
 
 #include <algorithm>
 #include <bit>
@@ -13,22 +13,22 @@ Team team_of(std::vector<int> ranks, int rank) {
   return team;
 }
 
-std::vector<Step> check_steps_for(const Layout& layout) {
-  const Team& local = layout.local;
+std::vector<Step> check_steps_for(const Topology& topology) {
+  const Team& local = topology.local;
   std::vector<Step> steps;
   auto with_the_others = [&](Step::Kind kind) {
     for (int other : local.ranks) {
-      if (other != layout.rank) steps.push_back({kind, other});
+      if (other != topology.rank) steps.push_back({kind, other});
     }
   };
-  if (layout.host_count() == 1 && local.size() <= Layout::kMaxRanksForAllPairs) {
+  if (topology.host_count() == 1 && local.size() <= Topology::kMaxRanksForAllPairs) {
     with_the_others(Step::send);
     with_the_others(Step::add);
   } else if (local.me > 0) {
     steps = {{Step::send, local.ranks[0]}, {Step::replace, local.ranks[0]}};
   } else {
     with_the_others(Step::add);
-    steps.insert(steps.end(), layout.rail_steps.begin(), layout.rail_steps.end());
+    steps.insert(steps.end(), topology.rail_steps.begin(), topology.rail_steps.end());
     with_the_others(Step::send);
   }
   return steps;
@@ -69,7 +69,7 @@ TreeNode tree_node(const Team& team, int root, int fanout) {
   return node;
 }
 
-Layout::Layout(const std::vector<int>& host_labels, int own_rank) : rank(own_rank) {
+Topology::Topology(const std::vector<int>& host_labels, int own_rank) : rank(own_rank) {
   std::unordered_map<int, int> index_of_label;
   for (int label : host_labels) {
     const auto [entry, is_new] = index_of_label.try_emplace(label, host_count());
@@ -95,7 +95,7 @@ Layout::Layout(const std::vector<int>& host_labels, int own_rank) : rank(own_ran
   check_steps = check_steps_for(*this);
 }
 
-Team Layout::leaders_with(int root) const {
+Team Topology::leaders_with(int root) const {
   std::vector<int> leaders;
   for (const std::vector<int>& host : hosts) leaders.push_back(host[0]);
   leaders[host_of[root]] = root;

@@ -23,7 +23,7 @@ def _is_network_disk(path: Path) -> bool:
     return not innermost or innermost.fstype not in _LOCAL_FILE_SYSTEMS
 
 
-class Journal(_core.EventLog):
+class TraceWriter(_core.EventLog):
     """Only one thread may use it at a time. An event's `serial` is its number within the process."""
 
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:

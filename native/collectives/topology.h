@@ -42,12 +42,12 @@ TreeNode tree_node(const Team& team, int root, int fanout);
 // A rail is the ranks with the same local index on every host. There are as many rails as the smallest host
 // has ranks. Each rail carries a part of the traffic between hosts, so that several cores and connections
 // serve it.
-struct Layout {
+struct Topology {
   // Up to this many ranks of a host may all talk to each other for a short message.
   static constexpr int kMaxRanksForAllPairs = 8;
 
   // Ranks with equal `host_labels` share a host.
-  Layout(const std::vector<int>& host_labels, int rank);
+  Topology(const std::vector<int>& host_labels, int rank);
 
   int size() const { return everyone.size(); }
   int host_count() const { return static_cast<int>(hosts.size()); }
