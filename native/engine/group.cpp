@@ -5,6 +5,8 @@
 namespace shoal {
 namespace {
 
+constexpr Duration kMaxDepartureHold = 500ms;
+
 std::vector<int> host_labels(const Membership& members) {
   std::vector<int> labels;
   for (int rank = 0; rank < members.size(); ++rank) labels.push_back(members.member(rank).host);
@@ -92,6 +94,7 @@ void Group::end(std::optional<Error> error) {
   queue_.pop_front();
   begun_ = ++finished_;
   if (error) fail_from(collective->number, *error);
+  release_held_departure();
   tracker_.finish(*collective, std::move(error));
 }
 
@@ -104,6 +107,7 @@ std::optional<Error> Group::find_error(const Collective& collective) {
     const std::string activity = error_text::activity(members_, collective.call, collective.number);
     return Error(Fault::peer, error_text::departure(members_, rank, reason, activity));
   };
+  if (check_.done()) release_held_departure();
   if (departure_ && collective.number >= departure_->from)
     return peer_error(departure_->rank, departure_->reason);
   // Any other fault follows from a mismatch or from another rank's failure, and a control message about that
@@ -111,7 +115,9 @@ std::optional<Error> Group::find_error(const Collective& collective) {
   if (!departure_ && !check_.fault() && !data_.fault()) return std::nullopt;
   for (const Context* context : {&check_, &data_}) {
     for (const Message& message : context->messages()) {
-      if (message.status == Status::peer_lost) return peer_error(message.rank, reason_gone(message.rank));
+      if (message.status != Status::peer_lost) continue;
+      if (!departure_) on_exit(message.rank);
+      if (departure_) return peer_error(message.rank, reason_gone(message.rank));
     }
   }
   return std::nullopt;
@@ -141,6 +147,7 @@ std::optional<Duration> Group::expired_timeout(Time now) {
 }
 
 void Group::check_timeouts(Time now) {
+  if (now >= held_until_) release_held_departure();
   for (const auto& op : matcher_.pending()) {
     if (op->waiters == 0) {
       op->stall = {};
@@ -211,7 +218,7 @@ void Group::on_control(const ControlHeader& header, std::string_view body, std::
 void Group::on_lost(const Peer& peer) {
   for (int rank : std::vector(members_.connected_ranks())) {
     if (members_.peer(rank) != &peer) continue;
-    on_departure({UINT64_MAX, rank, reason_gone(rank)});
+    on_exit(rank);
     matcher_.on_gone(rank);
   }
   report_send_recv_errors();
@@ -225,6 +232,7 @@ std::string Group::reason_gone(int rank) const {
 
 void Group::report_send_recv_errors() {
   if (matcher_.errors.empty()) return;
+  release_held_departure();
   for (const auto& [op, mismatch] : std::exchange(matcher_.errors, {})) {
     if (op->done()) continue;
     const std::string activity = error_text::activity(members_, *op);
@@ -243,6 +251,22 @@ void Group::fail_for_send_recv(const Error& error) {
   // A collective that the departed rank may have finished can still succeed.
   const bool has_departed = error.fault() == Fault::peer && departure_;
   if (!failure_) fail_from(has_departed ? std::max(finished_, departure_->from) : finished_, error);
+}
+
+// A rank that has failed on a mismatch tells only the ranks that it is connected to, and may then exit. If
+// this rank first connects to it afterwards, it sees the exit before a partner in the signature check passes
+// the real cause on. So while that check is running, the exit of any other rank is held back for a moment.
+void Group::on_exit(int rank) {
+  Departure departure{begun_, rank, reason_gone(rank)};
+  const bool is_partner = std::ranges::count(topology_.check_steps, rank, &Step::rank) > 0;
+  if (is_partner || check_.done() || gone_.contains(rank)) return on_departure(std::move(departure));
+  if (held_departure_) return;
+  held_departure_ = std::move(departure);
+  held_until_ = Clock::now() + kMaxDepartureHold;
+}
+
+void Group::release_held_departure() {
+  if (held_departure_) on_departure(*std::exchange(held_departure_, std::nullopt));
 }
 
 void Group::on_departure(Departure departure) {

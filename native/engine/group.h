@@ -77,6 +77,8 @@ class Group : public Listed<Group> {
   std::optional<Error> find_error(const Collective& collective);
   void report_send_recv_errors();
   void fail_from(uint64_t from, const Error& error);
+  void on_exit(int rank);
+  void release_held_departure();
   void on_departure(Departure departure);
   void propagate_failure(std::optional<int> rank);
   std::string reason_gone(int rank) const;
@@ -95,7 +97,8 @@ class Group : public Listed<Group> {
   std::optional<StragglerSearch> search_;
 
   std::optional<Failure> failure_;
-  std::optional<Departure> departure_;
+  std::optional<Departure> departure_, held_departure_;  // see on_exit()
+  Time held_until_;
   std::unordered_map<int, std::string> gone_;
   bool closed_ = false;
 };

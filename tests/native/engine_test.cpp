@@ -176,7 +176,11 @@ TEST_P(Engines, WorkProgressesInTheBackground) {
 }
 
 TEST_P(Engines, AMismatchFailsEveryRank) {
-  for (size_t odd_count : {0, 10, 2'000'000}) {
+  // Rank 2 first connects to rank 3 in this call. With delayed frames, it sometimes finds that rank gone
+  // before it hears of the mismatch.
+  const int rounds = GetParam() == std::string("reordering") ? 60 : 3;
+  for (int round = 0; round < rounds; ++round) {
+    const size_t odd_count = std::array{0, 10, 2'000'000}[round % 3];
     run_ranks({0, 0, 1, 2, 3}, [&](Rank& me) {
       const auto group = me.group(1);
       Values data(me.rank == 3 ? odd_count : 300'000);
