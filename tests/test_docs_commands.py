@@ -62,7 +62,7 @@ def test_a_bench_command(launcher, arguments):
     is_dry = bool(launcher) or "--dry-run" in arguments
     result = shoal(*arguments, *(["--dry-run"] if is_dry else ONE_CALL))
     # A busy machine does have slow links. A wrong result would be 1.
-    assert result.code == (3 if "slower by" in result.out and "--pairs" in arguments else 0), result
+    assert result.code == (3 if "slower by" in result.out and "pairs" in arguments else 0), result
     assert ("ranks" if is_dry else "correct") in result.out, result
 
 
@@ -106,9 +106,9 @@ def test_the_hang_on_its_page_is_reported_as_shown(folder):
 
 
 @pytest.mark.timeout(400)
-def test_the_walk_through_with_fewer_steps(folder):
+def test_the_worked_example_with_fewer_steps(folder):
     """Its first block installs packages."""
-    on_gloo, on_shoal, report, replay, price = (
+    on_gloo, on_shoal, report, replay, estimate = (
         in_a_shell(
             block.replace("fine_tune.py", "fine_tune.py 2").replace("shoal,gloo", "shoal,gloo --iters 1"),
             folder,
@@ -117,7 +117,7 @@ def test_the_walk_through_with_fewer_steps(folder):
     )
     assert on_shoal == on_gloo
     assert len(re.findall("step .: loss", on_gloo)) == 2
-    assert report.startswith("2 ranks on shoal")
+    assert report.startswith("2 ranks ran on shoal")
     assert re.search(r"fine_tune.py:\d+ +all_reduce +\d+ +62\d.* MiB .*%", report)
     assert replay.count(": correct") == 2
-    assert "The job on 64 ranks" in price
+    assert "The job on 64 ranks" in estimate
