@@ -100,7 +100,7 @@ class TileCombiner {
         }
       }
     }
-    sum({pair_.tokens + at, exchange_.num_tokens * size_ >= kMinToStream}, false);
+    sum({pair_.tokens + at, exchange_.num_tokens * size_ >= kMinNonTemporalBytes}, false);
     for (size_t rank = 0; rank < receivers_.size(); ++rank) {
       for (; is_current_token(rank, cursors_[rank]); ++cursors_[rank]) {
         if (rank != static_cast<size_t>(me_)) receivers_[rank].consume(1);

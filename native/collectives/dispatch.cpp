@@ -85,7 +85,7 @@ Task dispatch_tile(Context& context, const Team& team, DispatchLayout& layout, M
     receivers.emplace_back(context, rank, recv_offsets[rank], layout.recv_counts[rank], size);
   }
   const bool streaming =
-      size >= KiB && recv_offsets.back() * std::max<size_t>(layout.fanout, 1) * size >= kMinToStream;
+      size >= KiB && recv_offsets.back() * std::max<size_t>(layout.fanout, 1) * size >= kMinNonTemporalBytes;
   auto store = [&](size_t received, const std::byte* from) {
     layout.for_each_row(received,
                         [&](size_t row) { copy_bytes(pair.rows + row * pair.width, from, size, streaming); });

@@ -1,5 +1,5 @@
-// Every member posts all its messages at once, starting with its next neighbour so that no one member gets
-// everyone's first. The links' credits bound what is in flight.
+// Each member of the team posts all its messages at once. It starts with the next member, so that the members
+// do not all send to the same one first. The links' flow control limits the bytes in flight.
 #include "collectives/patterns.h"
 
 namespace shoal {
@@ -10,7 +10,7 @@ Task copy(Context& context, Bytes to, Bytes from) {
   for (size_t offset = 0; offset < from.size(); offset += kSlice) {
     if (offset > 0) co_await context.yield();
     const Bytes slice = clip(from, offset, kSlice);
-    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kMinToStream);
+    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kMinNonTemporalBytes);
   }
 }
 
@@ -22,7 +22,7 @@ Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs)
     if (!inputs[to].empty()) context.send(*next++, team.ranks[to], inputs[to]);
     if (!outputs[from].empty()) context.receive(*next++, team.ranks[from], outputs[from]);
   }
-  // Unequal sizes are a mismatch, which the group's check reports.
+  // Unequal sizes are a mismatch, which the signature check reports.
   if (outputs[team.me].size() == inputs[team.me].size())
     co_await copy(context, outputs[team.me], inputs[team.me]);
   for (Message& message : messages) co_await context.wait(message);

@@ -91,7 +91,7 @@ std::shared_ptr<Region> Agent::register_memory(std::string name, uint64_t addres
 
 void Agent::withdraw(const Regions& regions) {
   for (const std::shared_ptr<Region>& region : regions) shared_.registry.withdraw(*region);
-  if_open([&] { std::ranges::for_each(workers_, &Worker::recall); });
+  if_open([&] { std::ranges::for_each(workers_, &Worker::recall_leases); });
 }
 
 bool Agent::release(Region& region, Duration timeout) {
@@ -188,7 +188,7 @@ bool Agent::close(Duration timeout) {
   if (is_closed_.exchange(true)) return true;
   std::lock_guard lock(mutex_);
   shared_.registry.withdraw_all();
-  std::ranges::for_each(workers_, &Worker::recall);
+  std::ranges::for_each(workers_, &Worker::recall_leases);
   if (!drain(timeout)) {
     for (const std::unique_ptr<Worker>& worker : workers_) worker->cancel(nullptr, closed());
     drain(kLinger);

@@ -14,7 +14,7 @@
 
 namespace shoal::p2p {
 
-// Another agent, as its metadata describes it.
+// Another agent, as its metadata describes it. Each of its workers is a Peer on a link.
 struct Remote {
   std::string label;  // for error messages
   std::string link;

@@ -7,19 +7,24 @@ namespace {
 constexpr Duration kSpin = 100us;
 // A caller counts as polling for this long after each of its polls.
 constexpr Duration kCallerPollGap = 50us;
-// This bounds the delay of a request that arrives just as the callers stop polling.
+// While callers poll, the thread ignores the links and sleeps this long at a time. That bounds the delay of a
+// request that arrives just as they stop.
 constexpr Duration kNap = 250us;
 constexpr int kMaxRoundsPerCall = 3;
 
 }  // namespace
 
 Worker::Worker(AgentState& agent, size_t index, Links links, Worker* first, bool oversubscribed)
-    : worker_{agent},
+    : shared_{agent},
       index_(index),
       links_(std::move(links)),
       first_(first),
       loop_(*this, pointers_to(links_),
-            {"shoal-transfer", "agent", kSpin, {}, oversubscribed, worker_.bell}) {}
+            {.thread_name = "shoal-transfer",
+             .owner_name = "agent",
+             .background_spin = kSpin,
+             .oversubscribed = oversubscribed,
+             .doorbell = shared_.bell}) {}
 
 Link* Worker::link_named(std::string_view name) const {
   const auto found = std::ranges::find(links_, name, &Link::name);
@@ -31,6 +36,7 @@ Link* Worker::one_sided_link() const {
   return found == links_.end() ? nullptr : found->get();
 }
 
+// Except on an RDMA link, only peers on this host get a lease.
 bool Worker::has_leases_on_this_host() const {
   return std::ranges::any_of(peers_, [](const auto& entry) {
     return entry.second.server.has_leases() && !entry.second.connection.link.one_sided();
@@ -42,7 +48,7 @@ void Worker::abandon(const Error& error) {
   for (auto& [peer, state] : peers_) {
     state.client.cancel(nullptr, error);
     state.connection.link.remove_peer(*peer);
-    while (state.client.advance(false)) {
+    while (state.client.advance(/*paused=*/false)) {  // This ends the cancelled requests.
     }
   }
 }
@@ -56,7 +62,7 @@ void Worker::post(Client::WorkItem item) {
     posts_.push_back(std::move(item));
     has_posts_ = true;
   }
-  worker_.bell->ring();
+  shared_.bell->ring();
 }
 
 void Worker::run(Client::WorkItem item) {
@@ -92,7 +98,7 @@ void Worker::drop_cancelled() {
   });
 }
 
-void Worker::recall() {
+void Worker::recall_leases() {
   with_lock([&] {
     for (auto& [peer, state] : peers_) state.server.recall();
   });
@@ -110,7 +116,7 @@ bool Worker::is_drained() {
 // ---- The loop's work
 
 PeerState& Worker::state_of(Link& link, std::shared_ptr<Peer> peer) {
-  return peers_.try_emplace(peer.get(), worker_, link, peer).first->second;
+  return peers_.try_emplace(peer.get(), shared_, link, peer).first->second;
 }
 
 PeerState& Worker::state_of(const std::shared_ptr<Remote>& remote) {
@@ -155,6 +161,7 @@ void Worker::on_link_error(Link& link, const std::exception& error) {
 
 bool Worker::advance() {
   bool moved = take_posts(), has_bulk_work = false;
+  // Work that was queued while both sides agreed to close a connection starts again on a new connection.
   std::vector<Client::WorkItem> orphans;
   for (auto next = peers_.begin(); next != peers_.end();) {
     PeerState& state = next->second;
@@ -165,19 +172,22 @@ bool Worker::advance() {
     next = state.has_ended() ? peers_.erase(next) : std::next(next);
   }
   for (Client::WorkItem& item : orphans) add(std::move(item));
-  for (std::shared_ptr<Job>& job : worker_.to_notify) first_ ? first_->post({job, true}) : add({job, true});
-  moved |= !orphans.empty() || !worker_.to_notify.empty();
-  worker_.to_notify.clear();
+  for (std::shared_ptr<Job>& job : shared_.to_notify) {
+    const Client::WorkItem item{.job = job, .is_notification = true};
+    first_ ? first_->post(item) : add(item);
+  }
+  moved |= !orphans.empty() || !shared_.to_notify.empty();
+  shared_.to_notify.clear();
   if (has_bulk_work != has_bulk_work_ && !has_posts_) has_bulk_work_ = has_bulk_work;
   return moved;
 }
 
-// Notifications are published only after the flush, so that their sender has its reply even if this process
-// exits as soon as it sees them.
+// The application sees a notification only after the reply to it has been sent, because it may exit as soon
+// as it sees one.
 void Worker::after_flush() {
-  if (worker_.notifications.empty()) return;
-  worker_.agent.notifications.add(worker_.notifications);
-  worker_.agent.changes.notify_all();
+  if (shared_.notifications.empty()) return;
+  shared_.agent.notifications.add(shared_.notifications);
+  shared_.agent.changes.notify_all();
 }
 
 // ---- The loop's policy
@@ -189,7 +199,7 @@ bool Worker::before_unlock(ProgressLoop::State state) {
     has_more |= loop_.flush();
   }
   if (has_more || has_bulk_work_) return true;
-  // A sleeping thread can sleep on, once the links that the caller has used are armed again.
+  // A sleeping thread need not wake if no deadline has moved earlier and the links are set to wake it again.
   return state == ProgressLoop::State::asleep && (deadline() < wakes_at_ || !loop_.arm_links());
 }
 

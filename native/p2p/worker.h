@@ -17,14 +17,15 @@ class Worker final : private ProgressLoop::Owner {
   // Any thread may call these. post() leaves the item to the worker's thread, and run() starts it at once.
   void post(Client::WorkItem item);
   void run(Client::WorkItem item);
-  // Does one round of work on the caller's thread. It returns false instead if the worker has bulk work.
+  // Does one round of work on the caller's thread. It returns false instead if the worker has bulk work, that
+  // is, a job that is too long for a caller's thread.
   bool poll_from_caller();
   // The caller has stopped polling, so the worker's thread must watch the links again.
   void hand_over();
   void connect(const std::shared_ptr<Remote>& remote);
   void cancel(const Remote* remote, const Error& error);
   void drop_cancelled();
-  void recall();
+  void recall_leases();
   // Whether no job, request or lease is left, and all messages have left the process.
   bool is_drained();
   void stop() { loop_.stop(); }
@@ -53,7 +54,7 @@ class Worker final : private ProgressLoop::Owner {
   Duration nap_length() override;
   Duration max_sleep() override;
 
-  WorkerState worker_;
+  WorkerState shared_;
   const size_t index_;
   const Links links_;
   Worker* const first_;

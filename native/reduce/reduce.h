@@ -25,7 +25,7 @@ inline void copy_bytes(std::byte* to, const std::byte* from, size_t size, bool s
 }
 
 // A result of this size would push itself out of the cache anyway.
-constexpr size_t kMinToStream = size_t{8} << 20;
+constexpr size_t kMinNonTemporalBytes = size_t{8} << 20;
 
 // A weighted sum in float32, from the first term to the last, rounded once.
 void sum_rows(const RowSum& job, const SimdLevel& level = simd_level());

@@ -8,11 +8,11 @@ from pathlib import Path
 from shoal.errors import UsageError
 from shoal.units import format_size
 
-# latin_1 takes the few bytes that cp1252 leaves undefined, so that a stray byte cannot make a log unreadable.
+# latin_1 decodes the few bytes that cp1252 leaves undefined, so that a stray byte cannot make a log unreadable.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
-# An ANSI code, such as a colour. In UTF-16 and UTF-32, NULs follow each of its bytes.
+# An ANSI code, such as a colour. In UTF-16 and UTF-32, NULs lie between its bytes.
 _ANSI_CODE = re.compile(rb"\x1b(\0{0,3})\[\1(?:[0-9;]\1){0,40}[A-Za-z]\1")
-# Word processors, web pages, DOS and network file systems leave these characters in a text.
+# NUL (from network file systems), no-break and thin spaces, the zero-width space, the BOM and DOS's Ctrl-Z.
 _INVISIBLE = {0: " ", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None, 0x1A: None}
 
 
@@ -32,8 +32,8 @@ def decode(content: bytes, path: Path) -> str:
     """Returns the text with Unix line ends and plain spaces, and without colours."""
     from charset_normalizer import from_bytes
 
-    # The library takes ANSI codes and runs of NULs for signs of a wrong encoding. So it gets no codes, samples
-    # only the start of the file, and rejects no encoding that can decode all of it.
+    # The library mistakes ANSI codes and runs of NULs for a wrong encoding. So this strips the codes, samples
+    # only the start (`steps`), and accepts any encoding that decodes the whole file (`threshold`).
     content = _ANSI_CODE.sub(b"", content)
     matches = from_bytes(
         content, cp_isolation=_ENCODINGS, steps=1, threshold=math.inf, preemptive_behaviour=False

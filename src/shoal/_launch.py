@@ -79,7 +79,7 @@ class Launch:
             return "127.0.0.1"
         return _first_slurm_host() or next(iter(_pbs_hosts()), "")
 
-    def meeting_point(self) -> tuple[str, int]:
+    def rendezvous_address(self) -> tuple[str, int]:
         """MASTER_ADDR and MASTER_PORT, or else the job's first host and a port that follows from its id."""
         host = _text("MASTER_ADDR") or self._first_host()
         if not host:

@@ -118,10 +118,10 @@ def test_each_launchers_variables_give_the_rank_and_where_to_meet(
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     launch = Launch.from_environment()
-    assert (launch.rank, launch.size, launch.meeting_point()[0]) == (*place, host)
-    port = launch.meeting_point()[1]
+    assert (launch.rank, launch.size, launch.rendezvous_address()[0]) == (*place, host)
+    port = launch.rendezvous_address()[1]
     monkeypatch.setenv("PBS_JOBID", "another")
-    assert launch.meeting_point()[1] != port
+    assert launch.rendezvous_address()[1] != port
 
 
 def test_pals_without_a_size_says_what_to_set(monkeypatch):

@@ -60,7 +60,7 @@ def test_the_report_tells_waiting_from_moving_and_names_the_late_rank(trace):
     assert gradients.untimed == (gradients.calls if "gloo" in str(trace) else 0)
     assert profile.lateness[0].rank == 3
     out = shoal("report", trace, "--html", trace.parent / "page.html").out
-    assert re.search(r"Rank 3 .* is habitually late", out)
+    assert re.search(r"Rank 3 .* is a straggler", out)
     assert re.search(r"test_loop.py:\d+ +all_gather +10 +3.906 KiB", out)
     assert "mesh_dp (ranks 1, 3)" in out
 

@@ -78,7 +78,7 @@ def test_a_rank_is_not_blamed_for_a_delay_that_it_inherits(tmp_path):
 def test_all_ranks_of_a_slow_host_are_named(tmp_path):
     folder = written(tmp_path, steps_of(lambda rank: [([0, 0, 50, 51][rank], 52, {})]), "aabb")
     assert late_ranks(folder) == {2: 50, 3: 51}
-    assert shoal("report", folder).out.count("(b) is habitually late: in 12 of 12 calls") == 2
+    assert shoal("report", folder).out.count("(b) is a straggler: in 12 of 12 calls") == 2
 
 
 def test_a_late_sender_is_named_and_waits_for_many_messages_count_once(tmp_path):
@@ -153,7 +153,7 @@ def test_a_clock_that_is_ahead_makes_no_rank_late(tmp_path):
     assert [each[:4] for each in profile.stragglers] == [(0, "a", 12, 12)]
 
 
-def test_ranks_that_take_turns_are_not_habitually_late(tmp_path):
+def test_ranks_that_take_turns_are_not_stragglers(tmp_path):
     folder = written(
         tmp_path, lambda rank: [(10 * step + 3 * (rank == step % 2), 10 * step + 5, {}) for step in range(24)]
     )

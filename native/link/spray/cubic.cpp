@@ -16,11 +16,11 @@ class Cubic final : public Congestion {
   void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
     const Duration since = now - std::exchange(last_ack_, now);
     if (!is_limiting) return;
-    if (curve_.peak == 0) {
+    if (curve_.peak == 0) {  // slow start, until the first loss
       curve_.window = std::min(curve_.window + bytes, kMaxWindow);
       return;
     }
-    // Idle time does not count.
+    // A gap between acknowledgements counts for at most two round trips.
     curve_.age += std::min(since, 2 * delay.smooth);
     const double past_peak = (curve_.age + delay.smooth) / 1.0s - curve_.seconds_to_peak;
     const double target =
@@ -33,16 +33,17 @@ class Cubic final : public Congestion {
   void on_loss(Time sent, Time now) override {
     if (sent <= last_cut_) return;
     before_cut_ = curve_;
+    // Fast convergence: aim lower if the loss came before the last peak was regained.
     curve_.peak = curve_.window < curve_.peak ? curve_.window * (1 + kBeta) / 2 : curve_.window;
     curve_.reno = curve_.window = std::max(curve_.window * kBeta, kMinWindow);
     curve_.seconds_to_peak = std::cbrt((curve_.peak - curve_.window) / kC);
     curve_.age = {};
     last_cut_ = now;
-    cause_ = sent;
+    lost_packet_sent_ = sent;
   }
 
   void on_false_loss(Time sent) override {
-    if (sent == cause_) curve_ = before_cut_;
+    if (sent == lost_packet_sent_) curve_ = before_cut_;
   }
 
  private:
@@ -50,7 +51,7 @@ class Cubic final : public Congestion {
     double window = kFirstWindow, peak = 0, reno = 0, seconds_to_peak = 0;
     Duration age{};
   } curve_, before_cut_;
-  Time last_cut_, cause_, last_ack_;
+  Time last_cut_, lost_packet_sent_, last_ack_;
 };
 
 }  // namespace

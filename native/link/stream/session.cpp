@@ -262,7 +262,7 @@ void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes)
     const Bytes to = room(transfer);
     if (to.empty()) break;
     const size_t size = std::min(to.size(), rest.size());
-    copy_bytes(to.data(), rest.data(), size, transfer.capacity >= kMinToStream && size >= 4 * KiB);
+    copy_bytes(to.data(), rest.data(), size, transfer.capacity >= kMinNonTemporalBytes && size >= 4 * KiB);
     transfer.part_offset += size;
     rest = rest.subspan(size);
   }

@@ -33,7 +33,7 @@ def check_runnable(run: Run, launch: Launch | None) -> None:
     usable_settings()
     run.phases()
     if launch:
-        launch.meeting_point()
+        launch.rendezvous_address()
     first = run.tasks[0]
     if first.framework == "jax" and not find_spec("jax"):
         raise UsageError("JAX is not installed; run `pip install jax`")
@@ -95,7 +95,7 @@ def _connect(host: str, port: int, timeout: float, prefix: str) -> dist.Store:
 def execute(run: Run, launch: Launch | None, on_report: Report, log_folder: Path | None) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-bench-")))
-        host, port = launch.meeting_point() if launch else (_LOOPBACK, 0)
+        host, port = launch.rendezvous_address() if launch else (_LOOPBACK, 0)
         if host == _LOOPBACK:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if launch and launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":

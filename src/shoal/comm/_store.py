@@ -73,7 +73,7 @@ def rendezvous_host(store: object) -> str | None:
 
 def launcher_store(launch: Launch, timeout: float) -> Any:
     """The job's c10d store, which torchrun or else rank 0 serves."""
-    host, port = launch.meeting_point()
+    host, port = launch.rendezvous_address()
     from torch.distributed import rendezvous
 
     url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

@@ -55,13 +55,13 @@ def summary_lines(profile: Profile) -> Iterator[str]:
     stragglers = profile.stragglers
     for each in stragglers[:_MAX_RANKS]:
         yield (
-            f"Rank {each.rank} ({each.host}) is habitually late: in {each.times_late} of {each.calls} calls, "
+            f"Rank {each.rank} ({each.host}) is a straggler: in {each.times_late} of {each.calls} calls, "
             f"by {seconds(each.delay_seconds)} in total."
         )
     if rest := [each.rank for each in stragglers[_MAX_RANKS:]]:
         yield f"Other ranks are late too: {format_ranks(rest)}."
     if not stragglers:
-        yield "No rank is habitually late."
+        yield "No rank is a straggler."
     yield from (f"Note: {note}" for note in profile.notes)
 
 

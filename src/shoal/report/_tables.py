@@ -182,7 +182,8 @@ def _scan_table(scan: Scan) -> Table:
     ]
     if scan.pairs and not rows:
         footer.append("There is no slow rank or link.")
-    title = f"{scan.pairs} pairs of {scan.ranks} ranks, {format_size(scan.size_bytes)}, on {scan.backend}"
+    pairs = "1 pair" if scan.pairs == 1 else f"{scan.pairs} pairs"
+    title = f"{pairs} among {scan.ranks} ranks, {format_size(scan.size_bytes)}, on {scan.backend}"
     return Table(f"{title}: {_status(scan)}", ["slow", "one way", "slower by"], rows, 1, footer)
 
 
@@ -213,7 +214,7 @@ def comparison_table(comparison: Comparison) -> Table:
         slowdown = f"{each.seconds / each.baseline_seconds - 1:.0%}" if each.seconds else ""
         rows.append([each.description, *times, slowdown, f"{each.allowed:.0%}"])
     if comparison.not_in_baseline:
-        footer.append(f"{comparison.not_in_baseline} of these results are not in the baseline.")
+        footer.append(f"Further results that the baseline lacks: {comparison.not_in_baseline}.")
     if comparison.only_in_baseline:
         footer.append(f"{comparison.only_in_baseline} of the baseline's results were not measured here.")
     footer += [f"The results were compared although {difference}." for difference in comparison.differences]
