@@ -1,6 +1,5 @@
 """Reads text files in any common encoding, and writes files so that a crash leaves the old content."""
 
-import math
 import os
 import re
 from pathlib import Path
@@ -8,8 +7,7 @@ from pathlib import Path
 from shoal.errors import UsageError
 from shoal.units import format_size
 
-# latin_1 decodes the few bytes that cp1252 leaves undefined, so that a stray byte cannot make a log unreadable.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"]
 # An ANSI code, such as a colour. In UTF-16 and UTF-32, NULs lie between its bytes.
 _ANSI_CODE = re.compile(rb"\x1b(\0{0,3})\[\1(?:[0-9;]\1){0,40}[A-Za-z]\1")
 # NUL (from network file systems), no-break and thin spaces, the zero-width space, the BOM and DOS's Ctrl-Z.
@@ -30,15 +28,14 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def decode(content: bytes, path: Path) -> str:
     """Returns the text with Unix line ends and plain spaces, and without colours."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    # The library mistakes ANSI codes and runs of NULs for a wrong encoding. So this strips the codes, samples
-    # only the start (`steps`), and accepts any encoding that decodes the whole file (`threshold`).
+    # chardet takes a file with ANSI codes or runs of NULs for binary data, so it is shown neither.
     content = _ANSI_CODE.sub(b"", content)
-    matches = from_bytes(
-        content, cp_isolation=_ENCODINGS, steps=1, threshold=math.inf, preemptive_behaviour=False
+    found = chardet.detect(
+        content.replace(bytes(8), b""), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
     )
-    text = str(matches.best())
+    text = content.decode(found["encoding"] or "utf-8", errors="replace")
     if re.search("[\x01-\x06]", text[:4096]):
         raise UsageError(f"{path}: not a text file")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").translate(_INVISIBLE)
