@@ -1,6 +1,6 @@
 """Shoal, the communication layer of distributed deep learning.
 
-`import torch` loads this file, so it imports nothing until it is asked for.
+`import torch` loads this file, so `Communicator` and `Request` are imported only on first use.
 """
 
 from typing import TYPE_CHECKING
@@ -38,5 +38,5 @@ def nccl_plugin_path() -> str:
 
 
 def rccl_plugin_path() -> str:
-    """The same for RCCL, which loads the same interface."""
+    """The value for NCCL_NET_PLUGIN under RCCL, which loads the same plugin."""
     return nccl_plugin_path()

@@ -11,13 +11,13 @@ VARIABLES: dict[Level, str] = {"up": "SHOAL_SCALE_UP", "out": "SHOAL_SCALE_OUT"}
 
 
 def algorithms_of(operation: str, level: Level) -> Names:
-    """The other spellings are oneCCL's names for the same algorithms."""
+    """The algorithms that a user may choose for `operation`. The aliases are oneCCL's names."""
     choices = TABLE[operation].scale_up if level == "up" else TABLE[operation].scale_out
     return Names(("default", *choices), topo="default", naive="direct", flat="direct", nreduce="scatter")
 
 
 def parse_choices(text: str, level: Level) -> dict[str, str]:
-    """From `all_reduce=ring,broadcast=tree`."""
+    """Parses text like `all_reduce=ring,broadcast=tree` into each operation's algorithm, omitting defaults."""
     variable, choices = VARIABLES[level], {}
     for entry in filter(str.strip, text.replace(";", ",").split(",")):
         name, equals, algorithm = entry.replace(":", "=").partition("=")

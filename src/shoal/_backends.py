@@ -1,11 +1,11 @@
 """Tells torch's backends apart by name."""
 
 NAME = "shoal"
-DEVICES = ["cpu", "cuda"]  # those whose tensors Shoal's backend takes
+DEVICES = ["cpu", "cuda"]  # the device types that Shoal's backend supports
 
 
 def is_nccl(backend: str) -> bool:
-    """Also under the names nccl2, nccl-lazy and nccl-legacy."""
+    """Also true for variants such as nccl2, nccl-lazy and nccl-legacy."""
     return "nccl" in backend or backend == "rccl"
 
 

@@ -19,8 +19,8 @@ _INVISIBLE = {0: " ", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF:
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = b"" if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)
-            too_long = len(content) > limit or os.fstat(file.fileno()).st_size > limit
+            # A pipe has no size, so the length of what was read is checked too.
+            too_long = os.fstat(file.fileno()).st_size > limit or len(content := file.read(limit + 1)) > limit
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}") from None
     if too_long:

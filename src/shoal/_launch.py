@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shoal.errors import UsageError
 
-# The variables for the rank, the number of ranks, and the number of those on this host.
+# Each launcher's variables for the rank, the world size, and the number of ranks on this host ("" if unused).
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", ""),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -21,33 +21,33 @@ _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "PALS_APID", "PMIX_NAMESPACE")
 _PORTS = range(20000, 29000)
 
 
-def _text(name: str) -> str:
+def _getenv(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
 def _of_slurm_step(name: str) -> str:
-    """Under Open MPI the step is ignored, because it is that of MPI's daemons and leaves out the first host."""
-    return "" if _text("OMPI_COMM_WORLD_RANK") else _text(f"SLURM_STEP_{name}")
+    """Reads SLURM_STEP_<name>, except under Open MPI, whose step runs MPI's daemons and omits the first host."""
+    return "" if _getenv("OMPI_COMM_WORLD_RANK") else _getenv(f"SLURM_STEP_{name}")
 
 
 def _pbs_hosts() -> list[str]:
     try:
-        return list(dict.fromkeys(Path(_text("PBS_NODEFILE")).read_text().split()))
+        return list(dict.fromkeys(Path(_getenv("PBS_NODEFILE")).read_text().split()))
     except (OSError, ValueError):
         return []
 
 
 def _first_slurm_host() -> str:
     """The first host of a Slurm list such as `gpu[007-012,020],login1`."""
-    hosts = _of_slurm_step("NODELIST") or _text("SLURM_JOB_NODELIST")
+    hosts = _of_slurm_step("NODELIST") or _getenv("SLURM_JOB_NODELIST")
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def _pals_size() -> str:
     """PALS gives a rank, but a size only for some applications."""
-    if size := _text("PMI_SIZE") or _text("WORLD_SIZE"):
+    if size := _getenv("PMI_SIZE") or _getenv("WORLD_SIZE"):
         return size
-    if (local := _text("PALS_LOCAL_SIZE")).isdecimal() and (hosts := _pbs_hosts()):
+    if (local := _getenv("PALS_LOCAL_SIZE")).isdecimal() and (hosts := _pbs_hosts()):
         return str(int(local) * len(hosts))
     raise UsageError("PALS does not say how many ranks there are; set WORLD_SIZE")
 
@@ -62,31 +62,31 @@ class Launch:
     @classmethod
     def from_environment(cls) -> "Launch | None":
         for rank_name, size_name, _ in _LAUNCHERS:
-            if _text(rank_name) and _text(size_name):
-                return cls._checked(rank_name, size_name, _text(size_name))
-        return cls._checked("PALS_RANKID", "WORLD_SIZE", _pals_size()) if _text("PALS_RANKID") else None
-
-    @classmethod
-    def _checked(cls, rank_name: str, size_name: str, size: str) -> "Launch":
-        rank = _text(rank_name)
+            if _getenv(rank_name) and (size := _getenv(size_name)):
+                break
+        else:
+            if not _getenv("PALS_RANKID"):
+                return None
+            rank_name, size_name, size = "PALS_RANKID", "WORLD_SIZE", _pals_size()
+        rank = _getenv(rank_name)
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise UsageError(f"{rank_name}={rank} and {size_name}={size} do not name a rank of a job")
         return cls(int(rank), int(size))
 
     def _first_host(self) -> str:
-        local_sizes = [_text(name) for _, _, name in _LAUNCHERS] + [_text("PALS_LOCAL_SIZE")]
+        local_sizes = [_getenv(name) for _, _, name in _LAUNCHERS] + [_getenv("PALS_LOCAL_SIZE")]
         if str(self.size) in local_sizes or _of_slurm_step("NUM_NODES") == "1":
             return "127.0.0.1"
         return _first_slurm_host() or next(iter(_pbs_hosts()), "")
 
     def rendezvous_address(self) -> tuple[str, int]:
-        """MASTER_ADDR and MASTER_PORT, or else the job's first host and a port that follows from its id."""
-        host = _text("MASTER_ADDR") or self._first_host()
+        """MASTER_ADDR and MASTER_PORT, or else the job's first host and a port derived from the job's id."""
+        host = _getenv("MASTER_ADDR") or self._first_host()
         if not host:
             raise UsageError("set MASTER_ADDR to rank 0's host, or use torchrun")
-        port = _text("MASTER_PORT")
+        port = _getenv("MASTER_PORT")
         if not port:
-            job = "/".join([*map(_text, _JOB_IDS), _of_slurm_step("ID")])
+            job = "/".join([*map(_getenv, _JOB_IDS), _of_slurm_step("ID")])
             return host, _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
         if not (port.isdecimal() and 0 < int(port) < 65536):
             raise UsageError(f"MASTER_PORT={port} is not valid; give a port from 1 to 65535")

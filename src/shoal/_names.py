@@ -15,7 +15,7 @@ def normalize_name(text: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """Quotes a user's value for a message, and shortens a long one."""
+    """Quotes a user's value for an error message, and shortens it if it is long."""
     text = printable(str(value))
     return f'"{text[:57]}..."' if len(text) > 60 else f'"{text}"'
 
@@ -41,7 +41,7 @@ def suggest_choices(text: str, choices: Iterable[str]) -> str:
 
 
 class Names:
-    """A set of allowed names. Each keyword argument is another spelling of one of them."""
+    """A set of allowed names. A keyword argument `alias=name` adds another spelling of `name`."""
 
     def __init__(self, names: Iterable[str], /, **aliases: str) -> None:
         self._names = tuple(names)
@@ -55,6 +55,7 @@ class Names:
         return self._by_key.get(normalize_name(text))
 
     def get(self, text: object, where: str = "") -> str:
+        """Like `find`, but raises for an unknown name. `where` names the setting in the error."""
         if isinstance(text, str) and (name := self.find(text)):
             return name
         problem = f"{quoted(text)} is not valid; {suggest_choices(str(text), self._names)}"

@@ -6,7 +6,7 @@ To add a format, write a module with these two functions and give it a row in `F
     read(file: InputFile) -> list[Results]              if it yields results: one for each run or system
     read(paths: list[Path], where: str) -> Trace        if it yields a trace, which has a file for each rank
 
-`where` names the user's paths in messages. `read` raises UsageError for a damaged file.
+`where` is how error messages refer to `paths`. `read` raises UsageError for a damaged file.
 """
 
 from contextlib import suppress
@@ -31,7 +31,7 @@ class Format(NamedTuple):
     yields: Content
     module: str  # It is imported on first use, so that a command loads only the readers that it needs.
     description: str
-    markers: tuple[bytes, ...] = ()  # Commands refuse to write other output over a file that holds one.
+    markers: tuple[bytes, ...] = ()  # Commands refuse to write another format over a file that has one.
 
 
 # The first reader that recognizes a file reads it, so binary formats come first and loose tests last.

@@ -1,4 +1,4 @@
-"""Shoal's exceptions. After any of these but UsageError, a collective's group has failed on all its ranks."""
+"""Shoal's exceptions. If a collective raises any but UsageError, its group has failed on all ranks."""
 
 __all__ = ["AbortedError", "MismatchError", "PeerError", "ShoalError", "UsageError", "WaitTimeoutError"]
 
@@ -20,7 +20,7 @@ class PeerError(ShoalError):
 
 
 class WaitTimeoutError(ShoalError):
-    """Nothing happened for too long. If the limit was that of one `wait(timeout)`, the call goes on."""
+    """A call made no progress for too long. If only a `wait(timeout)` ran out, the call continues."""
 
 
 class AbortedError(ShoalError):

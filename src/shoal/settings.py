@@ -7,19 +7,19 @@ from shoal._algorithms import VARIABLES, parse_choices
 from shoal.errors import UsageError
 
 
-def _text(name: str) -> str:
+def _getenv(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
 def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
-    value = _text(name).lower() or default
+    value = _getenv(name).lower() or default
     if value != default and value not in choices:
-        raise UsageError(f"{name}={_text(name)} is not valid; choose from {', '.join(choices)}")
+        raise UsageError(f"{name}={_getenv(name)} is not valid; choose from {', '.join(choices)}")
     return value
 
 
 def _port_range() -> tuple[int, int]:
-    text = _text("SHOAL_PORT_RANGE")
+    text = _getenv("SHOAL_PORT_RANGE")
     if not text:
         return 0, 0
     ports = [port.strip() for port in text.replace(":", "-").split("-")]
@@ -33,7 +33,7 @@ def _port_range() -> tuple[int, int]:
 
 
 def _paths(limit: int) -> int:
-    text = _text("SHOAL_PATHS") or "64"
+    text = _getenv("SHOAL_PATHS") or "64"
     if text.isdecimal() and len(text) < 5 and 0 < int(text) <= limit:
         return int(text)
     raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {limit}")
@@ -43,9 +43,9 @@ def _paths(limit: int) -> int:
 class Settings:
     transport: str
     debug: bool
-    interface_variable: str
+    interface_variable: str  # the name of the variable that `interfaces` came from
     interfaces: tuple[str, ...]
-    ports: tuple[int, int]
+    ports: tuple[int, int]  # the first and the last, or (0, 0) for any
     congestion: str
     paths: int
     udp_offload: bool
@@ -65,21 +65,21 @@ class Settings:
         from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_PATHS
 
         links = [name for name, link in LINKS.items() if link.crosses_hosts]
-        variable = "SHOAL_SOCKET_IFNAME" if _text("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
+        variable = "SHOAL_SOCKET_IFNAME" if _getenv("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
         return cls(
             transport=_choice("SHOAL_TRANSPORT", ("auto", *links), "auto"),
-            debug=_text("SHOAL_DEBUG").lower() not in ("", "0", "false", "off", "no"),
+            debug=_getenv("SHOAL_DEBUG").lower() not in ("", "0", "false", "off", "no"),
             interface_variable=variable,
-            interfaces=tuple(name.strip() for name in _text(variable).split(",") if name.strip()),
+            interfaces=tuple(name.strip() for name in _getenv(variable).split(",") if name.strip()),
             ports=_port_range(),
             congestion=_choice("SHOAL_CONGESTION", CONGESTION_CONTROLLERS, CONGESTION_CONTROLLERS[0]),
             paths=_paths(MAX_PATHS),
             udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
             single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
-            host_id=_text("SHOAL_HOST_ID"),
-            simd=_text("SHOAL_SIMD").lower(),
-            scale_up=parse_choices(_text(VARIABLES["up"]), "up"),
-            scale_out=parse_choices(_text(VARIABLES["out"]), "out"),
+            host_id=_getenv("SHOAL_HOST_ID"),
+            simd=_getenv("SHOAL_SIMD").lower(),
+            scale_up=parse_choices(_getenv(VARIABLES["up"]), "up"),
+            scale_out=parse_choices(_getenv(VARIABLES["out"]), "out"),
         )
 
 

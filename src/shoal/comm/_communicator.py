@@ -54,13 +54,9 @@ class Communicator(_core.Group):
         self._subgroups: Counter[tuple[int, ...]] = Counter()
 
     def subgroup(self, ranks: Sequence[int]) -> "Communicator | None":
-        """A new group of `ranks`, numbered in that order. Others need not call it, and get None if they do."""
+        """A new group of `ranks`, numbered in that order. Other ranks need not call this, and get None."""
         members = tuple(map(operator.index, ranks))
-        if (
-            not members
-            or len(set(members)) < len(members)
-            or not all(0 <= rank < self.size for rank in members)
-        ):
+        if not members or len({rank for rank in members if 0 <= rank < self.size}) < len(members):
             raise UsageError(
                 f"a subgroup needs distinct ranks from 0 to {self.size - 1}, not {list(members)}"
             )
@@ -75,10 +71,9 @@ class Communicator(_core.Group):
         return group
 
     def monitored_barrier(self, timeout: float | None = None) -> None:
-        """A barrier that fails, naming them, if ranks are more than `timeout` seconds behind rank 0."""
-        monitored_barrier(
-            self, self._global_ranks, bytearray(), self.timeout if timeout is None else timeout, True
-        )
+        """A barrier that fails if ranks are more than `timeout` seconds behind rank 0, and names those ranks."""
+        seconds = self.timeout if timeout is None else timeout
+        monitored_barrier(self, self._global_ranks, bytearray(), seconds, name_all=True)
 
     def __enter__(self) -> "Communicator":
         return self

@@ -1,27 +1,27 @@
-"""How much CPU a process may use, and whether a host's ranks outnumber it."""
+"""How many cores a process may use, and whether a host's ranks outnumber their cores."""
 
 import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import NamedTuple
 
 
 class Cores(NamedTuple):
-    kernel: str  # equal for processes that compete for the same cores
-    mask: int
-    cgroup: str
-    quota: float  # in cores
+    kernel: str  # identifies the running OS kernel, whose processes compete for the same cores
+    mask: int  # the CPU affinity, with a bit for each core
+    cgroup: str  # the id of the cgroup that sets the quota
+    quota: float  # in cores, or infinite
 
     @classmethod
     def of_this_process(cls) -> "Cores":
         mask = sum(1 << core for core in os.sched_getaffinity(0))
-        membership = _read(Path("/proc/self/cgroup"))
+        cgroup, quota = cgroup_quota(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))
         boot_id = _read(Path("/proc/sys/kernel/random/boot_id"))
-        return cls(
-            boot_id[:8] or os.uname().nodename, mask, *cgroup_quota(membership, Path("/sys/fs/cgroup"))
-        )
+        return cls(boot_id[:8] or os.uname().nodename, mask, cgroup, quota)
 
     @property
     def usable(self) -> float:
@@ -59,10 +59,6 @@ def is_oversubscribed(own: Cores, everyone: Sequence[Cores]) -> bool:
     """Launchers often pin each rank to its own core, so only ranks that share cores with this one count."""
     neighbours = [cores for cores in everyone if cores.kernel == own.kernel]
     sharing = [cores for cores in neighbours if cores.mask & own.mask]
-    shared = 0
-    for cores in sharing:
-        shared |= cores.mask
-    return (
-        len(sharing) > shared.bit_count()
-        or sum(cores.cgroup == own.cgroup for cores in neighbours) > own.quota
-    )
+    shared_mask = reduce(or_, (cores.mask for cores in sharing), 0)
+    in_cgroup = sum(cores.cgroup == own.cgroup for cores in neighbours)
+    return len(sharing) > shared_mask.bit_count() or in_cgroup > own.quota

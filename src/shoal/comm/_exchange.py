@@ -1,8 +1,8 @@
 """An all-gather through the store, with a few store calls for each rank and round.
 
-Each rank sets a key to its information, and rank 0 publishes a table of all of it. A store may still hold the
+Each rank writes its info to a key, and rank 0 publishes a table of all ranks' infos. A store may still hold the
 keys of an earlier run or group. So rank 0 draws a random `epoch` as a prefix for the keys, and a rank trusts a
-table only if its own random `nonce` is in it.
+table only if the table contains the rank's own random `nonce`.
 """
 
 import json
@@ -66,7 +66,7 @@ class StoreExchange:
         return f"{self.epoch}/{self._round}/{what}"
 
     def _exchange(self, make_info: Callable[[], RankInfo], **fields: int) -> list[RankInfo] | None:
-        """Returns None if the epoch is stale. If one rank cannot make its info, every rank raises its error."""
+        """Returns None if the epoch is stale. If `make_info` fails on one rank, all ranks raise that error."""
         own_error = None
         try:
             info = make_info()
@@ -78,7 +78,7 @@ class StoreExchange:
         info.update(fields, nonce=self._nonce, size=len(self._global_ranks))
         self._store.set(self._key(self._rank), json.dumps(info).encode())
         try:
-            infos = self._collect() if self._rank == 0 else self._await_table()
+            infos = self._publish_table() if self._rank == 0 else self._await_table()
         except ShoalError as error:
             raise own_error or error from None
         if infos is None or (self._rank < len(infos) and infos[self._rank]["nonce"] != self._nonce):
@@ -88,14 +88,14 @@ class StoreExchange:
         self._check(infos)
         return infos
 
-    def _collect(self) -> list[RankInfo]:
+    def _publish_table(self) -> list[RankInfo]:
         keys = [self._key(rank) for rank in range(len(self._global_ranks))]
         for _ in attempts(self._deadline):
             if posted := self._store.read_all(keys):
                 table = b"[" + b",".join(posted) + b"]"
                 self._store.set(self._key("table"), zlib.compress(table))
                 return list(json.loads(table))
-        raise self._timed_out(self._missing())
+        raise self._timed_out(self._missing_ranks())
 
     def _await_table(self) -> list[RankInfo] | None:
         for _ in attempts(self._deadline):
@@ -103,7 +103,7 @@ class StoreExchange:
                 return list(json.loads(zlib.decompress(table)))
             if self._current_epoch() != self.epoch and not self._store.read(self._key("table")):
                 return None
-        raise self._timed_out(self._missing())
+        raise self._timed_out(self._missing_ranks())
 
     def _check(self, infos: list[RankInfo]) -> None:
         for rank, info in enumerate(infos):
@@ -116,7 +116,7 @@ class StoreExchange:
             if "error" in info:
                 raise UsageError(f'{who} could not join group "{self._name}": {info["error"]}')
 
-    def _missing(self) -> list[int]:
+    def _missing_ranks(self) -> list[int]:
         ranks = range(min(len(self._global_ranks), _MAX_RANKS_TO_LOOK_UP))
         return [rank for rank in ranks if self._store.read(self._key(rank)) is None] or [0]
 

@@ -1,8 +1,8 @@
 """Finds out which ranks share a host.
 
 Host names and boot ids are copied along with containers and virtual machines. So the ranks race to bind one
-abstract Unix socket, named at random for the group, and the winner tells the others its rank. Those who reach
-it can also pass each other shared memory.
+abstract Unix socket, named at random for the group, and the winner tells the others its rank. Ranks that
+reach the same socket can also pass each other shared memory.
 """
 
 import socket
@@ -34,7 +34,7 @@ def _ask_rank(name: str, deadline: float) -> int | None:
 
 @contextmanager
 def elect_host(epoch: str, rank: int, deadline: float) -> Iterator[int]:
-    """Yields the same rank to all ranks of this host. Each must stay in the block until all have entered."""
+    """Yields the rank of this host's winner. Each rank must stay in the `with` block until all have entered it."""
     name = f"\0shoal-host-{epoch}"
     for _ in attempts(deadline):
         with socket.socket(socket.AF_UNIX) as listener:

@@ -16,7 +16,7 @@ from shoal.settings import Settings
 class Interface(NamedTuple):
     name: str
     ip: str
-    why: str
+    why: str  # how it was chosen, for error messages and SHOAL_DEBUG
 
 
 def is_loopback(ip: str) -> bool:
@@ -29,12 +29,11 @@ def _addresses() -> list[tuple[str, str]]:
     found = [
         (name, entry.address)
         for name, entries in psutil.net_if_addrs().items()
+        if name.partition(":")[0] in is_up  # An alias such as eth0:1 is up if eth0 is.
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
     ]
-    return sorted(
-        (pair for pair in found if pair[0].partition(":")[0] in is_up), key=lambda pair: ":" in pair[1]
-    )
+    return sorted(found, key=lambda pair: ":" in pair[1])
 
 
 def subnet_of(ip: str) -> str:
@@ -46,15 +45,12 @@ def subnet_of(ip: str) -> str:
 def further_addresses(settings: Settings, first: Interface) -> list[str]:
     """The addresses of the interfaces that the user has listed, other than `first`."""
     addresses = {name: ip for name, ip in reversed(_addresses()) if (":" in ip) == (":" in first.ip)}
-    return [
-        addresses[name]
-        for name in dict.fromkeys(settings.interfaces)
-        if name in addresses and name != first.name
-    ]
+    others = dict.fromkeys(name for name in settings.interfaces if name != first.name)
+    return [addresses[name] for name in others if name in addresses]
 
 
 def source_towards(host: str | None) -> str | None:
-    """The address that the kernel would send from. Connecting a datagram socket sends nothing."""
+    """The address that the kernel would use to reach `host`. The probe connects a UDP socket, and sends nothing."""
     sources = []
     with suppress(OSError, UnicodeError):
         for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM) if host else ():
@@ -68,12 +64,15 @@ def source_towards(host: str | None) -> str | None:
 def _default_route_names() -> set[str]:
     with suppress(OSError):
         rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
-        return {row[0] for row in rows if row[1] == row[7] == "00000000"}
+        return {row[0] for row in rows if row[1] == row[7] == "00000000"}  # the destination and the mask
     return set()
 
 
 def choose_interface(settings: Settings, rendezvous: str | None, others: Iterable[str] | None) -> Interface:
-    """`others` holds the known addresses of the job's other hosts, or is None if the job has only this host."""
+    """`rendezvous` is the store's host, if known. `others` are known addresses of the job's other hosts.
+
+    `others` is None if the job has only this host, and empty if there may be hosts whose addresses are unknown.
+    """
     addresses = _addresses()
 
     def named(ip: str, why: str) -> Interface:
@@ -82,9 +81,7 @@ def choose_interface(settings: Settings, rendezvous: str | None, others: Iterabl
     routed = source_towards(rendezvous)
     for wanted in settings.interfaces:
         if ips := [ip for name, ip in addresses if name == wanted]:
-            return Interface(
-                wanted, routed if routed and routed in ips else ips[0], settings.interface_variable
-            )
+            return Interface(wanted, routed if routed in ips else ips[0], settings.interface_variable)
     if settings.interfaces:
         raise UsageError(
             f"{settings.interface_variable}={','.join(settings.interfaces)}, but {socket.gethostname()} has no "
@@ -94,7 +91,7 @@ def choose_interface(settings: Settings, rendezvous: str | None, others: Iterabl
         return named(routed, f"the route to the rendezvous at {rendezvous}")
     if others is None:
         return named("127.0.0.1", "all ranks are on this host")
-    # The rendezvous' own host often knows its name as a loopback address, which others cannot reach.
+    # On the store's own host, its name often resolves to a loopback address, which other hosts cannot reach.
     for other in others:
         if (ip := source_towards(other)) and not is_loopback(ip):
             return named(ip, f"the route to {other}, another host of the job")

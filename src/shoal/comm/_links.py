@@ -9,7 +9,7 @@ def network_links(transport: str, may_spray: bool) -> list[str]:
 
 
 def choose_network_link(is_routed: bool, interfaces: int) -> tuple[str, str]:
-    """The link to another host, and why. Spraying pays if there may be several paths. On one, TCP is faster."""
+    """The link to another host, and why. `spray` wins if there may be several paths, and `tcp` on a single path."""
     if is_routed:
         return "spray", "on another host, beyond a router"
     if interfaces > 1:

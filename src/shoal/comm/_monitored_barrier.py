@@ -1,6 +1,6 @@
-"""A barrier in which rank 0 hears from every rank itself, and so can name those that are late.
+"""A barrier in which every rank reports directly to rank 0, so that rank 0 can name the late ranks.
 
-The errors start with gloo's words, because programs match them.
+The errors start with gloo's wording, because programs search for that text.
 """
 
 import time
@@ -16,7 +16,7 @@ _TAG = -(1 << 62)
 def monitored_barrier(
     group: _core.Group, global_ranks: Sequence[int], empty: object, timeout: float, name_all: bool
 ) -> None:
-    """`empty` is a buffer of no elements, in the form that `group` takes."""
+    """`empty` is an empty buffer that `group` accepts. Unless `name_all`, only the first late rank is named."""
     try:
         if group.rank == 0:
             _monitor(group, global_ranks, empty, timeout, name_all)
@@ -24,7 +24,11 @@ def monitored_barrier(
             release = group.recv(empty, 0, _TAG, async_op=True)
             group.send(empty, 0, _TAG, async_op=True)
             # Rank 0 enforces the timeout. This wait has one too, because rank 0 may itself be late or absent.
-            _wait_or_fail(group, release, max(timeout, group.timeout))
+            try:
+                release.wait(max(timeout, group.timeout))
+            except WaitTimeoutError as error:
+                group._time_out(str(error))
+                raise
     except ShoalError as error:
         message = str(error).replace(f"(tag {_TAG})", "for a monitored barrier")
         if group.rank != 0:
@@ -35,14 +39,6 @@ def monitored_barrier(
         raise type(error)(message) from None
     except BaseException:
         group.abort()
-        raise
-
-
-def _wait_or_fail(group: _core.Group, request: _core.Request, timeout: float) -> None:
-    try:
-        request.wait(timeout)
-    except WaitTimeoutError as error:
-        group._time_out(str(error))
         raise
 
 
@@ -57,7 +53,7 @@ def _monitor(
         try:
             arrival.wait(max(deadline - time.monotonic(), 0))
         except WaitTimeoutError:
-            if arrival.done():
+            if arrival.done():  # It has failed, or has ended just now.
                 arrival.wait()
             else:
                 late.append(str(global_ranks[rank]))

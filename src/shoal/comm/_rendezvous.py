@@ -27,7 +27,7 @@ class Paths:
     links: dict[tuple[str, str], list[int]]  # the ranks of each link and reason
     interface: Interface | None
     hosts: int
-    host: int  # the same for the ranks that share one
+    host: int  # the id of this rank's host
     oversubscribed: bool  # whether this host's ranks outnumber their cores
 
     def describe(self) -> list[str]:
@@ -47,7 +47,7 @@ def usable_settings() -> Settings:
     return settings
 
 
-def _introduction(rendezvous: str | None) -> RankInfo:
+def _own_info(rendezvous: str | None) -> RankInfo:
     settings = usable_settings()
     info: RankInfo = {
         "protocol": _core.PROTOCOL_VERSION,
@@ -94,7 +94,8 @@ def _link_between(own: RankInfo, other: RankInfo) -> tuple[str, str]:
     return "shm", "on the same host"
 
 
-def _host_labels(infos: list[RankInfo]) -> list[int]:
+def _host_ids(infos: list[RankInfo]) -> list[int]:
+    """A host's id is its lowest rank. If SHOAL_TRANSPORT forces a link, each rank counts as its own host."""
     if infos[0]["transport"] != "auto":
         return list(range(len(infos)))
     first: dict[tuple[int, str], int] = {}
@@ -104,7 +105,10 @@ def _host_labels(infos: list[RankInfo]) -> list[int]:
 def _listen(
     exchange: StoreExchange, infos: list[RankInfo], own: RankInfo, rendezvous: str | None
 ) -> Interface:
-    """Listens for other hosts. This is a second round, so that the interface can depend on where they are."""
+    """Listens for other hosts, and adds all ranks' addresses to `infos`.
+
+    This takes a second round of the exchange, because the best interface depends on where the other hosts are.
+    """
     settings = Settings.from_environment()
     remote = [info for info in infos if info["machine"] != own["machine"]]
     hints = [info["ip"] for info in remote if "ip" in info and not is_loopback(info["ip"])]
@@ -138,13 +142,16 @@ def join(
     *,
     raw: bool,
 ) -> Paths:
-    """Initialises `group` once all its members have come. `global_ranks` are their ranks in the whole job."""
+    """Initialises `group` once all its members have joined. `global_ranks` are their ranks in the whole job.
+
+    If `raw`, the group takes tuples of address, count and dtype (`shoal.torch.as_raw`) instead of arrays.
+    """
     rendezvous = rendezvous_host(store)
     exchange = StoreExchange(GroupStore(store, f"shoal/{name}/"), name, rank, global_ranks, timeout)
-    infos = exchange.first_round(lambda: _introduction(rendezvous))
+    infos = exchange.first_round(lambda: _own_info(rendezvous))
     _check_agreement(infos, global_ranks)
     own = infos[rank]
-    hosts = _host_labels(infos)
+    hosts = _host_ids(infos)
     interface = _listen(exchange, infos, own, rendezvous) if len(set(hosts)) > 1 else None
 
     members = []
@@ -160,18 +167,15 @@ def join(
     paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], oversubscribed)
     settings = Settings.from_environment()
     if settings.debug:
-        sys.stderr.write(
-            "".join(
-                f'shoal: rank {global_ranks[rank]}, group "{name}": {line}\n' for line in paths.describe()
-            )
-        )
+        prefix = f'shoal: rank {global_ranks[rank]}, group "{name}"'
+        sys.stderr.write("".join(f"{prefix}: {line}\n" for line in paths.describe()))
 
     _core.Group.__init__(group, int(exchange.epoch, 16), name, rank, members, timeout, raw)
     for operation in settings.scale_up | settings.scale_out:
         up, out = settings.scale_up.get(operation, "default"), settings.scale_out.get(operation, "default")
         group._request_algorithms(operation, up, out)
-    # The barrier connects the neighbours that pass on failures. It also keeps the process that serves the store
-    # from exiting until all ranks have read it.
+    # The barrier opens the connections over which ranks report failures. It also keeps the process that serves
+    # the store from exiting until all ranks have read the store.
     try:
         group.barrier()
     except BaseException:

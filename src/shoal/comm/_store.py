@@ -23,7 +23,6 @@ class GroupStore:
     def __init__(self, store: Store, prefix: str) -> None:
         self._store: Any = store
         self._prefix = prefix
-        self._can_check = hasattr(store, "check")
 
     def set(self, key: str, value: bytes) -> None:
         self._call("set", self._prefix + key, value)
@@ -35,7 +34,7 @@ class GroupStore:
     def read_all(self, keys: Sequence[str]) -> list[bytes] | None:
         """Returns None unless all the keys are set."""
         names = [self._prefix + key for key in keys]
-        if self._can_check and not self._call("check", names):
+        if hasattr(self._store, "check") and not self._call("check", names):
             return None
         if hasattr(self._store, "multi_get"):
             return list(self._call("multi_get", names))
@@ -56,7 +55,7 @@ class GroupStore:
 
 
 def attempts(deadline: float) -> Iterator[None]:
-    """Yields until `deadline`, ever less often, so that a long wait does not load the store."""
+    """Yields until `deadline`, with growing pauses, so that a long wait does not load the store."""
     start = time.monotonic()
     yield
     while (now := time.monotonic()) < deadline:

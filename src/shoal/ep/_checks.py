@@ -16,7 +16,7 @@ SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 FLOATS = (*SUMMABLE, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-BLOCK = 128  # FP8 tokens have one scale for this many channels.
+BLOCK = 128  # FP8 tokens have one scale for this many elements of the hidden dimension.
 MAX_EXPERTS = 1 << 20
 MAX_ROWS = (1 << 31) - 1
 
@@ -28,7 +28,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def on_host(tensor: Tensor) -> Array:
-    """`force=True` runs four torch operators even if they have nothing to do, so it is passed only if needed."""
+    """Converts to NumPy. `force=True` always runs four torch operators, so it is passed only if needed."""
     return tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu)
 
 

@@ -15,6 +15,8 @@ from shoal.ep._throughput import RoutingRequest, experts_of_rows
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
+_NO_GRADIENTS = "the low-latency mode has no gradients; call it under torch.no_grad()"
+
 
 def _needs_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and True in [getattr(tensor, "requires_grad", False) for tensor in tensors]
@@ -28,12 +30,12 @@ class Dispatcher:
 
     def __init__(self, num_experts: int, group: dist.ProcessGroup | None = None) -> None:
         self._runtime = Runtime(group)
-        peers = self._runtime.group
-        with peers.sharing_errors("dispatch"):
-            self.num_experts = check_num_experts(num_experts, peers.size)
-        peers.exchange_headers("dispatch", {"number of experts": self.num_experts})
-        local = self.num_experts // peers.size
-        self.local_experts = range(peers.rank * local, (peers.rank + 1) * local)
+        expert_group = self._runtime.group
+        with expert_group.sharing_errors("dispatch"):
+            self.num_experts = check_num_experts(num_experts, expert_group.size)
+        expert_group.exchange_headers("dispatch", {"number of experts": self.num_experts})
+        local = self.num_experts // expert_group.size
+        self.local_experts = range(expert_group.rank * local, (expert_group.rank + 1) * local)
 
     @never_compiled
     def dispatch(
@@ -55,11 +57,9 @@ class Dispatcher:
         """
         mode, is_repeat = self._runtime.throughput, isinstance(experts, Routing)
         if align != 1 and not grouped and not is_repeat:
-            with mode.group.sharing_errors("dispatch"):
-                raise UsageError("align needs grouped=True")
+            self._refuse("dispatch", "align needs grouped=True")
         if grouped and isinstance(experts, ThroughputRouting) and not experts.grouping:
-            with mode.group.sharing_errors("dispatch"):
-                raise UsageError("grouped=True needs the routing of a grouped dispatch")
+            self._refuse("dispatch", "grouped=True needs the routing of a grouped dispatch")
         request = experts if is_repeat else RoutingRequest(experts, self.num_experts, grouped, align)
         plan = mode.route(x, scales, weights, request, _needs_gradient(x, weights))
         routing = plan.routing
@@ -86,17 +86,18 @@ class Dispatcher:
             return Combined(CombineNode.apply(mode, checked, x, weights, bias, anchor))
         return Combined(CombineNode.forward(None, mode, checked, x, weights, bias))
 
-    def _refuse_gradients(self, operation: str, *tensors: Any) -> None:
-        if _needs_gradient(*tensors):
-            with self._runtime.group.sharing_errors(operation):
-                raise UsageError("the low-latency mode has no gradients; call it under torch.no_grad()")
+    def _refuse(self, operation: str, problem: str) -> None:
+        """Raises on this rank, and makes the other ranks' call raise too."""
+        with self._runtime.group.sharing_errors(operation):
+            raise UsageError(problem)
 
     @never_compiled
     def low_latency_dispatch(
         self, x: Tensor, experts: Tensor, *, max_tokens: int, scales: Tensor | None = None
     ) -> Pending[Batched]:
-        """Starts to send `x` [T, H], with T up to `max_tokens`. Leave it unchanged until `wait()` has returned."""
-        self._refuse_gradients("dispatch", x)
+        """Starts to send `x` [T, H], with T up to `max_tokens`. Leave `x` unchanged until `wait()` has returned."""
+        if _needs_gradient(x):
+            self._refuse("dispatch", _NO_GRADIENTS)
         return self._runtime.low_latency.dispatch(x, scales, experts, self.num_experts, max_tokens)
 
     @never_compiled
@@ -105,5 +106,6 @@ class Dispatcher:
 
         Leave `x` unchanged until `wait()` has returned.
         """
-        self._refuse_gradients("combine", x, weights)
+        if _needs_gradient(x, weights):
+            self._refuse("combine", _NO_GRADIENTS)
         return self._runtime.low_latency.combine(x, routing, weights)

@@ -1,4 +1,4 @@
-"""Converts tokens to and from FP8, with one scale for each block of 128 channels."""
+"""Converts tokens to and from FP8, with one scale for each block of 128 elements of the hidden dimension."""
 
 import torch
 from torch import Tensor
@@ -21,10 +21,11 @@ def quantize(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     check_tensor("x", x, ("tokens", "hidden"), SUMMABLE)
     if is_traced() or not (raw := as_raw(x)):
         return _quantize_in_torch(x.detach(), power_of_two)
-    rows, channels = x.shape
-    payload = x.new_empty((rows, channels), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((rows, -(-channels // BLOCK)), dtype=torch.float32)
-    _core.quantize(raw[2], raw[0], payload.data_ptr(), scales.data_ptr(), rows, channels, bool(power_of_two))
+    rows, hidden = x.shape
+    payload = x.new_empty((rows, hidden), dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((rows, -(-hidden // BLOCK)), dtype=torch.float32)
+    address, _, dtype, _ = raw
+    _core.quantize(dtype, address, payload.data_ptr(), scales.data_ptr(), rows, hidden, bool(power_of_two))
     return payload, scales
 
 

@@ -2,7 +2,7 @@
 
 All outputs of a call belong to one node of the graph, so every rank makes the same calls in the backward pass,
 whichever outputs it has used. The `anchor` is an empty tensor that requires a gradient. It puts the node into the
-graph of a rank whose own inputs need none.
+graph of a rank whose own inputs need no gradient. If no rank needs one, `forward` is called with `ctx=None`.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from shoal.ep._throughput import Throughput, signature_of, weights_of_rows
 
 
 def _dense(gradient: Tensor) -> Tensor:
-    """Gradients are not checked as arguments are, so one may be sparse or a wrapper with no memory of its own."""
+    """Unlike the checked arguments, a gradient may be sparse, or a subclass with no memory of its own."""
     if type(gradient) is Tensor and gradient.layout is torch.strided:
         return gradient
     dense = torch.empty(gradient.shape, dtype=gradient.dtype, device=gradient.device)
@@ -68,7 +68,7 @@ class CombineNode(torch.autograd.Function):
     ) -> Tensor:
         if ctx is not None:
             ctx.mode, ctx.routing = mode, routing
-            ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights)
+            ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weights)  # Input 3 is `weights`.
         return mode.combine(routing, x, weights, [] if bias is None else [bias])
 
     @staticmethod

@@ -57,8 +57,8 @@ class _SharingErrors:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
-            with suppress(MismatchError):
-                self._group._post(self._operation, _FAILED, str(error), None)()
+            with suppress(MismatchError):  # This rank raises its own error instead.
+                self._group._send_headers(self._operation, _FAILED, str(error), None)()
 
 
 class ExpertGroup:
@@ -72,7 +72,7 @@ class ExpertGroup:
             )
         self.process_group, self.rank, self.size = chosen, chosen.rank(), chosen.size()
         self.pool = Pool()
-        # Runtime points this at LowLatency.join_without_data.
+        # Runtime replaces this with LowLatency.join_without_data.
         self.join_without_data: Callable[[str], object] = lambda signature: None
         self._transports: dict[torch.device, Transport] = {}
         self._serials = count()
@@ -97,7 +97,7 @@ class ExpertGroup:
         """Sends row i to rank i. The ranks must have agreed on the length of a row."""
         sent = np.ascontiguousarray(sent, np.int64)
         received = np.empty_like(sent)
-        self.transport(self.device).all_to_all("dispatch", sent, received, False)()
+        self.transport(self.device).all_to_all("dispatch", sent, received, is_async=False)()
         return received
 
     def dispatch_array(self, layouts: Sequence[DispatchLayout], table: Array) -> Array:
@@ -126,7 +126,9 @@ class ExpertGroup:
             f"but {self._name_of(other)} has {second.get(key, 'none')}"
         )
 
-    def _post(self, operation: str, state: int, text: str, numbers: Numbers | None) -> Callable[[], Numbers]:
+    def _send_headers(
+        self, operation: str, state: int, text: str, numbers: Numbers | None
+    ) -> Callable[[], Numbers]:
         encoded = text.encode(errors="replace").ljust(_TEXT_BYTES, b"\0")
         memory = bytearray().join(
             [_HEADER.pack(state, *each, encoded) for each in numbers or [(0, 0, 0)] * self.size]
@@ -141,8 +143,8 @@ class ExpertGroup:
             agreed = [header[1:4] for header in headers if header[0] != _FAILED and header[4] == encoded]
             if len(agreed) == self.size:
                 return agreed
-            if state != _SENDING and (begun := [header for header in headers if header[0] == _SENDING]):
-                self.join_without_data(_text_of(begun[0]))
+            if state != _SENDING and (senders := [header for header in headers if header[0] == _SENDING]):
+                self.join_without_data(_text_of(senders[0]))
             raise MismatchError(self._describe_mismatch(operation, headers))
 
         return read
@@ -150,9 +152,9 @@ class ExpertGroup:
     def post_headers(
         self, operation: str, signature: Signature, numbers: Numbers | None = None, *, is_sending: bool
     ) -> Callable[[], Numbers]:
-        """Returns a function that waits for all ranks' headers, and gives their numbers or raises."""
+        """Starts the exchange. The returned function waits for it, and gives each rank's numbers or raises."""
         text = ";".join([f"{key}={value}" for key, value in signature.items()])
-        return self._post(operation, _SENDING if is_sending else _WAITING, text, numbers)
+        return self._send_headers(operation, _SENDING if is_sending else _WAITING, text, numbers)
 
     def exchange_headers(
         self, operation: str, signature: Signature, numbers: Numbers | None = None

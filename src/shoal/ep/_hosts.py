@@ -35,7 +35,7 @@ class Hosts:
         self.has_several = len(members) > 1
         self.needs_relays = 1 < len(members) < len(host_ids)
         self.is_local = np.array(host_ids) == host_ids[rank]
-        self._my_relays = [ranks[local_ranks[rank] % len(ranks)] for ranks in self.members]
+        self._own_relays = [ranks[local_ranks[rank] % len(ranks)] for ranks in self.members]
         local = members[host_ids[rank]]
         # For each sender, this is its relay on this rank's host.
         self.local_relays = np.array([local[local_rank % len(local)] for local_rank in local_ranks])
@@ -45,6 +45,7 @@ class Hosts:
         return np.stack([token_in_rank[ranks].any(0) for ranks in self.members])
 
     def token_in_relay(self, token_in_rank: Array) -> Array:
+        """Turns a mask of final destinations, [ranks, tokens], into the mask of their relays."""
         by_relay = np.zeros_like(token_in_rank)
-        by_relay[self._my_relays] = self.token_in_host(token_in_rank)
+        by_relay[self._own_relays] = self.token_in_host(token_in_rank)
         return by_relay

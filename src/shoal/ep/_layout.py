@@ -22,7 +22,7 @@ class DispatchLayout(NamedTuple):
     send_counts: Array  # [ranks]
     recv_counts: Array  # [ranks]
     num_rows: int
-    # [received tokens, any]: the rows that each is copied to, with -1 for none. If None, the i-th goes to row i.
+    # [received tokens, copies]: the rows that each token is copied to, or -1. If None, token i goes to row i.
     row_indices: Array | None = None
     crosses_hosts: bool = False
 
@@ -45,7 +45,7 @@ def sends_from_mask(token_in_rank: Array) -> tuple[Array, Array]:
 
 
 def sends_from_experts(experts: Array, num_local: int, ranks: int) -> tuple[Array, Array]:
-    """Returns the same for tokens that go to the ranks of their `experts`, which are int32 [T, K]."""
+    """Like `sends_from_mask`, for `experts` of int32 [T, K]. Each rank holds `num_local` experts."""
     indices, counts = np.empty(experts.size, np.int64), np.empty(ranks, np.int64)
     return indices[: _core.list_sends(experts, experts.shape[1], num_local, indices, counts)], counts
 

@@ -1,8 +1,9 @@
 """The low-latency mode: a rank sends without waiting for headers, and each expert has a fixed range of rows.
 
-A rank skips the wait only in the call that all ranks *expect* from their common history: a dispatch like the last
-one, or the combine of the older of the last two dispatches. So the ranks that have begun to send always agree, and
-a rank that cannot make that call can still join it without data. Any other call first waits for the headers.
+A rank skips the wait only in an *expected* call, which all ranks can predict from their earlier calls: a dispatch
+with the signature of the last dispatch, or the combine of the oldest uncombined one of the last two dispatches. So
+the ranks that have begun to send always agree, and a rank that has an error or makes another call can still join
+them without data. Any other call first waits for the headers.
 """
 
 from collections import deque
@@ -48,7 +49,7 @@ def _map_indices(experts: Array, shape: tuple[int, ...]) -> Array:
 @dataclass(eq=False, repr=False)
 class LowLatencyRouting(Routing):
     experts: Array
-    map_indices: Array  # where those experts are in `send_map`
+    map_indices: Array  # the positions of `experts` in the flattened `send_map`
     send_map: Array  # See `layout_from_maps`.
     recv_map: Array
     wait_for_data: Wait | None = None
@@ -66,6 +67,7 @@ class LowLatencyRouting(Routing):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of local experts, and of rows for each."""
         ranks, max_tokens, local = self.send_map.shape
         return local, ranks * max_tokens
 
@@ -82,7 +84,8 @@ def _wait_for_both(read_headers: Wait, finish: Wait) -> None:
 class LowLatency:
     def __init__(self, group: ExpertGroup) -> None:
         self._group = group
-        # The tensors in these two are empty, and only record a width, dtype and device.
+        # What join_without_data needs: the signature, empty tensors that record the inputs' width, dtype and
+        # device, and for a dispatch also num_experts and max_tokens.
         self._last_dispatch: tuple[Signature, list[Tensor], int, int] | None = None
         self._last_combine: tuple[Signature, Tensor] | None = None
         self._uncombined: deque[LowLatencyRouting] = deque(maxlen=2)
@@ -161,7 +164,7 @@ class LowLatency:
     def _start_combine(self, routing: LowLatencyRouting, layout: DispatchLayout, args: CombineArgs) -> Wait:
         while routing in self._uncombined:
             self._uncombined.popleft()
-        return self._group.transport(args.rows.device).combine(layout, args, True)
+        return self._group.transport(args.rows.device).combine(layout, args, is_async=True)
 
     def combine(
         self, x: Any, routing: Any, weights: Any, experts: Any = None, copy_input: bool = False
@@ -188,7 +191,7 @@ class LowLatency:
         read_headers = self._post_headers("combine", signature | {"routing": routing._name}, is_expected)
         self._last_combine = signature, x.new_empty((0, x.shape[2]))
 
-        # A token that names an expert twice has one row there, with both weights.
+        # A token that lists an expert twice has only one row at that expert, so the two weights are added.
         order = np.searchsorted(routing.send_map.ravel().nonzero()[0], map_indices)
         sums = np.bincount(order, on_host(weights.float())[experts >= 0], len(layout.send_indices))
         rows = x.detach().flatten(0, 1)
@@ -197,6 +200,6 @@ class LowLatency:
             layout = layout._replace(row_indices=None)
             rows = torch.index_select(rows, 0, used, out=group.pool.empty((len(used), x.shape[2]), x))
         tokens = group.pool.empty((layout.num_tokens, x.shape[2]), x)
-        args = CombineArgs(contiguous(rows), tokens, None, sums.astype(np.float32))
+        args = CombineArgs(contiguous(rows), tokens, send_weights=sums.astype(np.float32))
         finish = self._start_combine(routing, layout, args)
         return Pending(Combined(tokens), lambda: _wait_for_both(read_headers, finish))

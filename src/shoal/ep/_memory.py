@@ -27,7 +27,7 @@ def _release(
 
 
 class Pool:
-    """A block is reused only after the last tensor on it is freed, so no live result is overwritten."""
+    """A block is reused only after the last tensor that uses it is freed, so no live result is overwritten."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -53,6 +53,7 @@ class Pool:
         return block
 
     def empty(self, shape: tuple[int, ...], like: Tensor, *, is_sparse: bool = False) -> Tensor:
+        """`is_sparse` says that most of the tensor will never be written, so huge pages would waste memory."""
         size = math.prod(shape) * like.element_size()
         if size < _MIN_POOLED_BYTES or not like.is_cpu:
             return like.new_empty(shape)
@@ -60,5 +61,5 @@ class Pool:
         owner = np.frombuffer(block, np.uint8, size)
         reference = weakref.ref(owner, partial(_release, self._in_use, self._released))
         self._in_use[id(reference)] = reference, block
-        # Unlike a view, a resized tensor may be changed in place after autograd has handed it out.
+        # Unlike a view, a resized tensor may be changed in place after an autograd Function has returned it.
         return torch.frombuffer(owner, dtype=like.dtype).resize_(shape)

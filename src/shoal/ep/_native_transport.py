@@ -21,10 +21,13 @@ def _finished() -> None:
 
 class NativeTransport:
     def __init__(self, backend: ShoalBackend) -> None:
-        self._backend, self._core, self._ones = backend, backend._native, [1] * backend.size()
+        self._backend, self._native, self._ones = backend, backend._native, [1] * backend.size()
 
     def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Wait:
-        """`call` is a method of the core and its arguments, ending with `async_op`. The sizes are for traces."""
+        """`call` is a method of the core and its arguments, ending with `async_op`.
+
+        The recorder gets the bytes in a row (`width`), and the rows `sent` to and `received` from each rank.
+        """
         backend = self._backend
         if observer := fast_path_observer():
             rows = "rows", operation, width, sent, received
@@ -34,13 +37,21 @@ class NativeTransport:
         return _finished if work is None else work.wait
 
     def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
-        call = self._core._exchange_headers, operation, received, sent, is_async
+        call = self._native._exchange_headers, operation, received, sent, is_async
         return self._run(operation, sent.strides[0], self._ones, self._ones, *call)
 
     def _dispatch(self, layout: DispatchLayout, pairs: list[tuple[int, int, int]]) -> None:
         width = sum([pair[2] for pair in pairs])
         counts = layout.send_counts.tolist(), layout.recv_counts.tolist()
-        self._run("dispatch", width, *counts, self._core._dispatch, layout, pairs, None, None, False)
+        call = (
+            self._native._dispatch,
+            layout,
+            pairs,
+            None,
+            None,
+            False,
+        )  # no maps, nothing to keep alive, blocking
+        self._run("dispatch", width, *counts, *call)
 
     def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
         rows = np.empty((layout.num_rows, table.shape[1]), table.dtype)
@@ -53,15 +64,15 @@ class NativeTransport:
     def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
         raw = [_addresses(*pair) for pair in pairs]
         maps = address_of(send_map), address_of(recv_map), send_map.size, send_map.shape[2]
-        bound = [send_map.shape[1]] * len(send_map)  # The receiver does not know the true counts yet.
-        call = self._core._dispatch, layout, raw, maps, (layout, pairs, send_map, recv_map), True
-        return self._run("dispatch", sum(pair[2] for pair in raw), bound, bound, *call)
+        max_counts = [send_map.shape[1]] * len(send_map)  # The receiver does not know the true counts yet.
+        call = self._native._dispatch, layout, raw, maps, (layout, pairs, send_map, recv_map), True
+        return self._run("dispatch", sum(pair[2] for pair in raw), max_counts, max_counts, *call)
 
     def combine(self, layout: DispatchLayout, args: CombineArgs, is_async: bool) -> Wait:
         pair, sends_float32 = _addresses(args.tokens, args.rows), args.sends_float32(layout)
         row_weights = 0 if args.row_weights is None else args.row_weights.data_ptr()
         send_weights = 0 if args.send_weights is None else address_of(args.send_weights)
         terms = DTYPES[args.rows.dtype], row_weights, send_weights, [bias.data_ptr() for bias in args.biases]
-        call = self._core._combine, layout, pair, *terms, sends_float32, (layout, args), is_async
+        call = self._native._combine, layout, pair, *terms, sends_float32, (layout, args), is_async
         counts = layout.recv_counts.tolist(), layout.send_counts.tolist()
         return self._run("combine", pair[2] * (1 + sends_float32), *counts, *call)

@@ -1,7 +1,7 @@
 """Computes the routing of a dispatch in the throughput mode, together with the other ranks.
 
 If there are several hosts with several ranks, a dispatch has two stages, each with its own layout: a token crosses
-once to the relay on each host that needs it, and the relay forwards it within that host. Otherwise it has one.
+once to the relay on each host that needs it, and the relay forwards it within that host. Other jobs need one stage.
 """
 
 from typing import NamedTuple
@@ -55,9 +55,11 @@ def plan_dispatch(
         _, final_counts = sends = sends_from_experts(experts, local, group.size)
     else:
         _, final_counts = sends = sends_from_mask(token_in_rank)
-    # Each rank learns how many tokens this rank sends it in the first stage, and how many reach it in the end.
+    # Each rank learns how many of this rank's tokens it receives in the first stage, and how many in the end.
     numbers = [(*pair, needs_gradient) for pair in zip(sends[1].tolist(), final_counts.tolist(), strict=True)]
-    received, sources, flags = zip(*group.exchange_headers("dispatch", signature, numbers), strict=True)
+    received, sources, gradient_flags = zip(
+        *group.exchange_headers("dispatch", signature, numbers), strict=True
+    )
     recv_counts, source_counts = np.array((received, sources))
     layouts = [DispatchLayout(tokens, *sends, recv_counts, sum(received), None, hosts.has_several)]
 
@@ -77,4 +79,4 @@ def plan_dispatch(
         group.process_group, name, tokens, layouts, source_counts, positions, local_experts, counts
     )
     weights = None if weights is None else metadata[:, 1 + top_k :].view(np.float32)
-    return DispatchPlan(routing, weights, any(flags))
+    return DispatchPlan(routing, weights, any(gradient_flags))

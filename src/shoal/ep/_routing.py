@@ -10,7 +10,7 @@ from shoal.ep._layout import Array, DispatchLayout
 
 @dataclass(eq=False, repr=False)
 class Routing:
-    """A dispatch's record of its tokens. Hand it to `combine`, or to another `dispatch` of as many tokens."""
+    """A dispatch's record of its tokens. Pass it to `combine`, or to a `dispatch` of equally many tokens."""
 
     _group: object
     _name: str  # the same on all ranks

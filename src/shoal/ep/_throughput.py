@@ -50,7 +50,7 @@ def signature_of(call: str, x: Tensor, scales: Tensor | None = None) -> dict[str
     return {"call": call, "hidden size": x.shape[-1], "dtype": dtype, "device": x.device.type}
 
 
-def _upload(numbers: Array, like: Tensor) -> Tensor:
+def _to_device_of(numbers: Array, like: Tensor) -> Tensor:
     return torch.from_numpy(numbers) if like.is_cpu else torch.from_numpy(numbers).to(like.device)
 
 
@@ -100,7 +100,7 @@ class Throughput:
                     raise UsageError(
                         f"too many tokens: {routing.used_rows} arrive, but there is room for {request.capacity}"
                     )
-            group.exchange_headers("dispatch", {})
+            group.exchange_headers("dispatch", {})  # This raises if another rank had no room.
             routing.capacity = request.capacity
         return plan
 
@@ -115,7 +115,7 @@ class Throughput:
         for layout in reversed(layouts):
             tokens = self.group.pool.empty((layout.num_tokens, rows.shape[1]), rows)
             added = list(map(contiguous, biases)) if layout is layouts[0] else []
-            transport.combine(layout, CombineArgs(rows, tokens, weights, None, added), False)()
+            transport.combine(layout, CombineArgs(rows, tokens, weights, biases=added), is_async=False)()
             rows, weights = tokens, None
         return rows
 
@@ -129,7 +129,7 @@ class Throughput:
             transport.dispatch(layout, list(zip(tokens, rows, strict=True)))
         if routing.grouping and len(padding := routing.grouping.padding):
             for each in rows:
-                each.view(torch.uint8).index_fill_(0, _upload(padding, each), 0)
+                each.view(torch.uint8).index_fill_(0, _to_device_of(padding, each), 0)
         return rows
 
     def combine(
@@ -145,13 +145,13 @@ class Throughput:
     def combine_weights(
         self, routing: ThroughputRouting, weights: Tensor, keep_remote: bool = False
     ) -> Tensor:
-        """Returns top-k weights to their tokens. Unless `keep_remote`, those of other ranks' experts count as 0."""
+        """Sends top-k weights back to their tokens. Other ranks' experts get weight 0 unless `keep_remote`."""
         weights = weights.detach().float()
         if routing.grouping:
-            indices = _upload(routing.grouping.row_indices, weights)
+            indices = _to_device_of(routing.grouping.row_indices, weights)
             weights = torch.cat([weights, weights.new_zeros(1)])[indices]  # The index -1 reads the zero.
         elif not keep_remote:
-            weights = weights[: routing.received].masked_fill(_upload(routing.experts < 0, weights), 0)
+            weights = weights[: routing.received].masked_fill(_to_device_of(routing.experts < 0, weights), 0)
         return self._combine(routing.layouts, weights, None, ())
 
     def check_combine(
@@ -187,7 +187,7 @@ class Throughput:
 def _pad_to_capacity(routing: ThroughputRouting, used: Array, filler: int, like: Tensor) -> Tensor:
     if spare := routing.rows - len(used):
         used = np.concatenate([used, np.full((spare, *used.shape[1:]), filler, used.dtype)])
-    return _upload(used, like)
+    return _to_device_of(used, like)
 
 
 def experts_of_rows(routing: ThroughputRouting, like: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The transport for any process group and device, built from torch's indexing operators and all_to_all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -39,10 +39,17 @@ class TorchTransport:
     def _upload(self, numbers: Array) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(numbers)).to(self._device)
 
-    def _exchange(self, sent: Tensor, received: Tensor, counts: Sequence[Array] = ()) -> Wait:
-        splits = [each.tolist() for each in reversed(counts)] or [None, None]
+    def _exchange(
+        self,
+        sent: Tensor,
+        received: Tensor,
+        send_counts: Array | None = None,
+        recv_counts: Array | None = None,
+    ) -> Wait:
+        """Without counts, the rows are split evenly among the ranks."""
+        splits = [None if counts is None else counts.tolist() for counts in (recv_counts, send_counts)]
         work = dist.all_to_all_single(
-            _as_bytes(received), _as_bytes(sent), splits[0], splits[1], self._group, True
+            _as_bytes(received), _as_bytes(sent), splits[0], splits[1], self._group, async_op=True
         )
         assert work is not None
         return work.wait
@@ -53,13 +60,14 @@ class TorchTransport:
         return selected
 
     def _copy(self, source: Tensor, rows: Tensor, indices: Array, row_indices: Array) -> None:
-        chosen, to = self._upload(indices), self._upload(row_indices)
+        chosen, targets = self._upload(indices), self._upload(row_indices)
         for part in _slices(len(indices), rows):
-            _as_words(rows).index_copy_(0, to[part], _as_words(source).index_select(0, chosen[part]))
+            _as_words(rows).index_copy_(0, targets[part], _as_words(source).index_select(0, chosen[part]))
 
     def _add(
         self, total: Tensor, targets: Tensor, rows: Tensor, chosen: Tensor | None, weights: Tensor | None
     ) -> None:
+        """Adds `weights[i] * rows[chosen[i]]` to `total[targets[i]]`. If `chosen` is None, it takes all rows."""
         for part in _slices(len(targets), rows):
             terms = (rows[part] if chosen is None else rows.index_select(0, chosen[part])).float()
             if weights is not None:
@@ -97,7 +105,7 @@ class TorchTransport:
             shape = (layout.num_received, rows.shape[1])
             received = rows[: shape[0]] if layout.row_indices is None else self._pool.empty(shape, rows)
             sent = self._select(tokens, layout.send_indices)
-            self._exchange(sent, received, (layout.send_counts, layout.recv_counts))()
+            self._exchange(sent, received, layout.send_counts, layout.recv_counts)()
             del sent  # Its memory returns to the pool before the rows are copied.
             if layout.row_indices is not None:
                 self._copy(received, rows, *layout.copies())
@@ -105,9 +113,8 @@ class TorchTransport:
     def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
         """A backend must know every size beforehand, so each rank is sent all `max_tokens` rows."""
         ranks, max_tokens, local = send_map.shape
-        ours = self._upload(send_map.reshape(ranks, -1))
-        theirs = torch.empty_like(ours)
-        waits, received = [self._exchange(ours, theirs)], []
+        maps = send_map.reshape(ranks, -1), recv_map.reshape(ranks, -1)
+        waits, received = [self.all_to_all("dispatch", *maps, is_async=True)], []
         for tokens, _ in pairs:
             shape = ranks * max_tokens, tokens.shape[1]
             padded, padded_rows = self._pool.empty(shape, tokens), self._pool.empty(shape, tokens)
@@ -119,7 +126,6 @@ class TorchTransport:
         def finish() -> None:
             for wait in waits:
                 wait()
-            recv_map[:] = theirs.numpy(force=True).reshape(send_map.shape)
             row_indices = layout_from_maps(send_map, recv_map, layout.num_tokens)[0].copies()[1]
             for (_, rows), padded_rows in zip(pairs, received, strict=True):
                 self._copy(padded_rows, rows, recv_map.ravel().nonzero()[0] // local, row_indices)
@@ -143,7 +149,7 @@ class TorchTransport:
             return lambda: None
         sent = self._rows_to_return(layout, args)
         returned = self._pool.empty((len(layout.send_indices), sent.shape[1]), sent)
-        wait_for_data = self._exchange(sent, returned, (layout.recv_counts, layout.send_counts))
+        wait_for_data = self._exchange(sent, returned, layout.recv_counts, layout.send_counts)
 
         def finish() -> None:
             total = self._zeros(layout.num_tokens, sent)

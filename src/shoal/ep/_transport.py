@@ -36,7 +36,7 @@ class CombineArgs(NamedTuple):
 
 class Transport(Protocol):
     def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
-        """Exchanges host arrays of int64 [ranks, any]. Errors and traces call it `operation`."""
+        """Sends row i of a host array to rank i. `operation` is the call's name in errors and traces."""
 
     def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
         """Dispatches a small host array that has a row for each token."""

@@ -23,7 +23,7 @@ from shoal.p2p._transfer import Callbacks, Transfer, seconds_of
 
 
 class Notification(NamedTuple):
-    sender: str  # its agent's name
+    sender: str  # the name of the sending agent
     message: bytes
 
 
@@ -36,10 +36,10 @@ def as_bytes(message: object) -> bytes:
 
 
 class Agent:
-    """Reads and writes the registered memory of its peers, and serves its own to them. Any thread may use it.
+    """Reads and writes its peers' registered memory, and lets them access its own. It is thread-safe.
 
-    `name` is what peers call it; it is random unless given. `threads` share long transfers: by default one for each
-    core, up to 4. `timeout`, in seconds, bounds each wait that names none.
+    `name` identifies the agent to its peers, and is random by default. `threads` is the number of workers that
+    share long transfers: by default one for each core, up to 4. `timeout`, in seconds, is the default for waits.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Agent:
     # ---- Memory
 
     def register(self, memory: object, name: str | None = None, *, writable: bool = False) -> Region:
-        """Let peers read a contiguous tensor, array or buffer, and write it if `writable`. It is kept alive."""
+        """Keep a contiguous tensor, array or buffer alive, and let peers read it, and write it if `writable`."""
         return self._registry.add(memory_of(memory), name, bool(writable))
 
     def register_range(
@@ -77,7 +77,7 @@ class Agent:
         return self._registry.add(memory_at(address, nbytes, on_device), name, bool(writable))
 
     def deregister(self, *regions: Region, timeout: float | None = None) -> None:
-        """Wait for the copies under way. Once it returns, nothing touches that memory."""
+        """Stop access to `regions`, and wait for copies under way. Afterwards no transfer touches their memory."""
         self._registry.remove(regions, self.timeout if timeout is None else seconds_of(timeout))
 
     @property
@@ -91,7 +91,7 @@ class Agent:
     # ---- Peers
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
-        """What a peer needs to reach this agent and all its regions, or only `regions`. It holds the secret."""
+        """What a peer needs to reach this agent's regions, or only `regions`. Whoever has it can access them."""
         self._native.check_open()
         if regions is None:
             chosen = list(self._registry.regions().values())
@@ -106,7 +106,7 @@ class Agent:
         )
 
     def add_peer(self, metadata: bytes) -> Peer:
-        """Newer metadata of a peer updates its regions. Another agent of the same name replaces it."""
+        """Newer metadata of a known peer updates its regions. A new agent of the same name replaces that peer."""
         info = decode(metadata)
         self._native.check_open()
         with self._peers_lock:
@@ -125,7 +125,7 @@ class Agent:
         return peer
 
     def remove_peer(self, peer: Peer | str) -> None:
-        """Cancel this agent's transfers with it. Its own transfers go on, until their regions are deregistered."""
+        """Cancel this agent's transfers with `peer`. The peer keeps its access until regions are deregistered."""
         with self._peers_lock:
             self._native.remove_peer(self._peers.pop(self._peer(peer).name)._native)
 
@@ -145,9 +145,9 @@ class Agent:
     # ---- Transfers
 
     def read(self, local: Any, remote: Blocks, *, notify: bytes | str | None = None) -> Transfer:
-        """Start to copy each `remote` block into the `local` block at its place, which has the same length.
+        """Start to copy each `remote` block into the `local` block of the same index and length.
 
-        `local` may also be a tensor or an array within a region. The peer gets `notify` once all has arrived.
+        `local` may also be a tensor or an array within a region. The peer gets `notify` once all data has arrived.
         """
         return self._start(False, local, remote, notify)
 
@@ -175,13 +175,16 @@ class Agent:
         return Transfer(self, self._native.notify(self._peer(peer)._native, as_bytes(message)))
 
     def notifications(self, timeout: float = 0.0) -> list[Notification]:
-        """Take those that have come, waiting up to `timeout` seconds for the first. Senders need not be peers."""
+        """Return the new notifications from any agent, waiting up to `timeout` seconds for the first."""
         return [Notification(*pair) for pair in self._native.notifications(seconds_of(timeout))]
 
     # ---- Closing
 
     def close(self) -> None:
-        """Give transfers 2 s to end, cancel the rest, and deregister all. Exit or garbage collection does too."""
+        """Give transfers 2 s to end, cancel the rest, and deregister all regions.
+
+        This also happens when the agent is garbage-collected or the process exits.
+        """
         self._close()
         self._peers = {}
 

@@ -53,9 +53,9 @@ def check_count(count: int) -> None:
 
 
 class Blocks:
-    """Byte ranges in the regions of one agent, checked once. Regions, `locate` and `join` make them.
+    """A checked list of byte ranges in one agent's regions. Get one from a Region's methods, `locate` or `join`.
 
-    `blocks[indices]` picks some, by a number, a slice, or a list, array or tensor of numbers.
+    `blocks[indices]` selects blocks by an index, a slice, or a list, array or tensor of indices.
     """
 
     __slots__ = ("_devices", "_native")
@@ -92,7 +92,7 @@ class Blocks:
 
 
 class Region(Blocks):
-    """Registered memory, the agent's own or a peer's. As a list, it is one block. Offsets and lengths are bytes."""
+    """Registered memory, local or a peer's. As `Blocks`, it is a single block. Offsets and lengths are in bytes."""
 
     __slots__ = ("_handle", "address", "device", "name", "writable")
 
@@ -110,7 +110,7 @@ class Region(Blocks):
         self.name, self.address, self.device, self.writable = name, address, device, writable
 
     def blocks(self, offsets: ArrayLike, lengths: ArrayLike) -> Blocks:
-        """`lengths` is one number for all, or one for each offset."""
+        """`lengths` is one length for all blocks, or one for each offset."""
         native = _core.Blocks(
             self._handle, whole_numbers(offsets, "offsets"), whole_numbers(lengths, "lengths")
         )
@@ -137,8 +137,8 @@ class Region(Blocks):
         return self.strided(0, length, length, count)
 
     def __repr__(self) -> str:
-        right = "writable" if self.writable else "read-only"
-        return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {right}>"
+        access = "writable" if self.writable else "read-only"
+        return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {access}>"
 
 
 class AddressMap:

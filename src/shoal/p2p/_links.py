@@ -33,7 +33,7 @@ class Listening(NamedTuple):
 class Route(NamedTuple):
     link: str
     why: str
-    copies_directly: bool = False
+    copies_directly: bool = False  # whether this process can read and write the peer's memory by itself
 
 
 def _own_ips(settings: Settings) -> list[str]:
@@ -47,7 +47,7 @@ def _own_ips(settings: Settings) -> list[str]:
 
 
 def listen(name: str, threads: int | None, settings: Settings) -> Listening:
-    """An agent does not know its peers yet, so it opens every link that one may need."""
+    """An agent does not know its peers yet, so it listens on every link that a peer may need."""
     cores, ips = Cores.of_this_process().usable, _own_ips(settings)
     kinds = ["shm", *network_links(settings.transport, may_spray=not is_loopback(ips[0]))]
     # With RDMA the network card does the copying, and each further worker would pin all memory again.
@@ -58,7 +58,7 @@ def listen(name: str, threads: int | None, settings: Settings) -> Listening:
     for kind, worker in product(kinds, workers):
         address, hardware = worker.listen(kind, settings.link_options(ips))
         links[kind].append(address.hex())
-    agent = _core.Agent(name, workers, cores < 2)
+    agent = _core.Agent(name, workers, cores < 2)  # The last argument is `oversubscribed`.
     info = AgentInfo(
         name=name,
         id=agent.id,
@@ -74,11 +74,11 @@ def listen(name: str, threads: int | None, settings: Settings) -> Listening:
     return Listening(agent, info, hardware)
 
 
-def _on_this_host(other: AgentInfo, settings: Settings) -> Route:
+def _route_on_this_host(other: AgentInfo, settings: Settings) -> Route:
     if not settings.single_copy:
         return Route("shm", "on the same host, through shared memory: SHOAL_SINGLE_COPY=0")
     if not (error := _core.probe_cross_memory(other.mark)):
-        return Route("shm", "on the same host, in one copy", True)
+        return Route("shm", "on the same host, in one copy", copies_directly=True)
     why = (
         "its process is in another PID namespace"
         if error == errno.ESRCH
@@ -87,7 +87,7 @@ def _on_this_host(other: AgentInfo, settings: Settings) -> Route:
     return Route("shm", f"on the same host, through shared memory: {why}")
 
 
-def _by_transport(own: Listening, other: AgentInfo) -> Route:
+def _forced_route(own: Listening, other: AgentInfo) -> Route:
     link = own.info.transport if own.info.transport != "auto" else other.transport
     if link not in own.info.links or link not in other.links:
         raise UsageError(
@@ -104,22 +104,22 @@ def _by_transport(own: Listening, other: AgentInfo) -> Route:
 def choose_route(own: Listening, other: AgentInfo, settings: Settings) -> Route:
     if "shm" not in other.links:
         raise UsageError("the metadata is damaged: it has no address")
-    is_here = _core.is_on_this_host(bytes.fromhex(other.links["shm"][0]))
-    if not is_here and other.subnet.startswith(("127.", "::1/")):
+    is_same_host = _core.is_on_this_host(bytes.fromhex(other.links["shm"][0]))
+    if not is_same_host and other.subnet.startswith(("127.", "::1/")):
         raise PeerError(
             f"{other.label} has exited, or is on another host and listens on loopback only; set "
             "its SHOAL_SOCKET_IFNAME"
         )
-    if not is_here and is_loopback(own.info.ip):
+    if not is_same_host and is_loopback(own.info.ip):
         raise PeerError(
             f"{other.label} has exited, or is on another host while this agent listens on "
             "loopback only; set SHOAL_SOCKET_IFNAME"
         )
     if other.id != own.info.id and {own.info.transport, other.transport} != {"auto"}:
-        return _by_transport(own, other)
-    if is_here and other.host_id != own.info.host_id:
+        return _forced_route(own, other)
+    if is_same_host and other.host_id != own.info.host_id:
         return Route("tcp", "SHOAL_HOST_ID differs")
-    if is_here:
-        return _on_this_host(other, settings)
+    if is_same_host:
+        return _route_on_this_host(other, settings)
     is_routed = "spray" in other.links and other.subnet != own.info.subnet
     return Route(*choose_network_link(is_routed, min(own.info.interfaces, other.interfaces)))

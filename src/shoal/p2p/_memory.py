@@ -24,9 +24,9 @@ _libc = ctypes.CDLL(None)
 class Memory(NamedTuple):
     address: int
     nbytes: int
-    owner: object = None  # keeps it alive
-    is_constant: bool = False
-    on_device: "torch.Tensor | None" = None  # as flat bytes
+    owner: object = None  # a reference that keeps the memory alive
+    is_constant: bool = False  # known to be read-only
+    flat_bytes: "torch.Tensor | None" = None  # device memory as a uint8 tensor; None for host memory
     device: "torch.device | None" = None
 
 
@@ -48,12 +48,12 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
         # The storage is kept too, since assigning to the tensor's `.data` would free it.
         return Memory(tensor.data_ptr(), nbytes, (tensor, tensor.untyped_storage()))
     flat = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return Memory(flat.data_ptr(), nbytes, tensor, on_device=flat, device=tensor.device)
+    return Memory(flat.data_ptr(), nbytes, tensor, flat_bytes=flat, device=tensor.device)
 
 
 def _as_array(memory: Any) -> np.ndarray[Any, Any]:
     if isinstance(memory, np.ndarray):
-        return memory.view()  # which keeps it from being resized
+        return memory.view()  # While a view exists, the array cannot be resized.
     try:
         return np.asarray(memoryview(memory))
     except (TypeError, ValueError, BufferError):
@@ -91,12 +91,12 @@ def _is_mapped(address: int, nbytes: int) -> bool:
 
 
 def is_read_only(memory: Memory) -> bool:
-    """Asks the kernel, because tensors and raw ranges do not say, and a write to such memory ends the process."""
+    """Asks the kernel, because tensors and raw ranges have no such flag, and a bad write kills the process."""
     if memory.is_constant or memory.device is not None or not memory.nbytes:
         return memory.is_constant
     start, end = memory.address, memory.address + memory.nbytes
     pages = {address - address % mmap.PAGESIZE for address in (start, end - 1)}
-    # madvise is quick, but always fails before Linux 5.14. So a failure is checked in the slow list of mappings.
+    # madvise is quick, but always fails before Linux 5.14. So a failure is confirmed in /proc/self/maps.
     if not any(
         _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(1), _MADV_POPULATE_WRITE) for page in pages
     ):

@@ -31,16 +31,16 @@ class RegionRow(NamedTuple):
 class AgentInfo(BaseModel):
     name: str
     id: Word
-    where: str
+    where: str  # the host name and process id, for error messages
     host_id: str
-    mark: tuple[Annotated[int, Field(gt=0, lt=1 << 31)], Word, Word]  # see native/p2p/cross_memory.h
+    mark: tuple[Annotated[int, Field(gt=0, lt=1 << 31)], Word, Word]  # for same-host copies: cross_memory.h
     transport: str
     ip: str
     subnet: str
     interfaces: int
     links: dict[str, Annotated[list[Address], Field(min_length=1)]]  # one address for each worker
     regions: list[RegionRow] = []
-    is_partial: bool = False
+    is_partial: bool = False  # whether `regions` adds to the regions that a peer knows, or replaces them
 
     @property
     def label(self) -> str:

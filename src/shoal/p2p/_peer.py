@@ -14,7 +14,10 @@ from shoal.p2p._metadata import AgentInfo
 
 
 class Peer:
-    """An agent from `Agent.add_peer`. `link` reaches it, for the reason `why`. `peer[name]` is a region."""
+    """Another agent, as `Agent.add_peer` returns it. `peer[name]` is one of its regions.
+
+    `link` names the link to the peer, and `why` says why that link was chosen.
+    """
 
     def __init__(self, info: AgentInfo, route: Route) -> None:
         self.name, self.link, self.why = info.name, route.link, route.why

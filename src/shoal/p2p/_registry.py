@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shoal.p2p._staging import Staging
 
 _CLOSING_SECONDS = 2.0
-# Memory that a stopped peer on this host may still copy to or from.
+# The memory of closed agents that a suspended peer on this host may still copy to or from.
 _never_freed: list[object] = []
 
 
@@ -32,7 +32,7 @@ class Registry:
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._by_name: dict[str, Region] = {}
-        self._memories: dict[Region, Memory] = {}  # includes the regions that are being deregistered
+        self._memories: dict[Region, Memory] = {}  # includes withdrawn regions, which are being deregistered
         self._address_map: AddressMap | None = None
         self._staging: Staging | None = None
 
@@ -40,11 +40,13 @@ class Registry:
         with self._lock:
             return dict(self._by_name)
 
-    def check(self, regions: Sequence[object], *, or_withdrawn: bool = False) -> None:
+    def check(self, regions: Sequence[object], *, allow_withdrawn: bool = False) -> None:
         for region in regions:
             if not isinstance(region, Region):
                 raise UsageError(f"give the regions that register() returned, not a {type(region).__name__}")
-            if region not in self._memories or not (or_withdrawn or self._by_name.get(region.name) is region):
+            if region not in self._memories or not (
+                allow_withdrawn or self._by_name.get(region.name) is region
+            ):
                 raise UsageError(f"region {quoted(region.name)} is not registered with this agent")
 
     def address_map(self) -> AddressMap:
@@ -64,11 +66,11 @@ class Registry:
             handle = self._agent.register(
                 name, memory.address, memory.nbytes, device, memory.is_constant, writable
             )
-            if memory.on_device is not None:
+            if memory.flat_bytes is not None:
                 from shoal.p2p._staging import Staging
 
                 self._staging = self._staging or Staging(self._agent)
-                self._staging.memories[handle.key] = memory.on_device
+                self._staging.memories[handle.key] = memory.flat_bytes
             region = Region(
                 handle, name, memory.address, device, writable, frozenset(filter(None, [memory.device]))
             )
@@ -77,7 +79,7 @@ class Registry:
 
     def remove(self, regions: Sequence[Region], seconds: float) -> None:
         with self._lock:
-            self.check(regions, or_withdrawn=True)
+            self.check(regions, allow_withdrawn=True)
             self._agent.withdraw([region._handle for region in regions])
             for region in regions:
                 if self._by_name.get(region.name) is region:

@@ -1,6 +1,7 @@
 """Copies chunks between devices and pinned buffers, on a thread and streams of its own.
 
-The links send one chunk while this thread fetches the next, and receive one while it stores the last.
+To *fetch* is to copy from the device, and to *store* is to copy to it. The links send one chunk while this thread
+fetches the next, and receive one chunk while this thread stores the previous one.
 """
 
 import threading
@@ -23,7 +24,7 @@ _MIN_BLOCKS_TO_GATHER = 4
 def _as_pages(
     memory: Tensor, offsets: NDArray[np.int64], sizes: NDArray[np.int64]
 ) -> tuple[Tensor, Tensor] | None:
-    """The memory as rows, and the blocks' numbers in it, if they are pages of one size."""
+    """If the blocks are pages of one size, returns the memory as [pages, size], and each block's page index."""
     size = int(sizes[0])
     if len(sizes) < _MIN_BLOCKS_TO_GATHER or (sizes != size).any() or ((offsets - offsets[0]) % size).any():
         return None
@@ -81,7 +82,7 @@ class Staging:
             stage.finish(buffer, failure)
 
     def _memory(self, ranges: NDArray[np.int64]) -> Tensor:
-        return self.memories[int(ranges[0, 0]) % (1 << 64)]
+        return self.memories[int(ranges[0, 0]) % (1 << 64)]  # Keys are unsigned.
 
     def _allocate(self, device: torch.device) -> int:
         buffer = torch.empty(
@@ -91,7 +92,7 @@ class Staging:
         return buffer.data_ptr()
 
     def _queue(self, ranges: NDArray[np.int64], buffer: Tensor, fetch: bool) -> None:
-        """`ranges` has rows of key, offset and size."""
+        """Starts the copies on the devices' streams. `ranges` has rows of region key, offset and size."""
         start = 0
         for first, end in pairwise([0, *np.flatnonzero(np.diff(ranges[:, 0])) + 1, len(ranges)]):
             run = ranges[first:end]

@@ -18,7 +18,7 @@ def seconds_of(timeout: object) -> float:
 
 
 class Callbacks:
-    """Calls back when jobs end, from a thread that lives while any is awaited."""
+    """Runs callbacks when the core's jobs end, on a thread that exits when no callback is pending."""
 
     def __init__(self) -> None:
         self._queue = _core.CompletionQueue()
@@ -54,7 +54,7 @@ class Owner(Protocol):
 
 
 class Transfer:
-    """Poll it with `done()`, block in `wait()`, or `await` it. It goes on if the handle is dropped."""
+    """A running transfer. Poll `done()`, block in `wait()`, or `await` it. Dropping it does not cancel it."""
 
     __slots__ = ("_agent", "_job")
 
@@ -67,7 +67,7 @@ class Transfer:
 
     @property
     def merged_blocks(self) -> int:
-        """How many blocks are left, once those that touch on both sides are merged."""
+        """The number of blocks after merging those that are adjacent in both local and remote memory."""
         return self._job.merged_blocks
 
     @property
@@ -76,17 +76,20 @@ class Transfer:
         return self._job.seconds
 
     def done(self) -> bool:
-        """Whether it has ended, with or without an error. `wait()` then raises the error."""
+        """Whether the transfer has ended, with or without an error. `wait()` then raises the error."""
         return self._job.poll()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Raise its error, if any. After `timeout` seconds, or the agent's, raise but let it go on."""
+        """Wait for the transfer to end, and raise its error, if any.
+
+        After `timeout` seconds (by default the agent's), raise WaitTimeoutError while the transfer continues.
+        """
         seconds = self._agent.timeout if timeout is None else seconds_of(timeout)
         if not self._job.wait(seconds):
             raise self._timeout_error(seconds)
 
     def cancel(self) -> None:
-        """Start no more of it, so that it ends with AbortedError. Any part may have been copied."""
+        """Start no further copies, so that the transfer ends with AbortedError. Any part may have been copied."""
         self._job.cancel()
 
     def _timeout_error(self, seconds: float) -> WaitTimeoutError:

@@ -1,4 +1,4 @@
-"""The torch.distributed backend. Importing this registers it, as `import torch` normally does."""
+"""The torch.distributed backend. Importing this package registers the backend, as `import torch` normally does."""
 
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy_exports(__name__)
 
-# This runs the hook, which needs the exports above.
+# `import torch` runs shoal/_autoload.py, which needs the exports above.
 import torch
 
 from shoal.torch._registration import register
@@ -39,7 +39,7 @@ def create_process_group(
 ) -> "torch.distributed.ProcessGroup":
     """A group of the `size` processes that call this with the same store and name. It needs no default group.
 
-    It returns once all have come. End it with its `shutdown()`.
+    The call returns once all ranks have joined. End the group with its `shutdown()`.
     """
     with relying_on_torch():
         from shoal.torch._creation import create_standalone_group

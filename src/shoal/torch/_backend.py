@@ -21,7 +21,7 @@ from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
 # Without Python backends this is a plain object, which _legacy.py wraps in a process group.
 _Base: Any = c10d.Backend if HAS_PYTHON_BACKENDS else object
 _Wrapper: Any = getattr(c10d, "_ProcessGroupWrapper", ())
-# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only a backend's C++ base, so this keeps the Python object.
+# torch's wrapper for TORCH_DISTRIBUTED_DEBUG=DETAIL keeps only a backend's C++ base alive. This keeps the rest.
 _kept_for_wrappers: set["ShoalBackend"] = set()
 
 
@@ -56,7 +56,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
                 options.global_ranks_in_group = list(global_ranks)
         self._options, self._group_name = options, group_name
         self._global_ranks = global_ranks or range(size)
-        # The fast paths read these: a hook must see every call, and torch may give barriers to a second backend.
+        # _observers.py sets these two flags, which decide whether a call may take a fast path.
         self._has_hooks = self._serves_all_devices = False
         watch_interrupts()
         self._native = _core.Group.__new__(_core.Group)
@@ -89,7 +89,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         return self._options
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._native._counters()[0] - 1
+        return self._native._counters()[0] - 1  # without the barrier that ended the set-up
 
     def get_error(self) -> Any:
         try:
@@ -110,30 +110,25 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
 
     # ---- Splitting and merging
 
-    def _new_sibling(
-        self, store: dist.Store, rank: int, size: int, options: Any, global_ranks: Sequence[int]
-    ) -> Any:
-        description = getattr(options, "group_desc", None)
-        names = {"group_name": options.group_name, "description": description, "global_ranks": global_ranks}
-        return type(self)(store, rank, size, options._timeout, **names)
-
     def split(self, store: dist.Store, ranks: list[int], options: Any) -> Any:
         """Returns None on a rank that is not in `ranks`."""
         if self.rank() not in ranks:
             return None
         # The parts of a split may share a name, and with it the store's prefix.
-        store, global_ranks = (
+        return type(self)(
             dist.PrefixStore(f"{min(ranks)}/", store),
-            [self._global_ranks[rank] for rank in ranks],
+            ranks.index(self.rank()),
+            len(ranks),
+            options._timeout,
+            group_name=options.group_name,
+            description=getattr(options, "group_desc", None),
+            global_ranks=[self._global_ranks[rank] for rank in ranks],
         )
-        return self._new_sibling(store, ranks.index(self.rank()), len(ranks), options, global_ranks)
 
     def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> Any:
-        # The description is the parent's, which the other members need not share.
-        options = SimpleNamespace(
-            group_name=options.group_name, group_desc="merged", _timeout=options._timeout
-        )
-        return self._new_sibling(store, rank, size, options, ())
+        # `options.group_desc` describes the parent group, and so may differ between the members.
+        name = options.group_name
+        return type(self)(store, rank, size, options._timeout, group_name=name, description="merged")
 
     # ---- Timeouts and shutdown
 

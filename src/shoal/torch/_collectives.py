@@ -1,4 +1,4 @@
-"""The backend's collectives. torch's C++ calls them with an options object; users may use torch's short forms."""
+"""The backend's collectives. torch's C++ passes them an options object, and users may pass its fields instead."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -36,7 +36,7 @@ def _reduction(opts: Any) -> Reduction:
 
 
 def _options(kind: type[T], order: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> T:
-    """torch's methods take an options object, or its fields one by one in the given order."""
+    """Returns `opts` if it is a `kind`. Otherwise builds one from its fields, whose positions `order` gives."""
     if type(opts) is kind:
         if more or named:
             raise unsupported(f"a collective got further arguments after its {kind.__name__}")
@@ -58,13 +58,13 @@ def _only_tensor(tensors: Tensor | Sequence[Tensor]) -> Tensor:
     return tensors[0]
 
 
-def _blocks(lists: Sequence[Any]) -> list[Tensor]:
+def _per_rank(lists: Sequence[Any]) -> list[Tensor]:
     """Returns the list with a tensor per rank, which torch may have wrapped in another list."""
     return list(lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists)
 
 
 def element_splits(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int] | None:
-    """Turns all_to_all's splits from rows into elements. None stands for an even split."""
+    """Converts all_to_all's splits from lengths along dimension 0 to elements. None stands for an even split."""
     length = tensor.shape[0] if tensor.dim() else 1
     if not len(rows):
         if length % ranks:
@@ -99,10 +99,10 @@ class Collectives:
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
         opts = opts or c10d.AllreduceCoalescedOptions()
         call = Call(self, "all_reduce", tensors, opts)
-        kinds: dict[object, list[Tensor]] = {}
+        by_dtype: dict[object, list[Tensor]] = {}
         for tensor in tensors:
-            kinds.setdefault(tensor.dtype, []).append(tensor)
-        buffers = [call.pack(same) if len(same) > 1 else call.update(same[0]) for same in kinds.values()]
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        buffers = [call.pack(same) if len(same) > 1 else call.update(same[0]) for same in by_dtype.values()]
         counts = [tensor.numel() for tensor in tensors]
         requests = [
             self._native._all_reduce_packed(buffer, counts, _reduction(opts), call.is_async)
@@ -126,7 +126,7 @@ class Collectives:
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, **named: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, "timeout", opts, (), named)
-        outputs, tensor = _blocks(output_tensors), _only_tensor(input_tensors)
+        outputs, tensor = _per_rank(output_tensors), _only_tensor(input_tensors)
         call = Call(self, "all_gather", [tensor], opts)
         request = self._native.all_gather(list(map(call.write, outputs)), call.read(tensor), call.is_async)
         return call.work(outputs, request)
@@ -160,7 +160,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.ReduceScatterOptions, "op timeout", opts, more, named)
-        output, inputs = _only_tensor(output_tensors), _blocks(input_tensors)
+        output, inputs = _only_tensor(output_tensors), _per_rank(input_tensors)
         call = Call(self, "reduce_scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         request = self._native.reduce_scatter(call.write(output), blocks, _reduction(opts), call.is_async)
@@ -185,7 +185,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.GatherOptions, "root timeout", opts, more, named)
-        outputs, tensor = _blocks(output_tensors), _only_tensor(input_tensors)
+        outputs, tensor = _per_rank(output_tensors), _only_tensor(input_tensors)
         call = Call(self, "gather", [tensor], opts)
         blocks = list(map(call.write, outputs))
         return call.work(
@@ -201,7 +201,7 @@ class Collectives:
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         opts = _options(c10d.ScatterOptions, "root timeout", opts, more, named)
-        output, inputs = _only_tensor(output_tensors), _blocks(input_tensors)
+        output, inputs = _only_tensor(output_tensors), _per_rank(input_tensors)
         call = Call(self, "scatter", inputs, opts)
         blocks = list(map(call.read, inputs))
         return call.work(
@@ -252,7 +252,7 @@ class Collectives:
 
     def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
         call = Call(self, operation, [tensor])
-        # A shorter message leaves the rest as it was, so a staged copy needs the old values.
+        # The sender may fill only the start of the tensor, so a host copy must begin with the old values.
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 
     def _move_rows(self, operation: str, method: Callable[..., Any], *arguments: Any) -> Any:

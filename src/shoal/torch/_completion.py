@@ -1,4 +1,4 @@
-"""Runs Python callbacks when requests end, on threads that sleep until then.
+"""Runs Python callbacks on background threads when the core's requests end.
 
 Each group has a queue of callbacks, which run in order. But a callback may block, even on the future of a
 collective that it has issued itself, as those of DDP's PowerSGD hook do. So requests that a callback issues get
@@ -20,7 +20,7 @@ from shoal.torch._interrupt import interrupt_is_stuck
 
 Callback = Callable[[], None]
 QueueKey = tuple[_core.Group, int]  # the group and the nesting level
-_STOP = 0
+_STOP = 0  # the token that stops the threads; every other token stands for a request
 _STOP_TIMEOUT_SECONDS = 10
 _POLL_SECONDS = 0.1
 
@@ -31,7 +31,7 @@ class _Completions:
         self._tokens = itertools.count(_STOP + 1)
         self._waiting: dict[int, tuple[QueueKey, Callback]] = {}
         self._running: dict[QueueKey, deque[Callback]] = {}
-        self._depth = threading.local()
+        self._nesting = threading.local()
         self.polled: dict[Callback, _core.Request] = {}
         self._next_poll = 0.0
         self._listening = threading.Lock()
@@ -48,7 +48,7 @@ class _Completions:
             callback()
             return
         token = next(self._tokens)
-        self._waiting[token] = (group, getattr(self._depth, "value", 0)), callback
+        self._waiting[token] = (group, getattr(self._nesting, "level", 0)), callback
         request._watch(self._finished, token)
 
     def poll(self, request: _core.Request, callback: Callback) -> None:
@@ -84,10 +84,10 @@ class _Completions:
             pass
 
     def _run_next_queue(self) -> bool:
-        """Runs a queue's callbacks until it is empty. Returns False when this thread should exit."""
+        """Waits for a queue, and runs all its callbacks. Returns False when this thread should exit."""
         with self._listening:
             key = self._listen()
-        self._depth.value = key[1] + 1
+        self._nesting.level = key[1] + 1
         while True:
             self._running[key][0]()
             with self._lock:
@@ -112,7 +112,7 @@ class _Completions:
                     self._keep_one_thread_free()
                     return key
         self._parked = True
-        while True:  # This thread keeps the lock, so the other threads stay asleep too.
+        while True:  # This thread keeps `_listening`, so the other threads stay asleep too.
             threading.Event().wait()
 
     def _poll(self) -> None:
@@ -122,6 +122,7 @@ class _Completions:
                 callback()
 
     def _enqueue(self, key: QueueKey, callback: Callback) -> QueueKey | None:
+        """Returns `key` if the queue was empty, and so needs a thread."""
         callbacks = self._running.setdefault(key, deque())
         callbacks.append(callback)
         return key if len(callbacks) == 1 else None
@@ -133,15 +134,15 @@ class _Completions:
                 group.abort()
 
 
-# The last instance belongs to this process. A forked child keeps its parent's alive, because destroying a queue
-# would block while a thread that the child lacks counts as waiting on it.
+# The last instance belongs to this process. A forked child keeps its parent's instance alive, because destroying
+# that CompletionQueue would wait forever for the parent's listening thread, which does not exist in the child.
 _instances = [_Completions()]
 os.register_at_fork(after_in_child=lambda: _instances.append(_Completions()))
 atexit.register(lambda: _instances[-1].stop())
 
 
 def when_done(group: _core.Group, request: _core.Request, callback: Callback) -> None:
-    """Runs `callback` once `request` has ended. It must not raise."""
+    """Runs `callback` once `request` has ended. `callback` must not raise."""
     _instances[-1].add(group, request, callback)
 
 

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +27,7 @@ _standalone_numbers = itertools.count()
 
 
 def new_backend(name: str, *args: Any, **kwargs: Any) -> ShoalBackend:
-    """`name` is the one that the job asked for."""
+    """`name` is the backend that the job asked for: "shoal", or "gloo" under SHOAL_REPLACE."""
     with relying_on_torch():
         install_workarounds()
         install_fast_paths()
@@ -41,13 +41,14 @@ def create_backend(name: str, options: Any, description: str | None = None) -> S
     if getattr(options, "enable_reconfigure", False):
         raise UsageError("Shoal's groups cannot be reconfigured; leave out enable_reconfigure")
     with relying_on_torch():
-        place = options.store, options.group_rank, options.group_size, options.timeout
+        arguments = options.store, options.group_rank, options.group_size, options.timeout
         group_name, ranks = options.group_id, options.global_ranks_in_group
     description = description or getattr(options, "group_desc", None)
-    return new_backend(name, *place, group_name=group_name, description=description, global_ranks=ranks)
+    return new_backend(name, *arguments, group_name=group_name, description=description, global_ranks=ranks)
 
 
 def _names_to_serve(backends: dict[str, str], can_reconfigure: bool) -> set[str]:
+    """Which of a group's backend names Shoal serves. `backends` maps each device type to such a name."""
     names = set(backends.values())
     if not replaces_gloo() or "gloo" not in names:
         return names & {NAME}
@@ -64,17 +65,13 @@ def _names_to_serve(backends: dict[str, str], can_reconfigure: bool) -> set[str]
     return names & {NAME}
 
 
-@contextmanager
-def _temporarily(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    before, table[key] = table[key], value
-    try:
-        yield
-    finally:
-        table[key] = before
+def _set_until_exit(stack: ExitStack, table: dict[str, Any], key: str, value: Any) -> None:
+    stack.callback(table.update, {key: table[key]})
+    table[key] = value
 
 
 def create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Runs torch's own function, with Shoal's creator under each name that Shoal serves in this group."""
+    """Calls torch's _new_process_group_helper, with Shoal registered under each backend name that it serves."""
     with ExitStack() as stack:
         with relying_on_torch():
             given = arguments_of(original, args, kwargs)
@@ -100,12 +97,13 @@ def _register_creators(
     for name in names:
         registry._ensure_backend_registered(name)
         plugin = registry._plugins[name.upper()]._replace(creator_fn=functools.partial(create, name))
-        stack.enter_context(_temporarily(registry._plugins, name.upper(), plugin))
-    # A group holds one backend of each type, and would silently use Shoal for nccl2's device too.
+        _set_until_exit(stack, registry._plugins, name.upper(), plugin)
+    # A group holds one backend of each BackendType, and all plugins are CUSTOM. Beside another plugin, such as
+    # nccl2, Shoal takes an unused type, or it would silently get that plugin's device too.
     others = {registry.backend_type_map.get(name) for name in backends.values() if name != NAME}
     if _TYPES.CUSTOM in others:
         free = next(kind for kind in (_TYPES.UCC, _TYPES.MPI) if kind not in others)
-        stack.enter_context(_temporarily(registry.backend_type_map, NAME, free))
+        _set_until_exit(stack, registry.backend_type_map, NAME, free)
 
 
 def create_standalone_group(

@@ -4,6 +4,9 @@ torch's options and dispatcher take longer than a short collective, and tensor-p
 several times per layer and token. A fast path serves only calls on plain tensors that no profiler, hook or tracer
 observes, and all others fall back to torch's own function. One rank may fall back while another does not, so both
 routes must give the core the same call.
+
+Each function below that takes `original` builds the fast path for that function of torch. `defaults` are those of
+its keyword-only arguments, such as `config`. A call with other values for them falls back.
 """
 
 import functools
@@ -20,7 +23,7 @@ from shoal.torch._known_functions import Function, swap_body
 from shoal.torch._observers import (
     can_detect_observers,
     fast_path_backend,
-    reason_all_are_off,
+    fast_paths_off,
     watch_hook_registration,
 )
 from shoal.torch._patching import replace_method
@@ -28,8 +31,8 @@ from shoal.torch._staging import DTYPES, PLAIN_TYPES, Raw, as_raw
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, NEWEST_TESTED, TORCH
 from shoal.torch._work import Call
 
-# The recorder sets this. It is called with the backend, `async_op`, a description of the call, the core's method
-# and that method's arguments, and it makes the call.
+# While a job is traced, the recorder sets this, and the fast paths call it instead of the core. It gets the
+# backend, `async_op`, the call's description (see _issue), and the core's method and arguments, which it then runs.
 observer: Function | None = None
 
 
@@ -51,12 +54,14 @@ _REINTERPRETED = {index for dtype, index in DTYPES.items() if dtype.is_complex o
 _lock = threading.Lock()
 
 
-def _raw(tensor: Any) -> Raw | None:
+def _plain_raw(tensor: Any) -> Raw | None:
     raw = as_raw(tensor)
     return raw if raw and raw[2] not in _REINTERPRETED else None
 
 
-def _start(backend: ShoalBackend, call: tuple[Any, ...], method: Function, arguments: tuple[Any, ...]) -> Any:
+def _start_async(
+    backend: ShoalBackend, call: tuple[Any, ...], method: Function, arguments: tuple[Any, ...]
+) -> Any:
     operation, inputs, outputs, *_ = call
     return Call(backend, operation, inputs).work(list(outputs or inputs), method(*arguments, async_op=True))
 
@@ -64,20 +69,16 @@ def _start(backend: ShoalBackend, call: tuple[Any, ...], method: Function, argum
 def _issue(
     backend: ShoalBackend, async_op: bool, call: tuple[Any, ...], method: Function, *arguments: Any
 ) -> Any:
-    """`call` describes it for the recorder: the operation, its inputs, its outputs, and any further details."""
+    """Makes a call that is asynchronous or recorded. `call` describes it for the recorder.
+
+    Its items are the operation, inputs and outputs, and optionally the reduction, root, tag and splits.
+    """
     if async_op:
-        method, arguments = _start, (backend, call, method, arguments)
+        method, arguments = _start_async, (backend, call, method, arguments)
     return observer(backend, async_op, call, method, arguments) if observer else method(*arguments)
 
 
-def _defaults(original: Function) -> dict[str, Any]:
-    """The defaults of the keyword-only arguments, such as `config`. A call with other values falls back."""
-    return original.__kwdefaults__ or {}
-
-
-def _all_reduce(original: Function) -> Function:
-    defaults = _defaults(original)
-
+def _all_reduce(original: Function, defaults: Any) -> Function:
     def all_reduce(
         tensor: Any, op: Any = _SUM, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
@@ -90,17 +91,14 @@ def _all_reduce(original: Function) -> Function:
         ):
             return original(tensor, op, group, async_op, **more)
         if async_op or observer:
-            return _issue(
-                backend, async_op, ("all_reduce", (tensor,), (), name), backend._native.all_reduce, raw, name
-            )
+            call = "all_reduce", (tensor,), (), name
+            return _issue(backend, async_op, call, backend._native.all_reduce, raw, name)
         return backend._native.all_reduce(raw, name)
 
     return all_reduce
 
 
-def _broadcast(original: Function) -> Function:
-    defaults = _defaults(original)
-
+def _broadcast(original: Function, defaults: Any) -> Function:
     def broadcast(
         tensor: Any,
         src: Any = None,
@@ -112,20 +110,14 @@ def _broadcast(original: Function) -> Function:
         if (
             (more and more != defaults)
             or (backend := fast_path_backend(group, async_op)) is None
-            or not (raw := _raw(tensor))
+            or not (raw := _plain_raw(tensor))
             or type(root := _root(group, src, group_src)) is not int
             or not 0 <= root < backend._native.size
         ):
             return original(tensor, src, group, async_op, group_src, **more)
         if async_op or observer:
-            return _issue(
-                backend,
-                async_op,
-                ("broadcast", (tensor,), (), "", root),
-                backend._native.broadcast,
-                raw,
-                root,
-            )
+            call = "broadcast", (tensor,), (), "", root
+            return _issue(backend, async_op, call, backend._native.broadcast, raw, root)
         return backend._native.broadcast(raw, root)
 
     return broadcast
@@ -136,30 +128,26 @@ def _root(group: Any, src: Any, group_src: Any) -> Any:
     return distributed_c10d._canonicalize_group_rank(group, src, group_src)
 
 
-def _all_gather(original: Function) -> Function:
-    defaults = _defaults(original)
-
+def _all_gather(original: Function, defaults: Any) -> Function:
     def all_gather(
         output_tensor: Any, input_tensor: Any, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
         if (
             (more and more != defaults)
             or (backend := fast_path_backend(group, async_op)) is None
-            or not (to := _raw(output_tensor))
-            or not (source := _raw(input_tensor))
+            or not (target := _plain_raw(output_tensor))
+            or not (source := _plain_raw(input_tensor))
         ):
             return original(output_tensor, input_tensor, group, async_op, **more)
         if async_op or observer:
             call = "all_gather", (input_tensor,), (output_tensor,)
-            return _issue(backend, async_op, call, backend._native.all_gather, to, source)
-        return backend._native.all_gather(to, source)
+            return _issue(backend, async_op, call, backend._native.all_gather, target, source)
+        return backend._native.all_gather(target, source)
 
     return all_gather
 
 
-def _reduce_scatter(original: Function) -> Function:
-    defaults = _defaults(original)
-
+def _reduce_scatter(original: Function, defaults: Any) -> Function:
     def reduce_scatter(
         output: Any, input: Any, op: Any = _SUM, group: Any = None, async_op: bool = False, **more: Any
     ) -> Any:
@@ -167,21 +155,19 @@ def _reduce_scatter(original: Function) -> Function:
             (more and more != defaults)
             or (backend := fast_path_backend(group, async_op)) is None
             or not (name := _NAME_BY_ID.get(id(op)))
-            or not (to := _raw(output))
-            or not (source := _raw(input))
+            or not (target := _plain_raw(output))
+            or not (source := _plain_raw(input))
         ):
             return original(output, input, op, group, async_op, **more)
         if async_op or observer:
             call = "reduce_scatter", (input,), (output,), name
-            return _issue(backend, async_op, call, backend._native.reduce_scatter, to, source, name)
-        return backend._native.reduce_scatter(to, source, name)
+            return _issue(backend, async_op, call, backend._native.reduce_scatter, target, source, name)
+        return backend._native.reduce_scatter(target, source, name)
 
     return reduce_scatter
 
 
-def _all_to_all(original: Function) -> Function:
-    defaults = _defaults(original)
-
+def _all_to_all(original: Function, defaults: Any) -> Function:
     def all_to_all(
         output: Any,
         input: Any,
@@ -196,23 +182,23 @@ def _all_to_all(original: Function) -> Function:
             or (backend := fast_path_backend(group, async_op)) is None
             or type(output_rows := [] if output_split_sizes is None else output_split_sizes) is not list
             or type(input_rows := [] if input_split_sizes is None else input_split_sizes) is not list
-            or not (to := _raw(output))
-            or not (source := _raw(input))
+            or not (target := _plain_raw(output))
+            or not (source := _plain_raw(input))
         ):
             return original(output, input, output_split_sizes, input_split_sizes, group, async_op, **more)
         ranks = backend._native.size
         splits = element_splits(output, output_rows, ranks), element_splits(input, input_rows, ranks)
         if async_op or observer:
             call = "all_to_all", (input,), (output,), "", None, 0, (input_rows, output_rows)
-            return _issue(backend, async_op, call, backend._native.all_to_all, to, source, *splits)
-        return backend._native.all_to_all(to, source, *splits)
+            return _issue(backend, async_op, call, backend._native.all_to_all, target, source, *splits)
+        return backend._native.all_to_all(target, source, *splits)
 
     return all_to_all
 
 
-def _barrier(original: Function) -> Function:
+def _barrier(original: Function, defaults: Any) -> Function:
     def barrier(group: Any = None, async_op: bool = False, *further: Any, **more: Any) -> Any:
-        # With a second backend, torch chooses which one gets the barrier.
+        # If the group has a second backend, torch must choose which backend runs the barrier.
         if (
             further
             or more
@@ -241,8 +227,8 @@ _PATHS = {
 }
 
 
-# For the other common calls, these methods of ProcessGroup skip the dispatcher. The adapter for older torch never
-# uses the dispatcher.
+# For the other common calls, these methods of ProcessGroup skip the dispatcher. Before torch 2.14 they need no
+# wrapper, because _legacy.py never uses the dispatcher.
 _METHODS = ["send", "recv", "recv_anysource", "reduce", "gather", "scatter", "allgather", "reduce_scatter"]
 _METHODS = _METHODS if HAS_PYTHON_BACKENDS else []
 _NAMES = [*_PATHS, *(f"ProcessGroup.{name}" for name in _METHODS)]
@@ -271,8 +257,8 @@ def _bypass_dispatcher(name: str) -> str | None:
         if (
             kwargs
             or observer
-            or (backend := fast_path_backend(group, True)) is None
-            or not _are_plain(args[:2])
+            or (backend := fast_path_backend(group, async_op=True)) is None
+            or not _are_plain(args[:2])  # Tensors come only in the first two arguments.
         ):
             return original(group, *args, **kwargs)
         return getattr(backend, name)(*args)
@@ -293,4 +279,4 @@ def _swap_once() -> dict[str, str | None]:
 def install_fast_paths() -> dict[str, str | None]:
     """Returns, for each function, the reason why its fast path is off, or None if it is on."""
     with _lock:
-        return dict.fromkeys(_NAMES, why) if (why := reason_all_are_off()) else _swap_once()
+        return dict.fromkeys(_NAMES, why) if (why := fast_paths_off()) else _swap_once()

@@ -1,4 +1,4 @@
-"""Under SHOAL_REPLACE=gloo, catches a ProcessGroupGloo that is built directly, as torchft builds it."""
+"""Under SHOAL_REPLACE=gloo, a direct call of `ProcessGroupGloo(...)`, as in torchft, gives Shoal's backend."""
 
 import threading
 import warnings
@@ -38,7 +38,7 @@ def _create_replacement(
     enable_reconfigure: bool = False,
     options: Any = None,
 ) -> Any:
-    """After `new_backend`, it takes the arguments of either of gloo's constructors."""
+    """The other arguments are those of gloo's constructors, whose fourth is either a timeout or the options."""
     if not isinstance(timeout, timedelta | int | float):
         options = timeout
     if options is not None:
@@ -47,12 +47,12 @@ def _create_replacement(
     return new_backend(store, rank, size, timeout, description="gloo", options=options)
 
 
-def _why_not(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def _reason_to_keep_gloo(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     if not HAS_PYTHON_BACKENDS:
         return f"torch {torch.__version__} takes no backend that is written in Python"
     if kind is not dist.ProcessGroupGloo:
         return f"{kind.__name__} is a subclass of ProcessGroupGloo"
-    given = [*args[3:], *kwargs.values()]
+    given = [*args[3:], *kwargs.values()]  # The only boolean argument is enable_reconfigure.
     if any(value is True or getattr(value, "enable_reconfigure", False) for value in given):
         return "Shoal's groups cannot be reconfigured"
     if unknown := set(kwargs) - {"store", "rank", "size", "timeout", "enable_reconfigure", "options"}:
@@ -72,7 +72,7 @@ def catch_gloo_constructor(new_backend: Callable[..., Any]) -> None:
 
         if _thread.wants_real_gloo or not replaces_gloo():
             return allocate(kind)
-        if why := _why_not(kind, args, kwargs):
+        if why := _reason_to_keep_gloo(kind, args, kwargs):
             warnings.warn(
                 f"this group stays on gloo in spite of SHOAL_REPLACE, because {why}; "
                 "shoal.torch.create_process_group makes one on Shoal",

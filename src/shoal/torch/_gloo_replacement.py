@@ -57,8 +57,10 @@ class _GroupForTheLogger(dist.ProcessGroup):
 
 @functools.cache
 def protect_ddp_logger() -> None:
-    """DDP's logger casts the backend of any group named gloo to the real class, unchecked, to read its number of
-    threads. That would crash, so DDP is shown a group with a real one until its logger is set up."""
+    """Shows DDP a group with a real gloo backend until DDP's logger is set up.
+
+    The logger casts the backend of any group named gloo to gloo's C++ class, which would crash on Shoal's backend.
+    """
     ddp: Any = torch.nn.parallel.DistributedDataParallel
     original = ddp._ddp_init_helper
     is_known = "set_construction_data_and_log" in inspect.getsource(original)
@@ -76,7 +78,7 @@ def protect_ddp_logger() -> None:
         finally:
             self.process_group = group
         self.reducer._update_process_group(group)
-        del shown  # It had to live until here, since the reducer holds only its C++ base.
+        del shown  # The group had to live until here, since the reducer holds only its C++ base.
         return result
 
     ddp._ddp_init_helper = set_up

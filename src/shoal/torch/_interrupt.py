@@ -6,7 +6,9 @@ import time
 
 from shoal import _core
 
-_ECHO = signal.SIGRTMAX - 3
+_ECHO = (
+    signal.SIGRTMAX - 3
+)  # The core raises it on Ctrl-C. If its handler runs, the main thread is not stuck.
 _GRACE_SECONDS = 0.2
 
 
@@ -15,7 +17,7 @@ def _on_echo(*_: object) -> None:
 
 
 def watch_interrupts() -> None:
-    """Does nothing in a program that has its own handler for either signal."""
+    """Does nothing in a program that has its own handler for SIGINT or _ECHO."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(_ECHO) != signal.SIG_DFL:
         return
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

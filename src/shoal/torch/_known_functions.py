@@ -38,7 +38,7 @@ def digest_of(function: Function) -> str:
 
 
 def _cell_with_body(function: Any) -> CellType | None:
-    """The variable in which the innermost decorator holds the function's body."""
+    """The closure cell in which the innermost decorator holds the function's body."""
     while inner := getattr(function, "__wrapped__", None):
         if not hasattr(inner, "__wrapped__"):
             cells = getattr(function, "__closure__", None) or ()
@@ -47,8 +47,8 @@ def _cell_with_body(function: Any) -> CellType | None:
     return None
 
 
-def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str | None:
-    """Swaps the body, or returns why it cannot.
+def swap_body(name: str, make_fast_path: Callable[[Function, Any], Function]) -> str | None:
+    """Replaces the body with `make_fast_path(body, its keyword-only defaults)`, or returns why it cannot.
 
     The function stays the same object, for modules that have imported it and for torch.compile, which
     recognizes it by identity.
@@ -60,5 +60,6 @@ def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str 
             return f"torch has changed it, to digest {digest}"
     except (OSError, SyntaxError, TypeError, ValueError):
         return "its source cannot be read"
-    cell.cell_contents = never_compiled(make_fast_path(cell.cell_contents))
+    original = cell.cell_contents
+    cell.cell_contents = never_compiled(make_fast_path(original, original.__kwdefaults__))
     return None

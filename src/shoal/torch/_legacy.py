@@ -1,8 +1,8 @@
-"""The adapter for torch 2.11 to 2.13, which take no backend written in Python. It can go when they do.
+"""The adapter for torch 2.11 to 2.13, which accept no backend written in Python. Only those versions use it.
 
 On these versions Shoal's group is a Python subclass of ProcessGroup, and its calls bypass the dispatcher. torch
-drops the other backends of such a group, as NCCL in "cpu:shoal,cuda:nccl". So those are made first, in a plain
-`inner` group, to which Shoal's group forwards the calls for their devices.
+drops the other backends of such a group, such as NCCL in "cpu:shoal,cuda:nccl". So those backends are made first,
+in a plain `inner` group, to which Shoal's group forwards the calls for their devices.
 """
 
 import functools
@@ -115,7 +115,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
             self._register_backend(device, kind, other)
         _install_patches()
 
-    # torch asks on most calls, and its own accessors take a microsecond on a Python subclass.
+    # torch reads these on most calls, and its own accessors take a microsecond on a Python subclass.
     def rank(self) -> int:
         return self._backend._native.rank
 
@@ -179,7 +179,7 @@ class ShoalProcessGroup(dist.ProcessGroup):
         group_desc: str | None = None,
         device_types: list[torch.device] | None = None,
     ) -> Any:
-        """All ranks must call it, because the inner backends need that. Those not in `ranks` get None."""
+        """All ranks must call this, as the inner backends require. Ranks that are not in `ranks` get None."""
         timeout, name = timeout or self.options._timeout, group_name or f"{self._name}:split:{ranks}"
         wanted = {device.type for device in device_types or self._device_types}
         inner = None
@@ -236,14 +236,14 @@ def create_group(
     names: set[str],
     create_backend: Callable[..., ShoalBackend],
 ) -> Any:
-    """Replaces a call of _new_process_group_helper with `given`. Shoal serves the backends in `names`."""
+    """Stands in for `original(**given)`, which is _new_process_group_helper. Shoal serves the backends `names`."""
     devices = [device for device, name in backends.items() if name in names]
     others = ",".join(f"{device}:{name}" for device, name in backends.items() if name not in names)
     inner, device_id = None, given.get("device_id")
     if others:
         their_id = device_id if device_id is not None and device_id.type not in devices else None
         inner, store = original(**{**given, "backend": others, "device_id": their_id})
-        if store is None or _shoal_group(inner):  # not a member, or the group's tag was known
+        if store is None or _shoal_group(inner):  # This rank is no member, or a group with this tag exists.
             return inner, store
         _forget(inner, given["group_name"])
 
@@ -329,7 +329,7 @@ def _route_all_gather_out() -> Any:
 
 
 def _refuse_symmetric_memory() -> None:
-    """It reads the group's store in C++, where a Python group has none, and would crash."""
+    """Symmetric memory reads the group's store in C++, where a Python group has none, and would crash."""
     memory: Any = c10d._SymmetricMemory
     original = memory.rendezvous
 

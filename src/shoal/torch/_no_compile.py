@@ -16,12 +16,12 @@ Class = TypeVar("Class", bound=type)
 
 
 def never_compiled(function: Function) -> Function:
-    """Excludes `function` and all that it calls.
+    """Makes torch.compile skip `function` and everything that it calls.
 
     torch.compiler.disable does the same, but it takes seconds to import and slows every call down.
     """
     vars(function)["_torchdynamo_disable"] = True
-    with suppress(AttributeError):  # On a torch without these, torch.compile raises at Shoal's code.
+    with suppress(AttributeError):  # If torch lacks these internals, torch.compile raises in Shoal's code.
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -36,7 +36,7 @@ def methods_never_compiled(kind: Class) -> Class:
 
 
 def is_traced() -> bool:
-    """Whether a tracer or a mode is active, which would miss work that is done through raw addresses."""
+    """Whether a tracer or a dispatch mode is active, which would miss work that is done through raw addresses."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0

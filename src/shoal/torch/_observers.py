@@ -15,7 +15,7 @@ from shoal.torch._backend import ShoalBackend, backend_of
 from shoal.torch._known_functions import Function
 from shoal.torch._patching import replace_method
 
-# The recorder's hooks have this id. They do not count, since the fast paths call the recorder directly.
+# The recorder's hooks have this id. They leave the fast paths on, since the fast paths call the recorder directly.
 RECORDER_HOOK = 0x53484F414C
 
 # These functions tell whether a mode, a transform or a tracer is active on this thread.
@@ -23,8 +23,9 @@ _function_modes: Any = getattr(torch._C, "_is_torch_function_mode_enabled", None
 _dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
 _transforms: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 _tracing: Any = getattr(torch._C, "_is_tracing", None)
+# This one tells whether a compiled graph may wait for an eager call, whose Work torch must then register.
 _graphs_may_wait: Any = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", None)
-_by_group: dict[int, ShoalBackend | None] = {}  # by the id of a group that is alive
+_by_group: dict[int, ShoalBackend | None] = {}  # by each live group's id; None if it has no fast paths
 
 
 def _look_up(group: Any) -> ShoalBackend | None:
@@ -33,12 +34,10 @@ def _look_up(group: Any) -> ShoalBackend | None:
         return None
     # A subclass may do anything in its methods, and the debug wrapper must see every call.
     is_plain = type(group) is dist.ProcessGroup or type(group).__module__.startswith("shoal.")
-    if backend and (
-        not is_plain or group._get_backend(torch.device("cpu")) is not backend or reason_all_are_off()
-    ):
-        backend = None
-    if backend:
+    if backend and is_plain and group._get_backend(torch.device("cpu")) is backend and not fast_paths_off():
         backend._serves_all_devices = all(backend_of(group, device.type) for device in group._device_types)
+    else:
+        backend = None
     _by_group[id(group)] = backend
     weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
     return backend
@@ -87,10 +86,14 @@ def watch_hook_registration() -> None:
         check.attach = staticmethod(watching(check.attach))
 
 
-def reason_all_are_off() -> str | None:
+def fast_paths_off() -> str | None:
+    """Returns the reason if the environment turns all fast paths off."""
     if not wants_fast_paths():
         return "SHOAL_FAST_PATHS=0"
-    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):  # in torch's order
+    for variable in (
+        "TORCH_FR_BUFFER_SIZE",
+        "TORCH_NCCL_TRACE_BUFFER_SIZE",
+    ):  # torch uses the first that is set.
         if size := os.environ.get(variable):
             is_recording = size.strip() != "0" and hasattr(torch._C._distributed_c10d, "FlightRecorderHook")
             return f"{variable} asks the flight recorder to see every call" if is_recording else None

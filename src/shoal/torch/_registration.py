@@ -27,11 +27,11 @@ def wrap_group_creation(wrapper: Callable[..., Any]) -> None:
 
 
 def register() -> None:
-    """Also the entry point that torch calls when it meets the name."""
+    """Registers the name "shoal". torch also calls this, through an entry point, if a job asks for that name."""
     if not dist.is_available():
         return
     dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=DEVICES)
-    if not HAS_PYTHON_BACKENDS:  # There, any plugin changes the default backend of groups like "cpu:gloo".
+    if not HAS_PYTHON_BACKENDS:  # Before 2.14, any plugin changes the default backend of a "cpu:gloo" group.
         del dist.Backend._plugins[NAME.upper()]
     _install_hook()
 
@@ -67,7 +67,7 @@ def _create_backend(options: Any, _: object) -> Any:
 
 
 def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The variables are read here, and so may be set after the import."""
+    """Reads SHOAL_REPLACE for each new group, so that a program may set it after `import torch`."""
     create = original
     names = [value.lower() for value in (*args, *kwargs.values()) if isinstance(value, str)]
     if os.environ.get("SHOAL_REPLACE") or any(NAME in name for name in names):

@@ -34,6 +34,8 @@ def as_raw(tensor: Tensor) -> Raw | None:
 class Staging:
     """Holds the host copies of one call's tensors, and copies the results back.
 
+    `read`, `write` and `update` return the memory of a tensor that the core will read, overwrite, or do both to.
+
     A device tensor is read once its current stream has finished all earlier work. Results go back on a separate
     stream, which is synchronized before the call counts as complete, so that every stream sees them.
     """
@@ -41,16 +43,16 @@ class Staging:
     __slots__ = ("results",)
 
     def __init__(self) -> None:
-        self.results: list[tuple[Tensor, Tensor]] = []
+        self.results: list[tuple[Tensor, Tensor]] = []  # each output tensor with its host copy
 
     def read(self, tensor: Tensor) -> Raw:
-        return as_raw(tensor) or self._stage(tensor, fetch=True, store=False)
+        return as_raw(tensor) or self._stage(tensor, is_input=True, is_output=False)
 
     def write(self, tensor: Tensor) -> Raw:
-        return as_raw(tensor) or self._stage(tensor, fetch=False, store=True)
+        return as_raw(tensor) or self._stage(tensor, is_input=False, is_output=True)
 
     def update(self, tensor: Tensor) -> Raw:
-        return as_raw(tensor) or self._stage(tensor, fetch=True, store=True)
+        return as_raw(tensor) or self._stage(tensor, is_input=True, is_output=True)
 
     def pack(self, tensors: list[Tensor]) -> Raw:
         """Like update(), for tensors of one dtype as a single buffer."""
@@ -58,24 +60,24 @@ class Staging:
         with torch.inference_mode():
             host = self._allocate(tensors[0], sum(sizes))
             for tensor, part in zip(tensors, host.split(sizes), strict=True):
-                self._check(tensor, store=True)
+                self._check(tensor, is_output=True)
                 self.results.append((tensor, part.view(tensor.shape).copy_(tensor)))
         return self.read(host)
 
-    def _stage(self, tensor: Tensor, *, fetch: bool, store: bool) -> Raw:
-        self._check(tensor, store=store)
+    def _stage(self, tensor: Tensor, *, is_input: bool, is_output: bool) -> Raw:
+        self._check(tensor, is_output=is_output)
         with torch.inference_mode():
             host = self._allocate(tensor, tensor.numel()).view(tensor.shape)
-            if fetch:
+            if is_input:
                 host.copy_(tensor)  # This waits for earlier work on the current stream.
             else:
                 finish_queued_work(tensor.device)  # Earlier work may still read the tensor.
-        if store:
+        if is_output:
             self.results.append((tensor, host))
         return host.data_ptr(), host.numel(), DTYPES[host.dtype], host
 
     @staticmethod
-    def _check(tensor: Tensor, *, store: bool) -> None:
+    def _check(tensor: Tensor, *, is_output: bool) -> None:
         if tensor.layout is not _STRIDED:
             raise UsageError(
                 f"a tensor of layout {tensor.layout} cannot be sent; only all_reduce takes sparse COO"
@@ -83,7 +85,7 @@ class Staging:
         if tensor.dtype not in DTYPES:
             raise UsageError(f"a tensor of dtype {tensor.dtype} cannot be sent; view it as torch.uint8")
         if (
-            store
+            is_output
             and tensor.numel()
             and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         ):

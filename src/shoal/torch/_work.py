@@ -46,7 +46,7 @@ _NEW_OPTIONS = [
 
 
 def _seconds(timeout: timedelta | None) -> float | None:
-    """torch says "no limit of its own" with 0 or -1 ms."""
+    """Returns None for 0 or -1 ms, by which torch means that the call has no timeout of its own."""
     return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
 
 
@@ -64,8 +64,9 @@ class Call(Staging):
             for kind, name, default in _NEW_OPTIONS:
                 if type(opts) is kind and getattr(opts, name) != default:
                     raise unsupported(f"{operation} has the new option {name}")
+        # In the core, only an asynchronous call can have its own timeout. So a blocking call with a timeout is
+        # issued asynchronously, and `work` waits for it.
         self._is_blocking = not is_async
-        # In the core, only an asynchronous call can have its own timeout.
         self.is_async = is_async or self.timeout is not None
         self._span = None
         if profiler._is_profiler_enabled:
@@ -73,7 +74,7 @@ class Call(Staging):
             self._span = Span(f"{backend.NAME}:{operation}", inputs, self.is_async or backend.NAME == "gloo")
 
     def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
-        """Returns the Work for the `requests` that the core has returned. Those of a synchronous call are None."""
+        """Returns the Work for `requests`, the core's return values. For a synchronous call these are None."""
         if not self.is_async:
             if self.results or self._span is not None:
                 self.end(succeeded=True)
@@ -98,6 +99,8 @@ class Call(Staging):
 
 
 class _Probe(threading.local):
+    """While `is_on`, get_future only stores its Work in `found`. See unwrap_work."""
+
     is_on = False
     found: dist.Work | None = None
 
@@ -138,7 +141,7 @@ class _ShoalWork(dist.Work):
         raise NotImplementedError
 
     def boxed(self) -> Any:
-        """torch's own version would keep only this object's C++ base, which never completes."""
+        """torch's own `boxed` would keep only this object's C++ base, which never completes."""
         return c10d._create_work_from_future(self.get_future()).boxed()
 
     def is_success(self) -> bool:
@@ -161,7 +164,7 @@ class Work(_ShoalWork):
         self._lock = threading.Lock()
         self._ended = False
         self._error: Exception | None = None
-        self._trigger: torch.futures.Future[None] | None = None
+        self._trigger: torch.futures.Future[None] | None = None  # Setting it completes `_future`.
         self._future: torch.futures.Future[list[Tensor]] | None = None
         self._result_future: torch.futures.Future[int] | None = None
         self._watched = False
@@ -246,8 +249,8 @@ class Work(_ShoalWork):
             trigger: torch.futures.Future[None] = torch.futures.Future(devices=devices)
             # Only a callback's exception fails a future in a way that C++, and so DDP, can see.
             future = self._future = trigger.then(lambda _: self.result())
-            self._trigger = None if self._ended else trigger
             ended = self._ended
+            self._trigger = None if ended else trigger
         if ended:
             trigger.set_result(None)
         else:
@@ -276,7 +279,7 @@ class Work(_ShoalWork):
 
 @methods_never_compiled
 class Finished(_ShoalWork):
-    """The work of a call that is over. It is much quicker to make than a Work."""
+    """The result of a call that has already ended. It is much quicker to make than a Work."""
 
     def __init__(self, outputs: list[Tensor]) -> None:
         dist.Work.__init__(self)

@@ -20,8 +20,10 @@ _libraries: list[object] = []  # Kernels last as long as their library.
 
 
 def _forward_work_methods() -> None:
-    """torch wraps a backend's Work in one of its own, which does not pass all methods on. Before 2.16 the
-    wrapper never counts as completed, and a receive from any source cannot tell its sender."""
+    """Forwards the methods that torch's C++ wrapper around Shoal's Work does not.
+
+    Before 2.16 the wrapper would never count as completed, and a receive from any source could not name its sender.
+    """
     names = ["is_success", "exception"]
     if TORCH < (2, 16):
         names += ["is_completed", "result", "source_rank", "_source_rank"]
@@ -79,9 +81,8 @@ def _replace_builtin_fp16_hook() -> None:
 
     @functools.wraps(original)
     def register(self: Any, comm_hook_type: Any) -> Any:
-        if comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS or not backend_of(
-            self.process_group, None
-        ):
+        is_fp16 = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        if not (is_fp16 and backend_of(self.process_group, None)):
             return original(self, comm_hook_type)
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal import ep
-from shoal.compat.deep_ep._common import Bias, Tokens, biases_in, refuse_unsupported, with_scales
+from shoal.compat.deep_ep._common import Bias, Tokens, int32_tensor, refuse_unsupported, tokens_and_scales
 from shoal.compat.deep_ep._config import Config
 from shoal.compat.deep_ep._events import Event, EventHandle, EventOverlap, event_after, wait_for
 from shoal.compat.deep_ep._low_latency import LowLatencyBuffer
@@ -20,10 +20,6 @@ Handle = tuple[Any, ...]
 
 def _routing_in(handle: Any) -> Any:
     return handle[-1] if isinstance(handle, tuple | list) and handle else handle
-
-
-def _int32(numbers: Any, like: Tensor) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int32, device=like.device)
 
 
 class Buffer(LowLatencyBuffer):
@@ -109,10 +105,10 @@ class Buffer(LowLatencyBuffer):
             experts = ep.read_experts(topk_idx, "tokens", num_experts, "topk_idx")
         mask = ep.token_in_rank_mask(experts, num_experts, group.size)
         hosts, per_expert = group.hosts, np.bincount(experts.ravel() + 1, minlength=num_experts + 1)[1:]
-        per_host = _int32(hosts.token_in_host(mask).sum(1), topk_idx) if hosts.has_several else None
-        per_rank = _int32(mask.sum(1), topk_idx)
+        per_host = int32_tensor(hosts.token_in_host(mask).sum(1), topk_idx) if hosts.has_several else None
+        per_rank = int32_tensor(mask.sum(1), topk_idx)
         is_in_rank = torch.from_numpy(mask.T.copy()).to(topk_idx.device)
-        return per_rank, per_host, _int32(per_expert, topk_idx), is_in_rank, event_after(async_finish)
+        return per_rank, per_host, int32_tensor(per_expert, topk_idx), is_in_rank, event_after(async_finish)
 
     @never_compiled
     def dispatch(
@@ -132,7 +128,7 @@ class Buffer(LowLatencyBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        group, mode, (tokens, scales) = self._runtime.group, self._runtime.throughput, with_scales(x)
+        group, mode, (tokens, scales) = self._runtime.group, self._runtime.throughput, tokens_and_scales(x)
         wait_for(previous_event)
         with group.sharing_errors("dispatch"):
             if handle is not None and (topk_idx is not None or topk_weights is not None):
@@ -154,7 +150,9 @@ class Buffer(LowLatencyBuffer):
                     chosen = torch.empty((len(tokens), 0), dtype=torch.int64, device="cpu")
                 mask = is_token_in_rank.numpy(force=True).T
                 capacity = ep.check_count("num_worst_tokens", num_worst_tokens, minimum=0) or None
-                request = ep.RoutingRequest(chosen, len(num_tokens_per_expert), False, 1, mask, capacity)
+                request = ep.RoutingRequest(
+                    chosen, len(num_tokens_per_expert), token_in_rank=mask, capacity=capacity
+                )
                 per_expert_sent = num_tokens_per_expert.numpy(force=True)
         plan = mode.route(tokens, scales, topk_weights, request)
         routing, weights = plan.routing, ep.weights_of_rows(plan, tokens)
@@ -164,16 +162,16 @@ class Buffer(LowLatencyBuffer):
             return received, None, None, None, None, event_after(async_finish)
 
         experts = None if topk_idx is None else ep.experts_of_rows(routing, tokens).to(topk_idx.dtype)
-        # Each rank gets this rank's token counts for all ranks, followed by those for its own experts.
+        # This rank sends to each rank r its token counts for all ranks, and then its counts for the experts of r.
         per_rank_sent = np.tile(request.token_in_rank.sum(1), (group.size, 1))
         counts = group.all_to_all(np.hstack([per_rank_sent, per_expert_sent.reshape(group.size, -1)]))
         per_expert = (
             [] if num_worst_tokens else (-(-counts[:, group.size :].sum(0) // align) * align).tolist()
         )
-        rank_prefix_matrix = _int32(counts[:, : group.size].cumsum(0), tokens)
+        rank_prefix_matrix = int32_tensor(counts[:, : group.size].cumsum(0), tokens)
         # DeepEP's internode handle has this rank's column as its fourth item from the end.
         column = rank_prefix_matrix[:, group.rank] if group.hosts.has_several else None
-        positions = _int32(routing.positions, tokens)
+        positions = int32_tensor(routing.positions, tokens)
         handle = rank_prefix_matrix, None, column, positions, is_token_in_rank, routing
         return received, experts, weights, per_expert, handle, event_after(async_finish)
 
@@ -189,12 +187,8 @@ class Buffer(LowLatencyBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        mode, biases = self._runtime.throughput, biases_in(bias)
         wait_for(previous_event)
-        routing, _ = mode.check_combine(x, _routing_in(handle), None, biases, topk_weights)
-        combined = mode.combine(routing, x, None, biases)
-        if topk_weights is not None:
-            topk_weights = mode.combine_weights(routing, topk_weights, keep_remote=True)
-        return combined, topk_weights, event_after(async_finish)
+        combined, weights = self._combine(x, _routing_in(handle), topk_weights, bias, keep_remote=True)
+        return combined, weights, event_after(async_finish)
 
     internode_dispatch, internode_combine = dispatch, combine

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -19,12 +20,12 @@ def refuse_unsupported(**is_asked_for: object) -> None:
             raise UsageError(f"Shoal does not support DeepEP's {name}")
 
 
-def with_scales(x: Any) -> tuple[Any, Any]:
+def tokens_and_scales(x: Any) -> tuple[Any, Any]:
     return (x[0], x[1]) if isinstance(x, tuple | list) and len(x) == 2 else (x, None)
 
 
-def biases_in(bias: Any) -> list[Any]:
-    return [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
+def int32_tensor(numbers: Any, like: Tensor) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int32, device=like.device)
 
 
 class BufferBase:
@@ -37,6 +38,17 @@ class BufferBase:
         if self.runtime is None:
             raise UsageError("this buffer has been destroyed")
         return self.runtime
+
+    def _combine(
+        self, x: Tensor, routing: Any, topk_weights: Any, bias: Bias, *, keep_remote: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        mode = self._runtime.throughput
+        biases = [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
+        routing, _ = mode.check_combine(x, routing, biases=biases, topk_weights=topk_weights)
+        combined = mode.combine(routing, x, biases=biases)
+        return combined, None if topk_weights is None else mode.combine_weights(
+            routing, topk_weights, keep_remote
+        )
 
     def get_comm_stream(self) -> Any:
         return current_stream()

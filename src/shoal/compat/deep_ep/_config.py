@@ -17,5 +17,4 @@ class Config:
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         return DUMMY_SIZE
 
-    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return DUMMY_SIZE
+    get_rdma_buffer_size_hint = get_nvl_buffer_size_hint

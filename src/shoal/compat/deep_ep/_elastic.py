@@ -4,18 +4,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shoal import ep
-from shoal.compat.deep_ep._common import Bias, BufferBase, Tokens, biases_in, with_scales
+from shoal.compat.deep_ep._common import Bias, BufferBase, Tokens, int32_tensor, tokens_and_scales
 from shoal.compat.deep_ep._config import DUMMY_SIZE
 from shoal.compat.deep_ep._events import Event, EventHandle, EventOverlap, event_after, wait_for
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
-_SMS = 20
+_NUM_SMS = 20  # Shoal uses no GPU kernels, but programs expect a number of SMs.
 
 
 @dataclass(eq=False)
@@ -37,7 +36,7 @@ class EPHandle:
 
 
 def _column_major(scales: Tensor) -> Tensor:
-    """Each column is aligned to 16 bytes, as TMA requires."""
+    """Each column is aligned to 16 bytes, as the GPU's Tensor Memory Accelerator (TMA) requires."""
     rows, columns = scales.shape
     return scales.new_empty_strided((rows, columns), (1, -(-max(rows, 1) // 4) * 4)).copy_(scales)
 
@@ -92,7 +91,7 @@ class ElasticBuffer(BufferBase):
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_theoretical_num_sms(self, *_: object, **__: object) -> int:
-        return _SMS
+        return _NUM_SMS
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return num_sms
@@ -109,7 +108,7 @@ class ElasticBuffer(BufferBase):
         max_tokens: int,
         align: int,
         expands: bool,
-        syncs: bool,
+        cpu_sync: bool,
     ) -> ep.RoutingRequest:
         ep.check_tensor("topk_idx", topk_idx, (tokens, "top-k"), ep.INDICES)
         local = ep.check_num_experts(num_experts, self.num_ranks) // self.num_ranks
@@ -118,7 +117,7 @@ class ElasticBuffer(BufferBase):
         worst = self.num_ranks * max_tokens  # Without a CPU sync, DeepEP sizes the output for the worst case.
         if expands:
             worst = -(-(worst * min(topk_idx.shape[1], local) + (align - 1) * local) // align) * align
-        return ep.RoutingRequest(topk_idx, num_experts, expands, align, capacity=None if syncs else worst)
+        return ep.RoutingRequest(topk_idx, num_experts, expands, align, capacity=None if cpu_sync else worst)
 
     def _make_handle(
         self,
@@ -128,9 +127,9 @@ class ElasticBuffer(BufferBase):
         num_sms: int,
         topk_idx: Tensor,
     ) -> EPHandle:
-        syncs, counts, grouping = request.capacity is None, routing.counts, routing.grouping
+        cpu_sync, counts, grouping = request.capacity is None, routing.counts, routing.grouping
         aligned = -(-counts // request.align) * request.align
-        received = routing.received if syncs else self.num_ranks * max_tokens
+        received = routing.received if cpu_sync else self.num_ranks * max_tokens
         # A row of recv_src_metadata has the token's global index, an unused column, and its grouped rows.
         sources = np.full((received, 2 + routing.experts.shape[1]), -1)
         ranks = np.repeat(np.arange(self.num_ranks), routing.source_counts)
@@ -138,24 +137,20 @@ class ElasticBuffer(BufferBase):
         if grouping:
             sources[: routing.received, 2:] = grouping.row_indices
         ends = aligned.cumsum() - (aligned - counts if grouping else 0)
-        by_rank, by_expert, unaligned, metadata = (
-            torch.tensor(numbers, dtype=torch.int32, device=topk_idx.device)
-            for numbers in (routing.source_counts.cumsum(), ends, counts, sources)
-        )
         return EPHandle(
             do_expand=request.grouped,
             num_experts=request.num_experts,
             expert_alignment=request.align,
             num_max_tokens_per_rank=max_tokens,
-            num_sms=num_sms or _SMS,
+            num_sms=num_sms or _NUM_SMS,
             topk_idx=topk_idx,
             num_recv_tokens=received,
             num_expanded_tokens=routing.rows if grouping else int(aligned.sum()),
-            num_recv_tokens_per_expert_list=aligned.tolist() if syncs else [],
-            psum_num_recv_tokens_per_scaleup_rank=by_rank,
-            psum_num_recv_tokens_per_expert=by_expert,
-            num_unaligned_recv_tokens_per_expert=unaligned,
-            recv_src_metadata=metadata,
+            num_recv_tokens_per_expert_list=aligned.tolist() if cpu_sync else [],
+            psum_num_recv_tokens_per_scaleup_rank=int32_tensor(routing.source_counts.cumsum(), topk_idx),
+            psum_num_recv_tokens_per_expert=int32_tensor(ends, topk_idx),
+            num_unaligned_recv_tokens_per_expert=int32_tensor(counts, topk_idx),
+            recv_src_metadata=int32_tensor(sources, topk_idx),
             _routing=routing,
         )
 
@@ -182,7 +177,7 @@ class ElasticBuffer(BufferBase):
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
-        mode, (tokens, scales) = self._runtime.throughput, with_scales(x)
+        mode, (tokens, scales) = self._runtime.throughput, tokens_and_scales(x)
         statistics = cumulative_local_expert_recv_stats
         wait_for(previous_event, previous_event_before_epilogue)
         with mode.group.sharing_errors("dispatch"):
@@ -194,9 +189,9 @@ class ElasticBuffer(BufferBase):
                 align = ep.check_count(
                     "expert_alignment", 1 if expert_alignment is None else expert_alignment
                 )
-                syncs = do_cpu_sync is None or do_cpu_sync
+                cpu_sync = do_cpu_sync is None or do_cpu_sync
                 request: Any = self._request(
-                    len(tokens), topk_idx, num_experts, max_tokens, align, do_expand, syncs
+                    len(tokens), topk_idx, num_experts, max_tokens, align, do_expand, cpu_sync
                 )
             elif not isinstance(handle, EPHandle):
                 raise UsageError(f"handle must be an EPHandle, not {type(handle).__name__}")
@@ -245,9 +240,7 @@ class ElasticBuffer(BufferBase):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        mode, biases = self._runtime.throughput, biases_in(bias)
         wait_for(previous_event, previous_event_before_epilogue)
-        routing, _ = mode.check_combine(x, getattr(handle, "_routing", handle), None, biases, topk_weights)
-        combined = mode.combine(routing, x, None, biases)
-        weights = None if topk_weights is None else mode.combine_weights(routing, topk_weights)
+        routing = getattr(handle, "_routing", handle)
+        combined, weights = self._combine(x, routing, topk_weights, bias, keep_remote=False)
         return combined, weights, event_after(async_with_compute_stream)

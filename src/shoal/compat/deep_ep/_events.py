@@ -1,4 +1,4 @@
-"""DeepEP's events. Shoal works on the current stream, and on the host it has finished when a call returns."""
+"""DeepEP's events. Shoal queues device work on the current stream, and finishes host work before it returns."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -14,7 +14,7 @@ from shoal.ep import INDICES, Pending, check_num_experts, check_rows, check_tens
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
-Handle = tuple[Tensor, Tensor, int, int, int]
+Handle = tuple[Tensor, Tensor, int, int, int]  # src_info, layout_range, max tokens, hidden size, experts
 Hook = Callable[[], object] | None
 
 
@@ -111,24 +111,28 @@ class LowLatencyBuffer(BufferBase):
         src_info = batch.counts.new_zeros((local, rows))
         layout_range = x.new_empty((local, group.size), dtype=torch.int64)
         src_info._routing = batch.routing  # type: ignore[attr-defined]
-        transposed = None if scales is None else group.pool.empty((local, scales.shape[1], rows), scales).mT
+        column_major_scales = (
+            None if scales is None else group.pool.empty((local, scales.shape[1], rows), scales).mT
+        )
 
         def finish() -> None:
             pending.wait()
             row_indices = _fill_handle(batch.routing, src_info, layout_range)
-            if transposed is not None and batch.scales is not None:
-                transposed[row_indices // rows, row_indices % rows] = batch.scales.flatten(0, 1)[row_indices]
+            if column_major_scales is not None and batch.scales is not None:
+                column_major_scales[row_indices // rows, row_indices % rows] = batch.scales.flatten(0, 1)[
+                    row_indices
+                ]
             if statistics is not None:
                 statistics.add_(batch.counts)
 
         hook = _now_or_in_hook(finish, return_recv_hook)
         handle = src_info, layout_range, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
-        received = batch.x if transposed is None else (batch.x, transposed)
+        received = batch.x if column_major_scales is None else (batch.x, column_major_scales)
         return received, batch.counts, handle, event_after(async_finish), hook
 
     @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """One buffer serves all combines of a shape, since a combine has read it by the time it returns."""
+        """One buffer serves all combines of a shape, since each combine has read the buffer before it returns."""
         shape, buffer = (*handle[0].shape, handle[3]), self._combine_buffer
         if buffer is None or buffer.shape != shape or buffer.device != handle[0].device:
             with torch.inference_mode(False):  # The caller may fill it inside or outside inference mode.
@@ -171,7 +175,7 @@ class LowLatencyBuffer(BufferBase):
             if out is not None:
                 check_tensor("out", out, (len(topk_idx), rows.shape[2]), (rows.dtype,), rows)
         pending = self._runtime.low_latency.combine(
-            rows, _routing_in(handle), topk_weights, topk_idx, return_recv_hook
+            rows, _routing_in(handle), topk_weights, topk_idx, copy_input=return_recv_hook
         )
 
         def finish() -> None:

@@ -20,11 +20,11 @@ from shoal.compat.nixl._descriptors import (
     Rows,
     as_list,
     deserialize,
+    expand_strided,
     memory_type,
     nixlRegDList,
     nixlXferDList,
     serialize,
-    unstrided,
 )
 from shoal.compat.nixl._errors import (
     nixlInvalidParamError,
@@ -64,7 +64,7 @@ class nixl_agent(Backends):
         self._regions: dict[Key, Region] = {}
         # A range has one entry for each time that it was registered: its tensor, or None.
         self._owners: defaultdict[Key, list[object]] = defaultdict(list)
-        self._itself: Peer | None = None
+        self._self_as_peer: Peer | None = None
         self._clients: dict[tuple[str, int], _listener.Client] = {}
         self._lock = threading.RLock()
         if config.enable_listen and config.port:
@@ -109,25 +109,26 @@ class nixl_agent(Backends):
             self._regions |= new
             for key in keys:
                 self._owners[key].append(descs._tensors.get(key[:2]))
-            self._itself, descs._tensors = None, {}
+            self._self_as_peer, descs._tensors = None, {}
         return descs
 
-    def _registered(self, descs: Any) -> list[Key]:
+    def _registered_keys(self, descs: Any) -> list[Key]:
         keys = _keys(self.get_reg_descs(descs))
-        for address, length, _ in (key for key in keys if key not in self._regions):
-            raise nixlNotFoundError(f"the {length} bytes at {address:#x} are not registered as such")
+        for address, length, on_device in keys:
+            if (address, length, on_device) not in self._regions:
+                raise nixlNotFoundError(f"the {length} bytes at {address:#x} are not registered as such")
         return keys
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         regions, owners = [], []  # The tensors must outlive the copies under way.
         with self._lock:
-            for key, count in Counter(self._registered(dereg_list)).items():
+            for key, count in Counter(self._registered_keys(dereg_list)).items():
                 if count < len(self._owners[key]):
                     del self._owners[key][-count:]
                 else:
                     regions.append(self._regions.pop(key))
                     owners.append(self._owners.pop(key))
-            self._itself = None
+            self._self_as_peer = None
         self.agent.deregister(*regions)
 
     # ---- Metadata
@@ -141,11 +142,11 @@ class nixl_agent(Backends):
         """The result always includes the connection information, whatever `inc_conn_info` says."""
         with self._lock:
             return self.agent.metadata(
-                [self._regions[key] for key in self._registered(descs)] if descs else []
+                [self._regions[key] for key in self._registered_keys(descs)] if descs else []
             )
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        """The name is bytes, as from NIXL. Every method takes it as bytes or as text."""
+        """Returns the agent's name as bytes, as NIXL does. Every method accepts a name as bytes or as text."""
         try:
             if (info := decode(metadata)).name != self.agent.name:
                 return self.agent.add_peer(metadata).name.encode()
@@ -174,8 +175,8 @@ class nixl_agent(Backends):
     def _peer(self, name: Name) -> Peer:
         if _text(name) == self.agent.name:
             with self._lock:
-                self._itself = self._itself or self.agent.add_peer(self.agent.metadata())
-                return self._itself
+                self._self_as_peer = self._self_as_peer or self.agent.add_peer(self.agent.metadata())
+                return self._self_as_peer
         try:
             return self.agent._peer(_text(name))
         except UsageError as error:
@@ -241,11 +242,11 @@ class nixl_agent(Backends):
         self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixl_prepped_dlist_handle:
         owner = self.agent if _text(agent_name) in ("", "NIXL_INIT_AGENT") else self._peer(agent_name)
-        if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):
-            return nixl_prepped_dlist_handle(
-                self._locate(owner, *unstrided(xfer_list), memory_type(mem_type))
-            )
-        return nixl_prepped_dlist_handle(self._blocks(owner, xfer_list, mem_type))
+        if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):  # strided descriptors
+            blocks = self._locate(owner, *expand_strided(xfer_list), memory_type(mem_type))
+        else:
+            blocks = self._blocks(owner, xfer_list, mem_type)
+        return nixl_prepped_dlist_handle(blocks)
 
     def make_prepped_xfer(
         self,

@@ -1,4 +1,4 @@
-"""NIXL's backends. Shoal serves those that move memory, and chooses the link by itself."""
+"""NIXL's backends. Shoal accepts the names of those that move memory, but always chooses the link by itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn

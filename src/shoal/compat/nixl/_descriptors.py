@@ -62,14 +62,14 @@ def _as_rows(descs: Any, width: int) -> Rows:
 
 
 class _List:
-    _WIDTH = 3
+    _WIDTH = 3  # the number of items in a descriptor's tuple
 
     def __init__(self, type: int, descs: Any = 0) -> None:
         self._type = nixl_mem_t(type)
         self._rows = (
             np.zeros((descs, 3), np.int64) if isinstance(descs, int) else _as_rows(descs, self._WIDTH)
         )
-        self._added: list[Rows] = []
+        self._added: list[Rows] = []  # addDesc collects rows here, so that it need not copy `_rows` each time
         self._tensors: dict[tuple[int, int], object] = {}  # by address and length
 
     def _all(self) -> Rows:
@@ -147,15 +147,13 @@ def _of_tensors(kind: type[AnyList], tensors: Any) -> AnyList:
         raise nixlInvalidParamError("the tensors of one list must be on one device")
     device = memories[0].device
     number = (device.index or 0) if device else 0
-    made = kind(
-        VRAM_SEG if device else DRAM_SEG,
-        np.array([(memory.address, memory.nbytes, number) for memory in memories]),
+    ranges: list[tuple[int, int]] = [(memory.address, memory.nbytes) for memory in memories]
+    descs = kind(
+        VRAM_SEG if device else DRAM_SEG, np.array([(start, size, number) for start, size in ranges])
     )
     if kind is nixlRegDList:
-        made._tensors = {
-            (memory.address, memory.nbytes): tensor for memory, tensor in zip(memories, tensors, strict=True)
-        }
-    return made
+        descs._tensors = dict(zip(ranges, tensors, strict=True))
+    return descs
 
 
 def as_list(kind: type[AnyList], descs: Any, mem_type: str | None) -> AnyList:
@@ -177,8 +175,8 @@ def as_list(kind: type[AnyList], descs: Any, mem_type: str | None) -> AnyList:
     return kind(memory_type(mem_type), descs)
 
 
-def unstrided(rows: Rows) -> tuple[Rows, Rows]:
-    """The addresses and lengths of rows of address, length, device, stride and count."""
+def expand_strided(rows: Rows) -> tuple[Rows, Rows]:
+    """Expands rows of (address, length, device, stride, count) into each block's address and length."""
     addresses, lengths, _, strides, counts = whole_numbers(rows, "descriptors").reshape(-1, 5).T
     if (counts < 0).any() or (strides < 0).any() or (strides * counts.astype(float) > 2.0**62).any():
         raise nixlInvalidParamError("a stride or a count is negative, or too large")

@@ -33,9 +33,9 @@ class nixl_prepped_dlist_handle:
 
 
 class nixl_xfer_handle:
-    """A handle may be posted again once its transfer has ended. `error` holds the cause of an "ERR"."""
+    """`transfer()` may reuse a handle once its last transfer has ended. `error` holds the cause of an "ERR"."""
 
-    __slots__ = ("_agent", "_is_write", "_message", "_posting", "_sides", "_transfer", "error")
+    __slots__ = ("_agent", "_is_write", "_message", "_post_times", "_sides", "_transfer", "error")
 
     def __init__(
         self, agent: Agent, operation: str, local: Blocks, remote: Blocks, message: bytes | str
@@ -43,15 +43,15 @@ class nixl_xfer_handle:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
         self._agent, self._is_write = agent, operation == "WRITE"
-        self._message = self._checked(message, local)
+        self._message = self._checked_notification(message, local)
         agent._native.check(self._is_write, local._native, remote._native)
         self._sides: tuple[Blocks, Blocks] | None = local, remote
         self._transfer: Transfer | None = None
-        self._posting = 0.0, 0.0
+        self._post_times = 0.0, 0.0  # when the last `_post` began and ended
         self.error: ShoalError | None = None
 
     @staticmethod
-    def _checked(message: bytes | str, blocks: Blocks) -> bytes:
+    def _checked_notification(message: bytes | str, blocks: Blocks) -> bytes:
         if not message:
             return b""
         if not len(blocks):
@@ -66,7 +66,7 @@ class nixl_xfer_handle:
             raise nixlInvalidParamError("this transfer handle has been released")
         if self._transfer and not self._transfer.done():
             raise nixlRepostActiveError("the handle's last transfer has not ended")
-        self._message, self.error = self._checked(message, self._sides[0]) or self._message, None
+        self._message, self.error = self._checked_notification(message, self._sides[0]) or self._message, None
         start = time.monotonic()
         self._transfer = None
         try:
@@ -74,7 +74,7 @@ class nixl_xfer_handle:
         except UsageError as error:
             # The lists were good when the handle was made, so the peer or the memory has gone since.
             raise nixlNotFoundError(str(error)) from None
-        self._posting = start, time.monotonic()
+        self._post_times = start, time.monotonic()
         return self._state()
 
     def _posted(self) -> Transfer:
@@ -93,7 +93,7 @@ class nixl_xfer_handle:
             return "ERR"
 
     def _telemetry(self) -> SimpleNamespace:
-        transfer, (start, posted) = self._posted(), self._posting
+        transfer, (start, posted) = self._posted(), self._post_times
         return SimpleNamespace(
             startTime=round(start * 1e6),
             postDuration=round((posted - start) * 1e6),

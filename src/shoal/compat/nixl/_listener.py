@@ -17,7 +17,7 @@ from shoal.errors import ShoalError, UsageError
 from shoal.p2p import MAX_BYTES
 from shoal.settings import Settings
 
-# A message is its verb, its length and its body. FETCH is answered with a LOAD, and the others with an empty one.
+# A message is its verb, its length and its body. Every answer is a LOAD, whose body is empty except after FETCH.
 LOAD, FETCH, FORGET = b"LOAD", b"SEND", b"INVL"
 _HEADER = struct.Struct("<5s4sI")
 _MAGIC = b"shoal"
@@ -55,9 +55,8 @@ def _listen(port: int) -> list[socket.socket]:
     listeners: list[socket.socket] = []
     try:
         for ip in ips:
-            listeners += [
-                socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
-            ]
+            family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+            listeners.append(socket.create_server((ip, port), family=family))
     except (OSError, OverflowError) as error:
         for listener in listeners:
             listener.close()
@@ -94,7 +93,7 @@ def _accept(listener: socket.socket, handler: "weakref.WeakMethod[Handler]") -> 
             try:
                 connection, _ = listener.accept()
             except OSError as error:
-                if error.errno in (errno.EINVAL, errno.EBADF):  # It has been shut down.
+                if error.errno in (errno.EINVAL, errno.EBADF):  # The listener has been shut down.
                     return
                 # The process may be out of descriptors, or socket.setdefaulttimeout() may have run out.
                 slots.release()
@@ -114,7 +113,7 @@ def serve(port: int, owner: object, handler: Handler) -> None:
 
 
 class Client:
-    """Calls one listener, in order and in the background. A listener that is not up yet is tried for a minute."""
+    """Sends calls to one listener, in order and in the background. A refused connection is retried."""
 
     def __init__(self, ip: str, port: int) -> None:
         self._address = ip, port
@@ -126,12 +125,12 @@ class Client:
         with self._lock:
             self._calls.put((verb, body, on_answer))
             if not self._is_running:
-                # It is not a daemon, so that a last call is made before the process exits.
+                # The thread is no daemon, so that a last call is made before the process exits.
                 threading.Thread(target=self._run, name="shoal-caller", daemon=False).start()
                 self._is_running = True
 
-    def _connect(self, retries: bool) -> socket.socket:
-        deadline = time.monotonic() + _RETRY_SECONDS * retries
+    def _connect(self, should_retry: bool) -> socket.socket:
+        deadline = time.monotonic() + _RETRY_SECONDS * should_retry
         while True:
             try:
                 return socket.create_connection(self._address, _TIMEOUT_SECONDS)
@@ -148,7 +147,7 @@ class Client:
                     return
             verb, body, on_answer = self._calls.get()
             try:
-                with self._connect(retries=verb != FORGET) as connection:
+                with self._connect(should_retry=verb != FORGET) as connection:
                     _send(connection, verb, body)
                     _, answer = _receive(connection)
                 if on_answer:
