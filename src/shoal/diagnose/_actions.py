@@ -16,15 +16,16 @@ class Invocation:
     rank: int
     call: Call
     rules: Rules
-    serial: int
+    serial: int  # the index of its event in the rank's trace
     peer: int = ANY_SOURCE  # the other end of a send or receive
-    batch: int = -1
+    batch: int = -1  # the same for all messages of one batch_isend_irecv, and -1 outside a batch
     source: int = ANY_SOURCE  # the sender that a receive from any source had in the recorded run
     reply_to: "Invocation | None" = None  # the receive from any source whose sender is this call's peer
     can_race: bool = False  # Another thread of the rank could have made its call first.
 
     @property
     def is_any_source(self) -> bool:
+        """Whether this is a receive from any source whose sender has not been fixed."""
         return self.call.is_any_source and self.peer == ANY_SOURCE
 
     def as_fact(self, trace: Trace, verb: str, peer: int | None = None) -> Fact:
@@ -36,6 +37,8 @@ class Invocation:
 
 @dataclass(eq=False)
 class Action:
+    """A "post" starts a call, and a "wait" waits for its end. A "sync" only waits for another thread."""
+
     kind: Literal["post", "wait", "store_set", "store_get", "sync"]
     invocation: Invocation
     # The action cannot run until the thread with this index has run this many actions.

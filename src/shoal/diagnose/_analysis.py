@@ -23,7 +23,7 @@ class RunningJob(NamedTuple):
     """Tells the diagnosis that the job still runs, so that a wait may yet end by itself."""
 
     now_ns: int
-    stall_after: float
+    stall_after: float  # A wait counts as a stall after this many seconds.
 
 
 class _WaitAnalysis:
@@ -33,7 +33,7 @@ class _WaitAnalysis:
         self._threads = self._find_threads()
         self._waiting = [thread for thread in self._threads if thread.event]
         self._findings = HangFindings(trace, self._waiting)
-        self._exits = Exits(trace, self._waiting, bool(running))
+        self._exits = Exits(trace, self._waiting, is_running=bool(running))
 
     def _find_threads(self) -> list[Thread]:
         threads = find_threads(self._trace, self._matching)
@@ -60,26 +60,26 @@ class _WaitAnalysis:
             return False
         rank = self._trace.ranks[thread.rank]
         # A side thread may listen for as long as the job runs, unless another thread waits for it.
-        if thread.number and thread.wait.call.operation in ("recv", "store_get"):
-            main_is_parked = any(status.parked for status in rank.threads if not status.number)
+        if not thread.is_main and thread.wait.call.operation in ("recv", "store_get"):
+            main_is_parked = any(status.parked for status in rank.threads if status.number == 0)
             if not main_is_parked and (thread.rank, thread.number) not in joined:
                 return False
-        # A job that was killed in the middle of a step has ranks that wait, but that never stood still.
+        # A job that was killed in the middle of a step also leaves ranks in calls. So a job that is over counts
+        # as stalled only if the rank was idle long enough to write its stacks, or gave up on its call.
         gave_up = rank.has_failed and not rank.was_stopped_from_outside
-        return bool(
-            self._running or self._trace.from_dumps or rank.threads or (thread.dependency and gave_up)
-        )
+        has_evidence = rank.threads or (thread.dependency and gave_up)
+        return bool(self._running or self._trace.from_dumps or has_evidence)
 
     def _stall(self, graph: WaitGraph, stalled: list[Thread]) -> Finding | None:
         ranks, silent = self._trace.ranks, self._silent_ranks()
         culprits = graph.root_causes(thread for thread in stalled if thread.dependency)
-        # A rank without a trace may have made its call.
+        # A rank without a trace may have made its call, so it is blamed only if no other rank is.
         culprits = culprits.intersection(ranks) or culprits
         if culprits <= {thread.rank for thread in self._waiting}:
             culprits = silent or culprits
         since = min(thread.wait.start_ns for thread in stalled)
         seconds = (self._running.now_ns - since) / 1e9 if self._running else None
-        have_stacks = culprits and all(number in ranks and ranks[number].threads for number in culprits)
+        have_stacks = culprits and all(rank_id in ranks and ranks[rank_id].threads for rank_id in culprits)
         if seconds is not None and seconds < _SILENT_SECONDS and not have_stacks:
             return None  # The culprits will soon write their stacks, or count as silent.
         if self._exits.broke_connections(culprits):
@@ -93,7 +93,7 @@ class _WaitAnalysis:
         needed, failed = graph.exited_but_needed(), self._exits.failed
         if both := failed & needed:
             # A rank that the launcher killed is needed too, but it is not the cause.
-            crashed = {number for number in both if not self._trace.ranks[number].was_stopped_from_outside}
+            crashed = {rank_id for rank_id in both if not self._trace.ranks[rank_id].was_stopped_from_outside}
             return self._findings.exited(self._exits.first_to_fail(crashed or failed))
         if cycle := graph.cycle():
             return self._findings.deadlock(cycle)
@@ -112,15 +112,11 @@ class _WaitAnalysis:
         facts = []
         for rank in self._ranks:
             for event in self._matching.unmatched(rank)[:_MAX_UNMATCHED]:
-                dependency = (
-                    None if event.call.role == "wait" else self._matching.dependency(rank.rank, event)
-                )
+                call = event.call
+                dependency = None if call.role == "wait" else self._matching.dependency(rank.rank, event)
                 if dependency and not dependency.is_uncertain:
-                    text, peers = (
-                        self._findings.describe(event.call),
-                        list(dependency.ranks[:MAX_RANKS_LISTED]),
-                    )
-                    facts.append(Fact(ranks=[rank.rank], text=text, site=event.call.site, waits_for=peers))
+                    text, peers = self._findings.describe(call), list(dependency.ranks[:MAX_RANKS_LISTED])
+                    facts.append(Fact(ranks=[rank.rank], text=text, site=call.site, waits_for=peers))
         return merge_facts(facts)[:_MAX_UNMATCHED]
 
 

@@ -1,7 +1,7 @@
 """Infers which calls depend on the sender of a receive from any source, as a server's replies do.
 
-A trace cannot tell `send(x, 1)` from `send(x, sender)`. A line of code counts as a reply if its peer has always
-been the latest sender, and that is unlikely to be chance.
+A trace cannot tell `send(x, 1)` from `send(x, sender)`. Here a *request* is a receive from any source. A line of
+code counts as a *reply* if its peer has always been the latest request's sender, and chance is unlikely to be why.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ def _site(invocation: Invocation) -> object:
 
 
 def _pin_senders(posts: list[Invocation], requests: list[int]) -> None:
-    """Keeps the recorded senders if the calls after a request vary, since another order's calls are unknown."""
+    """If the calls after a request vary, another sender would lead to unknown calls. So this fixes the senders."""
     responses = [list(map(_site, posts[start:end])) for start, end in pairwise(requests)]
     if responses and posts[requests[0]].call.uses_sender:
         responses.append(list(map(_site, posts[requests[-1] : requests[-1] + len(responses[0])])))

@@ -37,38 +37,36 @@ def dummy_call(call: Call, group: Any, rank: int) -> Issue:
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=_dtype(call))
 
-    def blocks(shapes: tuple[Shape, ...], count: int) -> list[Tensor]:
-        """Returns a tensor for each rank."""
-        has_own_shapes = len(shapes) == size and len(call.inputs) + len(call.outputs) == size + 1
-        return [zeros(math.prod(shape)) for shape in (shapes if has_own_shapes else [(count,)] * size)]
-
     size, operation = group.size(), call.operation
     root = dist.get_global_rank(group, 0) if call.peer is None else call.peer
     op = getattr(dist.ReduceOp, "SUM" if call.reduction in _RUN_AS_SUM else call.reduction.upper())
     options: dict[str, Any] = {"group": group, "async_op": True}
     if operation == "all_to_all":
         if call.splits and call.inputs and call.outputs:
-            tensors, splits = [zeros(*call.outputs[0]), zeros(*call.inputs[0])], call.splits[::-1]
+            input, output = zeros(*call.inputs[0]), zeros(*call.outputs[0])
+            input_splits, output_splits = map(list, call.splits)
         else:
-            lists = call.outputs or ((0,),) * size, call.inputs or ((0,),) * size
-            tensors = [zeros(_elements(shapes)) for shapes in lists]
-            splits = tuple(map(math.prod, lists[0])), tuple(map(math.prod, lists[1]))
-        (output, input), output_splits, input_splits = tensors, list(splits[0]), list(splits[1])
+            input_splits = [math.prod(shape) for shape in call.inputs] or [0] * size
+            output_splits = [math.prod(shape) for shape in call.outputs] or [0] * size
+            input, output = zeros(sum(input_splits)), zeros(sum(output_splits))
         return lambda _: dist.all_to_all_single(output, input, output_splits, input_splits, **options)
-    row = TABLE.get(operation)
-    own, many = zeros(_elements(call.outputs if row and row.has_input_blocks else call.inputs)), None
-    if row and (row.has_input_blocks or row.has_output_blocks) and (rank == root or not row.is_rooted):
-        many = blocks(call.inputs if row.has_input_blocks else call.outputs, own.numel())
+    spec = TABLE.get(operation)
+    tensor = zeros(_elements(call.outputs if spec and spec.has_input_blocks else call.inputs))
+    blocks = None  # a tensor for each rank
+    if spec and (spec.has_input_blocks or spec.has_output_blocks) and (rank == root or not spec.is_rooted):
+        shapes = call.inputs if spec.has_input_blocks else call.outputs
+        lists_blocks = len(shapes) == size and len(call.inputs) + len(call.outputs) == size + 1
+        blocks = [zeros(math.prod(shape)) for shape in (shapes if lists_blocks else [tensor.shape] * size)]
     issues: dict[str, Issue] = {
-        "send": lambda peer: dist.isend(own, peer, group, call.tag),
-        "recv": lambda peer: dist.irecv(own, None if peer == ANY_SOURCE else peer, group, call.tag),
-        "all_reduce": lambda _: dist.all_reduce(own, op, **options),
-        "reduce": lambda _: dist.reduce(own, root, op, **options),
-        "broadcast": lambda _: dist.broadcast(own, root, **options),
-        "all_gather": lambda _: dist.all_gather(many or [], own, **options),
-        "gather": lambda _: dist.gather(own, many, root, **options),
-        "scatter": lambda _: dist.scatter(own, many, root, **options),
-        "reduce_scatter": lambda _: dist.reduce_scatter(own, many or [], op, **options),
+        "send": lambda peer: dist.isend(tensor, peer, group, call.tag),
+        "recv": lambda peer: dist.irecv(tensor, None if peer == ANY_SOURCE else peer, group, call.tag),
+        "all_reduce": lambda _: dist.all_reduce(tensor, op, **options),
+        "reduce": lambda _: dist.reduce(tensor, root, op, **options),
+        "broadcast": lambda _: dist.broadcast(tensor, root, **options),
+        "all_gather": lambda _: dist.all_gather(blocks or [], tensor, **options),
+        "gather": lambda _: dist.gather(tensor, blocks, root, **options),
+        "scatter": lambda _: dist.scatter(tensor, blocks, root, **options),
+        "reduce_scatter": lambda _: dist.reduce_scatter(tensor, blocks or [], op, **options),
     }
     # The groups already exist, so a barrier also stands in for new_group.
     return issues.get(operation, lambda _: dist.barrier(**options))

@@ -13,7 +13,7 @@ MAX_EVENTS = 500_000
 
 
 def _queue_of(invocation: Invocation) -> object:
-    """The backend matches a rank's calls in one queue by their order."""
+    """A key for the calls of a rank that the backend matches by their order. Only such calls can race."""
     call, rules = invocation.call, invocation.rules
     if call.is_collective:
         return "" if rules.one_issue_order else call.group
@@ -29,11 +29,11 @@ class _Builder:
         self.graph: ExecutionGraph = []
 
     def _first_position(self, rank: int, call: Call, peer: int) -> int:
-        """The first position on the call's channel that no other rank has dropped with its old segments."""
+        """The first position on the call's channel that the peers' traces still have, after deleting old events."""
         ranks = self._trace.ranks
 
-        def dropped(number: int, channel: str) -> int:
-            return ranks[number].earlier_counters.get(channel, 0) if number in ranks else 0
+        def dropped(rank_id: int, channel: str) -> int:
+            return ranks[rank_id].earlier_counters.get(channel, 0) if rank_id in ranks else 0
 
         if not call.is_collective:
             return dropped(peer, peers_channel(call, rank))
@@ -68,12 +68,12 @@ class _Builder:
         indices: dict[int, int] = {}  # each thread's index in the graph, by its number in the rank
         # A thread's vector clock has the latest event of each other thread that is known to precede it.
         clocks: dict[int, dict[int, int]] = defaultdict(dict)
-        places: list[tuple[int, int]] = []  # each event's thread, and that thread's count of actions by then
+        progress: list[tuple[int, int]] = []  # for each event, its thread and that thread's actions so far
         posted: dict[int, Invocation] = {}
         latest_in_queue: dict[object, tuple[int, int]] = {}
         racing_queues = set()
         for serial, (_, _, position, ref, state, index) in enumerate(rank.events.tolist()):
-            call, earlier = rank.calls[index], ref - rank.first_serial
+            call, earlier = rank.calls[index], ref - rank.first_serial  # the event that `ref` names
             if (thread := indices.setdefault(call.thread, len(self.graph))) == len(self.graph):
                 self.graph.append(ThreadActions(rank.rank))
             actions = self.graph[thread].actions
@@ -81,12 +81,12 @@ class _Builder:
             invocation = Invocation(rank.rank, call, rules, serial)
             if call.operation == "after":
                 if 0 <= earlier < serial:
-                    actions.append(Action("sync", invocation, *places[earlier]))
-                    clocks[thread][places[earlier][0]] = earlier
+                    actions.append(Action("sync", invocation, *progress[earlier]))
+                    clocks[thread][progress[earlier][0]] = earlier
             elif call.role == "wait":
                 gave_up = state & FAILED and serial + 1 < len(rank.events)
                 if earlier in posted and (state & DONE or (self._with_unfinished and not gave_up)):
-                    actions.append(Action("wait", posted[earlier], *places[earlier]))
+                    actions.append(Action("wait", posted[earlier], *progress[earlier]))
             elif new := self._actions(invocation, position, ref, state):
                 actions += new
                 if new[0].kind == "post":
@@ -95,7 +95,7 @@ class _Builder:
                     if other != thread and clocks[thread].get(other, -1) < before:
                         racing_queues.add(queue)
                     latest_in_queue[queue] = thread, serial
-            places.append((thread, len(actions)))
+            progress.append((thread, len(actions)))
         for invocation in posted.values() if racing_queues else ():
             invocation.can_race = _queue_of(invocation) in racing_queues
 
@@ -115,7 +115,8 @@ def pin_order(
 ) -> ExecutionGraph:
     """Changes the graph so that it can run in only one way.
 
-    The racing calls in `first` go first, and the rest as recorded. `senders` default to the recorded ones.
+    The racing calls in `first` go first, and the rest as recorded. `senders` has the sender for each receive from
+    any source, and None means the recorded senders.
     """
     turns = {invocation: turn - len(first) for turn, invocation in enumerate(first)}
     posts = [
@@ -144,4 +145,4 @@ def recorded_order(trace: Trace) -> ExecutionGraph:
     """A graph that runs exactly as the job did, including the calls that never returned."""
     if trace.events > MAX_EVENTS:
         raise UsageError(f"the trace has {trace.events} events, and at most {MAX_EVENTS} can be run again")
-    return pin_order(build_graph(trace, with_unfinished=True), [])
+    return pin_order(build_graph(trace, with_unfinished=True), first=[])

@@ -20,6 +20,8 @@ def _waited_long(thread: Thread, rank: RankTrace) -> bool:
 
 
 class Exits:
+    """`ended` has the ranks that ended without being victims of a hang, and `failed` those of them that failed."""
+
     def __init__(self, trace: Trace, waiting: list[Thread], is_running: bool) -> None:
         self._trace, self._waiting = trace, waiting
         ranks = trace.ranks.values()
@@ -31,12 +33,12 @@ class Exits:
         )
         # In a job that is over, a rank that the launcher killed counts as still waiting where it was.
         self.ended = {rank.rank for rank in gone if is_running or not rank.was_stopped_from_outside}
-        self.failed = {number for number in self.ended if trace.ranks[number].has_failed}
+        self.failed = {rank_id for rank_id in self.ended if trace.ranks[rank_id].has_failed}
 
     def _is_victim(self, thread: Thread) -> bool:
         """Whether the thread's rank ended only because the call that it waited in could not complete."""
         rank = self._trace.ranks[thread.rank]
-        if thread.wait.state & FAILED or thread.number or not thread.dependency:
+        if thread.wait.state & FAILED or not thread.is_main or not thread.dependency:
             return bool(thread.wait.state & FAILED)
         if rank.exception:
             return bool(_BACKEND_ERROR.search(rank.exception))
@@ -44,21 +46,24 @@ class Exits:
         # NCCL's watchdog aborts a rank that has waited too long.
         return was_killed_later or rank.exit_code == -signal.SIGABRT or _waited_long(thread, rank)
 
-    def first_to_fail(self, numbers: set[int]) -> set[int]:
-        """After a crash, the ranks that needed that rank raise backend errors, and the launcher kills the rest."""
+    def first_to_fail(self, rank_ids: set[int]) -> set[int]:
+        """The rank that failed first, and all that ended in the same way.
+
+        Backend errors and the launcher's signals count as late, since they follow from another rank's crash.
+        """
 
         def order(rank: RankTrace) -> tuple[bool, bool, int]:
             is_backend_error = bool(_BACKEND_ERROR.search(rank.exception))
             return rank.was_stopped_from_outside, is_backend_error, rank.exit_ns or rank.last_seen_ns
 
-        ranks = [self._trace.ranks[number] for number in numbers]
+        ranks = [self._trace.ranks[rank_id] for rank_id in rank_ids]
         first = describe_ending(min(ranks, key=order))
         return {rank.rank for rank in ranks if describe_ending(rank) == first}
 
-    def broke_connections(self, numbers: set[int]) -> bool:
-        """Whether these ranks, which were killed from outside, ended first and so made the others fail."""
+    def broke_connections(self, rank_ids: set[int]) -> bool:
+        """Whether these ranks have exited, and a waiting rank soon got a backend error other than a timeout."""
         ranks = self._trace.ranks
-        if not numbers or not all(number in ranks and ranks[number].is_gone for number in numbers):
+        if not rank_ids or not all(rank_id in ranks and ranks[rank_id].has_exited for rank_id in rank_ids):
             return False
         errors = (
             ranks[one.rank].exception for one in self._waiting if not _waited_long(one, ranks[one.rank])

@@ -58,7 +58,7 @@ def merge_facts(facts: list[Fact]) -> list[Fact]:
 def make_finding(
     verdict: Verdict, summary: str, culprits: Iterable[int], facts: list[Fact], fix: str
 ) -> Finding:
-    """Lists the culprits' sites first. A site that many ranks share is listed for only the first few."""
+    """Lists the culprits' sites first. A site that many ranks share is listed for only 16 of them."""
     found = Finding(verdict=verdict, summary=summary, facts=merge_facts(facts), fix=fix)
     for fact in found.facts:
         if fact.site:

@@ -26,16 +26,16 @@ class HangFindings:
             self._calls[id(call)] = describe(self._trace, call)
         return self._calls[id(call)]
 
-    def _wait(self, thread: Thread) -> Fact:
+    def _wait_fact(self, thread: Thread) -> Fact:
         call, position, dependency = thread.wait.call, thread.wait.position, thread.dependency
         if dependency and dependency not in self._dependencies:
             whom = "any other rank" if dependency.any_suffices else format_ranks(dependency.ranks)
             self._dependencies[dependency] = f" for {whom}"
-        number = f" (call #{position})" if call.is_collective and position else ""
+        numbered = f" (call #{position})" if call.is_collective and position else ""
         whom = self._dependencies[dependency] if call.is_collective or call.operation == "destroy" else ""
         # C++ may wait for its call much later, so the thread's stack tells more than the call's site.
         site = users_frame(thread.frames) if call.role == "native" else None
-        text = f"waits in {self.describe(call)}{number}{whom}"
+        text = f"waits in {self.describe(call)}{numbered}{whom}"
         waits_for = list(dependency.ranks[:MAX_RANKS_LISTED]) if dependency else []
         return Fact(ranks=[thread.rank], text=text, site=site or call.site, waits_for=waits_for)
 
@@ -47,7 +47,7 @@ class HangFindings:
         return Fact(ranks=[rank.rank], text=f"made {self.describe(call)} as its last call", site=call.site)
 
     def _majority(self, cycle: set[Thread], place_of: Callable[[Call], object]) -> set[Thread]:
-        """The threads at the cycle's most common place. It is empty if the cycle has only one place, or a tie."""
+        """The threads at the cycle's most common place. The set is empty if the cycle has one place, or a tie."""
         by_place = defaultdict(list)
         for thread in self._waiting:
             by_place[place_of(thread.wait.call)].append(thread)
@@ -57,7 +57,7 @@ class HangFindings:
     def deadlock(self, cycle: list[Thread]) -> Finding:
         """If most ranks wait at one place, the others are the culprits."""
         members = set(cycle)
-        # One line can make different calls, as a pipeline's step does.
+        # One line can make different calls, as in a pipeline, so a place is first a call, and then only a line.
         majority = self._majority(members, lambda call: (call.operation, call.group, call.site))
         majority = majority or self._majority(members, lambda call: call.site)
         operations = {thread.wait.call.operation for thread in cycle}
@@ -69,12 +69,14 @@ class HangFindings:
             fix = "Make the same calls in the same order on all ranks, also across groups."
         ranks = {thread.rank for thread in cycle}
         state = "wait for each other" if len(ranks) > 1 else "waits in a call that no other rank can complete"
-        facts = list(map(self._wait, cycle + [thread for thread in self._waiting if thread not in members]))
+        facts = list(
+            map(self._wait_fact, cycle + [thread for thread in self._waiting if thread not in members])
+        )
         culprits = [thread.rank for thread in cycle if thread not in majority]
         return make_finding("deadlock", f"{format_ranks(ranks)} {state}", culprits, facts, fix)
 
     def exited(self, culprits: set[int]) -> Finding:
-        ranks = [self._trace.ranks[number] for number in sorted(culprits)]
+        ranks = [self._trace.ranks[rank_id] for rank_id in sorted(culprits)]
         facts = []
         for rank in ranks:
             stack = rank.status.ending.frames if rank.status.ending else []
@@ -83,37 +85,37 @@ class HangFindings:
             )
             if not stack:
                 facts.append(self._last_call(rank))
-        facts += [self._wait(thread) for thread in self._waiting if thread.rank not in culprits]
+        facts += [self._wait_fact(thread) for thread in self._waiting if thread.rank not in culprits]
         first = ranks[0]
         where = f" ({first.host}, pid {first.pid})" if len(ranks) == 1 else ""
         summary = f"{format_ranks(culprits)}{where} {describe_ending(first)}"
-        if first.has_failed and not (first.has_left and first.was_stopped_from_outside):
+        if first.has_failed and not (first.left_its_group and first.was_stopped_from_outside):
             fix = "Fix the cause on that rank. The other ranks' errors only follow from it."
         else:
             summary += " while others still waited"
-            fix = "Give every rank the same number of steps, or use DDP's join(), and end with a barrier."
+            fix = "Give every rank the same rank_id of steps, or use DDP's join(), and end with a barrier."
         return make_finding("rank_exited", summary, culprits, facts, fix)
 
-    def _activity(self, number: int, is_silent: bool) -> list[Fact]:
+    def _activity(self, rank_id: int, is_silent: bool) -> list[Fact]:
         """Says what a rank is doing instead of communicating."""
-        if (rank := self._trace.ranks.get(number)) is None:
+        if (rank := self._trace.ranks.get(rank_id)) is None:
             cause = "it never got to init_process_group, or its file is missing"
             cause = "its dump is missing" if self._trace.from_dumps else cause
-            return [Fact(ranks=[number], text=f"has no trace: {cause}")]
+            return [Fact(ranks=[rank_id], text=f"has no trace: {cause}")]
         if rank.status.stopped or not rank.threads:
             text = "has not made the call that others wait in; the trace cannot tell why"
-            return [Fact(ranks=[number], text=_NO_HEARTBEAT if is_silent else text), self._last_call(rank)]
+            return [Fact(ranks=[rank_id], text=_NO_HEARTBEAT if is_silent else text), self._last_call(rank)]
         state = f"{_NO_HEARTBEAT}; it was last seen at" if is_silent else "is outside communication"
         state = "has a thread that holds the GIL, and is at" if rank.holds_gil else state
         facts = []
         for thread in rank.threads:
-            if (site := users_frame(thread.frames)) or not thread.number:
+            if (site := users_frame(thread.frames)) or thread.number == 0:
                 text = f'has thread "{thread.name}" at' if thread.number else state
-                facts.append(Fact(ranks=[number], text=text, site=site, stack=thread.frames))
+                facts.append(Fact(ranks=[rank_id], text=text, site=site, stack=thread.frames))
         return facts
 
     def _activities(self, ranks: Iterable[int], silent: set[int]) -> list[Fact]:
-        return [fact for number in ranks for fact in self._activity(number, number in silent)]
+        return [fact for rank_id in ranks for fact in self._activity(rank_id, rank_id in silent)]
 
     def idle(self, ranks: list[int], silent: set[int]) -> Finding:
         """The verdict is `ok`, since the job may be in a long computation, or be a server with nothing to do."""
@@ -121,7 +123,7 @@ class HangFindings:
         return make_finding("ok", summary, [], self._activities(ranks, silent), "")
 
     def stalled(self, culprits: set[int], silent: set[int], seconds: float | None) -> Finding:
-        facts = [*self._activities(sorted(culprits), silent), *map(self._wait, self._waiting)]
+        facts = [*self._activities(sorted(culprits), silent), *map(self._wait_fact, self._waiting)]
         length = f" for {format_seconds(seconds)}" if seconds else ""
         if culprits:
             summary = f"{format_ranks(culprits)} kept the others waiting{length}"

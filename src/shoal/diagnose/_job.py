@@ -28,15 +28,15 @@ class Job:
         except OSError as error:
             raise UsageError(f"{command[0]}: cannot be run: {error.strerror}") from None
         self.was_interrupted = False
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, self._forward_signal)
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, self._forward_signal)
 
-    def _forward_signal(self, number: int, _: object) -> None:
-        self.was_interrupted |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    def _forward_signal(self, signum: int, _: object) -> None:
+        self.was_interrupted |= signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         with suppress(OSError), open("/dev/tty") as terminal:
-            if number == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
-                return  # The terminal has sent it to the job too.
-        self._process.send_signal(number)
+            if signum == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                return  # The terminal has sent the signal to the job too.
+        self._process.send_signal(signum)
 
     def wait(self, seconds: float) -> int | None:
         """Returns the exit code as a shell would give it, or None if the command still runs."""
@@ -48,10 +48,10 @@ class Job:
         return 128 - code if code < 0 else code
 
     def kill(self) -> None:
-        for number in (signal.SIGTERM, *[signal.SIGKILL] * 10):
+        for signum in (signal.SIGTERM, *[signal.SIGKILL] * 10):
             if not (processes := psutil.Process().children(recursive=True)):
                 return
             for process in processes:
                 with suppress(psutil.Error):
-                    process.send_signal(number)
+                    process.send_signal(signum)
             psutil.wait_procs(processes, _GRACE_SECONDS)

@@ -1,7 +1,7 @@
 """Matches calls across ranks by their positions, and so finds the ranks that a call still depends on."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from shoal.diagnose._rules import has_streams, rules_of
 from shoal.trace import DONE, FAILED, Call, Event, RankTrace, Trace, channel_of
 
-_UNKNOWN_COUNT = 1 << 62
+_UNKNOWN_COUNT = 1 << 62  # This exceeds every position, so a rank with this count keeps nobody waiting.
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Dependency:
     """The ranks that have yet to make their side of a call."""
 
     ranks: tuple[int, ...]
-    any_suffices: bool = False
+    any_suffices: bool = False  # One of the ranks is enough, as for a receive from any source.
     destroyed_group: frozenset[int] = frozenset()  # those of `ranks` that have destroyed the call's group
     is_uncertain: bool = False  # A pending receive from any source may already have taken the message.
 
@@ -41,7 +41,7 @@ class Matching:
         self._receives: dict[int, dict[tuple[str, int], list[Call]]] = {}
 
     def _count(self, rank: int, channel: str) -> int:
-        """How many calls the rank has made on the channel. Where that is unknown, it may be any number."""
+        """How many calls the rank has made on the channel."""
         if known := self._trace.ranks.get(rank):
             return _UNKNOWN_COUNT if known.status.stopped else known.counters.get(channel, 0)
         return _UNKNOWN_COUNT if self._has_streams else self._completed_in_dumps.get(channel, 0)
@@ -69,26 +69,25 @@ class Matching:
                     found[key].add(rank.rank)
         return dict(found)
 
-    def _depends_on(self, group: str, ranks: tuple[int, ...]) -> Dependency:
-        return Dependency(
-            ranks, destroyed_group=frozenset(self._destroyers.get(group, set()).intersection(ranks))
-        )
+    def _depends_on(self, group: str, ranks: tuple[int, ...], **flags: bool) -> Dependency:
+        destroyers = frozenset(self._destroyers.get(group, set()).intersection(ranks))
+        return Dependency(ranks, destroyed_group=destroyers, **flags)
 
-    def _open_receives(self, number: int, call: Call) -> list[Call]:
+    def _open_receives(self, rank_id: int, call: Call) -> list[Call]:
         """A rank's pending receives on the call's group and tag, starting at the first one from any source.
 
         The trace learns which sender such a receive took only when the program waits for it.
         """
-        if number not in self._receives:
+        if rank_id not in self._receives:
             queues: dict[tuple[str, int], list[Call]] = defaultdict(list)
-            self._receives[number] = queues
-            rank = self._trace.ranks.get(number)
+            self._receives[rank_id] = queues
+            rank = self._trace.ranks.get(rank_id)
             if rank and any(own.is_any_source for own in rank.calls):
                 for event in rank.events_at(rank.events["state"] & (DONE | FAILED) == 0):
                     own, queue = event.call, queues[event.call.group, event.call.tag]
                     if own.operation == "recv" and own.role != "wait" and (queue or own.is_any_source):
                         queue.append(own)
-        return self._receives[number][call.group, call.tag]
+        return self._receives[rank_id][call.group, call.tag]
 
     def _peers_count(self, rank: int, call: Call) -> int:
         """How many calls all the other participants have made on the call's channel."""
@@ -97,15 +96,12 @@ class Matching:
                 members = self._trace.groups[call.group].members
                 self._group_counts[call.group] = min(self._count(member, call.group) for member in members)
             return self._group_counts[call.group]
-        return self._count(call.peer or 0, peers_channel(call, rank))
+        return self._count(call.peer or 0, peers_channel(call, rank)) if call.channel else _UNKNOWN_COUNT
 
     def unmatched(self, rank: RankTrace) -> list[Event]:
-        """The first unmatched event of each kind of call, in order. Later ones on its channel are unmatched too."""
-        counts = [
-            self._peers_count(rank.rank, call) if call.channel else _UNKNOWN_COUNT for call in rank.calls
-        ]
-        matched = np.array(counts, np.int64)
-        found = np.flatnonzero(rank.events["position"] >= matched[rank.events["call"]])
+        """For each distinct `Call`, the first event that a peer has not matched yet. The events are in order."""
+        counts = rank.map(lambda call: self._peers_count(rank.rank, call), np.int64)
+        found = np.flatnonzero(rank.events["position"] >= counts)
         firsts = np.unique(rank.events["call"][found], return_index=True)[1]
         return rank.events_at(np.sort(found[firsts]))
 
@@ -114,18 +110,19 @@ class Matching:
         receives = self._open_receives(peer if call.operation == "send" else rank, call)
         if call.is_any_source:
             others = tuple(member for member in self._trace.groups[group].members if member != rank)
+            # Receives that were posted after this one cannot have taken a message yet.
             later = Counter(receive.peer for receive in receives)
             has_unread = any(
                 self._count(other, channel_of("send", group, rank, tag))
                 > self._count(rank, channel_of("recv", group, other, tag)) - later[other]
                 for other in others
             )
-            return replace(self._depends_on(group, others), any_suffices=True, is_uncertain=has_unread)
+            return self._depends_on(group, others, any_suffices=True, is_uncertain=has_unread)
         is_matched = self._peers_count(rank, call) > position
         if is_matched and not (receives and call.operation == "recv"):
             return None
         is_uncertain = is_matched or (bool(receives) and call.operation == "send")
-        return replace(self._depends_on(group, (peer,)), is_uncertain=is_uncertain)
+        return self._depends_on(group, (peer,), is_uncertain=is_uncertain)
 
     def _group_dependency(self, call: Call, position: int) -> Dependency | None:
         if call.operation == "store_get":
@@ -134,9 +131,8 @@ class Matching:
         group = self._trace.groups[call.group]
         if call.operation == "destroy":
             absent = tuple(member for member in group.members if member not in self._destroyers[call.group])
-            return (
-                Dependency(absent) if absent and rules_of(group.backend).destroying_a_group_blocks else None
-            )
+            blocks = rules_of(group.backend).destroying_a_group_blocks
+            return Dependency(absent) if absent and blocks else None
         absent = tuple(member for member in group.members if self._count(member, call.group) <= position)
         return self._depends_on(call.group, absent) if absent else None
 

@@ -12,7 +12,7 @@ from shoal.trace import Call, Trace
 from shoal.units import format_ranks
 
 _MAX_PAIRS_LISTED = 8
-# The fields of a collective's `Call.signature`. That of a send or receive has only the second and third.
+# The fields of a collective's `Call.signature`. A send or receive has only the dtype and the size.
 _FIELDS = ("operation", "dtype", "size", "reduction", "root")
 _FIXES = {
     "operation": "Every rank of a group must make the same calls in the same order. Look for a branch, a loop "
@@ -26,6 +26,10 @@ _FIXES = {
 }
 
 
+def _finding(what: str, details: str, culprits: set[int], facts: list[Fact]) -> Finding:
+    return make_finding("mismatch", f"ranks disagree on the {what} {details}", culprits, facts, _FIXES[what])
+
+
 def _blame_minority(what: str, where: str, variants: Collection[list[int]], facts: list[Fact]) -> Finding:
     """Each of `variants` lists ranks that made the same call. If no variant is the most common, all are blamed."""
     largest, *others = sorted(variants, key=len, reverse=True)
@@ -35,9 +39,7 @@ def _blame_minority(what: str, where: str, variants: Collection[list[int]], fact
         culprits = {rank for ranks in others for rank in ranks}
         who = f"{format_ranks(culprits)} {'differ' if len(culprits) > 1 else 'differs'} from the rest"
     facts.sort(key=lambda fact: fact.ranks[0] not in culprits)
-    return make_finding(
-        "mismatch", f"ranks disagree on the {what} {where}; {who}", culprits, facts, _FIXES[what]
-    )
+    return _finding(what, f"{where}; {who}", culprits, facts)
 
 
 def _splits_mismatch(members: tuple[int, ...], calls: dict[int, Call], where: str) -> Finding:
@@ -55,10 +57,9 @@ def _splits_mismatch(members: tuple[int, ...], calls: dict[int, Call], where: st
                     facts.append(Fact(ranks=[rank], text=text, site=calls[rank].site))
         if len(pairs) > _MAX_PAIRS_LISTED:
             break
+    # A rank that is in every differing pair is to blame. If there is none, all ranks of those pairs are.
     culprits = set(members).intersection(*pairs) or set().union(*pairs)
-    return make_finding(
-        "mismatch", f"ranks disagree on the splits {where}", culprits, facts, _FIXES["splits"]
-    )
+    return _finding("splits", where, culprits, facts)
 
 
 def _call_mismatch(trace: Trace, calls: dict[int, Call], position: int) -> Finding:
@@ -83,18 +84,16 @@ def _member_mismatches(trace: Trace) -> Iterator[tuple[int, Finding]]:
         return
     by_name: dict[str, dict[int, tuple[Call, int]]] = defaultdict(dict)
     for rank in (rank for rank in trace.ranks.values() if not rank.first_serial):
-        worlds = 0  # The count starts again with each init_process_group.
-        creations = [
-            at for at, call in enumerate(rank.calls) if call.operation in ("new_group", "skip_group")
-        ]
-        for start, index in rank.events[np.isin(rank.events["call"], creations)][["start", "call"]].tolist():
+        worlds = 0  # This counts the calls of init_process_group, each of which restarts torch's count.
+        creations = rank.events[rank.map(lambda call: call.operation in ("new_group", "skip_group"))]
+        for start, index in creations[["start", "call"]].tolist():
             group = trace.groups[rank.calls[index].group]
             worlds += group.label == "default_pg"
             by_name[f"{worlds}/{group.name}"][rank.rank] = rank.calls[index], start
     for made in by_name.values():
         variants = defaultdict(list)
-        for number, (call, _) in made.items():
-            variants[call.group].append(number)
+        for rank_id, (call, _) in made.items():
+            variants[call.group].append(rank_id)
         # The difference only does harm if one of a group's members created another group under that name.
         if any(
             made[rank][0].group != key
@@ -103,8 +102,8 @@ def _member_mismatches(trace: Trace) -> Iterator[tuple[int, Finding]]:
             if rank in made
         ):
             facts = [
-                Fact(ranks=[number], text=f"creates {group_name(trace, call.group)}", site=call.site)
-                for number, (call, _) in made.items()
+                Fact(ranks=[rank_id], text=f"creates {group_name(trace, call.group)}", site=call.site)
+                for rank_id, (call, _) in made.items()
             ]
             start = min(start for _, start in made.values())
             yield start, _blame_minority("members", "of a new group", variants.values(), facts)

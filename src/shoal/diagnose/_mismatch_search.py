@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.trace import Call, RankTrace, Trace, channel_of
+from shoal.trace import Call, RankTrace, Trace, events_by_channel
 
 _MAX_POSITIONS = 1 << 24
 
@@ -41,19 +41,20 @@ def split_sizes(call: Call, ranks: int) -> Iterator[Any]:
 
 
 def _splits_checksum(call: Call, index: int, weights: Any) -> int:
-    """A group's checksums add up to zero if each rank expects what the others send to it."""
+    """A group's checksums add up to zero if each rank expects what the others send to it.
+
+    `weights` has a random number for each member as a sender, and another as a receiver. `index` is the caller's.
+    """
     sent, expected = split_sizes(call, weights.shape[1])
     with np.errstate(over="ignore"):
-        outgoing, incoming = (
-            weights[0, index] * (weights[1] @ sent),
-            weights[1, index] * (weights[0] @ expected),
-        )
-        return int(np.subtract(outgoing, incoming))
+        outgoing = weights[0, index] * (weights[1] @ sent)
+        return int(outgoing - weights[1, index] * (weights[0] @ expected))
 
 
 def _first_splits_mismatch(
     sequences: list[_Sequence], members: tuple[int, ...], low: int, high: int
 ) -> list[int]:
+    """Returns the first position from `low` up to `high` whose all_to_all splits do not fit, as a list or []."""
     if not any(call.operation == "all_to_all" and call.inputs for call in sequences[0].rank.calls):
         return []
     weights = np.random.default_rng(0).integers(-(1 << 62), 1 << 62, (2, len(members))) | 1
@@ -70,6 +71,7 @@ def _first_splits_mismatch(
 
 
 def _first_position(sequences: list[_Sequence], members: tuple[int, ...]) -> int | None:
+    """The first position at which the calls differ. `members` is empty for a channel of messages."""
     high = max(int(sequence.positions.max()) for sequence in sequences) + 1
     low = max(min(int(sequence.positions.min()) for sequence in sequences), high - _MAX_POSITIONS)
     seen, firsts = np.full(high - low, -1, np.int32), []
@@ -80,53 +82,22 @@ def _first_position(sequences: list[_Sequence], members: tuple[int, ...]) -> int
         if len(differing := sequence.positions[(others >= 0) & (others != own)]):
             firsts.append(int(differing.min()))
         seen[sequence.positions - low] = own
-    return min(
-        firsts + (_first_splits_mismatch(sequences, members, low, high) if members else []), default=None
-    )
-
-
-def _pair_channel(call: Call, rank: int, peer: int) -> str:
-    """Both ends of a message get the sender's name for their channel."""
-    sender, receiver = (rank, peer) if call.operation == "send" else (peer, rank)
-    return f"{sender}:{channel_of('send', call.group, receiver, call.tag)}"
-
-
-def _shared_channel(call: Call, rank: int) -> str:
-    if call.role == "wait" or not call.channel:
-        return ""
-    return call.group if call.is_collective else _pair_channel(call, rank, call.peer or 0)
-
-
-def _sequences(trace: Trace) -> dict[str, list[_Sequence]]:
-    numbers: dict[object, int] = {}
-    by_channel = defaultdict(list)
-    for rank in trace.ranks.values():
-        names: dict[str, int] = {"": 0}
-        channels = [names.setdefault(_shared_channel(call, rank.rank), len(names)) for call in rank.calls]
-        signatures = np.array(
-            [numbers.setdefault(one.signature, len(numbers)) for one in rank.calls], np.int32
-        )
-        calls, positions = rank.events["call"], rank.events["position"]
-        event_channels = np.array(channels, np.int32)[calls] * (positions >= 0)
-        for index, call in enumerate(rank.calls):
-            if not call.is_any_source or call.role == "wait":
-                continue
-            received, senders = (calls == index) & (positions >= 0), rank.events["ref"]
-            for sender in np.unique(senders[received]).tolist():
-                name = _pair_channel(call, rank.rank, sender)
-                event_channels[received & (senders == sender)] = names.setdefault(name, len(names))
-        order = np.argsort(event_channels, kind="stable")
-        ends = np.searchsorted(event_channels[order], np.arange(len(names) + 1))
-        for name, number in names.items():
-            if name and len(own := order[ends[number] : ends[number + 1]]):
-                by_channel[name].append(_Sequence(rank, positions[own], calls[own], signatures))
-    return by_channel
+    if members:
+        firsts += _first_splits_mismatch(sequences, members, low, high)
+    return min(firsts, default=None)
 
 
 def first_mismatch(trace: Trace) -> Mismatch | None:
+    signature_ids: dict[object, int] = {}
+    by_channel = defaultdict(list)
+    for rank in trace.ranks.values():
+        ids = [signature_ids.setdefault(call.signature, len(signature_ids)) for call in rank.calls]
+        signatures, positions, indices = np.array(ids, np.int32), rank.events["position"], rank.events["call"]
+        for channel, chosen in events_by_channel(rank).items():
+            by_channel[channel].append(_Sequence(rank, positions[chosen], indices[chosen], signatures))
     found = []
-    for channel, sequences in _sequences(trace).items():
-        members = trace.groups[channel].members if channel in trace.groups else ()
+    for (group, message), sequences in by_channel.items():
+        members = () if message else trace.groups[group].members
         if len(sequences) > 1 and (position := _first_position(sequences, members)) is not None:
             calls, times = {}, []
             for own in (own for own in sequences if position in own.positions):

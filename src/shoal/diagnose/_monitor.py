@@ -15,7 +15,7 @@ _CONFIRM_SECONDS = 0.4
 _MAX_INTERVAL_SECONDS = 30
 _HEARTBEAT_TIMEOUT_SECONDS = 60
 _PAUSE_PER_SECOND_OF_WORK = 5
-_HEARTBEAT_ONLY_BYTES = 40
+_HEARTBEAT_ONLY_BYTES = 40  # A status file that holds only the time is no longer than this.
 
 
 def is_running(trace: Trace) -> bool:
@@ -30,7 +30,7 @@ class Monitor:
         """With `allows_a_series`, the folder may hold several consecutive runs, of which the last is read."""
         self._folder, self._stall_after, self._allows_a_series = folder, stall_after, allows_a_series
         self._reader = TraceReader(only_latest=True, allows_a_series=allows_a_series)
-        self._earliest_poll = self._latest_poll = 0.0
+        self._earliest_poll = self._poll_deadline = 0.0  # for the next diagnosis
         self._unconfirmed: object = None
         self._reported: object = None
         self.trace: Trace | None = None
@@ -57,7 +57,7 @@ class Monitor:
         start = time.monotonic()
         if start < self._earliest_poll:
             return None
-        if not (start > self._latest_poll or self._unconfirmed or self._a_rank_is_idle()):
+        if not (start > self._poll_deadline or self._unconfirmed or self._a_rank_is_idle()):
             return None
         try:
             if not self.has_trace():
@@ -69,7 +69,7 @@ class Monitor:
         finally:
             now = time.monotonic()
             self._earliest_poll = now + max((now - start) * _PAUSE_PER_SECOND_OF_WORK, _CONFIRM_SECONDS)
-            self._latest_poll = now + min(_MAX_INTERVAL_SECONDS, self._stall_after / 4)
+            self._poll_deadline = now + min(_MAX_INTERVAL_SECONDS, self._stall_after / 4)
         # The key omits the stacks and the threads that still communicate, since those change all the time.
         culprits = found.culprit_ranks if found.verdict != "mismatch" else []
         key = found.verdict, culprits, [(fact.ranks, fact.text) for fact in found.facts if fact.waits_for]
@@ -77,7 +77,8 @@ class Monitor:
             self._unconfirmed = None
             return None
         waiting = {rank for fact in found.facts if fact.waits_for for rank in fact.ranks}
-        progress = [one.status.events for one in trace.ranks.values() if one.rank in waiting and one.is_still]
+        ranks = (rank for rank in trace.ranks.values() if rank.rank in waiting)
+        progress = [rank.status.events for rank in ranks if rank.is_quiet_since_sample]
         if (key, progress) != self._unconfirmed:
             self._unconfirmed, self._earliest_poll = (key, progress), now + _CONFIRM_SECONDS
             return None

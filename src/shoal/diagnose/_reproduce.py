@@ -29,7 +29,8 @@ _CACHED_CALLS = 8
 _MAX_UNAWAITED = 256
 _START_TIMEOUT_SECONDS = 120
 _NO_TIMEOUT = timedelta(days=1)
-_FINISHED = -1
+_FINISHED = -1  # in place of an action's index
+_AT_START = -1  # in place of a rank, for an error before the first action
 _PR_SET_PDEATHSIG = 1
 _FORK = multiprocessing.get_context("fork")
 
@@ -53,7 +54,7 @@ class _Reproduction:
         self.done = _FORK.RawArray("q", len(graph))
         self.waits_in = _FORK.RawArray("q", [0 if thread.actions else _FINISHED for thread in graph])
         self._ready_ranks = _FORK.Value("i", 0)
-        self._errors: Any = _FORK.SimpleQueue()  # pairs of a rank and its error; rank -1 means a failed start
+        self._errors: Any = _FORK.SimpleQueue()  # pairs of a rank and its error
         self._works: dict[Invocation, Any] = {}
 
     def run_rank(self, rank: int) -> None:
@@ -72,7 +73,7 @@ class _Reproduction:
             with self._ready_ranks.get_lock():
                 self._ready_ranks.value += 1
         except Exception as error:
-            self._errors.put((-1, _raised(error)))
+            self._errors.put((_AT_START, _raised(error)))
         # A rank that exited would turn the others' hang into an error.
         threading.Event().wait()
 
@@ -129,8 +130,8 @@ class _Reproduction:
             time.sleep(0.02)
             while not self._errors.empty():
                 errors.setdefault(*self._errors.get())
-            if -1 in errors:
-                raise ShoalError(f"a local rank could not start: it {errors[-1]}")
+            if _AT_START in errors:
+                raise ShoalError(f"a local rank could not start: it {errors[_AT_START]}")
             for rank, process in enumerate(processes):
                 if (code := process.exitcode) is not None:
                     errors[rank] = describe_exit_code(code)

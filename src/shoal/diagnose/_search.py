@@ -1,15 +1,15 @@
 """Searches for another order of threads, or other senders for receives, with which a finished run would hang."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from shoal.diagnose._actions import ExecutionGraph
+from shoal.diagnose._actions import ExecutionGraph, Invocation
 from shoal.diagnose._execution_graph import MAX_EVENTS, build_graph, pin_order
 from shoal.diagnose._finding import Finding, make_finding
 from shoal.diagnose._rules import RULES
 from shoal.diagnose._simulator import Choice, Conflict, Simulator
 from shoal.trace import ANY_SOURCE, Trace
 
-_MAX_COST = 3_000_000
+_MAX_COST = 3_000_000  # The search stops after about this many simulated actions.
 _MAX_CHOICES_LISTED = 3
 # Each of these is a cause and its fix.
 _OTHER_SENDER = (
@@ -30,19 +30,18 @@ _UNSUPPORTED = "that backend cannot receive from any source", "Name the sender."
 _Path = tuple[Choice, "_Path"] | None
 
 
-@dataclass
-class Hang:
+class Hang(NamedTuple):
     simulator: Simulator  # in the stuck state
-    path: _Path
-    conflict: Conflict | None = None
+    choices: list[Choice]
+    conflicting: tuple[Invocation, ...] = ()  # the calls of a `Conflict`
 
-    @property
-    def choices(self) -> list[Choice]:
-        choices, path = [], self.path
-        while path:
-            choice, path = path
-            choices.append(choice)
-        return choices[::-1]
+
+def _choices_on(path: _Path) -> list[Choice]:
+    choices = []
+    while path:
+        choice, path = path
+        choices.append(choice)
+    return choices[::-1]
 
 
 def _depth_first_search(graph: ExecutionGraph, trace: Trace, notes: list[str]) -> Hang | None:
@@ -58,7 +57,7 @@ def _depth_first_search(graph: ExecutionGraph, trace: Trace, notes: list[str]) -
                 simulator.choose(path[0])
             simulator.run(_MAX_COST)
         except Conflict as conflict:
-            return Hang(simulator, path, conflict)
+            return Hang(simulator, _choices_on(path), conflict.invocations)
         if (cost := simulator.cost) >= _MAX_COST:
             notes.append(f"the search of other orders found no hang, but stopped after {len(seen)} states")
             return None
@@ -66,7 +65,7 @@ def _depth_first_search(graph: ExecutionGraph, trace: Trace, notes: list[str]) -
             continue
         seen.add(state)
         if not (choices := simulator.choices()):
-            return Hang(simulator, path)
+            return Hang(simulator, _choices_on(path))
         stack += [(simulator, (choice, path)) for choice in choices]
     return None
 
@@ -95,7 +94,7 @@ def _search(trace: Trace, backend: str | None, notes: list[str]) -> Hang | None:
 
 def hanging_order(trace: Trace, backend: str | None = None) -> ExecutionGraph | None:
     """A graph that can only run into the potential deadlock, or None if the search finds none."""
-    if not (hang := _search(trace, backend, [])):
+    if not (hang := _search(trace, backend, notes=[])):
         return None
     racing = [choice.invocation for choice in hang.choices if not choice.send]
     senders = {choice.invocation: choice.send.rank for choice in hang.choices if choice.send}
@@ -106,7 +105,7 @@ def find_potential_deadlock(trace: Trace, backend: str | None, notes: list[str])
     """Uses the rules of `backend` if one is given, and adds to `notes` what could not be searched."""
     if not (hang := _search(trace, backend, notes)):
         return None
-    simulator, choices = hang.simulator, hang.choices
+    simulator, choices, conflicting = hang
     facts = [
         receive.as_fact(trace, f"could get rank {send.rank}'s message, not rank {receive.source}'s, in")
         for receive, _, send in choices
@@ -114,7 +113,6 @@ def find_potential_deadlock(trace: Trace, backend: str | None, notes: list[str])
     ][:_MAX_CHOICES_LISTED]
     has_race = any(not choice.send for choice in choices)
     cause, fix = _OTHER_SENDER if facts else _THREAD_RACE if has_race else _OTHER_RULES
-    conflicting = hang.conflict.invocations if hang.conflict else ()
     if len(conflicting) == 1:
         facts, (cause, fix) = [conflicting[0].as_fact(trace, "would get an error from")], _UNSUPPORTED
     elif conflicting:

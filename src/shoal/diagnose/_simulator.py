@@ -43,10 +43,10 @@ class Simulator:
         self._receives: dict[MessageQueue, tuple[Invocation, ...]] = {}
         self._pending: dict[int, frozenset[Invocation]] = {}  # by rank
         self._stored: frozenset[str] = frozenset()
-        # For each receive from any source, the thread that replies to it and the last action that does.
+        # For each receive from any source: the thread that replies to it, and the index of its last reply.
         self._last_replies = {
-            action.invocation.reply_to: (number, at)
-            for number, thread in enumerate(graph)
+            action.invocation.reply_to: (index, at)
+            for index, thread in enumerate(graph)
             for at, action in enumerate(thread.actions)
             if action.invocation.reply_to
         }
@@ -60,12 +60,12 @@ class Simulator:
         return other
 
     def _relevant_senders(self) -> dict[Invocation, int]:
-        asked = {invocation.reply_to for pending in self._pending.values() for invocation in pending}
+        being_answered = {invocation.reply_to for pending in self._pending.values() for invocation in pending}
         return {
             request: sender
             for request, sender in self.senders.items()
             if (last := self._last_replies.get(request))
-            and (self.done[last[0]] <= last[1] or request in asked)
+            and (self.done[last[0]] <= last[1] or request in being_answered)
         }
 
     def state(self) -> int:
@@ -86,6 +86,7 @@ class Simulator:
         ]
 
     def pending(self, rank: int) -> frozenset[Invocation]:
+        """The calls that the rank has posted, and that have not completed."""
         return self._pending.get(rank, frozenset())
 
     def peer(self, invocation: Invocation) -> int:
@@ -106,7 +107,7 @@ class Simulator:
 
     def _finish(self, *invocations: Invocation) -> None:
         for invocation in invocations:
-            self._pending[invocation.rank] = self.pending(invocation.rank) - {invocation}
+            self._pending[invocation.rank] -= {invocation}
 
     def _match(self, *invocations: Invocation) -> None:
         if self._on_match:
@@ -136,7 +137,7 @@ class Simulator:
         self._match(send, receive)
 
     def _deliver(self, queue: MessageQueue) -> None:
-        """Gives each send to the earliest receive for it. A receive from any source blocks the later ones."""
+        """Gives each send to the earliest receive for it. A receive from any source blocks later receives."""
         for receive in self._receives.get(queue, ()):
             if receive.is_any_source:
                 return
@@ -201,11 +202,11 @@ class Simulator:
         has_progressed = True
         while has_progressed and self.cost < max_cost:
             has_progressed = False
-            for number, thread in enumerate(self.graph):
+            for index, thread in enumerate(self.graph):
                 self.cost += 1
                 actions = thread.actions
-                while self.done[number] < len(actions) and self._try_action(actions[self.done[number]]):
-                    self.done[number] += 1
+                while self.done[index] < len(actions) and self._try_action(actions[self.done[index]]):
+                    self.done[index] += 1
                     self.cost += 1
                     has_progressed = True
 

@@ -15,7 +15,7 @@ _MAX_LISTED = 200
 
 
 def list_steps(trace: Trace, graph: ExecutionGraph) -> Iterator[tuple[str, list[Fact]]]:
-    """Yields a title and facts for each of the latest steps, with repeats as one, and then for the final state."""
+    """Yields a title and facts for each of the latest steps, and then for the end. Repeats of a step are merged."""
 
     def facts(verb: str, invocations: Iterable[Invocation]) -> list[Fact]:
         return merge_facts([invocation.as_fact(trace, verb) for invocation in invocations])
@@ -38,7 +38,7 @@ def list_steps(trace: Trace, graph: ExecutionGraph) -> Iterator[tuple[str, list[
         yield "stuck", facts("causes a mismatch with", conflict.invocations)
         return
     waits = simulator.blocking_calls()
-    # The trace has no waits for calls from C++, so a rank's oldest pending one counts as its wait.
+    # The trace has no waits for calls from C++, so a rank's oldest pending call counts as its wait.
     for rank in set(trace.ranks) - {invocation.rank for invocation in waits}:
         from_cpp = [invocation for invocation in simulator.pending(rank) if invocation.call.role == "native"]
         waits += sorted(from_cpp, key=lambda invocation: invocation.serial)[:1]

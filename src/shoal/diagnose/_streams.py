@@ -9,7 +9,7 @@ from shoal.diagnose._rules import has_streams
 from shoal.diagnose._threads import Thread, is_on_a_stream
 from shoal.trace import DONE, Event, Trace
 
-# A host cannot run far ahead of its device.
+# A host cannot run far ahead of its device, so only a rank's latest calls can still be queued.
 _MAX_QUEUED = 2000
 _MAX_QUEUED_IN_TOTAL = 500_000
 
@@ -29,9 +29,9 @@ def _queues(trace: Trace, threads: list[Thread]) -> dict[Thread, deque[Event]]:
         queue: dict[MatchKey, Event] = {}
         for event in rank.events_at(np.arange(len(rank.events))[-count:]):
             # The messages of a batch run together, so only an unbatched message blocks the stream.
-            is_alone = event.call.is_collective or (event.ref < 0 and not trace.from_dumps)
+            blocks_stream = event.call.is_collective or (event.ref < 0 and not trace.from_dumps)
             is_pending = is_on_a_stream(trace, event) and not (trace.from_dumps and event.state & DONE)
-            if event.call.thread == thread.number and is_alone and is_pending:
+            if event.call.thread == thread.number and blocks_stream and is_pending:
                 queue.setdefault(_match_key(thread.rank, event), event)
         queues[thread] = deque(queue.values())
     return queues
@@ -42,7 +42,7 @@ def blocked_by_stream_order(trace: Trace, threads: list[Thread]) -> list[Thread]
     if not (trace.from_dumps or has_streams(trace.groups.values())):
         return []
     queues = _queues(trace, threads)
-    absent: dict[MatchKey, set[Thread]] = defaultdict(set)
+    absent: dict[MatchKey, set[Thread]] = defaultdict(set)  # the streams that have not reached each call
     arrived: dict[MatchKey, list[Thread]] = defaultdict(list)
     for thread, queue in queues.items():
         for event in queue:
@@ -57,14 +57,8 @@ def blocked_by_stream_order(trace: Trace, threads: list[Thread]) -> list[Thread]
             if queues[member]:
                 runnable.append(member)
     dependencies = {key: Dependency(tuple(sorted(thread.rank for thread in absent[key]))) for key in arrived}
+    heads = ((thread, queue[0]) for thread, queue in queues.items() if queue)
     return [
-        Thread(
-            thread.rank,
-            thread.number,
-            thread.frames,
-            queue[0],
-            dependencies[_match_key(thread.rank, queue[0])],
-        )
-        for thread, queue in queues.items()
-        if queue
+        Thread(thread.rank, thread.number, thread.frames, event, dependencies[_match_key(thread.rank, event)])
+        for thread, event in heads
     ]

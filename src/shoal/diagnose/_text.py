@@ -48,7 +48,7 @@ def describe_exit_code(code: int) -> str:
 
 
 def describe_ending(rank: RankTrace) -> str:
-    if not rank.has_ended or (rank.has_left and rank.was_stopped_from_outside):
+    if not rank.has_ended or (rank.left_its_group and rank.was_stopped_from_outside):
         return "destroyed its group"
     if rank.exception:
         return f"raised {rank.exception}"

@@ -1,4 +1,7 @@
-"""Finds the threads that may communicate, and the call that each is waiting in. Thread 0 is the main one."""
+"""Finds the threads that may communicate, and the call that each is waiting in.
+
+Thread 0 is a rank's main thread, and all others are *side threads*.
+"""
 
 import re
 from collections.abc import Iterator
@@ -26,6 +29,7 @@ _TORCH_INTERNALS = re.compile(
     r"/torch/(autograd/|nn/parallel/|distributed/|futures/|_ops\.py|_tensor\.py|_inductor/)|/torchinductor_"
 )
 _BOOKKEEPING = ("after", "store_set", "skip_group")
+_IGNORED = -1  # This replaces the thread number of an event that does not count.
 
 
 @dataclass(eq=False)
@@ -39,6 +43,10 @@ class Thread:
     joins: int | None = None  # the thread that this one waits for in `join`
     is_parked: bool = False  # The thread waits on a condition, with no timeout.
     groups: frozenset[str] = frozenset()  # the groups that a side thread has used
+
+    @property
+    def is_main(self) -> bool:
+        return self.number == 0
 
     @property
     def wait(self) -> Event:
@@ -56,32 +64,30 @@ def is_on_a_stream(trace: Trace, event: Event) -> bool:
 
 def _last_events(rank: RankTrace, from_dumps: bool) -> dict[int, Event]:
     """Each thread's last event, ignoring cleanup after an error and callbacks that ran while thread 0 waited."""
-    threads = np.array([-1 if call.operation in _BOOKKEEPING else call.thread for call in rank.calls], int)
-    destroys = np.array([call.operation == "destroy" for call in rank.calls], bool)
-    calls = rank.events["call"]
-    event_threads = np.where(destroys[calls] & (rank.events["state"] & DONE != 0), -1, threads[calls])
-    is_open = rank.events["state"] & (BLOCKS | DONE | FAILED) == BLOCKS
-    if not from_dumps and len(open_calls := np.flatnonzero(is_open & (event_threads == 0))):
-        later = event_threads[open_calls[-1] + 1 :]
-        later[later == 0] = -1
-    last_events = {
-        thread: np.flatnonzero(event_threads == thread)[-1:] for thread in set(threads.tolist()) - {-1}
-    }
-    return {thread: rank.events_at(last)[0] for thread, last in last_events.items() if len(last)}
+    states = rank.events["state"]
+    threads = rank.map(lambda call: _IGNORED if call.operation in _BOOKKEEPING else call.thread, int)
+    threads[rank.map(lambda call: call.operation == "destroy") & (states & DONE != 0)] = _IGNORED
+    is_open = states & (BLOCKS | DONE | FAILED) == BLOCKS
+    if not from_dumps and len(open_calls := np.flatnonzero(is_open & (threads == 0))):
+        later = threads[open_calls[-1] + 1 :]
+        later[later == 0] = _IGNORED
+    numbers = {call.thread for call in rank.calls} - {_IGNORED}
+    lasts = (rank.events_at(np.flatnonzero(threads == number)[-1:]) for number in numbers)
+    return {event.call.thread: event for last in lasts for event in last}
 
 
 def _find_wait(
     thread: Thread, events: list[Event], is_asleep: bool, trace: Trace, matching: Matching
 ) -> None:
-    """Fills in the call that the thread waits in, if any. `events` are its unmatched ones, and then its last."""
+    """Fills in the call that the thread waits in, if any. `events` has its unmatched events, and then its last."""
     rank, last = trace.ranks[thread.rank], events[-1]
     is_inside_torch = bool(thread.frames and _TORCH_INTERNALS.search(thread.frames[0][0]))
-    was_handled = last.state & FAILED and not (rank.has_failed or rank.has_left)
-    is_in_last = last.state & (BLOCKS | DONE) == BLOCKS and not was_handled
+    error_was_caught = last.state & FAILED and not (rank.has_failed or rank.left_its_group)
+    is_in_last_call = last.state & (BLOCKS | DONE) == BLOCKS and not error_was_caught
     for event in events:
-        is_open = not event.state & DONE and not is_in_last and bool(event.call.channel)
+        is_open = not event.state & DONE and not is_in_last_call and bool(event.call.channel)
         cpp_may_wait = event.call.role == "native" and (is_inside_torch or not thread.frames)
-        if is_on_a_stream(trace, event) or (event is last and is_in_last):
+        if is_on_a_stream(trace, event) or (event is last and is_in_last_call):
             certain = not event.state & HAS_TIMEOUT
         elif is_open and (event.state & AWAITED or cpp_may_wait):
             certain = is_asleep and is_inside_torch
@@ -91,7 +97,7 @@ def _find_wait(
             thread.event, thread.dependency = event, dependency
             thread.is_certain = certain and matching.is_certain(rank.rank, event.call, dependency)
             return
-    if is_in_last and not trace.from_dumps:
+    if is_in_last_call and not trace.from_dumps:
         thread.event = last
 
 
@@ -106,7 +112,7 @@ def _may_communicate(frames: list[Frame], has_calls_or_user_code: bool) -> bool:
 def _threads_of(rank: RankTrace, trace: Trace, matching: Matching) -> Iterator[Thread]:
     last_events, unmatched = _last_events(rank, trace.from_dumps), matching.unmatched(rank)
     sampled = {status.number: status for status in rank.threads}
-    for number in {0} | (set(sampled) if rank.is_still else set(last_events)):
+    for number in {0} | (set(sampled) if rank.is_quiet_since_sample else set(last_events)):
         thread, is_asleep, is_users = Thread(rank.rank, number), False, False
         if status := sampled.get(number):
             thread.frames, thread.joins, thread.is_parked = status.frames, status.joins, status.parked
@@ -121,7 +127,7 @@ def _threads_of(rank: RankTrace, trace: Trace, matching: Matching) -> Iterator[T
             events = [event for event in unmatched if event.call.thread == number]
             _find_wait(thread, [*events, last_events[number]], is_asleep, trace, matching)
         # Without a current sample of the stacks, the rank may have a thread that has yet to make its first call.
-        thread.is_certain &= rank.is_still
+        thread.is_certain &= rank.is_quiet_since_sample
         if not number or status or thread.event:
             yield thread
 

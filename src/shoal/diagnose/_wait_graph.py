@@ -1,7 +1,7 @@
 """The wait-for graph, whose nodes are ranks, threads and dependencies.
 
-A rank can progress if any of its threads can, a thread if its dependency can, and a collective's dependency if
-all its ranks can. The nodes that this rule never releases are stuck.
+An edge leads from a node to each node that it waits for. A rank can progress if any of its threads can, a thread if
+its dependency can, and a collective's dependency if all its ranks can. All other nodes are stuck.
 """
 
 from collections import defaultdict
@@ -32,7 +32,9 @@ class WaitGraph:
         for thread in threads:
             if thread.rank not in ended:
                 by_rank[thread.rank][thread.number] = thread
-        waiting = [thread for own in by_rank.values() for thread in own.values() if thread.dependency]
+        waiting = [
+            thread for by_number in by_rank.values() for thread in by_number.values() if thread.dependency
+        ]
         awaited = {thread.wait.call.group for thread in waiting}
         # A rank whose call failed has destroyed its groups only to clean up.
         gave_up = {thread.rank for thread in waiting if thread.wait.state & FAILED}
@@ -44,18 +46,18 @@ class WaitGraph:
                     self._edges[dependency] = [
                         Exited(rank) if rank in ended or rank in left else rank for rank in dependency.ranks
                     ]
-        for rank, own in by_rank.items():
-            in_calls: list[Node] = [thread for thread in own.values() if thread in self._edges]
-            for thread in own.values():
-                if thread.joins in own and thread.joins is not None:
-                    self._edges.setdefault(thread, [own[thread.joins]])
+        for rank, by_number in by_rank.items():
+            in_calls: list[Node] = [thread for thread in by_number.values() if thread in self._edges]
+            for thread in by_number.values():
+                if thread.joins in by_number:
+                    self._edges.setdefault(thread, [by_number[thread.joins]])
                 elif thread.is_parked and in_calls and not only_certain:
                     self._edges.setdefault(thread, in_calls)
             # After a stall, a side thread is expected to call only on groups that it has used before.
             self._edges[rank] = [
                 thread
-                for thread in own.values()
-                if only_certain or not thread.number or thread in self._edges or thread.groups & awaited
+                for thread in by_number.values()
+                if only_certain or thread.is_main or thread in self._edges or thread.groups & awaited
             ]
         self.stuck = self._stuck_nodes()
 
@@ -80,14 +82,14 @@ class WaitGraph:
         return {target.rank for target in targets if isinstance(target, Exited)}
 
     def cycle(self) -> list[Thread]:
-        """The waiting threads of a cycle in order, or an empty list. It prefers a cycle that waits for no other."""
+        """The waiting threads of a cycle in order, or an empty list."""
         edges = ((node, target) for node, targets in self._edges.items() for target in targets)
         graph = networkx.DiGraph()
         graph.add_edges_from(filter(self.stuck.issuperset, edges))
-        cycles = [nodes for nodes in networkx.attracting_components(graph) if len(nodes) > 1]
-        cycles = cycles or [
-            nodes for nodes in networkx.strongly_connected_components(graph) if len(nodes) > 1
-        ]
+        # An attracting component is a cycle that waits for nothing outside itself, and so is the better cause.
+        for find in (networkx.attracting_components, networkx.strongly_connected_components):
+            if cycles := [nodes for nodes in find(graph) if len(nodes) > 1]:
+                break
         threads = {node for nodes in cycles for node in nodes if isinstance(node, Thread) and node.dependency}
         if not threads:
             return []
@@ -96,7 +98,7 @@ class WaitGraph:
         return [node for node in networkx.dfs_preorder_nodes(graph, first) if node in members]
 
     def _main_thread_waits(self, rank: int) -> bool:
-        chain = [node for node in self._edges.get(rank, ()) if isinstance(node, Thread) and not node.number]
+        chain = [node for node in self._edges.get(rank, ()) if isinstance(node, Thread) and node.is_main]
         for thread in chain:
             for target in self._edges.get(thread, ()):
                 if isinstance(target, Dependency):

@@ -61,7 +61,7 @@ def _suspects_in_curve(points: list[Point]) -> Iterator[Suspect]:
     for index, size in enumerate(sizes):
         before, after = times[max(index - 2, 0) : index], times[index + 1 : index + 3]
         fastest = min(point.seconds for point in by_size[size])
-        bound = _time_at_neighbours_bandwidth(sizes, times, index) if index else inf
+        by_bandwidth = _time_at_neighbours_bandwidth(sizes, times, index) if index else inf
         for point in by_size[size]:
             # Two neighbours must disagree with a row, so that one bad row does not make its neighbours suspect.
             if len(after) > 1 and point.seconds > OUTLIER_FACTOR * max(after):
@@ -70,8 +70,8 @@ def _suspects_in_curve(points: list[Point]) -> Iterator[Suspect]:
                 yield Suspect(point, min(before), "faster than smaller sizes")
             elif point.seconds > OUTLIER_FACTOR * fastest:
                 yield Suspect(point, fastest, "slower than its repeat")
-            elif point.seconds > OUTLIER_FACTOR * bound:
-                yield Suspect(point, bound, "slower by the byte than its neighbours")
+            elif point.seconds > OUTLIER_FACTOR * by_bandwidth:
+                yield Suspect(point, by_bandwidth, "slower by the byte than its neighbours")
 
 
 def suspects_in(points: Sequence[Point]) -> list[Suspect]:
@@ -95,9 +95,7 @@ def judge(runs: Sequence[Results], baseline: LatencyModel) -> Normality:
             )
         except UsageError as error:
             why = str(error)
-            if isinstance(
-                error, BeyondOneNodeError
-            ):  # Its message names flags that only `shoal predict` has.
+            if isinstance(error, BeyondOneNodeError):  # Its message names flags that only `predict` has.
                 why = "the baseline was measured within one node, and these ranks span several"
             normality.unjudged[why] = normality.unjudged.get(why, 0) + 1
             continue

@@ -29,7 +29,9 @@ def estimate_collectives(
     ranks: Sequence[int],
     dtype: str | None,
 ) -> list[Answer]:
-    """Empty lists mean all_reduce (or else all measured operations), 1 KiB to 1 GiB, and the measured ranks."""
+    """An empty list gets a default: all_reduce if it was measured and otherwise every measured operation, sizes
+    from 1 KiB to 1 GiB, and the measured numbers of ranks.
+    """
     measured = dict.fromkeys(point.operation for point in model._system.points)
     operations = operations or (["all_reduce"] if "all_reduce" in measured else list(measured))
     sizes, ranks = sizes or _DEFAULT_SIZES, ranks or sorted({point.ranks for point in model._system.points})

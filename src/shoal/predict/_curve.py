@@ -15,12 +15,11 @@ OUTLIER_FACTOR = 1.5  # A time that is this far from the median of itself and it
 _MIN_NOISE = 0.025  # No measurement is taken to repeat more closely than this.
 _FLAT_SLOPE = 0.05  # A curve is flat where its log-log slope is below this.
 _GAP_DECAY = 0.45  # Each doubling beyond the largest size removes this fraction of the slope gap.
-_SMALL_GAP_BOOST = (
-    0.15  # Small gaps are enlarged by this, because a bandwidth that still rises levels off slowly.
-)
-_TYPICAL_KNEE_BYTES = 1 << 17  # At about this size, within a factor of 10, the two terms are usually equal.
+_SMALL_GAP_BOOST = 0.15  # This enlarges small gaps, because a bandwidth that still rises levels off slowly.
+# The *knee* is the size at which the latency and bandwidth terms are equal. It is usually within 10x of this.
+_TYPICAL_KNEE_BYTES = 1 << 17
 _DEFAULT_ROUGHNESS = 0.15  # This is assumed of a curve that has too few points to show its own roughness.
-# The uncertainty per unit of roughness, per root of the doublings extrapolated, and per unit of gap correction.
+# The uncertainty is these factors times: the roughness, sqrt(doublings extrapolated), and the gap correction.
 _ROUGHNESS_UNCERTAINTY, _DOUBLING_UNCERTAINTY, _GAP_UNCERTAINTY = 0.65, 0.03, 0.45
 
 
@@ -95,7 +94,7 @@ class Curve:
         return times
 
     def bumps(self, sizes: Array) -> Array:
-        """The factor by which each size is slower than a larger one, as where NCCL switches protocol; else 1."""
+        """The factor by which each size is slower than the fastest larger size, as where NCCL switches protocol."""
         return np.asarray(np.interp(sizes, self.sizes, self._smooth / self._monotonic))
 
     def predict(self, sizes: Array) -> Prediction:
@@ -104,9 +103,8 @@ class Curve:
         # Where a curve is flat its ups and downs are noise, so a logarithmic axis gives both neighbours weight.
         is_flat = self._is_flat[index] & (index > 0) & (sizes < self.sizes[-1])
         seconds[is_flat] = np.interp(np.log1p(sizes[is_flat]), np.log1p(self.sizes), self._smooth)
-        uncertainty = (
-            _ROUGHNESS_UNCERTAINTY * (self._roughness[index] + self._roughness[(index - 1).clip(0)]) / 2
-        )
+        below = (index - 1).clip(0)
+        uncertainty = _ROUGHNESS_UNCERTAINTY * (self._roughness[index] + self._roughness[below]) / 2
         if (is_below := sizes < self.sizes[0]).any():
             drop = np.log(self._smooth[0] / seconds[is_below])
             uncertainty[is_below] = self.noise + (not self.is_latency_measured) * drop / 2

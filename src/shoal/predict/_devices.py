@@ -28,5 +28,5 @@ def known_device(name: str) -> Device | None:
     words = re.split(r"[^a-z0-9]+", name.lower())
     if "pcie" in words or "nvl" in words or not (found := [_KNOWN[word] for word in words if word in _KNOWN]):
         return None
-    stated = [int(word[:-2]) for word in words if re.fullmatch(r"\d{1,4}gb", word)]
-    return Device((stated or found[0])[0] * 10**9, found[0][1] * 1e12)
+    stated_gb = [int(word[:-2]) for word in words if re.fullmatch(r"\d{1,4}gb", word)]
+    return Device((stated_gb or found[0])[0] * 10**9, found[0][1] * 1e12)

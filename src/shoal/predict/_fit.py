@@ -20,7 +20,7 @@ FALLBACK_UNCERTAINTY, _DTYPE_UNCERTAINTY = 0.4, 0.06
 
 
 def fallbacks_for(operation: str) -> list[str]:
-    """The operations whose measurements can serve for `operation`, best first. It is the first itself."""
+    """The operations whose measurements can serve for `operation`, best first, starting with itself."""
     moving_data = (name for name, row in TABLE.items() if row.buffers != "none")
     return [operation, TABLE[operation].predicted_like or operation, *_PREFERRED, *moving_data]
 
@@ -37,7 +37,7 @@ def _noise_of(points: Iterable[Point]) -> float:
 
 
 def _closest_dtype(points: Sequence[Point], dtype: str | None) -> str:
-    """Dtypes are not averaged, because some devices reduce int8 more slowly. The default width is 16 bits."""
+    """Picks one measured dtype, since some devices reduce int8 more slowly. None asks for a 16-bit dtype."""
     counts, width = Counter(point.dtype for point in points), ELEMENT_BYTES.get(dtype or "", 2)
     return max(
         counts,
@@ -76,9 +76,8 @@ def _convert(curve: Curve, measured: str, wanted: str, ranks: int, per_node: flo
     bandwidth_term /= _bottleneck_traffic(measured, ranks, per_node)
     # An operation that goes round the ring twice has 1.5 times the latency.
     factors = [1.5 if TABLE[operation].ring_passes == 2 else 1 for operation in (wanted, measured)]
-    return Curve(
-        curve.sizes, total_time(curve.latency * factors[0] / factors[1], bandwidth_term), curve.noise
-    )
+    latency = curve.latency * factors[0] / factors[1]
+    return Curve(curve.sizes, total_time(latency, bandwidth_term), curve.noise)
 
 
 def fit(points: Sequence[Point], operation: str, dtype: str | None, per_node: float | None) -> ScalingModel:

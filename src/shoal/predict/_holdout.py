@@ -24,11 +24,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class HoldOut:
-    held_out: str
+    held_out: str  # which points were held out, in words
     rows: int
     median_error: float
     p90_error: float
-    in_interval: float
+    in_interval: float  # the fraction of the held-out times inside their 80% intervals
 
 
 def _size_class(point: Point) -> int:

@@ -57,13 +57,13 @@ def _data_parallel_groups(profile: Profile, title: str | None) -> list[Group]:
             raise UsageError(f"group: the trace has no {quoted(title)}; {suggest_choices(title, titles)}")
         chosen = next(group for group in groups if group.title == title)
         # The corresponding groups of the other ranks may have other names.
-        return [group for group in groups if _pattern(group) == _pattern(chosen)]
+        return [group for group in groups if _shape_of(group) == _shape_of(chosen)]
     found = [group for group in groups if _DATA_PARALLEL.search(group.label)]
     if not found and all(len(group.members) == profile.trace.size for group in groups):
         found = groups
     if len({len(group.members) for group in found}) != 1:
         # One group of each shape is listed, since naming it selects all groups of that shape.
-        shapes = {_pattern(group): group for group in sorted(groups, key=lambda each: each.members)[::-1]}
+        shapes = {_shape_of(group): group for group in sorted(groups, key=lambda each: each.members)[::-1]}
         choices = sorted(f"{group.title} ({format_ranks(group.members)})" for group in shapes.values())
         raise UsageError(
             f"say with group=NAME which of the trace's groups is data-parallel: {'; '.join(choices[:8])}"
@@ -71,7 +71,7 @@ def _data_parallel_groups(profile: Profile, title: str | None) -> list[Group]:
     return found
 
 
-def _pattern(group: Group) -> Strided:
+def _shape_of(group: Group) -> Strided:
     first, second, *_ = sorted(group.members)
     return Strided(second - first, len(group.members))
 
@@ -86,19 +86,17 @@ class _ResizedJob:
         if dp is None and title is None and ranks in (None, self.ranks):
             return
         groups = _data_parallel_groups(profile, title)
-        self._stride, replica = _pattern(groups[0]).stride, self.ranks // len(groups[0].members)
+        self._stride, replica = _shape_of(groups[0]).stride, self.ranks // len(groups[0].members)
         self.ranks = dp * replica if dp else ranks or self.ranks
         if self.ranks % replica or ranks not in (None, self.ranks):
             raise UsageError(
                 f"a replica has {replica} rank{'s' * (replica > 1)}, so -n must be dp times that, not {ranks}"
             )
-        self._resized = {
-            key for key, each in self._trace.groups.items() if len(each.members) == self._trace.size
-        }
-        self._resized |= {group.key for group in groups}
+        of_all_ranks = [each for each in self._trace.groups.values() if len(each.members) == self._trace.size]
+        self._resized = {group.key for group in groups + of_all_ranks}
 
-    def pattern(self, key: str) -> Strided:
-        old = _pattern(self._trace.groups[key])
+    def shape_of(self, key: str) -> Strided:
+        old = _shape_of(self._trace.groups[key])
         if key in self._resized:
             return Strided(old.stride, old.size * self.ranks // self._trace.size)
         # A dimension outside the data-parallel one, such as the pipeline, keeps its size but not its stride.
@@ -119,7 +117,7 @@ def estimate_job(
     """`dp` or `ranks` gives the new size of the job, and `title` names its data-parallel group."""
     job, batches, node_size = _ResizedJob(profile, dp, ranks, title), defaultdict(list), model._largest_node
     for kind in profile.costs:
-        batches[kind.site, kind.operation, job.pattern(kind.group), DTYPES.find(kind.dtype)].append(kind)
+        batches[kind.site, kind.operation, job.shape_of(kind.group), DTYPES.find(kind.dtype)].append(kind)
     # For each site: the recorded cost, the totals of bytes, seconds, low and high, and the estimates' bases.
     sums: dict[tuple[Frame | None, str, int], tuple[Cost, list[float], set[str]]] = {}
     for (site, operation, group, dtype), kinds in batches.items():
@@ -136,7 +134,7 @@ def estimate_job(
         bases.update(found.basis.tolist())
     sites = []
     for (site, operation, count), (cost, totals, bases) in sums.items():
-        callers, basis = len(cost.ranks), max(bases, key=BASES.index)
+        callers, basis = len(cost.ranks), max(bases, key=BASES.index)  # the least reliable basis
         size, time, low, high = (total / callers for total in totals)
         is_timed = not cost.untimed and 2 * cost.overlapped < cost.calls
         recorded, each = cost.moving_seconds / callers if is_timed else None, cost.calls / callers

@@ -70,9 +70,9 @@ def _candidates(
 def _fastest(
     latencies: LatencyModel, workloads: list[Workload], rate: float, needs: Mapping[Workload, int], top: int
 ) -> list[Workload]:
-    """Returns the `top` fastest. A workload is simulated only if its lower bound could place it among them."""
+    """Returns the `top` fastest workloads. Only those whose lower bound could place them there are simulated."""
     bounds = {workload: StepEstimator(latencies, workload, rate).lower_bound() for workload in workloads}
-    ranked: list[tuple[float, int, int, Workload]] = []
+    ranked: list[tuple[float, int, int, Workload]] = []  # by time, then by memory, then by order of arrival
     for workload in sorted(workloads, key=bounds.__getitem__):
         if len(ranked) >= top and bounds[workload] > ranked[top - 1][0]:
             break

@@ -12,7 +12,8 @@ USABLE_FRACTION = 0.9
 class _MemoryModel:
     def __init__(self, workload: Workload) -> None:
         self._workload, self._model, self._plan = workload, workload.model, workload.plan
-        self._local_shard, self._width = Layers(workload).local_shard, ELEMENT_BYTES[workload.plan.dtype]
+        self._local_shard = Layers(workload).local_shard
+        self._width = ELEMENT_BYTES[workload.plan.dtype]  # in bytes
         self._group_sizes = {name: group.size for name, group in workload.plan.groups().items()}
         self._gradient_width = ELEMENT_BYTES[workload.plan.grad_dtype or workload.plan.dtype]
 
@@ -21,11 +22,12 @@ class _MemoryModel:
         plan, total = self._plan, 0.0
         parts = self._width, self._gradient_width, 8 + 4 * (self._width < 4)
         # Each ZeRO stage shards one more of the parts, starting from the last.
-        whole = ("fsdp", "zero2", "zero1", "ddp").index(plan.sharding)
+        unsharded = ("fsdp", "zero2", "zero1", "ddp").index(plan.sharding)
+        whole, sharded = sum(parts[:unsharded]), sum(parts[unsharded:])
         for weight in weights:
-            shards = self._group_sizes.get("expert_dp" if weight.experts and plan.ep > 1 else "dp", 1)
-            each = self._width if plan.step == "decode" else sum(parts[:whole]) + sum(parts[whole:]) / shards
-            total += self._local_shard(weight).elements * each
+            shards = self._group_sizes.get(plan.gradient_group(weight), 1)
+            per_element = self._width if plan.step == "decode" else whole + sharded / shards
+            total += self._local_shard(weight).elements * per_element
         return total
 
     def _activation_bytes(self, layer: int) -> float:
@@ -36,7 +38,7 @@ class _MemoryModel:
         if plan.step == "decode":
             return plan.batch * plan.seq * (model.kv_rank + model.rope_dim or keys_and_values) * self._width
         inner = model.top_k * model.expert_ffn + model.shared_ffn if model.has_experts(layer) else model.ffn
-        # These are elements per token. Tensor parallelism splits the first, and sequence parallelism the second.
+        # These are elements per token. tp divides `split`, and only sequence parallelism divides `whole`.
         split = model.heads * (model.head_dim + value_dim) + (2 + model.gated) * inner
         whole = (4 + 2 * model.top_k * model.has_experts(layer)) * model.hidden / (plan.tp if plan.sp else 1)
         return plan.tokens * (whole + split / plan.tp + keys_and_values) * self._width

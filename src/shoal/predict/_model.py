@@ -41,7 +41,7 @@ class Estimate:
     basis: Any  # "measured", "interpolated" or "extrapolated"
 
 
-def _numbers(name: str, values: npt.ArrayLike, low: int, high: int, is_whole: bool) -> Array:
+def _numbers(name: str, values: npt.ArrayLike, low: int, high: int, is_whole: bool = True) -> Array:
     try:
         numbers = np.asarray(values, float)
     except (TypeError, ValueError, OverflowError):
@@ -58,7 +58,7 @@ class LatencyModel:
 
     def __init__(self, system: System, topology: Topology) -> None:
         self._system, self._topology = system, topology
-        # nccl_perf tables do not record nodes.
+        # A *table* is a file of nccl_perf, which records no nodes. A large one has more ranks than a default node.
         table_ranks = [point.ranks for point in system.points if not point.nodes]
         self._has_large_table = max(table_ranks, default=0) > _DEFAULT_NODE_SIZE
         self._known_node_size = topology.ranks_per_node or self._measured_node_size()
@@ -94,7 +94,7 @@ class LatencyModel:
         return str(self._system)
 
     def _measured_node_size(self) -> int | None:
-        """Only a run on several nodes shows a node's size. If it did not fill them, a table may show more."""
+        """Only a run on several nodes shows a node's size. A table may show that the run did not fill its nodes."""
         with_nodes = [point for point in self._system.points if point.nodes]
         if all(point.nodes == 1 for point in with_nodes):
             return None
@@ -104,9 +104,9 @@ class LatencyModel:
         return max([largest, *(point.ranks for point in self._system.points if not point.nodes)])
 
     def _table_node_size(self, queried: int | None) -> int:
-        """A table with more ranks than a default node is assumed to have the node size of the query."""
-        use_query = queried and self._has_large_table and queried > 1
-        return self._known_node_size or (use_query and queried) or _DEFAULT_NODE_SIZE
+        """The node size that tables are assumed to have. For a large table, the query's node size is a guess."""
+        guess = queried if self._has_large_table and queried and queried > 1 else _DEFAULT_NODE_SIZE
+        return self._known_node_size or guess
 
     def _group_points(self, node_size: int) -> dict[str, dict[float, list[Point]]]:
         """Groups the points by operation and by ranks per node. A table's rows are assumed to fill their nodes."""
@@ -127,9 +127,9 @@ class LatencyModel:
     def _find(
         self, operation: str, dtype: str | None, node_size: int, per_node: int | None
     ) -> tuple[ScalingModel, bool] | None:
-        """Returns the model within one node if `per_node` is None, and else that of the closest layout of nodes.
+        """Returns a model, and whether it was fitted to a fallback operation.
 
-        The result also says whether the model was fitted to a fallback operation.
+        The model is of the measured ranks per node that are closest to `per_node`. None asks for a single node.
         """
         for measured in fallbacks_for(operation):
             layouts = self._cached_points(node_size).get(measured, {}).keys()
@@ -153,8 +153,8 @@ class LatencyModel:
         """`per_node` is None for groups within one node."""
         if per_node and (found := self._find(operation, dtype, node_size, per_node)):
             result = predict_from_several_nodes(found[0], self._topology, sizes, ranks, per_node, senders)
-        elif not (found := self._find(operation, dtype, node_size, None)):
-            has_any = self._find(operation, dtype, node_size, 1)
+        elif not (found := self._find(operation, dtype, node_size, per_node=None)):
+            has_any = self._find(operation, dtype, node_size, per_node=1)
             raise UsageError(
                 f"{self.system} has no measurement {'within one node' if has_any else 'that moves data'}; "
                 f"add one of {operation}{' on the ranks of a single node' if has_any else ''}"
@@ -179,9 +179,9 @@ class LatencyModel:
         dtype = None if dtype is None else DTYPES.get(str(dtype).removeprefix("torch."), "the dtype")
         local_ranks = self._largest_node if per_node is None else per_node
         arguments = (
-            _numbers("the size", nbytes, 0, _MAX_BYTES, False),
-            _numbers("ranks", ranks, 1, MAX_RANKS, True),
-            _numbers("ranks_per_node", local_ranks, 1, MAX_RANKS, True),
+            _numbers("the size", nbytes, 0, _MAX_BYTES, is_whole=False),
+            _numbers("ranks", ranks, 1, MAX_RANKS),
+            _numbers("ranks_per_node", local_ranks, 1, MAX_RANKS),
         )
         shapes = [argument.shape for argument in arguments]
         try:

@@ -54,7 +54,7 @@ class Topology:
         return self.nics_per_node is not None and self.nic_gbps is not None
 
     def nics_for(self, operation: str, per_node: float, senders: float) -> float:
-        """How many NICs of a node carry a group's traffic. A rank drives at most one."""
+        """How many NICs of a node carry a group's traffic. A rank uses at most one NIC."""
         per_rank = min((self.nics_per_node or math.inf) / senders, 1)
         return per_rank if operation in PAIRWISE else per_rank * per_node
 
@@ -65,18 +65,16 @@ def predict_from_one_node(
     """The slower of the NICs and a node's internal links sets the bandwidth. Both add steps to the latency."""
     operation, nodes = model.operation, np.ceil(ranks / per_node)
     assert topology.nic_gbps
-    bandwidth = (
-        topology.nics_for(operation, per_node, senders) * topology.nic_gbps * 1e9 / 8 * _NIC_EFFICIENCY
-    )
+    nics = topology.nics_for(operation, per_node, senders)
+    bandwidth = nics * topology.nic_gbps * 1e9 / 8 * _NIC_EFFICIENCY
     bandwidth_term = sizes * inter_node_traffic(operation, ranks, nodes) / bandwidth
     local = max(per_node, 2)
     local_latency, doubled_latency = model.predict(np.zeros(2), np.array([local, 2 * local])).seconds
     within_node = model.predict(sizes, np.full(len(sizes), local))
     if per_node > 1:  # Data that leaves a node also passes the node's internal links.
         growth = traffic(operation, ranks) / traffic(operation, local)
-        bandwidth_term = np.maximum(
-            bandwidth_term, bandwidth_term_of(within_node.seconds, local_latency) * growth
-        )
+        local_term = bandwidth_term_of(within_node.seconds, local_latency) * growth
+        bandwidth_term = np.maximum(bandwidth_term, local_term)
     if operation in IN_BLOCKS:  # A ring takes a step for each rank.
         per_rank = (doubled_latency - local_latency) / local
         latency = local_latency + per_rank * (ranks - local) + _STEP_SECONDS * (nodes - 1)
@@ -91,7 +89,7 @@ def predict_from_one_node(
 def predict_from_several_nodes(
     model: ScalingModel, topology: Topology, sizes: Array, ranks: Array, per_node: int, senders: int
 ) -> Prediction:
-    """If `model` has other ranks per node, it is asked for a call with as many steps and as much load on a NIC."""
+    """If `model` was measured on another layout, this finds a call there with the same steps and load per NIC."""
     operation, measured_per_node, measured_ranks = model.operation, model.ranks_per_node, model.ranks[-1]
     assert measured_per_node
     measured_nics = topology.nics_for(operation, measured_per_node, measured_per_node)
@@ -102,8 +100,7 @@ def predict_from_several_nodes(
     # A ring's steps depend on the ranks, and a tree's on the nodes.
     equivalent_ranks = ranks if operation in IN_BLOCKS else np.ceil(nodes * measured_per_node)
     load = inter_node_traffic(operation, ranks, nodes) / traffic(operation, equivalent_ranks)
-    measured_load = inter_node_traffic(operation, measured_ranks, measured_nodes) / traffic(
-        operation, measured_ranks
-    )
+    measured_leaving = inter_node_traffic(operation, measured_ranks, measured_nodes)
+    measured_load = measured_leaving / traffic(operation, measured_ranks)
     found = model.predict(sizes * slowdown * load / measured_load, equivalent_ranks)
     return found.derive(found.seconds, _LAYOUT_UNCERTAINTY * (1 + abs(math.log2(slowdown))) ** 0.5)

@@ -17,15 +17,14 @@ from shoal.predict._alpha_beta import DEFAULT_NORM, bandwidth_term_of, steps, to
 from shoal.predict._curve import Curve, running_median
 from shoal.predict._prediction import INTERPOLATED, Array, Prediction
 
-# The norms that are tried. The error of each is multiplied by its penalty, so the default wins a close contest.
+# The exponents of the alpha-beta model that are tried. Each has a factor for its error, which favours the default.
 _NORM_PENALTIES = {DEFAULT_NORM: 1, 1.0: 1.2, 2.0: 1.2, 4.0: 1.2}
 _LOG_SIZES = np.arange(0, 45, 1.0)  # Residuals are kept for these powers of two.
 _RESIDUAL_NOISE = 0.3  # A smaller residual is more likely a switch of protocol than a trend, and is damped.
 # The first doubling of ranks beyond the data keeps 90% of the residual, and each further one 60% of the previous.
 _RESIDUAL_KEPT, _RESIDUAL_DECAY = 0.9, 0.6
-_CHUNK_EXPONENT = (
-    0.25  # k times the ranks use smaller chunks, and get the bandwidth of a size k ** 0.25 smaller.
-)
+# With k times the ranks the chunks are smaller, so a call gets the bandwidth of a size k ** 0.25 times smaller.
+_CHUNK_EXPONENT = 0.25
 # The uncertainty for a doubling of the ranks within a node and across nodes, and per unit of residual.
 _INTRA_NODE_UNCERTAINTY, _INTER_NODE_UNCERTAINTY, _RESIDUAL_UNCERTAINTY = 0.1, 0.21, 0.4
 
@@ -40,9 +39,8 @@ class ScalingModel:
         self._cached_fit = cache(self._fit)
 
     def _steps(self, ranks: Any) -> Any:
-        return steps(
-            self.operation, ranks, self.ranks_per_node and np.maximum(ranks / self.ranks_per_node, 2)
-        )
+        nodes = self.ranks_per_node and np.maximum(ranks / self.ranks_per_node, 2)
+        return steps(self.operation, ranks, nodes)
 
     def _default_step_fraction(self) -> float:
         """The fraction of the latency that the steps are assumed to cause, if the curves do not show it."""

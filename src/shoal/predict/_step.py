@@ -15,7 +15,7 @@ from shoal.predict._model import Estimate, LatencyModel
 from shoal.predict._prediction import BASES
 from shoal.workloads import Action, Compute, Layers, Start, Strided, Transfer, Wait, Workload, derive_step
 
-# A stage's totals. A key is a group's name with "calls", "bytes", "alone" or "exposed", or one of the two below.
+# A stage's totals. A key is _ELAPSED, _COMPUTE, or a group's name with "calls", "bytes", "alone" or "exposed".
 Totals = defaultdict[tuple[str, str], float]
 _ELAPSED, _COMPUTE = ("", "elapsed"), ("", "compute")
 
@@ -57,7 +57,7 @@ def ranks_on_a_node(group: Strided, ranks: int, node_size: int) -> int:
 def _simulate(
     actions: list[Action], seconds_of: Callable[[Transfer], float], rate: float | None, is_serial: bool
 ) -> Totals:
-    """The calls of one group run one after another. If `is_serial`, as on a CPU, the calls of all groups do."""
+    """`rate` is in FLOP/s. A group runs one call at a time. If `is_serial`, as on a CPU, so does the whole rank."""
     totals: Totals = defaultdict(float)
     queue_ends: dict[str, float] = defaultdict(float)
     call_ends: dict[Start, float] = {}
@@ -136,7 +136,7 @@ class StepEstimator:
                 simulated = (1, 2) if count > 1 or pp_call else (1,)
                 runs = (self._cached_actions(stage, microbatches) for microbatches in simulated)
                 by_kind[kind] = [_simulate(actions, seconds_of, self._rate, is_on_cpu) for actions in runs]
-            one, two = by_kind[kind][0], by_kind[kind][-1]
+            one, two = by_kind[kind][0], by_kind[kind][-1]  # the totals of one microbatch, and of two
             totals: Totals = defaultdict(float)
             totals |= {key: one[key] + (count - 1) * (two[key] - one[key]) for key in two}
             neighbours, warm_up = (stage > 0) + (stage < plan.pp - 1), min(plan.pp - 1 - stage, count)
@@ -150,6 +150,7 @@ class StepEstimator:
             per_microbatch.append(two[_ELAPSED] - one[_ELAPSED])
             once_per_step.append(one[_ELAPSED] - per_microbatch[-1])
             periods.append(per_microbatch[-1] + neighbours * pp_seconds)
+        # The first microbatch passes all stages. Each later one adds the period of the slowest stage.
         first = sum(per_microbatch) + (plan.pp - 1) * (1 if plan.step == "decode" else 2) * pp_seconds
         return max(first + (count - 1) * max(periods) + max(once_per_step), _busiest(stages)), stages
 
@@ -163,7 +164,9 @@ class StepEstimator:
             for backward in (False, True) if plan.step == "train" else (False,):
                 actions += layers.attention(backward)
                 actions += layers.feed_forward(model.dense_layers if has_experts else 0, backward)
-            totals = _simulate(actions, lambda call: self._cached_call(call).seconds, self._rate, False)
+            totals = _simulate(
+                actions, lambda call: self._cached_call(call).seconds, self._rate, is_serial=False
+            )
             return totals[_ELAPSED]
 
         by_stage = map(self._workload.layers_of, range(plan.pp))

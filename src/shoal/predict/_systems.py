@@ -23,7 +23,7 @@ class Point(NamedTuple):
     dtype: str
     size_bytes: int
     ranks: int
-    nodes: int | None
+    nodes: int | None  # None if the file does not say
     seconds: float
     spread: float = 0.0  # the relative spread between its iterations
     place: str = ""  # the file and line
@@ -42,7 +42,7 @@ class System:
     backend: str
     version: str
     device: str
-    sources: dict[str, None] = field(default_factory=dict)
+    sources: dict[str, None] = field(default_factory=dict)  # the files, as an ordered set
     points: list[Point] = field(default_factory=list)
     unnamed_in: str = ""  # the file, if it does not name the device
 
@@ -108,9 +108,8 @@ def _listing(systems: Sequence[System]) -> str:
 def matching(systems: Sequence[System], words: str | None) -> list[System]:
     """The systems whose name contains all the words. Whole words are preferred, so that b200 excludes gb200."""
     wanted = (words or "").split()
-    if found := [
-        each for each in systems if all(normalize_name(word) in normalize_name(str(each)) for word in wanted)
-    ]:
+    parts = list(map(normalize_name, wanted))
+    if found := [each for each in systems if all(part in normalize_name(str(each)) for part in parts)]:
         patterns = [rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])" for word in wanted]
         return [each for each in found if all(re.search(word, str(each)) for word in patterns)] or found
     raise UsageError(f"no system matches {quoted(words)}; there is {_listing(systems)}")

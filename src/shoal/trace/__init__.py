@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         channel_of,
     )
     from shoal.trace._frames import Frame, is_library, users_frame
-    from shoal.trace._matching import MatchedCalls, RankCalls, match_calls
+    from shoal.trace._matching import MatchedCalls, RankCalls, events_by_channel, match_calls
     from shoal.trace._model import Call, Event, Group, RankTrace, Shape, ThreadStatus, Trace
     from shoal.trace._profile import CallKind, Cost, Profile, profile_of
     from shoal.trace._read import SEGMENT, NothingToRead, TraceReader

@@ -31,7 +31,7 @@ def trace_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def open_trace(paths: Sequence[Path], reader: TraceReader | None = None) -> Trace:
-    """Shoal's own trace is preferred, and `reader` reads it. Otherwise all files must have one format."""
+    """Reads Shoal's own trace with `reader`. If there is no such trace, all files must have one other format."""
     files = trace_files(paths)
     where = str(paths[0]) + (" and the others" if paths[1:] else "")
     if any(SEGMENT.fullmatch(file.name) for file in files):

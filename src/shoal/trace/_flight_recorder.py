@@ -53,7 +53,7 @@ class _PlainDataUnpickler(pickle.Unpickler):
 
 
 def _rank_in_name(path: Path) -> int:
-    """A dump does not hold its rank, so the number at the end of the file's name is used. It is -1 if absent."""
+    """A dump does not hold its rank, so this returns the number that ends the file's name, or else -1."""
     named = _RANK_IN_NAME.search(path.name)
     return int(named[1]) if named else -1
 
@@ -126,7 +126,7 @@ def _to_call(entry: _Entry, group: Group) -> Call | None:
         return None
     base_name = "barrier" if name.endswith("barrier") else _VARIANT_AFFIX.sub("", name)
     operation = OPERATIONS.find(base_name) or name
-    # Only these have the same input sizes on every rank, whichever variant of the call a rank used.
+    # Only these operations have the same input sizes on every rank, in all their variants.
     if operation not in ("all_reduce", "broadcast", "reduce", "all_gather") or not entry.input_sizes:
         return Call(operation=operation, group=group.key, site=site)
     sizes = tuple(entry.input_sizes)
@@ -149,7 +149,7 @@ def _to_rank_trace(rank: int, dump: _Dump, trace: Trace) -> RankTrace:
             seen.add((call.channel, position))
             index = calls.setdefault(call, len(calls))
             rows.append((entry.time_created_ns, 0, position, -1, BLOCKS | DONE * is_done, index))
-    first_positions = dict(sorted(seen, reverse=True))
+    first_positions = dict(sorted(seen, reverse=True))  # The lowest position of each channel wins.
     return RankTrace(rank, list(calls), np.array(rows, EVENT_TYPE), earlier_counters=first_positions)
 
 

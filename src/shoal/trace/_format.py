@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 FORMAT, VERSION = "shoal-trace", 1
 SEGMENT_BYTES = 4 << 20
 SEGMENTS_KEPT = 4
-EVENTS_PER_GROWTH = 2048
+EVENTS_PER_GROWTH = 2048  # An .events file grows by this many records at a time.
 
-# `call` counts from 1 and comes last, so a partly written record reads as the end of the file.
+# `call` numbers the calls in the .calls file from 1. It comes last, so a partly written record reads as unused.
 EVENT_FIELDS = [
     ("start", "<i8"),
     ("end", "<i8"),
@@ -24,10 +24,12 @@ EVENT_FIELDS = [
     ("call", "<u4"),
 ]
 EVENT_BYTES = 40
-# `position` is the call's number on its channel. `ref` is:
-#   for a wait or an `after`, the serial number of the event it refers to;
-#   for a receive from any source, the sender once known; for another send or receive, its batch or -1.
-# These are the bits of `state`.
+# An event's *serial* is its number within the process, and `position` is its number on its channel. `ref` is:
+#   for a wait, the serial of the call that it waits for;
+#   for an `after` event, the serial of another thread's event that this thread has synchronized with;
+#   for a receive from any source, the sender once known;
+#   for another send or receive, a number for its batch_isend_irecv, or -1.
+# These are the bits of `state`. BLOCKS means that the caller waits inside the call.
 BLOCKS, DONE, FAILED, HAS_TIMEOUT = 1, 2, 4, 8
 AWAITED = 16  # The program waited by polling or through a future, which leaves no event of its own.
 # DONE with FAILED marks a call that the backend refused, which therefore has no position.
@@ -39,7 +41,10 @@ NOT_COLLECTIVE = (*POINT_TO_POINT, *WITHOUT_A_GROUP, "destroy", "skip_group")
 
 
 def channel_of(operation: str, group: str, peer: int = 0, tag: int = 0) -> str:
-    """Ranks match their calls in order within a channel: a group, or one direction of a peer and tag."""
+    """Names the *channel*, within which the ranks' calls match in order. It is "" if no other rank takes part.
+
+    A group's collectives form one channel. So do a rank's sends, or its receives, with one group, peer and tag.
+    """
     if operation in POINT_TO_POINT:
         return f"{group}{'>' if operation == 'send' else '<'}{peer}#{tag}"
     return "" if operation in NOT_COLLECTIVE else group

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from shoal.trace._model import Call, RankTrace, Trace
 # These collectives end on all ranks at about the same time.
 _END_TOGETHER = ("all_reduce", "all_gather", "barrier")
 
+# A channel, named alike on all its ranks: the group, and for messages also the sender, the receiver and the tag.
+SharedChannel = tuple[str, tuple[int, int, int] | None]
+
 
 def _element_bytes(dtype: str) -> int:
     bits = re.search(r"\d{1,3}", dtype)
@@ -27,7 +31,7 @@ def _element_bytes(dtype: str) -> int:
 
 
 def _size_bytes(call: Call, trace: Trace) -> int:
-    """Returns the larger of the send and the receive buffer. For gather and scatter, it is that of the root."""
+    """Returns the larger of the send and the receive buffer. For gather and scatter, it is the root's buffer."""
     ranks = len(trace.groups[call.group].members)
     sent, received = (sum(map(math.prod, shapes)) for shapes in (call.inputs, call.outputs))
     elements = {"gather": sent * ranks, "scatter": received * ranks}.get(call.operation, max(sent, received))
@@ -53,8 +57,8 @@ class RankCalls:
         return self.rank.events["call"][self.events]
 
     def map(self, function: Callable[[Call], object], dtype: type = bool) -> Any:
-        """Returns an array of `function`'s value for each call. The function runs once per distinct `Call`."""
-        return np.array([function(call) for call in self.rank.calls], dtype)[self.calls]
+        """Like `RankTrace.map`, but only for the matched calls."""
+        return self.rank.map(function, dtype)[self.events]
 
 
 @dataclass
@@ -67,24 +71,34 @@ class MatchedCalls:
     notes: list[str]
 
 
-def _events_by_channel(trace: Trace, rank: RankTrace) -> dict[tuple[Any, ...], Any]:
-    """Returns indices of events. The first item of a channel's key is the number of calls in a match."""
-    events = rank.events
-    channels: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
-    usable = np.flatnonzero((events["position"] >= 0) & (events["state"] & FAILED == 0))
-    order = usable[np.argsort(events["call"][usable], kind="stable")]
-    numbers, starts = np.unique(events["call"][order], return_index=True)
-    for number, own in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
-        if not _moves_data(call := rank.calls[number]):
-            continue
-        if call.is_collective:
-            channels[len(trace.groups[call.group].members), call.group].append(own)
-            continue
-        peers = events["ref"][own] if call.is_any_source else np.full(len(own), call.peer)
-        for peer in np.unique(peers).tolist():
-            ends = (rank.rank, peer) if call.operation == "send" else (peer, rank.rank)
-            channels[2, call.group, ends, call.tag].append(own[peers == peer])
-    return {channel: np.concatenate(indices) for channel, indices in channels.items()}
+def _shared_channel(call: Call, rank: int, peer: int) -> SharedChannel:
+    ends = (rank, peer) if call.operation == "send" else (peer, rank)
+    return call.group, None if call.is_collective else (*ends, call.tag)
+
+
+def events_by_channel(rank: RankTrace) -> dict[SharedChannel, Any]:
+    """Returns the indices of the rank's events on each channel, without waits and events that have no position."""
+    ids: dict[SharedChannel, int] = {}
+
+    def channel_id(call: Call, peer: int) -> int:
+        return ids.setdefault(_shared_channel(call, rank.rank, peer), len(ids))
+
+    has_position, senders = rank.events["position"] >= 0, rank.events["ref"]
+    channels = rank.map(
+        lambda call: channel_id(call, call.peer or 0) if call.channel and call.role != "wait" else -1,
+        np.int32,
+    )
+    channels[~has_position] = -1
+    for index, call in enumerate(rank.calls):
+        if call.is_any_source and call.role != "wait":
+            received = (rank.events["call"] == index) & has_position
+            for sender in np.unique(senders[received]).tolist():
+                channels[received & (senders == sender)] = channel_id(call, sender)
+    order = np.argsort(channels, kind="stable")
+    bounds = pairwise(np.searchsorted(channels[order], np.arange(len(ids) + 1)))
+    return {
+        channel: order[start:end] for channel, (start, end) in zip(ids, bounds, strict=True) if start < end
+    }
 
 
 def _align_clocks(by_rank: dict[int, RankCalls], count: int) -> None:
@@ -106,19 +120,20 @@ def _align_clocks(by_rank: dict[int, RankCalls], count: int) -> None:
 def match_calls(trace: Trace) -> MatchedCalls:
     by_channel = defaultdict(list)
     for rank in trace.ranks.values():
-        for channel, indices in _events_by_channel(trace, rank).items():
-            by_channel[channel].append((rank, indices))
-    found: dict[int, list[Any]] = defaultdict(list)
+        is_usable = rank.map(_moves_data) & (rank.events["state"] & FAILED == 0)
+        for channel, events in events_by_channel(rank).items():
+            if len(events := events[is_usable[events]]):
+                by_channel[channel].append((rank.rank, events, rank.events["position"][events]))
+    found: dict[int, list[Any]] = defaultdict(list)  # by rank, arrays of events and their match ids
     count = unmatched = 0
-    for (needed, *_), sides in by_channel.items():
-        recorded = np.concatenate([rank.events["position"][own] for rank, own in sides])
-        positions, present = np.unique(recorded, return_counts=True)
-        complete = positions[present == needed] if needed > 1 else positions[:0]
+    for (group, message), sides in by_channel.items():
+        needed = 2 if message else len(trace.groups[group].members)
+        recorded, present = np.unique(np.concatenate([side[2] for side in sides]), return_counts=True)
+        complete = recorded[present == needed] if needed > 1 else recorded[:0]
         unmatched += int(present[present != needed].sum())
-        for rank, own in sides:
-            own = own[np.isin(rank.events["position"][own], complete)]
-            matches = count + np.searchsorted(complete, rank.events["position"][own])
-            found[rank.rank].append(np.stack([own, matches]))
+        for rank_id, events, positions in sides:
+            pairs = np.stack([events, count + np.searchsorted(complete, positions)])
+            found[rank_id].append(pairs[:, np.isin(positions, complete)])
         count += len(complete)
     notes = [f"{unmatched} calls are left out, as not all their ranks recorded them"] * bool(unmatched)
     if any(rank.has_failed for rank in trace.ranks.values()):
@@ -129,12 +144,12 @@ def match_calls(trace: Trace) -> MatchedCalls:
             why = "the job had one rank, so it communicated with no other"
         raise UsageError("; ".join([why, *trace.all_notes, *notes]))
     by_rank = {}
-    for number, pieces in sorted(found.items()):
-        rank, (events, matches) = trace.ranks[number], np.concatenate(pieces, 1)
+    for rank_id, pieces in sorted(found.items()):
+        rank, (events, matches) = trace.ranks[rank_id], np.concatenate(pieces, 1)
         order = np.argsort(events)
         events = events[order]
         times = rank.events["start"][events], rank.events["end"][events]
-        by_rank[number] = RankCalls(rank, events, matches[order], *times)
+        by_rank[rank_id] = RankCalls(rank, events, matches[order], *times)
     _align_clocks(by_rank, count)
     last_start, sizes = np.zeros((2, count), np.int64)
     for own in by_rank.values():

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ Shape = tuple[int, ...]
 
 
 class Call(BaseModel):
-    """A call with its arguments and call site. Each time that it is made is an event. Peers are global ranks."""
+    """A call with its arguments and call site. Each occurrence of it is an `Event`. Peers are global ranks."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -27,15 +28,15 @@ class Call(BaseModel):
     group: str = ""
     thread: int = 0
     thread_name: str = "MainThread"
-    role: str = ""  # "wait" for the wait for an earlier call; "native" if it came from C++
+    role: str = ""  # "wait": a wait for an earlier call with these arguments; "native": a call from C++
     dtype: str = ""
     inputs: tuple[Shape, ...] = ()
     outputs: tuple[Shape, ...] = ()
     reduction: str = ""
     peer: int | None = None  # the peer of a send or receive, or the root of a collective
     tag: int = 0
-    splits: tuple[Shape, Shape] | None = None
-    keys: tuple[str, ...] = ()  # of a call to the store
+    splits: tuple[Shape, Shape] | None = None  # of an all_to_all's input and output, along dimension 0
+    keys: tuple[str, ...] = ()  # a store's keys, the keys of destroyed groups, or the operation of shoal.ep
     site: Frame | None = None
     uses_sender: bool = False  # whether the program uses the sender that a receive from any source returns
 
@@ -79,9 +80,9 @@ class Event(NamedTuple):
 
 
 class Group(BaseModel):
-    key: str
-    name: str
-    label: str = ""
+    key: str  # unique within the trace
+    name: str  # torch's name for the group, which may be reused
+    label: str = ""  # torch's `group_desc`
     members: tuple[int, ...]
     backend: str  # the backend that the job asked for
     is_replaced: bool = False  # whether SHOAL_REPLACE put Shoal in its place
@@ -126,13 +127,13 @@ class RankTrace:
     host: str = ""
     pid: int = 0
     first_serial: int = 0  # the number of earlier events, which have been deleted
-    earlier_counters: dict[str, int] = field(default_factory=dict)
+    earlier_counters: dict[str, int] = field(default_factory=dict)  # the deleted calls on each channel
     status: Status = field(default_factory=Status)
-    holds_gil: bool = False
+    holds_gil: bool = False  # whether a thread has held the GIL for seconds
     exit_code: int | None = None
     exit_ns: int = 0  # when its parent saw it exit
-    is_local: bool = False
-    is_gone: bool = False  # whether the process is known to have ended, for whatever reason
+    is_local: bool = False  # whether it ran on the host that reads the trace
+    has_exited: bool = False  # whether the process is known to have ended, for whatever reason
 
     @cached_property
     def counters(self) -> dict[str, int]:
@@ -152,6 +153,10 @@ class RankTrace:
                 counters[channel] = max(counters.get(channel, 0), at + 1)
         return counters
 
+    def map(self, function: Callable[[Call], object], dtype: type = bool) -> Any:
+        """Returns an array of `function`'s value for each event. The function runs once per distinct `Call`."""
+        return np.array([function(call) for call in self.calls], dtype)[self.events["call"]]
+
     def events_at(self, indices: Any) -> list[Event]:
         rows = self.events[indices].tolist()
         return [
@@ -160,7 +165,7 @@ class RankTrace:
         ]
 
     @property
-    def is_still(self) -> bool:
+    def is_quiet_since_sample(self) -> bool:
         """Whether no thread has made a call since the threads' stacks were sampled."""
         return not self.holds_gil and self.status.events == self.first_serial + len(self.events)
 
@@ -178,19 +183,19 @@ class RankTrace:
         return self.status.ending.exception if self.status.ending else ""
 
     @property
-    def has_left(self) -> bool:
-        """Whether the rank's last call destroyed a group."""
+    def left_its_group(self) -> bool:
         return any(event.call.operation == "destroy" for event in self.events_at(slice(-1, None)))
 
     @property
     def has_ended(self) -> bool:
-        return self.is_gone or self.status.ending is not None
+        """Whether the process has exited, or Python has begun to shut down."""
+        return self.has_exited or self.status.ending is not None
 
     @property
     def has_failed(self) -> bool:
         if ending := self.status.ending:
             return bool(ending.exception or self.exit_code)
-        return self.is_gone and self.exit_code != 0
+        return self.has_exited and self.exit_code != 0
 
     @property
     def has_finished(self) -> bool:
@@ -198,7 +203,7 @@ class RankTrace:
 
     @property
     def was_stopped_from_outside(self) -> bool:
-        """Whether Ctrl-C or a signal ended it, as when a launcher stops all ranks after one has failed."""
+        """Whether Ctrl-C or a signal ended the rank, as when a launcher stops all ranks after one has failed."""
         if self.exception:
             return self.exception.startswith("KeyboardInterrupt")
         return self.exit_code in (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)

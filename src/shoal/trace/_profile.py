@@ -1,8 +1,8 @@
 """Sums up where a job's communication time went.
 
-A call *waits* until the last rank has made the matching call, and from then on it *moves* data. An asynchronous
-call whose end is known only from a `wait()` is timed from that wait. Time that any other call spends queued behind
-an earlier call of its group counts only for the earlier call.
+A call *waits* until the last rank has made the matching call, and from then on it *moves* data. If the end of an
+asynchronous call is known only from a `wait()`, the call is timed from the start of that wait. Other collectives
+are timed from when the earlier collectives of their group have ended, so that no time counts twice.
 """
 
 from collections import Counter, defaultdict
@@ -38,8 +38,8 @@ class Cost:
     """The totals of some calls, summed over all ranks."""
 
     calls: int = 0
-    untimed: int = 0
-    overlapped: int = 0
+    untimed: int = 0  # the calls whose end is not known
+    overlapped: int = 0  # the calls that mostly ran before the rank waited for them
     size_bytes: int = 0
     waiting_seconds: float = 0
     moving_seconds: float = 0
@@ -80,7 +80,7 @@ class Profile:
 def _time_until_wait(own: RankCalls) -> Any:
     """Returns the time from each call's start to the first wait for it, or -1 if there is none."""
     events = own.rank.events
-    waits = events[np.array([call.role == "wait" for call in own.rank.calls], bool)[events["call"]]]
+    waits = events[own.rank.map(lambda call: call.role == "wait")]
     awaited, first = np.unique(waits["ref"] - own.rank.first_serial, return_index=True)
     is_kept = (awaited >= 0) & (awaited < len(events))
     times = np.full(len(events), -1)
@@ -94,29 +94,30 @@ def _times(trace: Trace, matches: MatchedCalls, own: RankCalls) -> Times:
     is_timed = (own.end > 0) & (trace.from_dumps | ~own.map(lambda call: call.group in on_streams))
     # Shoal records when a future completes, so the end of such a call does not depend on a wait.
     is_shoal = own.map(lambda call: call.group in groups and groups[call.group].effective_backend == "shoal")
-    to_wait = _time_until_wait(own)
-    from_wait = (to_wait >= 0) & ~(is_shoal & (own.rank.events["state"][own.events] & AWAITED != 0))
-    begin = own.start + to_wait * from_wait
+    until_wait = _time_until_wait(own)
+    uses_wait = (until_wait >= 0) & ~(is_shoal & (own.rank.events["state"][own.events] & AWAITED != 0))
+    begin = own.start + until_wait * uses_wait
     queues = own.map(lambda call: call.group if call.is_collective else "", str)
     for queue in filter(None, np.unique(queues)):
-        here = np.flatnonzero((queues == queue) & ~from_wait)
+        here = np.flatnonzero((queues == queue) & ~uses_wait)
         begin[here[1:]] = np.maximum(begin[here[1:]], np.maximum.accumulate(own.end[here[:-1]]))
     length = np.maximum(own.end - begin, 0) * is_timed
     waiting = np.clip(matches.last_start[own.match_ids] - begin, 0, length)
-    is_overlapped = is_timed & from_wait & (to_wait > length + _MIN_OVERLAP_NS)
+    is_overlapped = is_timed & uses_wait & (until_wait > length + _MIN_OVERLAP_NS)
     return Times(is_timed, waiting, length - waiting, is_overlapped)
 
 
 def _costs(matches: MatchedCalls, own: RankCalls, times: Times) -> Iterable[tuple[CallKind, Cost]]:
     calls_and_sizes = np.stack([own.calls, matches.size_bytes[own.match_ids]])
     kinds, which = np.unique(calls_and_sizes, axis=1, return_inverse=True)
+    # With None as its weights, bincount counts the calls.
     columns = None, ~times.is_timed, times.is_overlapped, times.waiting / 1e9, times.moving / 1e9
     sums = (np.bincount(which.ravel(), weights).tolist() for weights in columns)
-    for (number, size), count, untimed, overlapped, *seconds in zip(kinds.T.tolist(), *sums, strict=True):
-        call = own.rank.calls[number]
-        cost = Cost(
-            count, round(untimed), round(overlapped), count * size, seconds[0], seconds[1], {own.rank.rank}
-        )
+    for (index, size), count, untimed, overlapped, waiting, moving in zip(
+        kinds.T.tolist(), *sums, strict=True
+    ):
+        call = own.rank.calls[index]
+        cost = Cost(count, round(untimed), round(overlapped), count * size, waiting, moving, {own.rank.rank})
         yield CallKind(call.site, call.group, call.operation, call.dtype, size), cost
 
 

@@ -70,17 +70,18 @@ def _add_exit(rank: RankTrace, path: str) -> None:
 def _add_ranks_that_never_began(trace: Trace, paths: Sequence[Path], restart: int) -> None:
     for path in (path for path in paths if path.suffix == ".exit"):
         named = TRACE_FILE.fullmatch(path.name)
-        if not named or (number := int(named[1])) >= trace.size or number in trace.ranks:
+        if not named or (rank_id := int(named[1])) >= trace.size or rank_id in trace.ranks:
             continue
         if _exit_field(str(path), "restart") == restart:
-            rank = RankTrace(number, [], np.empty(0, EVENT_TYPE), named[2], int(named[3]), is_gone=True)
+            rank = RankTrace(rank_id, [], np.empty(0, EVENT_TYPE), named[2], int(named[3]), has_exited=True)
             _add_exit(rank, str(path))
-            trace.ranks[number] = rank
+            trace.ranks[rank_id] = rank
 
 
 def _has_ended(header: Header) -> bool:
     try:
         process = psutil.Process(header.pid)
+        # A process that was created after the trace began has only reused the rank's pid.
         return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > header.started_ns / 1e9 + 5
     except psutil.Error:
         return True
@@ -92,18 +93,15 @@ def _renumber_receives(rank: RankTrace) -> None:
     A receive from any source gets its position only when it is waited for, perhaps after later receives.
     """
     events, calls = rank.events, rank.calls
-    queues = {
-        (call.group, call.tag): len(calls) - index for index, call in enumerate(calls) if call.is_any_source
-    }
-    is_wait = np.array([call.role == "wait" for call in calls])[events["call"]]
-    by_call = [queues.get((call.group, call.tag), 0) if call.operation == "recv" else 0 for call in calls]
-    queue = np.array(by_call)[events["call"]]
+    # A queue is a group and tag that has a receive from any source. Queues count from 1, and 0 stands for none.
+    queues = {(call.group, call.tag): index for index, call in enumerate(calls, 1) if call.is_any_source}
+    queue = rank.map(lambda call: call.operation == "recv" and queues.get((call.group, call.tag), 0), int)
+    is_wait, positions = rank.map(lambda call: call.role == "wait"), events["position"]
     peers = np.array([call.peer or 0 for call in calls])[events["call"]]
-    own = np.flatnonzero((queue > 0) & ~is_wait & (events["position"] >= 0))
-    channels = queue[own] * MAX_RANKS + np.where(peers[own] < 0, events["ref"][own], peers[own])
-    positions = events["position"]
-    by_posting, by_position = np.argsort(channels, kind="stable"), np.lexsort((positions[own], channels))
-    positions[own[by_posting]] = positions[own[by_position]]
+    posts = np.flatnonzero((queue > 0) & ~is_wait & (positions >= 0))
+    channels = queue[posts] * MAX_RANKS + np.where(peers[posts] < 0, events["ref"][posts], peers[posts])
+    by_posting, by_position = np.argsort(channels, kind="stable"), np.lexsort((positions[posts], channels))
+    positions[posts[by_posting]] = positions[posts[by_position]]
     earlier = events["ref"] - rank.first_serial
     waits = np.flatnonzero((queue > 0) & is_wait & (peers >= 0) & (earlier >= 0) & (earlier < len(events)))
     positions[waits] = positions[earlier[waits]]
@@ -118,7 +116,7 @@ class TraceReader:
 
     def __init__(self, only_latest: bool = False, allows_a_series: bool = False) -> None:
         self._allows_a_series = allows_a_series
-        self._segments = 2 if only_latest else 0
+        self._segments_to_read = slice(-2 if only_latest else None, None)
         self._parsed: dict[bytes, Call | Group] = {}
 
     def _parse(self, line: bytes) -> Call | Group:
@@ -127,9 +125,8 @@ class TraceReader:
             if "members" in content:
                 if not 0 < sum(count for _, count, _ in content["members"]) <= MAX_RANKS:
                     raise ValueError("no members, or too many")
-                entry = Group(
-                    **content | {"key": content["group"], "members": from_ranges(content["members"])}
-                )
+                content |= {"key": content["group"], "members": from_ranges(content["members"])}
+                entry = Group(**content)
             else:
                 entry = Call(**content)
             if len(self._parsed) > 1_000_000:
@@ -138,6 +135,7 @@ class TraceReader:
         return entry
 
     def _read_segment(self, path: Path, groups: dict[str, Group]) -> tuple[Header, list[Call], Any, bool]:
+        """Returns the header, the calls, the events, and whether the files are complete. Adds to `groups`."""
         # A call is written before its first event, so reading the events first finds every call that they use.
         content = _read_if_present(str(path.with_suffix(".events")))
         first, *lines, _ = read_bytes(path, MAX_BYTES).split(b"\n")
@@ -153,13 +151,10 @@ class TraceReader:
         events = np.frombuffer(content, EVENT_TYPE, len(content) // EVENT_TYPE.itemsize)
         unusable = np.flatnonzero((events["call"] == 0) | (events["call"] > len(calls)))
         # A complete file ends with unused records, unless its last record has just filled it.
-        is_complete = (
-            not events["call"][unusable[0]]
-            if len(unusable)
-            else bool(content) and len(content) % (EVENTS_PER_GROWTH * EVENT_TYPE.itemsize) == 0
-        )
-        events = events[: unusable[0] if len(unusable) else len(events)].copy()
-        return header, calls, events, bool(is_complete)
+        if len(unusable):
+            return header, calls, events[: unusable[0]].copy(), not events["call"][unusable[0]]
+        is_full = bool(content) and len(content) % (EVENTS_PER_GROWTH * EVENT_TYPE.itemsize) == 0
+        return header, calls, events.copy(), is_full
 
     def _read_process(self, paths: Sequence[Path], groups: dict[str, Group]) -> Process:
         calls: list[Call] = []
@@ -175,7 +170,7 @@ class TraceReader:
             if first is None or header.first_serial != first.first_serial + sum(map(len, parts)):
                 first, calls, parts = header, [], []  # Segments before a gap cannot be used.
             events["call"] += np.uint32(len(calls))
-            events["call"] -= 1
+            events["call"] -= 1  # The file counts from 1.
             calls += own_calls
             parts.append(events)
         if first is None:
@@ -196,16 +191,17 @@ class TraceReader:
         if not rank.status.ending and (threads := _parse_faulthandler_stacks(stacks)):
             rank.holds_gil, rank.status.threads = True, threads
         rank.is_local = header.host == socket.gethostname()
-        rank.is_gone = rank.exit_code is not None or (rank.is_local and _has_ended(header))
+        rank.has_exited = rank.exit_code is not None or (rank.is_local and _has_ended(header))
 
     def read(self, paths: Sequence[Path], where: str) -> Trace:
+        """`where` names the paths in error messages."""
         by_stem = defaultdict(list)
         for path in paths:
             if named := SEGMENT.fullmatch(path.name):
                 by_stem[path.parent, named[1]].append((int(named[2]), path))
         trace, processes, unreadable = Trace(0, {}, {}), [], []
         for (_, stem), segments in by_stem.items():
-            kept = [path for _, path in sorted(segments)[-self._segments :]]
+            kept = [path for _, path in sorted(segments)[self._segments_to_read]]
             try:
                 processes.append(self._read_process(kept, trace.groups))
             except UsageError:

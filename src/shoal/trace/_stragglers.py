@@ -50,14 +50,15 @@ def _waited_elsewhere(own: RankCalls, waiting: Any) -> Any:
     return waited
 
 
-def _after_the_median(matches: Any, times: Any) -> Any:
-    counts = np.bincount(matches)
-    medians = times[np.lexsort((times, matches))][np.cumsum(counts) - counts + (counts - 1) // 2]
-    return times - medians[matches]
+def _after_the_median(match_ids: Any, times: Any) -> Any:
+    """Subtracts from each time the median of the times in its match."""
+    counts = np.bincount(match_ids)
+    medians = times[np.lexsort((times, match_ids))][np.cumsum(counts) - counts + (counts - 1) // 2]
+    return times - medians[match_ids]
 
 
 def _longest_wait(matches: MatchedCalls, times: Mapping[int, Times]) -> Any:
-    """An untimed collective is assumed to wait for its last rank. An untimed message is not."""
+    """The longest wait in each match. Of the untimed calls, only collectives are assumed to wait."""
     longest = np.zeros_like(matches.last_start)
     for rank, (is_timed, waiting, *_) in times.items():
         own = matches.by_rank[rank]
@@ -70,11 +71,11 @@ def _longest_wait(matches: MatchedCalls, times: Mapping[int, Times]) -> Any:
 def lateness_of(matches: MatchedCalls, times: Mapping[int, Times]) -> list[Lateness]:
     """Returns an entry for each rank, with the most delayed rank first."""
     ranks = [matches.by_rank[rank] for rank in times]
-    numbers = np.concatenate([own.match_ids for own in ranks])
+    ids = np.concatenate([own.match_ids for own in ranks])
     starts = np.concatenate([own.start for own in ranks])
     inherited = np.concatenate([_waited_elsewhere(own, times[own.rank.rank].waiting) for own in ranks])
-    delays = np.minimum(_after_the_median(numbers, starts), _after_the_median(numbers, starts - inherited))
-    delays = np.minimum(delays, _longest_wait(matches, times)[numbers])
+    delays = np.minimum(_after_the_median(ids, starts), _after_the_median(ids, starts - inherited))
+    delays = np.minimum(delays, _longest_wait(matches, times)[ids])
     found, ends = [], np.cumsum([len(own.events) for own in ranks])
     for own, own_delays in zip(ranks, np.split(delays, ends), strict=False):
         late = np.sort(own_delays[own_delays > 0]) / 1e9

@@ -34,7 +34,7 @@ class Wait:
 @dataclass(frozen=True)
 class Compute:
     flops: int
-    seconds: float = 0  # replaces `flops` for a gap between the calls of a trace
+    seconds: float = 0  # A replay of a trace gives the time between two calls here, instead of `flops`.
 
 
 Action = Transfer | Start | Wait | Compute

@@ -3,6 +3,7 @@
 A *unit* is a set of weights that FSDP gathers together: one layer, or the *root* unit of embedding and head.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 from shoal.ops import ELEMENT_BYTES
@@ -17,15 +18,12 @@ _FIRST_BUCKET = MIB  # DDP's first bucket is this small, unless the user sets a 
 
 
 class DataParallel:
-    """Hooks that a step calls, each of which returns actions. This base class has none, which suits decoding."""
+    """Hooks that a step calls, each of which returns actions. Here they return none, which suits decoding."""
 
     def __init__(self, plan: Plan, layers: Layers) -> None:
         self._plan, self._layers = plan, layers
         self._grad_dtype = plan.grad_dtype or plan.dtype
         self._pending: list[Start] = []
-
-    def _group_of(self, weight: Weight) -> str:
-        return "expert_dp" if weight.experts and self._plan.ep > 1 else "dp"
 
     def _wait_for_pending(self) -> Iterator[Action]:
         pending, self._pending = self._pending, []
@@ -49,8 +47,8 @@ class Ddp(DataParallel):
 
     def __init__(self, plan: Plan, layers: Layers) -> None:
         super().__init__(plan, layers)
-        self._open_buckets: dict[str, int] = {}  # elements by group
-        self._sent: list[tuple[str, int]] = []
+        self._open_buckets: Counter[str] = Counter()  # elements by group
+        self._sent: list[tuple[str, int]] = []  # the group and the elements of each reduced bucket
 
     def _send(self, group: str) -> Iterator[Action]:
         self._sent.append((group, elements := self._open_buckets.pop(group)))
@@ -63,10 +61,8 @@ class Ddp(DataParallel):
         if microbatch + 1 < self._plan.microbatches:
             return
         for weight in reversed(weights):
-            group = self._group_of(weight)
-            self._open_buckets[group] = (
-                self._open_buckets.get(group, 0) + self._layers.local_shard(weight).elements
-            )
+            group = self._plan.gradient_group(weight)
+            self._open_buckets[group] += self._layers.local_shard(weight).elements
             is_first = not any(sent == group for sent, _ in self._sent)
             limit = _FIRST_BUCKET if is_first and self._plan.bucket == Plan.bucket else self._plan.bucket
             if self._open_buckets[group] * ELEMENT_BYTES[self._grad_dtype] >= limit:
@@ -84,14 +80,13 @@ class Ddp(DataParallel):
 class Fsdp(DataParallel):
     """FSDP gathers each unit for every pass, and prefetches the following unit. ZeRO-2 gathers it once per step."""
 
-    def __init__(self, plan: Plan, layers: Layers) -> None:
-        super().__init__(plan, layers)
-        self._prefetched: list[Start] | None = None
+    _prefetched: list[Start] | None = None  # the all_gathers of the next unit, once they have started
 
     def _starts(self, unit: Unit, operation: str, dtype: str) -> list[Start]:
         starts: list[Start] = []
         for name, group in self._plan.groups().items():
-            parts = [self._layers.local_shard(weight) for weight in unit if self._group_of(weight) == name]
+            weights = (weight for weight in unit if self._plan.gradient_group(weight) == name)
+            parts = list(map(self._layers.local_shard, weights))
             # Each weight's rows are padded to a multiple of the ranks.
             padding = sum(-part.rows * max(part.experts, 1) % group.size * part.columns for part in parts)
             elements = sum(part.elements for part in parts) + padding

@@ -17,7 +17,7 @@ from shoal.workloads._plan import MAX_LAYERS, is_whole_number
 _PRESET_NAMES = Names(PRESETS, mixtral="mixtral-8x7b")
 # These model types tie the head to the embedding by default, so their configs leave tie_word_embeddings out.
 _TIED = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "starcoder2", "bert", "roberta"}
-# These have an MLP of two matrices. The types that match _GATED are known to have three, as Llama does.
+# These types have an MLP of two matrices. The types that match _GATED are known to have three, as Llama does.
 _UNGATED = _TIED | {"gptj", "gpt_neox", "phi", "nemotron"}
 _GATED = re.compile("llama|mistral|mixtral|qwen2|qwen3|deepseek|gemma|phi3|olmo|granite|kimi_k2")
 # If a key that matches this is not 1, only some layers have experts.
@@ -27,7 +27,7 @@ _OTHER_LAYERS = re.compile("mamba|hybrid|^linear_|^(ffn|attn)_config$|^mlp_only_
 
 class _Config:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         try:
             content = from_json(read_text(path, MIB))
         except UsageError:
@@ -48,21 +48,21 @@ class _Config:
             text, minimum = str(value).strip().removesuffix(".0"), 1 if default is None else 0
             if not is_whole_number(text, minimum, maximum):
                 problem = f"{quoted(value)} is not a whole number from {minimum} to {maximum}"
-                raise UsageError(f"{self._path}: {key}: {problem}")
+                raise UsageError(f"{self.path}: {key}: {problem}")
             return int(text) or default or 0
         if default is None:
             raise UsageError(
-                f"{self._path}: it has no {' or '.join(keys)}; is it a transformer's config.json?"
+                f"{self.path}: it has no {' or '.join(keys)}; is it a transformer's config.json?"
             )
         return default
 
 
-def _refuse_unknown_layers(config: _Config, path: Path, experts: int) -> None:
-    """Ignoring such a key would silently give the results of a different model."""
+def _refuse_unknown_layers(config: _Config, experts: int) -> None:
+    """Raises for keys that describe layers which `Model` lacks. Ignoring them would give a different model."""
     for key, value in config.values.items():
         is_unread = not experts and re.search("moe|expert", key)
         if value and (is_unread or _OTHER_LAYERS.search(key) or (_MOE_PERIOD.fullmatch(key) and value != 1)):
-            raise UsageError(f"{path}: {quoted(key)} describes layers that Shoal cannot derive")
+            raise UsageError(f"{config.path}: {quoted(key)} describes layers that Shoal cannot derive")
 
 
 def _read_model(path: Path, notes: list[str]) -> Model:
@@ -77,7 +77,7 @@ def _read_model(path: Path, notes: list[str]) -> Model:
     heads = number("num_attention_heads", "n_head", "n_heads")
     ffn = number("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
     experts = number("n_routed_experts", "num_local_experts", "num_experts", default=0)
-    _refuse_unknown_layers(config, path, experts)
+    _refuse_unknown_layers(config, experts)
     if model_type not in _UNGATED and not _GATED.match(model_type):
         notes.append(
             f"the model_type {quoted(model_type)} is not known, so its layers are taken to be like Llama's"

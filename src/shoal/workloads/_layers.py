@@ -11,6 +11,8 @@ from shoal.workloads._actions import Action, Compute, Start, Transfer, Wait
 from shoal.workloads._model import Weight
 from shoal.workloads._plan import Workload
 
+FORWARD, BACKWARD = False, True  # the values of `backward`
+
 
 class Layers:
     def __init__(self, workload: Workload) -> None:
@@ -40,6 +42,7 @@ class Layers:
         return self.transfer("pp", "send_recv", self._activations // (self._plan.tp if self._plan.sp else 1))
 
     def _matmuls(self, weights: Iterable[Weight], backward: bool, tokens: int) -> Compute:
+        """A weight of one column is a norm, which is not multiplied."""
         parts = map(self.local_shard, weights)
         elements = sum(part.rows * part.columns for part in parts if part.columns > 1)
         return Compute((4 if backward else 2) * tokens * elements)
@@ -52,9 +55,9 @@ class Layers:
 
     def _tp_region(self, inside: Iterable[Action]) -> Iterator[Action]:
         """This serves both passes, because leaving a region forward makes the same call as entering it backward."""
-        yield from self._enter_tp_region(False)
+        yield from self._enter_tp_region(FORWARD)
         yield from inside
-        yield from self._enter_tp_region(True)
+        yield from self._enter_tp_region(BACKWARD)
 
     def _attend(self, backward: bool) -> Iterator[Action]:
         model, plan = self._model, self._plan
@@ -79,7 +82,7 @@ class Layers:
             yield from self._ring_attention(keys_and_values, flops, backward)
 
     def _ring_attention(self, elements: int, flops: int, backward: bool) -> Iterator[Action]:
-        """The next block of keys and values arrives while this one is used. Its gradients follow it."""
+        """The next block of keys and values arrives while one is in use. Going backward, gradients follow."""
         (block,) = self.transfer("cp", "send_recv", elements)
         block = replace(block, send_to=(1,), receive_from=(-1,))
         gradients: list[Start] = []
@@ -95,7 +98,7 @@ class Layers:
     def attention(self, backward: bool) -> Iterator[Action]:
         *inward, output = self._model.attention()
         first, last = (self._matmuls(weights, backward, self._plan.tokens) for weights in (inward, [output]))
-        inside = [last, *self._attend(True), first] if backward else [first, *self._attend(False), last]
+        inside = [last, *self._attend(BACKWARD), first] if backward else [first, *self._attend(FORWARD), last]
         return self._tp_region(inside)
 
     def feed_forward(self, layer: int, backward: bool) -> Iterator[Action]:
@@ -116,15 +119,16 @@ class Layers:
             yield from self.transfer("tp", "all_gather", self._activations)
 
     def embedding(self, backward: bool) -> Iterator[Action]:
+        """The embedding is split like the inside of a region, so its forward pass only leaves the region."""
         return self._enter_tp_region(not backward)
 
     def head(self, backward: bool) -> Iterator[Action]:
         plan = self._plan
         if not backward:
-            yield from self._enter_tp_region(False)
+            yield from self._enter_tp_region(FORWARD)
         yield self._matmuls([self._model.embedding()], backward, plan.tokens)
         if backward:
-            yield from self._enter_tp_region(True)
+            yield from self._enter_tp_region(BACKWARD)
         elif plan.step == "decode":
             yield from self.transfer("tp", "all_gather", plan.tokens * self._model.vocab)
         else:

@@ -26,10 +26,10 @@ class Model:
     heads: int
     kv_heads: int
     head_dim: int
-    ffn: int
+    ffn: int  # the inner width of the MLP
     vocab: int
-    gated: bool = True
-    tied: bool = False
+    gated: bool = True  # The MLP has three matrices instead of two.
+    tied: bool = False  # The head shares the embedding's weight.
     # In a mixture of experts, all layers but the first `dense_layers` have experts.
     experts: int = 0
     top_k: int = 0
@@ -40,7 +40,7 @@ class Model:
     kv_rank: int = 0
     q_rank: int = 0
     rope_dim: int = 0
-    value_dim: int = 0
+    value_dim: int = 0  # 0 means `head_dim`.
 
     def has_experts(self, layer: int) -> bool:
         return self.experts > 0 and layer >= self.dense_layers
@@ -52,7 +52,7 @@ class Model:
         return Weight(self.vocab, self.hidden, "rows")
 
     def attention(self) -> list[Weight]:
-        """This and `feed_forward` list the weights in the order of the forward pass."""
+        """Lists the weights in the order of the forward pass, as `feed_forward` does."""
         hidden, heads = self.hidden, self.heads
         query = [Weight(heads * self.head_dim, self.q_rank or hidden, "rows")]
         if self.q_rank:

@@ -8,7 +8,7 @@ from shoal._names import Names, parse_bool, quoted
 from shoal.errors import UsageError
 from shoal.ops import DTYPES
 from shoal.units import MIB, format_size, parse_size
-from shoal.workloads._model import Model
+from shoal.workloads._model import Model, Weight
 
 MAX_LAYERS, MAX_LAYER_PASSES = 10_000, 50_000
 _CHOICES = {
@@ -47,8 +47,8 @@ class Plan:
     microbatches: int = 1
     seq: int = 2048
     dtype: str = "bfloat16"
-    grad_dtype: str = ""
-    bucket: int = 25 * MIB
+    grad_dtype: str = ""  # If this is empty, gradients have `dtype`.
+    bucket: int = 25 * MIB  # the bytes of a DDP bucket
 
     @property
     def ranks(self) -> int:
@@ -60,17 +60,23 @@ class Plan:
         return self.batch * (1 if self.step == "decode" else self.seq // self.cp)
 
     def groups(self) -> dict[str, Strided]:
-        """ "dp" spans cp too, as both sum gradients. The ranks of an "expert_dp" group hold the same experts."""
-        stage = self.ranks // self.pp
+        """The groups of more than one rank, by name.
+
+        "dp" also spans cp, since both sum gradients. The ranks of an "expert_dp" group hold the same experts.
+        """
+        stage_ranks = self.ranks // self.pp
         groups = {
             "tp": Strided(1, self.tp),
             "cp": Strided(self.tp, self.cp),
             "ep": Strided(1, self.ep),
             "dp": Strided(self.tp, self.cp * self.dp),
-            "expert_dp": Strided(self.ep, stage // self.ep if self.ep > 1 else 1),
-            "pp": Strided(stage, self.pp),
+            "expert_dp": Strided(self.ep, stage_ranks // self.ep if self.ep > 1 else 1),
+            "pp": Strided(stage_ranks, self.pp),
         }
         return {name: group for name, group in groups.items() if group.size > 1}
+
+    def gradient_group(self, weight: Weight) -> str:
+        return "expert_dp" if weight.experts and self.ep > 1 else "dp"
 
     def __str__(self) -> str:
         words = []
@@ -155,8 +161,8 @@ def make_workload(model: Model, settings: Mapping[str, str], ranks: int | None) 
     model = replace(model, layers=values.pop("layers", model.layers))
     plan = Plan(**values)
     if "dp" not in values:
-        stage = plan.tp * plan.cp
-        fewest = max(-(-plan.ep // stage), 2 if plan.ranks == 1 else 1)
+        # Without a number of ranks, dp is just large enough for ep, and for a job of at least two ranks.
+        fewest = max(-(-plan.ep // (plan.tp * plan.cp)), 2 if plan.ranks == 1 else 1)
         plan = replace(plan, dp=max(ranks // plan.ranks, 1) if ranks else fewest)
     if "microbatches" not in values:
         plan = replace(plan, microbatches=plan.pp)

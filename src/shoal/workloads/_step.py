@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shoal.workloads._actions import Action, Compute, Transfer
 from shoal.workloads._data_parallel import data_parallel_for
-from shoal.workloads._layers import Layers
+from shoal.workloads._layers import BACKWARD, FORWARD, Layers
 from shoal.workloads._plan import Workload
 
 _NEXT, _PREVIOUS = 1, -1
@@ -27,36 +27,39 @@ class _Stage:
         self._root = self._embedding + self._head
 
     def _forward(self, microbatch: int) -> Iterator[Action]:
-        yield from self._dp.before_unit(self._root, self._units[0], False, microbatch)
+        yield from self._dp.before_unit(self._root, self._units[0], FORWARD, microbatch)
         if self._is_first:
-            yield from self._layers.embedding(False)
+            yield from self._layers.embedding(FORWARD)
         for layer, unit, following in zip(self._layer_ids, self._units, [*self._units[1:], []], strict=True):
-            yield from self._dp.before_unit(unit, following, False, microbatch)
-            yield from self._layers.attention(False)
-            yield from self._layers.feed_forward(layer, False)
+            yield from self._dp.before_unit(unit, following, FORWARD, microbatch)
+            yield from self._layers.attention(FORWARD)
+            yield from self._layers.feed_forward(layer, FORWARD)
         if self._is_last:
-            yield from self._layers.head(False)
+            yield from self._layers.head(FORWARD)
 
     def _backward(self, microbatch: int) -> Iterator[Action]:
         dp = self._dp
-        yield from dp.before_unit([], self._units[-1], True, microbatch)  # The root unit is still gathered.
+        yield from dp.before_unit(
+            [], self._units[-1], BACKWARD, microbatch
+        )  # The root unit is still gathered.
         if self._is_last:
-            yield from self._layers.head(True)
+            yield from self._layers.head(BACKWARD)
             yield from dp.gradients_ready(self._head, microbatch)
         steps = zip(self._layer_ids, self._units, [[], *self._units[:-1]], strict=True)
         for layer, unit, following in reversed(list(steps)):
-            yield from dp.before_unit(unit, following, True, microbatch)
-            yield from self._layers.feed_forward(layer, True)
+            yield from dp.before_unit(unit, following, BACKWARD, microbatch)
+            yield from self._layers.feed_forward(layer, BACKWARD)
             yield from dp.gradients_ready(self._model.feed_forward(layer), microbatch)
-            yield from self._layers.attention(True)
+            yield from self._layers.attention(BACKWARD)
             yield from dp.gradients_ready(self._model.attention(), microbatch)
             yield from dp.after_backward(unit)
         if self._is_first:
-            yield from self._layers.embedding(True)
+            yield from self._layers.embedding(BACKWARD)
             yield from dp.gradients_ready(self._embedding, microbatch)
         yield from dp.after_backward(self._root)
 
     def _send_recv(self, send: int = 0, receive: int = 0) -> Iterator[Transfer]:
+        """Each argument is _NEXT, _PREVIOUS, or 0 for no message. A stage that does not exist is skipped."""
         send_to, receive_from = (
             (distance,) if distance and 0 <= self._stage + distance < self._plan.pp else ()
             for distance in (send, receive)
@@ -87,8 +90,10 @@ class _Stage:
             yield from self._send_recv(send=_PREVIOUS)
         yield from self._dp.finish()
         if plan.sp:  # The gradients of weights that tp does not split cover only this rank's positions.
-            whole = [weight for unit in (self._root, *self._units) for weight in unit if not weight.tp_split]
-            elements = sum(weight.elements for weight in whole)
+            unsplit = [
+                weight for unit in (self._root, *self._units) for weight in unit if not weight.tp_split
+            ]
+            elements = sum(weight.elements for weight in unsplit)
             shards = 1 if plan.sharding == "ddp" else plan.dp * plan.cp
             yield from self._layers.transfer("tp", "all_reduce", -(-elements // shards), plan.grad_dtype)
 

@@ -22,10 +22,8 @@ def note_exit(folder: str, pid: int, code: int, rank_and_restart: tuple[int, int
             stem = found[0].rsplit(".", 2)[0]
         elif rank_and_restart:
             os.makedirs(folder, exist_ok=True)
-            stem, note["restart"] = (
-                os.path.join(folder, f"rank{rank_and_restart[0]}{process}"),
-                rank_and_restart[1],
-            )
+            rank, note["restart"] = rank_and_restart
+            stem = os.path.join(folder, f"rank{rank}{process}")
         else:
             return
         with open(f"{stem}.exit", "w") as file:

@@ -10,13 +10,14 @@ from shoal.trace.record._threads import current, main_frame
 
 
 def fast_path_recorder(recorder: Recorder) -> Any:
+    """Returns a function that runs `method(*arguments)` and records it. `call` has the arguments of `describe`."""
 
     def make_spec(_: object, name: str, is_async: bool, call: tuple[Any, ...]) -> CallSpec | None:
         if not (info := recorder.groups_by_name.get(name)):
             return None
         info = info.by_device.get("cpu", info)
         state = 0 if is_async else BLOCKS
-        if call[0] == "rows":
+        if call[0] == "rows":  # an exchange of shoal.ep
             return CallSpec(info, describe_rows(*call[1:]), state, "native")
         return CallSpec(info, describe(*call), state)
 
@@ -32,7 +33,7 @@ def fast_path_recorder(recorder: Recorder) -> Any:
             work = method(*arguments)
         except BaseException as error:
             if event:
-                recorder.record_error(event, error, True)
+                recorder.record_error(event, error, is_shoal=True)
             raise
         if event and not is_async:
             recorder.update(event.serial, BLOCKS | DONE, True)

@@ -30,7 +30,7 @@ class Groups:
         with self._recorder.lock:
             self._recorder.add_group(line | ({"is_replaced": True} if is_replaced else {}))
         is_shoal = backend == "shoal" or is_replaced
-        return GroupInfo(key, tuple(members), not queues_on_a_stream(backend), {}, is_shoal)
+        return GroupInfo(key, tuple(members), has_tags=not queues_on_a_stream(backend), is_shoal=is_shoal)
 
     def _register(
         self, name: str, members: Sequence[int], config: Any, label: str, stays_on_gloo: bool = False
@@ -49,6 +49,7 @@ class Groups:
         return info
 
     def create(self, given: dict[str, Any], original: Callable[[], Any]) -> Any:
+        """`given` has the arguments of torch's `_new_process_group_helper`, and `original` makes that call."""
         recorder, name = self._recorder, str(given["group_name"])
         members = given["global_ranks_in_group"] or range(given["group_size"])
         rank, size = given["group_rank"], given["group_size"]
@@ -59,8 +60,8 @@ class Groups:
             )
         if not recorder.is_on:
             return original()
-        label = given.get("group_desc") or ""
-        label, stays_on_gloo = "" if label == "undefined" else label, given.get("enable_reconfigure", False)
+        label = "" if given.get("group_desc") in (None, "undefined") else given["group_desc"]
+        stays_on_gloo = given.get("enable_reconfigure", False)
         try:
             info = self._register(name, members, given["backend"], label, stays_on_gloo)
         except Exception as error:
@@ -78,7 +79,7 @@ class Groups:
         if isinstance(group, dist.ProcessGroup) and self._recorder.is_on:
             try:
                 name, members = group.group_name, dist.get_process_group_ranks(group)
-                info = self._register(name, members, dist.get_backend_config(group), "")
+                info = self._register(name, members, dist.get_backend_config(group), label="")
                 self._recorder.groups_by_name[name] = info
             except Exception as error:
                 self._recorder.stop(error)
@@ -134,7 +135,7 @@ def _address(store: Any) -> object:
 
 
 def _is_default_store(store: Any) -> bool:
-    """Any other store may get its keys from a process that is not a rank."""
+    """Another store may get its keys from a process that is not a rank, so a wait on it proves no deadlock."""
     try:
         return _address(store) == _address(dist.distributed_c10d._get_default_store())
     except Exception:
@@ -156,9 +157,8 @@ def trace_store(recorder: Recorder) -> None:
             keys = tuple(map(_key, keys if isinstance(keys, list | tuple) else [keys]))
             state = 0
             if operation == "store_get":
-                state = BLOCKS | HAS_TIMEOUT * (
-                    len(arguments) + len(named) > 1 or not _is_default_store(store)
-                )
+                may_end_alone = len(arguments) + len(named) > 1 or not _is_default_store(store)
+                state = BLOCKS | HAS_TIMEOUT * may_end_alone
             call = functools.partial(original, store, *arguments, **named)
             return recorder.run_and_record(NO_GROUP, Description(operation, keys=keys), state, call)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from shoal.trace.record._at_exit import run_last_at_exit
 from shoal.trace.record._recorder import Recorder
-from shoal.trace.record._stacks import MAX_FRAMES, GilWatchdog, StackSampler, start_thread
+from shoal.trace.record._stacks import GilWatchdog, StackSampler, stack_of, start_thread
 from shoal.trace.record._threads import state_of
 
 _INTERVAL_SECONDS = 0.4
@@ -31,10 +31,8 @@ def _ending() -> dict[str, Any]:
         error = error.__context__ if error.code else None
     if error is None:
         return {}
-    traceback = walk_tb(error.__traceback__)
-    frames = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in traceback]
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return {"exception": text[:1000], "frames": frames[::-1][:MAX_FRAMES]}
+    return {"exception": text[:1000], "frames": stack_of(reversed([*walk_tb(error.__traceback__)]))}
 
 
 class Heartbeat:
@@ -49,7 +47,7 @@ class Heartbeat:
         self._write({})
         start_thread(self._beat)
         run_last_at_exit(self._at_exit)
-        # An exception is written before the program's exit handlers run, since it may make one of them hang.
+        # An exception is written before the program's exit handlers run, since the failure may make a handler hang.
         atexit.register(self._at_exit, only_if_failed=True)
         if multiprocessing.parent_process():  # Such a process may not run `atexit`.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
@@ -70,15 +68,15 @@ class Heartbeat:
             file.truncate()
 
     def _beat(self) -> None:
-        main, seen = state_of(threading.main_thread()), (-1, -1)
+        main, main_serial = state_of(threading.main_thread()), -1
         while self._recorder.is_on:
             with self._lock:
                 if self._has_ended:
                     return
                 try:
-                    before, seen = seen, (self._recorder.serial, main.last)
-                    is_idle = before[1] == seen[1]
-                    status = {"events": seen[0], "threads": self._stacks.sample()} if is_idle else {}
+                    previous, events, main_serial = main_serial, self._recorder.serial, main.last
+                    is_idle = main_serial == previous
+                    status = {"events": events, "threads": self._stacks.sample()} if is_idle else {}
                     is_due = time.monotonic() > self._written_at + _SECONDS_BETWEEN_WRITES
                     if is_due or _without_stacks(status) != _without_stacks(self._written):
                         self._write(status)

@@ -110,11 +110,10 @@ def hook_group(recorder: Recorder, group: Any) -> None:
         reduction, peer = "" if op is None else REDUCTIONS[op], root if operation in _WITH_A_PEER else None
         is_from_c10d = caller is not None and caller.f_globals is C10D_GLOBALS
         is_from_python = caller is not None and not caller.f_code.co_filename.startswith(_TORCH)
+        role = "" if is_from_c10d else "native"
         state = BLOCKS if not is_async and (is_from_c10d or info.is_shoal) else 0
         description = describe(operation, inputs, outputs, reduction, peer, tag, splits)
-        return CallSpec(
-            info, description, state, "" if is_from_c10d else "native", is_from_c10d or is_from_python
-        )
+        return CallSpec(info, description, state, role, returns_to_python=is_from_c10d or is_from_python)
 
     @never_compiled
     def before(call: Any) -> None:
@@ -139,7 +138,7 @@ def hook_group(recorder: Recorder, group: Any) -> None:
         if (spec.state and spec.group.is_shoal) or (work := call.work) is None:
             recorder.update(event.serial, spec.state | DONE, True)
         elif spec.returns_to_python:
-            # While this object lives, the caller gets the same one, by which its wait is recognized.
+            # While this Python object lives, torch gives the caller the same object, which identifies the wait.
             thread.last_work = work
             recorder.remember(work, event)
 

@@ -1,8 +1,8 @@
 """Turns calls into events. An error in the recorder stops the tracing, and never reaches the job.
 
-Every call goes through the native `record(thread, values, caller)`, which looks up its kind by a fingerprint of
-`values` and the call site. The first of `values` is a function. For a new fingerprint, `prepare` calls that
-function with the caller's frame and the other values, and gets a `CallSpec`, or None for a call to ignore.
+Every call goes through the core's `record(thread, values, caller)`, which hashes `values` and the call site into a
+*fingerprint*, and looks up the `CallKind` by it. For a new fingerprint the core calls `prepare`. That calls
+`values[0](caller, *values[1:])`, which returns a `CallSpec`, or None for a call that is not to be recorded.
 """
 
 import dis
@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -31,9 +31,9 @@ class GroupInfo:
     key: str
     members: tuple[int, ...]
     has_tags: bool
-    # Each backend of a group keeps its own order, and so counts as a group.
-    by_device: dict[str, "GroupInfo"]
     is_shoal: bool = False
+    # If a group has a backend for each device, each backend orders its own calls, and so counts as a group.
+    by_device: dict[str, "GroupInfo"] = field(default_factory=dict)
 
 
 class Description(NamedTuple):
@@ -56,7 +56,7 @@ class CallSpec:
 
     group: GroupInfo
     description: Description
-    state: int = 0
+    state: int = 0  # the bits that the call's events start with
     role: str = ""  # "native" for a call from C++, whose wait cannot be seen
     returns_to_python: bool = True  # If this is false, only C++ gets the call's Work.
     device: Any = None  # Before torch 2.14, this device's backend can be called without the dispatcher.
@@ -65,7 +65,7 @@ class CallSpec:
 class CallKind(NamedTuple):
     """What a fingerprint maps to. The native code reads the first three fields by index."""
 
-    call: int
+    call: int  # its number in the .calls file, or 0 if it is not recorded
     channel: str | None
     state: int
     spec: CallSpec
@@ -82,7 +82,7 @@ class _WorkRef(weakref.ref[object]):
 C10D_GLOBALS = vars(dist.distributed_c10d)
 # A backend raises these when it rejects a call's arguments.
 _ARGUMENT_ERRORS = (ValueError, TypeError, NotImplementedError)
-NO_GROUP = GroupInfo("", (), False, {})
+NO_GROUP = GroupInfo(key="", members=(), has_tags=False)
 _AFTER = CallSpec(NO_GROUP, Description("after"), DONE)
 _NOT_RECORDED = CallKind(0, None, 0, _AFTER)
 _TENSOR_FIELDS = ("dtype", "shape", "device", "requires_grad")
@@ -141,7 +141,7 @@ class Recorder(TraceWriter):
 
     @staticmethod
     def fields_of(kind: type) -> tuple[str, ...] | None:
-        """The attributes that go into the fingerprint of a value of this type. With None, its hash does."""
+        """The attributes that go into the fingerprint of a value of this type. None means the value's hash."""
         if issubclass(kind, torch.Tensor):
             return _TENSOR_FIELDS
         is_options = kind.__name__.endswith("Options")
@@ -151,7 +151,7 @@ class Recorder(TraceWriter):
         """Records an `after` event for each thread that this one has synchronized with since its last call."""
         new_orderings, thread.new_orderings = thread.new_orderings, {}
         for serial in new_orderings.values():
-            self.record(thread, (_given_spec, _AFTER), None, -1, serial)
+            self.record(thread, (_given_spec, _AFTER), None, -1, serial)  # no caller and no position
 
     def prepare(
         self,
@@ -161,6 +161,7 @@ class Recorder(TraceWriter):
         caller: FrameType | None,
         frame: FrameType | None,
     ) -> None:
+        """Makes room for an event, and defines the fingerprint `key` if it is new. `frame` is the call site."""
         with self.lock:
             self.make_room()
             if key in self.known:

@@ -6,7 +6,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -14,7 +17,7 @@ from shoal import _core
 from shoal.trace._frames import Frame, users_frame
 from shoal.trace.record._threads import state_of
 
-MAX_FRAMES = 100
+_MAX_FRAMES = 100
 _GIL_TIMEOUT_SECONDS = 3
 _THREAD_NAME = "shoal-trace"
 _RECORDER_FOLDER = os.path.dirname(__file__) + os.sep
@@ -38,24 +41,22 @@ class GilWatchdog:
             # The signal goes to this thread alone, so that it interrupts none of the job's system calls.
             _core.start_alarm(number)
             while self._is_on:
-                if self._file.tell():
+                if self._file.tell():  # The GIL is free again, so the dumped stacks are out of date.
                     self._file.truncate(0)
                     self._file.seek(0)
                 _core.put_off_alarm(_GIL_TIMEOUT_SECONDS * self._is_on)
                 time.sleep(0.5)
-        _core.put_off_alarm(0)
+        self.turn_off()
 
     def turn_off(self) -> None:
         self._is_on = False
-        _core.put_off_alarm(0)
+        _core.put_off_alarm(0)  # 0 cancels the alarm.
 
 
-def _frames(frame: FrameType | None) -> list[Frame]:
-    frames: list[Frame] = []
-    while frame is not None and len(frames) < MAX_FRAMES:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return frames
+def stack_of(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    """`walk` has frames and their line numbers, innermost first."""
+    innermost = islice(walk, _MAX_FRAMES)
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in innermost]
 
 
 def _thread_wait(innermost: FrameType) -> dict[str, Any]:
@@ -81,8 +82,11 @@ def _cpu_ticks(thread: threading.Thread) -> str:
 
 
 def _running_callbacks(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
-    """A callback may yet make a missing call. One that is already in a call counts as the main thread."""
-    stacks = {ident: _frames(frame) for ident, frame in frames.items()}
+    """Describes the threads that run user code as callbacks of futures, and so may yet make a missing call.
+
+    A callback that is already inside a call is left out, because its calls count as the main thread's.
+    """
+    stacks = {ident: stack_of(walk_stack(frame)) for ident, frame in frames.items()}
     return [
         {"number": -ident, "name": "a callback", "frames": stack}
         for ident, stack in stacks.items()
@@ -103,7 +107,7 @@ class StackSampler:
                 continue
             if (frame := frames.pop(thread.ident or 0, None)) is None or thread.name == _THREAD_NAME:
                 continue
-            stack, ticks = _frames(frame), _cpu_ticks(thread)
+            stack, ticks = stack_of(walk_stack(frame)), _cpu_ticks(thread)
             self._before[state.number] = ticks, stack, state.last
             asleep = bool(ticks) and before.get(state.number) == self._before[state.number]
             entry = {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}

@@ -62,12 +62,12 @@ def _start(folder: str, rank: int, size: int) -> Groups:
     return groups
 
 
-_groups: list[
-    Groups | None
-] = []  # This gets one entry at the first group, which is None if the start failed.
+# This gets its only entry when the first group is created. The entry is None if the recorder failed to start.
+_groups: list[Groups | None] = []
 
 
 def create_group(folder: str, original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Calls `original`, which is torch's `_new_process_group_helper`, and records the new group."""
     given, create = arguments_of(original, arguments, named), functools.partial(original, *arguments, **named)
     if "fake" in str(given.get("backend")):
         return create()

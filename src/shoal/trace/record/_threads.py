@@ -33,15 +33,12 @@ class ThreadState:
     is_users: bool = False  # User code has started this thread, or given it a task.
     last: int = -1  # the serial of the thread's latest event
     in_call: bool = False  # The thread is inside a recorded call, whose inner calls are left out.
-    # While a call is in the dispatcher: the arguments that its hooks lack with the caller's frame, and its event.
-    dispatch: Any = None
-    event: Any = None
+    dispatch: Any = None  # while a call is in the dispatcher: its `Extras` and the caller's frame
+    event: Any = None  # the event of that call
     last_work: object = None  # This keeps the latest Work alive until it is waited for.
-    batch: int = -1
-    clock: VectorClock = field(default_factory=dict)  # the other threads' events that precede this one's next
-    new_orderings: VectorClock = field(
-        default_factory=dict
-    )  # the part of `clock` that is not in the trace yet
+    batch: int = -1  # inside batch_isend_irecv, the serial at which the batch began
+    clock: VectorClock = field(default_factory=dict)  # other threads' events that this thread comes after
+    new_orderings: VectorClock = field(default_factory=dict)  # the part of `clock` not yet in the trace
 
     def snapshot(self) -> VectorClock:
         return self.clock | {self.number: self.last} if self.last >= 0 else dict(self.clock)
@@ -64,7 +61,7 @@ def state_of(thread: Any) -> ThreadState:
 
 
 def _own_state() -> ThreadState:
-    """This avoids `current_thread`, which would register a thread that is just starting a second time."""
+    """Avoids `threading.current_thread`, which would create a dummy entry for a thread that is just starting."""
     return state_of(vars(threading)["_active"].get(threading.get_ident()))
 
 
@@ -90,7 +87,7 @@ def _merge_clock(primitive: Any) -> None:
     _own_state().merge(getattr(primitive, "_shoal_clock", {}))
 
 
-def _wrap(owner: type, name: str, before: Hook | None, after: Hook | None) -> None:
+def _wrap(owner: type, name: str, *, before: Hook | None = None, after: Hook | None = None) -> None:
     original = getattr(owner, name)
 
     @never_compiled
@@ -106,13 +103,13 @@ def _wrap(owner: type, name: str, before: Hook | None, after: Hook | None) -> No
     setattr(owner, name, wrapped)
 
 
-def _is_users(caller: FrameType | None) -> bool:
+def _is_user_code(caller: FrameType | None) -> bool:
     return caller is not None and not is_library(caller.f_code.co_filename)
 
 
 def _before_start(thread: threading.Thread) -> None:
     (state := state_of(thread)).merge(_own_state().snapshot())
-    state.is_users = _is_users(sys._getframe(1).f_back)
+    state.is_users = _is_user_code(sys._getframe(1).f_back)
 
 
 def _trace_pools() -> None:
@@ -121,7 +118,7 @@ def _trace_pools() -> None:
     @never_compiled
     @functools.wraps(original)
     def submit(self: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        clock, is_users = _own_state().snapshot(), _is_users(sys._getframe().f_back)
+        clock, is_users = _own_state().snapshot(), _is_user_code(sys._getframe().f_back)
 
         def run() -> Any:
             (state := _own_state()).merge(clock)
@@ -142,7 +139,7 @@ def _trace_joins() -> None:
             _own_state().merge(state.snapshot())
 
     for name in ("join", "is_alive"):
-        _wrap(threading.Thread, name, None, merge_if_ended)
+        _wrap(threading.Thread, name, after=merge_if_ended)
 
 
 def _trace_waits_for_futures() -> None:
@@ -152,15 +149,15 @@ def _trace_waits_for_futures() -> None:
         for future in reader.futures:
             _merge_clock(future)
 
-    _wrap(futures._base._AcquireFutures, "__exit__", None, merge_clocks)
+    _wrap(futures._base._AcquireFutures, "__exit__", after=merge_clocks)
     # Only the last future to end sets the event that wakes the waiter.
     for name in ("add_result", "add_exception"):
-        _wrap(futures._base._AllCompletedWaiter, name, lambda waiter: _publish_clock(waiter.event), None)
+        _wrap(futures._base._AllCompletedWaiter, name, before=lambda waiter: _publish_clock(waiter.event))
 
 
 def trace_thread_order() -> None:
-    _wrap(threading.Thread, "start", _before_start, None)
-    _wrap(threading.Barrier, "wait", _publish_clock, _merge_clock)
+    _wrap(threading.Thread, "start", before=_before_start)
+    _wrap(threading.Barrier, "wait", before=_publish_clock, after=_merge_clock)
     for owner, signals, waits in (
         (threading.Event, "set", "wait is_set"),
         (threading.Condition, "notify", "wait wait_for"),
@@ -170,9 +167,9 @@ def trace_thread_order() -> None:
         (futures.Future, "set_result set_exception", "result exception done"),
     ):
         for name in signals.split():
-            _wrap(owner, name, _publish_clock, None)
+            _wrap(owner, name, before=_publish_clock)
         for name in waits.split():
-            _wrap(owner, name, None, _merge_clock)
+            _wrap(owner, name, after=_merge_clock)
     _trace_joins()
     _trace_waits_for_futures()
     _trace_pools()

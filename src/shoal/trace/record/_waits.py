@@ -22,22 +22,22 @@ def _traced_wait(recorder: Recorder, original: Any) -> Any:
     def wait(work: Any, *arguments: Any, **named: Any) -> Any:
         if id(work) not in works or (thread := current.state).in_call:
             return original(work, *arguments, **named)
-        event, waiting, thread.last_work = works[id(work)].event, None, None
+        event, wait_event, thread.last_work = works[id(work)].event, None, None
         try:
             caller: Any = sys._getframe(1)
             timeout = arguments[0] if arguments else named.get("timeout")
             if event.state & DONE or not recorder.is_on:
                 pass
             elif timeout is None and thread.last == event.serial and caller.f_globals is C10D_GLOBALS:
-                recorder.add_state(waiting := event, BLOCKS)  # A call such as dist.send waits at once.
+                recorder.add_state(wait_event := event, BLOCKS)  # as in dist.send, which waits at once
             else:
                 has_timeout = timeout is not None and isinstance(timeout, timedelta) and timeout > timedelta()
                 values = wait_spec, event.kind.spec, has_timeout
                 caller = main_frame() if thread.acts_for_main else caller
-                waiting = recorder.record(thread, values, caller, event.position, event.serial)
+                wait_event = recorder.record(thread, values, caller, event.position, event.serial)
         except Exception as error:
             recorder.stop(error)
-        if waiting is None:
+        if wait_event is None:
             return original(work, *arguments, **named)
         thread.in_call = True
         try:
@@ -45,13 +45,13 @@ def _traced_wait(recorder: Recorder, original: Any) -> Any:
             if event.kind.spec.description.peer == ANY_SOURCE and isinstance(work, dist.Work):
                 recorder.set_source(event, work._source_rank())
         except BaseException:
-            recorder.end(waiting, FAILED)
+            recorder.end(wait_event, FAILED)
             raise
         finally:
             thread.in_call = False
         recorder.end(event, DONE)
-        if waiting is not event:
-            recorder.update(waiting.serial, waiting.state | DONE, True)
+        if wait_event is not event:
+            recorder.update(wait_event.serial, wait_event.state | DONE, True)
         return result
 
     return wait
@@ -87,13 +87,13 @@ def _trace_shoal_works(recorder: Recorder) -> None:
         if event := current.state.event:
             recorder.remember(work, event)
 
-    # This is a hook, not a wrapper: a callback with the recorder in its stack would count as being in a call.
+    # A wrapper would put the recorder into a callback's stack, which would then seem to be in a call.
     def on_end(work: Any) -> None:
         if recorder.is_on and (reference := recorder.works.get(id(work))):
             recorder.stamp_end(reference.event.serial)
 
-    own: Any = Work
-    own._on_start, own._on_end = on_start, on_end
+    work_class: Any = Work
+    work_class._on_start, work_class._on_end = on_start, on_end
 
 
 def trace_waits(recorder: Recorder) -> None:

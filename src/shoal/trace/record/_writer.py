@@ -24,7 +24,11 @@ def _is_network_disk(path: Path) -> bool:
 
 
 class TraceWriter(_core.EventLog):
-    """Only one thread may use it at a time. An event's `serial` is its number within the process."""
+    """Only one thread may use a writer at a time.
+
+    The base class has `serial` (of the next event), `room` (the first serial without disk space), `counters` (the
+    calls on each channel) and `known` (the `CallKind` of each fingerprint, as _recorder explains).
+    """
 
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:
         super().__init__()
@@ -32,7 +36,7 @@ class TraceWriter(_core.EventLog):
         self.groups: dict[str, dict[str, Any]] = {}
         self._is_network_disk: bool | None = None
         self._segment, self._text_bytes = -1, 0
-        self._files: list[int] = []
+        self._files: list[int] = []  # the descriptors of the .calls file and the .events file
         self._begin_segment()
 
     def _path(self, segment: int, kind: str) -> str:
@@ -48,7 +52,8 @@ class TraceWriter(_core.EventLog):
             path = self._path(self._segment, kind)
             self._files.append(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666))
         # A job that uses a new tag for each message would otherwise make `counters` grow without limit.
-        in_use = {kind[1] for kind in self.known.values()}
+        in_use = {kind.channel for kind in self.known.values()}
+        # Only the channels of messages have a "#".
         idle = [channel for channel in self.counters if "#" in channel and channel not in in_use]
         for channel in idle[:-_MAX_IDLE_CHANNELS]:
             del self.counters[channel]

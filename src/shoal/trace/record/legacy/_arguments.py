@@ -72,14 +72,15 @@ def _message(operation: str) -> Describe:
 
 
 _BARRIER = Description("barrier")
-_all_reduce, _all_gather = _in_place("all_reduce", True, False), _out_of_place("all_gather")
+_all_reduce = _in_place("all_reduce", reduces=True, rooted=False)
+_all_gather = _out_of_place("all_gather")
 _reduce_scatter, _recv = _out_of_place("reduce_scatter", reduces=True), _message("recv")
 
 # How to read the arguments of each method. A method that this version of torch lacks is skipped.
 METHODS: dict[str, Any] = {
     **dict.fromkeys(("allreduce", "allreduce_coalesced"), _all_reduce),
-    "reduce": _in_place("reduce", True, True),
-    "broadcast": _in_place("broadcast", False, True),
+    "reduce": _in_place("reduce", reduces=True, rooted=True),
+    "broadcast": _in_place("broadcast", reduces=False, rooted=True),
     **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single"), _all_gather),
     **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), _all_gather),
     "all_gather_single_coalesced": _all_gather,

@@ -39,7 +39,7 @@ def _are_plain(values: Any) -> bool:
 
 
 def backend_method(name: str) -> Any:
-    """A call from Python is already recorded, so it can skip the costly kernel by calling this method directly."""
+    """Returns the backend's method, if any. A call that is already recorded uses it to skip the costly kernel."""
     return getattr(c10d.Backend, _BACKEND_METHODS[name]) if name in _BACKEND_METHODS else None
 
 

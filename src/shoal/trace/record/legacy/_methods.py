@@ -1,7 +1,7 @@
 """Records the calls that Python issues, by wrapping the process group's methods.
 
-Unlike a kernel, a wrapper sees the Work object that the program will wait for. It also sees the calls that C++
-makes on a Shoal group.
+Unlike a kernel, a wrapper sees the Work object that the program will wait for. A wrapper also sees the calls
+that C++ makes on a Shoal group.
 """
 
 import functools
@@ -64,7 +64,7 @@ def _traced_method(recorder: Recorder, original: Any, describe: Describe, is_sho
                 work = original(group, *arguments, **named)
             else:
                 work = direct(group._get_backend(spec.device), *arguments, **named)  # type: ignore[misc]
-            # torch would wait at once anyway, and it accepts None for a call that has completed.
+            # torch would wait at once anyway, and it accepts None as the Work of a call that has completed.
             if spec.state and not spec.role and type(work) is dist.Work:
                 wait(work)
                 work = None
