@@ -1,4 +1,4 @@
-"""Measures backends through the framework, as a job uses them. Private: `shoal bench` is the interface.
+"""Measures backends through PyTorch or JAX, as a job uses them. Private: `shoal bench` is the interface.
 
 A kind of benchmark (see `kinds/`) turns its options into a `Run` of tasks, without loading torch. `execute` then
 starts the ranks, on which `ranks/` times and verifies each task.

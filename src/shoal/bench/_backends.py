@@ -1,4 +1,4 @@
-"""The names of the backends, where they run, how to make one use an algorithm, and how to read which it used."""
+"""Knows each backend's name and devices, how to select its algorithms, and how to find them in its log."""
 
 import re
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _ONECCL = ("ccl", "xccl")
 _NCCL_ALGORITHMS = ("tree", "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat")
 _NCCL_PROTOCOLS = ("ll", "ll128", "simple")
 _NCCL_TUNABLE = ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter")
+# The log lines that name an algorithm: (operation, bytes, algorithm, protocol) for NCCL,
+# and (level, operation, count, algorithm) for oneCCL.
 _NCCL_LINE = re.compile(r"(?:(\w+): )?(\d+) Bytes -> Algo (\w+) proto (\w+)")
 _ONECCL_LINE = re.compile(r"selected (scale-out )?algo: coll (\w+), (?:count (\d+), )?algo (\w+)")
 
@@ -40,10 +42,12 @@ class Target(NamedTuple):
                 raise UsageError(
                     f"{backend} runs on GPUs only, and the device is cpu; choose gpu, or use --shrink"
                 )
-        allowed = ("nccl", "rccl", "xccl", "ccl") if self.device == "gpu" else ("gloo", "mpi")
-        if self.framework == "jax" and (len(self.backends) > 1 or self.backends[0] not in allowed):
+        jax_backends = ("nccl", "rccl", "xccl", "ccl") if self.device == "gpu" else ("gloo", "mpi")
+        if self.framework == "jax" and (len(self.backends) > 1 or self.backends[0] not in jax_backends):
             given = ", ".join(self.backends)
-            raise UsageError(f"jax on a {self.device} takes one backend of {', '.join(allowed)}, not {given}")
+            raise UsageError(
+                f"jax on a {self.device} takes one backend of {', '.join(jax_backends)}, not {given}"
+            )
 
     def on_this_cpu(self, notes: list[str]) -> "Target":
         """The closest target that runs on this machine's CPU, for --shrink. Each change is added to `notes`."""
@@ -72,7 +76,7 @@ def backend_named(text: object, where: str) -> str:
 def algorithm_variables(backend: str, operation: str, requested: Algorithms, where: str) -> dict[str, str]:
     """The environment variables that select the algorithms. There are none if the backend offers no choice."""
     variables: dict[str, str] = {}
-    for_nccl: dict[str, None] = {}
+    for_nccl: dict[str, None] = {}  # an ordered set; NCCL takes one list for both levels
     for level, name in requested.items():
         key = f"{where}.scale_{level}_algorithm"
         if backend == "shoal" and (collective := COLLECTIVES.find(operation)):

@@ -89,7 +89,7 @@ class CallTask(Task):
         return 1 if self.barrier else min(self._max_calls_per_round(), self.iterations or MAX_CALLS_PER_ROUND)
 
     def _max_calls_per_round(self) -> int:
-        """A verified call needs buffers of its own, so large ones cannot run back to back."""
+        """Each verified call of a round needs its own buffers, so a round of large calls is short."""
         return buffers_per_round(self.call.size_bytes, self.device) if self.verify else MAX_CALLS_PER_ROUND
 
     @property

@@ -22,7 +22,7 @@ class _MemoryStore(dict[str, bytes]):
 def _exchange_with_others(group: Communicator) -> None:
     for distance in range(1, group.size):
         if group.size > _MAX_RANKS_FOR_ALL_PAIRS and distance.bit_count() > 1:
-            continue
+            continue  # A large job tests only the distances that are powers of two.
         source = (group.rank - distance) % group.size
         received = np.empty(_ELEMENTS, np.int64)
         arrival = group.recv(received, source, async_op=True)

@@ -31,7 +31,5 @@ def plan_lines(run: Run) -> Iterator[str]:
     ranks = f"{nodes * per_node} ranks ({nodes} nodes x {per_node})" if nodes else f"{run.ranks} ranks"
     target = f"{first.framework}, {' and '.join(first.backends)}, {first.device}"
     title = f"{len(rows)} task{'s' * (len(rows) > 1)} for {ranks}: {target}"
-    yield from table_lines(Table(title, _HEADER, rows, 5))
-    for task in run.tasks:
-        for table in task.dry_run_tables():
-            yield from table_lines(table)
+    further_tables = [table for task in run.tasks for table in task.dry_run_tables()]
+    return table_lines(Table(title, _HEADER, rows, text_columns=5), *further_tables)

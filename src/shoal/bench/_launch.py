@@ -55,7 +55,7 @@ def _serve(listener: socket.socket, _: object) -> None:
     store = dist.TCPStore(
         "localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno()
     )
-    while store:
+    while store:  # The store serves for as long as this reference to it lives.
         signal.pause()
 
 
@@ -74,7 +74,7 @@ def _serving_the_store(host: str, port: int) -> Iterator[None]:
         raise UsageError(
             f"rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}; set MASTER_PORT to a free one"
         ) from None
-    with forked({-1: partial(_serve, listener)}):
+    with forked({-1: partial(_serve, listener)}):  # -1, as this process is no rank
         listener.close()
         yield
 
@@ -102,11 +102,9 @@ def execute(run: Run, launch: Launch | None, on_report: Report, log_folder: Path
             stack.enter_context(_serving_the_store(host, port))
         for number, tasks in enumerate(run.phases()):
             prefix = f"shoal-bench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{number}"
-            open_store: Callable[[], dist.Store] = (
-                partial(_connect, host, port, run.timeout, prefix)
-                if launch
-                else partial(dist.FileStore, str(folder / str(number)))
-            )
+            open_store: Callable[[], dist.Store] = partial(dist.FileStore, str(folder / str(number)))
+            if launch:
+                open_store = partial(_connect, host, port, run.timeout, prefix)
             log = (log_folder or folder) / "terminal_output.rank0.log"
             watchdog = Watchdog(2 * run.timeout + 6)  # The ranks' own timeouts expire first, and say more.
             phase = Phase(run, tasks, open_store, host, log, watchdog.heartbeat)

@@ -33,7 +33,7 @@ def _too_large(task: Task, need: str, free: int, where: str) -> UsageError:
 
 
 def check_host_memory(tasks: Sequence[Task], ranks: int, where: str, process_bytes: int = 0) -> None:
-    """`ranks` is the number of ranks on this host."""
+    """`ranks` is the number of ranks on this host, each of which needs `process_bytes` besides its buffers."""
     free = _free_host_bytes()
     for task in tasks:
         on_host = task.device == "cpu" or task.framework == "jax" or task.from_host

@@ -39,18 +39,21 @@ def split_list(text: str, flag: str) -> list[str]:
     raise UsageError(f"{flag} is empty")
 
 
-def parse_names(text: str, names: Names, flag: str) -> tuple[list[str], bool]:
-    """Returns the names in a comma-separated list, and whether the list said "all"."""
+def says_all(text: str) -> bool:
+    return "all" in (item.strip().lower() for item in text.split(","))
+
+
+def parse_names(text: str, names: Names, flag: str) -> list[str]:
+    """Returns the names in a comma-separated list, in which "all" stands for every name."""
+    if says_all(text):
+        return list(names)
     items, allowed = split_list(text, flag), Names([*names, "all"])
-    if "all" in map(str.lower, items):
-        return list(names), True
-    return list(dict.fromkeys(allowed.get(names.find(item) or item, flag) for item in items)), False
+    return list(dict.fromkeys(allowed.get(names.find(item) or item, flag) for item in items))
 
 
-_ranks, _timing = (
-    partial(option, panel="Ranks and backends"),
-    partial(option, panel="Timing and verification"),
-)
+# These declare an option in one of the help's panels.
+_ranks = partial(option, panel="Ranks and backends")
+_timing = partial(option, panel="Timing and verification")
 _BACKEND_HELP = "Compare these torch.distributed backends. Default: shoal,gloo on a CPU, nccl on a GPU."
 _DEVICE_HELP = "Use cpu or gpu. Default: gpu if a backend needs it."
 _ITERS_HELP = "Time N iterations. Default: about a second's worth."
@@ -88,16 +91,15 @@ class Options:
     def verify(self, default: bool) -> bool:
         if self.check is None:
             return default
-        # nccl-tests takes the number of iterations to check.
+        # In nccl-tests, -c is the number of iterations to check, so any number above 0 means yes.
         return int(self.check[:9]) > 0 if self.check.isdecimal() else parse_bool(self.check, "--check")
 
     def target(self, default: Target = _DEFAULT_TARGET) -> Target:
-        """What the flags ask for, with `default` in place of those that were not given."""
+        """What the flags ask for, with `default` in place of the flags that were not given."""
         names = [] if self.backend is None else split_list(self.backend, "--backend")
         backends = tuple(dict.fromkeys(backend_named(name, "--backend") for name in names))
-        framework = FRAMEWORKS.get(
-            default.framework if self.framework is None else self.framework, "--framework"
-        )
+        framework = default.framework if self.framework is None else self.framework
+        framework = FRAMEWORKS.get(framework, "--framework")
         device = "gpu" if any(map(queues_on_a_stream, backends)) else default.device
         device = DEVICES.get(device if self.device is None else self.device, "--device")
         usual = ("nccl",) if device == "gpu" else ("gloo",) if framework == "jax" else ("shoal", "gloo")
@@ -111,4 +113,4 @@ class Options:
         target = target.on_this_cpu(notes) if self.shrink else target
         target.check()
         timing = {"iterations": self.iterations, "warmup": self.warmup, "barrier": bool(self.barrier)}
-        return target._asdict() | timing | {"verify": self.verify(True)}
+        return target._asdict() | timing | {"verify": self.verify(default=True)}

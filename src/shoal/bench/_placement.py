@@ -9,19 +9,15 @@ from shoal.workloads import Strided
 @dataclass(frozen=True)
 class Topology:
     nodes: list[list[int]]  # the ranks of each node, with the nodes in the order of their lowest rank
-    names: list[str]
+    names: list[str]  # the host name of each node
 
     @cached_property
     def size(self) -> int:
         return sum(map(len, self.nodes))
 
     @cached_property
-    def node_of(self) -> list[int]:
-        nodes = [0] * self.size
-        for node, ranks in enumerate(self.nodes):
-            for rank in ranks:
-                nodes[rank] = node
-        return nodes
+    def node_of(self) -> dict[int, int]:
+        return {rank: node for node, ranks in enumerate(self.nodes) for rank in ranks}
 
     def local_index(self, rank: int) -> int:
         return self.nodes[self.node_of[rank]].index(rank)
@@ -32,12 +28,12 @@ class Topology:
 
 @dataclass(frozen=True)
 class AllRanks:
-    """All ranks of the job, in groups with a regular stride. It asks for no particular nodes or devices."""
+    """All ranks of the job, in groups with a regular stride. No particular nodes or devices are needed."""
 
-    nodes = 0
+    nodes = 0  # any number
     device_ids = ()
 
-    name: str
+    name: str  # such as "tp", or empty
     groups: int
     pattern: Strided
 
@@ -64,9 +60,9 @@ class AllRanks:
 
 @dataclass(frozen=True)
 class OnNodes:
-    """The groups of a DLComm config, which use the first ranks of the job's first nodes."""
+    """The groups of a DLComm config. On each of the job's first `nodes` nodes, they use one rank per device id."""
 
-    name: str  # flatview, within_node or across_node
+    name: str  # flatview (one group), within_node (a group per node) or across_node (a group per device id)
     nodes: int
     device_ids: tuple[int, ...]
 

@@ -19,14 +19,14 @@ from shoal.errors import PeerError, ShoalError, UsageError
 
 _FORK = multiprocessing.get_context("fork")
 _PR_SET_PDEATHSIG = 1
-_ROOT_CAUSE_TIMEOUT = 2  # seconds
+_ROOT_CAUSE_TIMEOUT = 2  # the seconds to wait, after a PeerError, for the error of the rank that failed first
 
 # The main function of a child. Its argument is a function that sends a report to the parent.
 Main = Callable[[Callable[[Any], None]], None]
 
 
 def _run_child(main: Main, pipe: Connection, is_reporter: bool, parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The child dies when its parent does.
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -35,7 +35,8 @@ def _run_child(main: Main, pipe: Connection, is_reporter: bool, parent: int) -> 
     def report(message: object) -> None:
         if is_reporter:
             pipe.send(message)
-            pipe.recv()  # The parent's saving and drawing must not overlap the next measurement.
+            # Waits for the parent, whose saving and drawing must not overlap the next measurement.
+            pipe.recv()
 
     try:
         main(report)
@@ -95,27 +96,27 @@ def run_ranks(mains: Mapping[int, Main], on_report: Callable[[Any], None], watch
     with forked(mains) as children:
         running: dict[Any, int] = {pipe: rank for rank, (_, pipe) in children.items()}
         peer_error = None
-        while running and (
-            ready := wait(running, _ROOT_CAUSE_TIMEOUT) if peer_error else watchdog.wait(running)
-        ):
+        while running:
+            ready: list[Any] = wait(running, _ROOT_CAUSE_TIMEOUT) if peer_error else watchdog.wait(running)
+            if not ready:
+                break
             for pipe in ready:
                 rank = running[pipe]
-                process, connection = children[rank]
                 try:
-                    message = connection.recv()
+                    message = pipe.recv()
                 except (EOFError, OSError):
-                    message = _exit_error(rank, process)
+                    message = _exit_error(rank, children[rank][0])
                 if message is not None and not isinstance(message, ShoalError):
                     on_report(message)
                     watchdog.heartbeat()
                     with suppress(OSError):  # If the rank has exited, the next read finds that out.
-                        connection.send(None)
+                        pipe.send(None)
                     continue
                 del running[pipe]
                 if isinstance(message, PeerError):  # Another rank failed first, and its error says more.
                     peer_error = peer_error or message
                 elif message:
-                    is_complete = isinstance(message, UsageError) or f"rank {rank}" in str(message)
-                    raise message if is_complete else ShoalError(f"rank {rank}: {message}")
+                    needs_no_rank = isinstance(message, UsageError) or f"rank {rank}" in str(message)
+                    raise message if needs_no_rank else ShoalError(f"rank {rank}: {message}")
         if peer_error:
             raise peer_error

@@ -19,11 +19,12 @@ def spec_of(transfer: Transfer) -> CallSpec:
 
 
 def standalone_spec(transfer: Transfer) -> CallSpec:
-    """The call as it is measured outside its step. There a send is a ring shift, so that all ranks take part."""
+    """The call as it is measured outside its step. A send_recv becomes a ring shift, so all ranks take part."""
     return replace(spec_of(transfer), send_to=(1,), receive_from=(-1,))
 
 
 def step_buffer_bytes(actions: list[Action], group_sizes: Mapping[str, int], device: str) -> int:
+    """The memory of the buffers that `assign_slots` allocates for these actions."""
     running: Counter[Transfer] = Counter()
     max_running: Counter[Transfer] = Counter()
     for action in actions:
@@ -47,9 +48,8 @@ class StepTask(Task):
     is_replay: ClassVar[bool] = False
 
     compute: bool  # whether the step's `Compute` actions run
-    matmuls: tuple[int, int, str] | None = (
-        None  # their tokens, hidden size and dtype; with None they only wait
-    )
+    # The tokens, hidden size and dtype of the matmuls that a `Compute` runs. With None, it only pauses.
+    matmuls: tuple[int, int, str] | None = None
     standalone: tuple[Transfer, ...] = ()  # the calls that earlier tasks of the run measure one by one
 
     @abstractmethod

@@ -23,7 +23,7 @@ class Task(ABC):
 
     # The `Measurer` that runs the task, as "module:class". It is given by name because its module loads torch.
     measurer: ClassVar[str]
-    memory_advice: ClassVar[str] = "a smaller size"
+    memory_advice: ClassVar[str] = "a smaller size"  # what to try if the buffers do not fit
 
     name: str = ""
     backends: tuple[str, ...]
@@ -31,7 +31,7 @@ class Task(ABC):
     device: str = "cpu"
     placement: Placement
     iterations: int | None = None  # None means as many as fit into a short time.
-    warmup: int | None = None
+    warmup: int | None = None  # None means one round.
     verify: bool = True
     barrier: bool = False  # whether a barrier precedes every call
     from_host: bool = False  # whether the input is copied from the host to the GPU first
@@ -43,6 +43,7 @@ class Task(ABC):
 
     @property
     def iterations_per_round(self) -> int:
+        """A round is a batch of iterations that run back to back, with no barrier between them."""
         return 1
 
     @abstractmethod
@@ -64,9 +65,9 @@ class Task(ABC):
 
 @dataclass
 class Run:
-    tasks: list[Task]
     ranks: int
     ranks_per_node: int | None = None  # set only if nodes are simulated
+    tasks: list[Task] = field(default_factory=list)
     timeout: float = 300.0
     extended_logging: bool = False
     notes: list[str] = field(default_factory=list)
@@ -76,10 +77,10 @@ class Run:
         """For each task, why it would be skipped if all ranks ran on this host, or an empty string."""
         ranks, per_node = range(self.ranks), self.ranks_per_node or self.ranks
         nodes: Any = [ranks[start : start + per_node] for start in ranks[::per_node]]
-        return [task.placement.skip_reason(Topology(nodes, [])) for task in self.tasks]
+        return [task.placement.skip_reason(Topology(nodes, names=[])) for task in self.tasks]
 
     def phases(self) -> list[list[Task]]:
-        """Splits the tasks where new processes are needed: backends read variables, and JAX its GPU, only once."""
+        """Splits the tasks where new processes are needed, as a process sets its variables and JAX's GPU once."""
 
         def fixed_at_start(task: Task) -> object:
             is_jax_on_gpus = task.framework == "jax" and task.device == "gpu"

@@ -1,4 +1,4 @@
-"""The `shoal` command. Exit codes: 0 fine, 1 the run failed, 2 bad usage or input, 3 a finding."""
+"""The `shoal` command. Exit codes: 0 fine, 1 the run failed, 2 bad usage or input, 3 a finding such as a hang."""
 
 import sys
 from typing import Annotated
@@ -10,7 +10,7 @@ from shoal.cli._bench import bench
 from shoal.cli._diagnose import diagnose
 from shoal.cli._doctor import doctor
 from shoal.cli._help import with_plain_help
-from shoal.cli._predict import predict
+from shoal.cli._predict import predict_app
 from shoal.cli._report import report
 from shoal.cli._reproduce import reproduce
 from shoal.cli._watch import watch
@@ -19,7 +19,7 @@ from shoal.errors import ShoalError, UsageError
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _app.add_typer(bench)
 _app.command()(report)
-_app.add_typer(predict, name="predict")
+_app.add_typer(predict_app, name="predict")
 _app.command(context_settings={"allow_interspersed_args": False})(watch)
 _app.command()(diagnose)
 _app.command()(reproduce)

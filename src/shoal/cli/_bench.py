@@ -1,9 +1,10 @@
 """`shoal bench`, which has a subcommand for each kind of benchmark in the table `KINDS`.
 
 A subcommand's options are the parameters of the kind's `plan` function, the fields of `Options`, and the keyword
-parameters of `_plan_and_run`. It is built only when it is needed, so that other commands start quickly.
+parameters of `_plan_and_run`. A subcommand is built only when it is needed, so that other commands start quickly.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,14 +20,14 @@ from typer.core import TyperGroup
 from shoal._launch import Launch
 from shoal.bench import KINDS, planner
 from shoal.cli._bench_short_form import expand_short_form
-from shoal.cli._outputs import PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance, option
+from shoal.cli._outputs import RESULTS_PANEL, Baseline, Csv, Html, NcclPerf, Outputs, Tolerance, option
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
     from shoal.bench import Options, Run
 
-_SECONDS_FOR_RANK_0 = 20
-_HELP = """Measure backends through the framework, as a job uses them, and verify every result.
+_SECONDS_FOR_RANK_0 = 20  # how long the other ranks wait for rank 0 to print a usage error
+_HELP = """Measure backends through PyTorch or JAX, as a job uses them, and verify every result.
 
 Plain `shoal bench` is short for `shoal bench sweep`, and takes the same options.
 Under torchrun, srun or mpiexec, a benchmark runs on the launched ranks.
@@ -49,8 +50,10 @@ def _plan_and_run(
     options: "Options",
     *,
     gpus: Annotated[int, typer.Option("-g", "--ngpus", hidden=True)] = 1,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check and print the plan.")] = False,
-    json: Annotated[Path | None, option(PANEL, "Save the results after every task.", metavar="FILE")] = None,
+    dry_run: Annotated[bool, option("--dry-run", None, "Only check and print the plan.")] = False,
+    json: Annotated[
+        Path | None, option("--json", "FILE", "Save the results after every task.", RESULTS_PANEL)
+    ] = None,
     html: Html = None,
     csv: Csv = None,
     nccl_perf: NcclPerf = None,
@@ -70,16 +73,17 @@ def _plan_and_run(
         )
     if gpus != 1:
         raise UsageError("-g must be 1, as each GPU has a rank of its own; use -n, or a launcher")
-    if not options.timeout > 0:
+    if math.isnan(options.timeout):
         raise UsageError("--timeout must be a number")
     run = plan(replace(options, ranks=launch.size) if launch else options)
     run.timeout = options.timeout
-    run.notes += ["the launcher started only one rank, so local ranks are used"] * is_alone
-    outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance)
+    if is_alone:
+        run.notes.append("the launcher started only one rank, so local ranks are used")
+    outputs = Outputs(html, csv, nccl_perf, baseline or [], tolerance, json)
     if dry_run:
-        show_plan(run, launch, json, outputs, is_local=options.ranks is not None and not launch)
+        show_plan(run, launch, outputs, is_local=options.ranks is not None and not launch)
     else:
-        run_and_report(run, launch, json, outputs)
+        run_and_report(run, launch, outputs)
 
 
 def _subcommand(kind: str, label: str) -> Any:
@@ -90,8 +94,8 @@ def _subcommand(kind: str, label: str) -> Any:
         return {each.name: each.replace(kind=Parameter.KEYWORD_ONLY) for each in listed}
 
     plan = planner(kind)
-    own, shared = parameters_of(plan, 1), parameters_of(Options, 1)
-    parameters = own | shared | parameters_of(_plan_and_run, 2)
+    own, shared = parameters_of(plan, skipped=1), parameters_of(Options, skipped=1)
+    parameters = own | shared | parameters_of(_plan_and_run, skipped=2)
 
     def callback(**values: Any) -> None:
         bound_plan = partial(plan, **{name: values.pop(name) for name in own})
@@ -101,7 +105,6 @@ def _subcommand(kind: str, label: str) -> Any:
 
     # Typer reads a command's options from the signature of its function.
     callback.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    callback.__annotations__ = {name: each.annotation for name, each in parameters.items()}
     app = typer.Typer(add_completion=False)
     app.command(kind, help=plan.__doc__)(callback)
     command: Any = typer.main.get_command(app)

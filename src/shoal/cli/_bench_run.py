@@ -17,18 +17,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from shoal._launch import Launch
 from shoal._names import printable
 from shoal.bench import Run, plan_lines
-from shoal.cli._outputs import FINDING, Outputs
+from shoal.cli._outputs import FINDING, Outputs, print_lines, print_note
 from shoal.errors import ShoalError, UsageError
-from shoal.report import as_text, results_lines
-from shoal.results import GOOD, Results
+from shoal.report import results_lines
+from shoal.results import GOOD, Results, read_files
 
 _SECONDS_BETWEEN_LINES = 5
 
 
-def _checked_baselines(run: Run, json: Path | None, outputs: Outputs) -> list[Results]:
+def _checked_baselines(run: Run, outputs: Outputs) -> list[Results]:
     """Checks the output files and reads the baselines, so that a mistake in them is reported before the run."""
-    outputs.check(run.inputs, json)
-    if baselines := outputs.read_baselines():
+    outputs.check(run.inputs)
+    if baselines := read_files(outputs.baselines):
         planned = Results()
         for task in run.tasks:
             for backend in task.backends:
@@ -37,11 +37,11 @@ def _checked_baselines(run: Run, json: Path | None, outputs: Outputs) -> list[Re
     return baselines
 
 
-def show_plan(run: Run, launch: Launch | None, json: Path | None, outputs: Outputs, is_local: bool) -> None:
+def show_plan(run: Run, launch: Launch | None, outputs: Outputs, is_local: bool) -> None:
     if launch and launch.rank:
         return
-    _checked_baselines(run, json, outputs)
-    print(as_text(iter([*run.notes, *plan_lines(run)])), end="")
+    _checked_baselines(run, outputs)
+    print_lines([*run.notes, *plan_lines(run)])
     for task, reason in zip(run.tasks, run.local_skip_reasons(), strict=True) if is_local else ():
         if reason:
             raise ShoalError(f"{task.name} would be skipped: {reason}")
@@ -70,6 +70,7 @@ def _progress(run: Run) -> Iterator[Callable[[int], None]]:
 
 
 def _log_folder() -> Path | None:
+    """The folder for logs and results that RUN_LOG_DIR names, as in DLComm."""
     if not (name := os.environ.get("RUN_LOG_DIR", "").strip()):
         return None
     try:
@@ -84,15 +85,15 @@ def _on_termination(*_: object) -> NoReturn:
     raise ShoalError("ended by SIGTERM")
 
 
-def _print(results: Results, run: Run, folder: Path | None) -> None:
-    text = as_text(results_lines(results, run.extended_logging))
-    print(text, end="", flush=True)
+def _print_and_log(results: Results, run: Run, folder: Path | None) -> None:
+    lines = list(results_lines(results, run.extended_logging))
+    print_lines(lines)
     if folder:
         try:
             with (folder / "dlcomm.log").open("a", encoding="utf-8") as log:
-                log.write(as_text(iter([f"== {results.environment.started}", *results.notes])) + text)
+                print_lines([f"== {results.environment.started}", *results.notes, *lines], log)
         except OSError as error:
-            print(f"shoal: {folder / 'dlcomm.log'} cannot be written: {error.strerror}", file=sys.stderr)
+            print_note(f"{folder / 'dlcomm.log'} cannot be written: {error.strerror}")
 
 
 def _failure(results: Results) -> ShoalError | None:
@@ -102,21 +103,22 @@ def _failure(results: Results) -> ShoalError | None:
     return ShoalError(f"of {len(outcomes)} results, {summary}") if counts else None
 
 
-def run_and_report(run: Run, launch: Launch | None, json: Path | None, outputs: Outputs) -> None:
+def run_and_report(run: Run, launch: Launch | None, outputs: Outputs) -> None:
     """Only rank 0 prints, writes files and sets the exit code. The others exit 0 unless they fail themselves."""
     is_rank_0 = not (launch and launch.rank)
     folder = _log_folder() if is_rank_0 else None
-    json = json or (folder and folder / time.strftime(f"shoal-%Y%m%d-%H%M%S-{os.getpid()}.json"))
-    baselines = _checked_baselines(run, json, outputs) if is_rank_0 else []
+    if folder and not outputs.json:
+        outputs.json = folder / time.strftime(f"shoal-%Y%m%d-%H%M%S-{os.getpid()}.json")
+    baselines = _checked_baselines(run, outputs) if is_rank_0 else []
     start = time.perf_counter()
     from shoal.bench import ResultsCollector, check_runnable, execute
 
-    collector = ResultsCollector(run, json, time.perf_counter() - start)
+    collector = ResultsCollector(run, outputs.json, import_seconds=time.perf_counter() - start)
     check_runnable(run, launch)
     signal.signal(signal.SIGTERM, _on_termination)
     if not is_rank_0:
-        return execute(run, launch, collector.add, None)
-    print(as_text(iter(run.notes)), end="", flush=True)
+        return execute(run, launch, collector.add, log_folder=None)
+    print_lines(run.notes)
     error: BaseException | None = None
     with _progress(run) as show:
 
@@ -135,9 +137,9 @@ def run_and_report(run: Run, launch: Launch | None, json: Path | None, outputs: 
     try:
         collector.close(str(error) or "interrupted")
     finally:
-        _print(collector.results, run, folder)
+        _print_and_log(collector.results, run, folder)
     error = error or _failure(collector.results)
-    regressed = outputs.deliver([collector.results], [] if error else baselines)
+    regressed = outputs.write_and_compare([collector.results], [] if error else baselines)
     if error:
         raise error
     if regressed or any(scan.slow_ranks or scan.slow_links for scan in collector.results.scans):

@@ -12,7 +12,7 @@ from shoal._names import closest_name, quoted
 from shoal.bench import KINDS
 from shoal.errors import UsageError
 
-_SWITCHES = ("--help", "--dry-run", "--shrink", "--pairs", "--compute", "--barrier", "--no-barrier")
+_BOOLEAN_FLAGS = ("--help", "--dry-run", "--shrink", "--pairs", "--compute", "--barrier", "--no-barrier")
 _SHORT_NAMES = {"--minbytes": "-b", "--maxbytes": "-e", "--stepfactor": "-f", "--stepbytes": "-i"}
 _SHORT_NAMES |= {"--op": "-o", "--datatype": "-d", "--dtype": "-d", "--root": "-r"}
 _SWEEP_FLAGS = {*_SHORT_NAMES.values(), "--collective"}
@@ -42,26 +42,26 @@ def _split(words: list[str]) -> tuple[Flags, list[str]]:
             positionals += rest
         elif word == "-" or not word.startswith("-"):
             positionals.append(word)
-        elif word.partition("=")[0] in _SWITCHES:
+        elif word.partition("=")[0] in _BOOLEAN_FLAGS:
             flags.append((word, None))
         else:
             flag, joined, value = word.partition("=") if word[1] == "-" else (word[:2], word[2:], word[2:])
             flags.append((_SHORT_NAMES.get(flag, flag), value if joined else next(rest, None)))
-    # The root 0 is the default, which goes with every kind.
+    # `-r 0` only repeats the default, so it is dropped, and kinds without a root accept it too.
     is_default_root = set(dict(flags).get("-r") or "") == {"0"}
     return [(flag, value) for flag, value in flags if not (flag == "-r" and is_default_root)], positionals
 
 
 def _select_kind(given: dict[str, str | None], files: list[str], settings: list[str]) -> tuple[str, str]:
-    """Returns the kind, and the one of `_KIND_FLAGS` that selected it, if any."""
+    """Returns the kind, and the flag of `_KIND_FLAGS` that selected it, or else ""."""
     kind_flags, sweep_flags = [flag for flag in _KIND_FLAGS if flag in given], _SWEEP_FLAGS & set(given)
     names_config, has_model = bool(_CONFIG_FLAGS & set(given)), "--model" in given
     if "--block" in given and "--transfer" not in given:
         raise UsageError("--block needs --transfer")
     is_sweep = kind_flags == ["--pairs"] or (sweep_flags and not kind_flags)
-    parts = ["a config or trace"] * bool(files or names_config) + ["--model"] * has_model
-    if len(parts := parts + (["a sweep's flags"] if is_sweep else kind_flags)) > 1:
-        raise UsageError(f"{' and '.join(parts)} do not go together")
+    selectors = ["a config or trace"] * bool(files or names_config) + ["--model"] * has_model
+    if len(selectors := selectors + (["a sweep's flags"] if is_sweep else kind_flags)) > 1:
+        raise UsageError(f"{' and '.join(selectors)} do not go together")
     if len(files) == 1 and not names_config and os.path.isdir(files[0] or "."):
         if settings:
             raise UsageError(f"a trace takes no settings, such as {quoted(settings[0])}")
@@ -81,7 +81,7 @@ def _select_kind(given: dict[str, str | None], files: list[str], settings: list[
 
 
 def _is_path_named_like_a_kind(given: dict[str, str | None], files: list[str], settings: list[str]) -> bool:
-    """A kind's name stands for a config or trace of that name, if the command line is valid when read that way."""
+    """Whether a first word such as "sweep" names an existing config or trace, in a valid short form."""
     if len(files) > 1 or not os.path.exists(files[0]) or {"--help", *_CONFIG_FLAGS} & set(given):
         return False
     from shoal.trace import open_trace

@@ -6,31 +6,28 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli._findings import Backend, FindingFiles, Html, Json, Perfetto, StallAfter, print_lines
-from shoal.cli._outputs import FINDING
+from shoal import diagnose as diagnosis
+from shoal import report
+from shoal.cli._findings import Backend, FindingFiles, Html, Json, Perfetto, StallAfter
+from shoal.cli._outputs import FINDING, argument, option, print_lines
 from shoal.errors import UsageError
 
 
 def diagnose(
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="A SHOAL_TRACE folder, or flight-recorder dumps.")
-    ],
+    paths: Annotated[list[Path], argument("PATH...", "A SHOAL_TRACE folder, or flight-recorder dumps.")],
     json: Json = None,
     html: Html = None,
     perfetto: Perfetto = None,
     backend: Backend = None,
     steps: Annotated[
-        bool, typer.Option("--steps", "--replay", help="First list the steps that lead to the stuck state.")
+        bool, option("--steps --replay", None, "First list the steps that lead to the stuck state.")
     ] = False,
     follow: Annotated[
-        bool,
-        typer.Option("--follow", help="Keep reading the trace until there is a finding or the job ends."),
+        bool, option("--follow", None, "Keep reading the trace until there is a finding or the job ends.")
     ] = False,
     stall_after: StallAfter = 300.0,
 ) -> None:
     """Read a job's trace, and name the rank and the line that made it hang. Exit 3 if there is a finding."""
-    from shoal import diagnose as diagnosis
-    from shoal.report import fact_lines, finding_lines
     from shoal.trace import open_trace, trace_files
 
     files = FindingFiles(json, html, perfetto)
@@ -50,7 +47,7 @@ def diagnose(
     if steps:
         graph = diagnosis.hanging_order(trace, backend) if found.verdict == "potential_deadlock" else None
         for title, facts in diagnosis.list_steps(trace, graph or diagnosis.recorded_order(trace)):
-            print_lines([title, *fact_lines(facts)])
-    print_lines(finding_lines(found))
+            print_lines([title, *report.fact_lines(facts)])
+    print_lines(report.finding_lines(found))
     if found.verdict != "ok":
         raise typer.Exit(FINDING)

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from shoal import __version__
+from shoal import __version__, bench
 from shoal._launch import Launch
+from shoal.cli._outputs import option
 from shoal.errors import ShoalError, UsageError
 from shoal.settings import Settings, replaces_gloo
 
@@ -79,9 +80,7 @@ def _interface() -> str:
 
 
 def _transport() -> str:
-    from shoal.bench import check_loopback
-
-    check_loopback()
+    bench.check_loopback()
     if (transport := Settings.from_environment().transport) != "auto":
         return f"{transport} everywhere (SHOAL_TRANSPORT); a self-test passed"
     return "shm on this host, tcp across hosts of one subnet, else spray; a self-test passed"
@@ -89,12 +88,12 @@ def _transport() -> str:
 
 def doctor(
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.1, help="Wait this long for the other ranks.")
+        float, option("--timeout", "SECONDS", "Wait this long for the other ranks.", min=0.1)
     ] = 30.0,
 ) -> None:
     """Show the versions, SIMD level, interface and transport in use, and say what to fix.
 
-    Under a launcher such as torchrun it also checks that the ranks reach each other.
+    Under a launcher such as torchrun, the command also checks that the ranks reach each other.
     """
     launch = Launch.from_environment()
     checks: dict[str, Callable[[], str]] = {
@@ -105,11 +104,10 @@ def doctor(
         "interface": _interface,
         "transport": _transport,
     }
+    who = ""
     if launch and launch.size > 1:
-        from shoal.bench import check_ranks
-
-        checks["ranks"] = lambda: "\n           ".join(check_ranks(timeout))
-    who = f"rank {launch.rank} on {socket.gethostname()}: " if "ranks" in checks and launch else ""
+        checks["ranks"] = lambda: "\n           ".join(bench.check_ranks(timeout))
+        who = f"rank {launch.rank} on {socket.gethostname()}: "
     problems: dict[str, ShoalError] = {}
     for name, check in checks.items():
         try:

@@ -1,50 +1,37 @@
 """The options and output files that `watch`, `diagnose` and `reproduce` share."""
 
 import math
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from shoal import diagnose, report
 from shoal._files import check_writable, is_stream, write_text
-from shoal._names import printable
+from shoal.cli._outputs import option
 from shoal.errors import UsageError
 
 if TYPE_CHECKING:
-    from shoal.diagnose import Finding
     from shoal.trace import Trace
 
 
 def _known_backend(text: str | None) -> str | None:
-    from shoal.diagnose import BACKENDS
-
-    return None if text is None else BACKENDS.get(text, "--backend")
+    return None if text is None else diagnose.BACKENDS.get(text, "--backend")
 
 
 def _refuse_nan(seconds: float) -> float:
-    if math.isnan(seconds):  # The range check of older Typer lets it through.
+    if math.isnan(seconds):  # The range check of older Typer lets NaN through.
         raise UsageError("--stall-after must be a number")
     return seconds
 
 
-Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the diagnosis as JSON.")]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with the wait-for graph.")]
-Perfetto = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")]
+Json = Annotated[Path | None, option("--json", "FILE", "Write the diagnosis as JSON.")]
+Html = Annotated[Path | None, option("--html", "FILE", "Write a page with the wait-for graph.")]
+Perfetto = Annotated[Path | None, option("--perfetto", "FILE", "Write a timeline for ui.perfetto.dev.")]
 _STALL_HELP = "Count a wait as a stall once it lasts this long."
-StallAfter = Annotated[
-    float, typer.Option(min=0.1, metavar="SECONDS", help=_STALL_HELP, callback=_refuse_nan)
-]
+StallAfter = Annotated[float, option("--stall-after", "SECONDS", _STALL_HELP, min=0.1, callback=_refuse_nan)]
 _BACKEND_HELP = "Also check whether a run that finished could hang on this backend, such as nccl."
-Backend = Annotated[
-    str | None, typer.Option("--backend", "--as", metavar="NAME", help=_BACKEND_HELP, callback=_known_backend)
-]
-
-
-def print_lines(lines: Iterable[str], stream: TextIO | None = None) -> None:
-    print("\n".join(map(printable, lines)), file=stream or sys.stdout, flush=True)
+Backend = Annotated[str | None, option("--backend --as", "NAME", _BACKEND_HELP, callback=_known_backend)]
 
 
 @dataclass
@@ -53,7 +40,7 @@ class FindingFiles:
     html: Path | None
     perfetto: Path | None
 
-    def check(self, inputs: Iterable[Path] = ()) -> None:
+    def check(self, inputs: Iterable[Path]) -> None:
         """Refuses, before any work is done, a file that cannot be written or that would replace an input."""
         taken = {path.resolve() for path in inputs}
         for path in filter(None, (self.json, self.html, self.perfetto)):
@@ -62,12 +49,10 @@ class FindingFiles:
                 raise UsageError(f"{path} is an input or is named twice, and would be written over")
             taken.add(path.resolve())
 
-    def write(self, found: "Finding", trace: "Trace | None") -> None:
-        from shoal.report import format_finding_page, format_timeline
-
+    def write(self, found: "diagnose.Finding", trace: "Trace | None") -> None:
         if self.json:
             write_text(self.json, found.as_json())
         if self.html:
-            write_text(self.html, format_finding_page(found))
+            write_text(self.html, report.format_finding_page(found))
         if self.perfetto and trace:
-            write_text(self.perfetto, format_timeline(trace))
+            write_text(self.perfetto, report.format_timeline(trace))

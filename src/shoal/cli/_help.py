@@ -6,7 +6,7 @@ methods of Click's commands, and reads only what an option was declared with. Pa
 
 from collections import defaultdict
 from functools import partial
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 from typer.core import TyperGroup
 
@@ -14,21 +14,21 @@ from typer.core import TyperGroup
 _OLD_SPELLINGS = ("--as", "--replay")
 
 
-def _placeholder(command: Any, parameter: Any) -> str:
+def _placeholder(parameter: Any) -> str:
+    """What the help shows in place of a value, such as FILE."""
     if getattr(parameter, "is_flag", False):
         return ""
     name = str(parameter.metavar or parameter.name.upper())
     if parameter.param_type_name == "option":
-        hint = get_type_hints(command.callback).get(parameter.name)
-        return "N" if not parameter.metavar and {int, float} & {hint, *get_args(hint)} else name
+        return name
     name = name if parameter.required or name.startswith("[") else f"[{name}]"
     return name if parameter.nargs == 1 or "..." in name else f"{name}..."
 
 
 def _usage_pieces(command: Any, _: object) -> list[str]:
-    arguments = [one for one in command.params if one.param_type_name == "argument" and not one.hidden]
+    arguments = [each for each in command.params if each.param_type_name == "argument" and not each.hidden]
     subcommand = [command.subcommand_metavar] if isinstance(command, TyperGroup) else []
-    return ["[OPTIONS]", *(_placeholder(command, argument) for argument in arguments), *subcommand]
+    return ["[OPTIONS]", *map(_placeholder, arguments), *subcommand]
 
 
 def _paragraphs(text: str | None) -> list[str]:
@@ -38,18 +38,17 @@ def _paragraphs(text: str | None) -> list[str]:
 def _panels(command: Any, context: Any) -> dict[str, list[tuple[str, str]]]:
     """The rows of each panel, by its title. A row has what the user types, and what that does."""
     panels: dict[str, list[tuple[str, str]]] = defaultdict(list, Arguments=[], Options=[])
-    for one in (one for one in command.get_params(context) if not one.hidden):
-        is_option, text = one.param_type_name == "option", one.help or ""
-        names = [
-            name for name in (*one.opts, *one.secondary_opts) if is_option and name not in _OLD_SPELLINGS
-        ]
-        if one.show_default and type(one.default) in (int, float, str):
-            text += f" Default: {str(one.default).removesuffix('.0')}."
-        title = getattr(one, "rich_help_panel", None) or ("Options" if is_option else "Arguments")
-        panels[title].append((f"{', '.join(names)} {_placeholder(command, one)}".strip(), text))
+    for param in (param for param in command.get_params(context) if not param.hidden):
+        is_option, text = param.param_type_name == "option", param.help or ""
+        flags = (*param.opts, *param.secondary_opts) if is_option else ()
+        names = ", ".join(flag for flag in flags if flag not in _OLD_SPELLINGS)
+        if param.show_default and type(param.default) in (int, float, str):
+            text += f" Default: {str(param.default).removesuffix('.0')}."
+        title = getattr(param, "rich_help_panel", None) or ("Options" if is_option else "Arguments")
+        panels[title].append((f"{names} {_placeholder(param)}".strip(), text))
     for name in command.list_commands(context) if isinstance(command, TyperGroup) else ():
         if (child := command.get_command(context, name)) and not child.hidden:
-            panels[child.rich_help_panel or "Commands"].append((name, _paragraphs(child.help)[0]))
+            panels["Commands"].append((name, _paragraphs(child.help)[0]))
     return {title: rows for title, rows in panels.items() if rows}
 
 
@@ -65,12 +64,10 @@ def _print_help(command: Any, context: Any, _: object) -> None:
         for row in rows:
             table.add_row(*row)
         console.print(Panel(table, title=title, title_align="left", border_style="dim"))
-    if command.epilog:
-        console.print(*_paragraphs(command.epilog), sep="\n\n")
 
 
 def with_plain_help(command: Any) -> Any:
-    """Changes a Click command and its subcommands, which a group may create only when they are looked up."""
+    """Replaces a Click command's help. Subcommands get theirs on lookup, as a group may create them that late."""
     if command:
         command.format_help = partial(_print_help, command)
         command.collect_usage_pieces = partial(_usage_pieces, command)

@@ -1,4 +1,4 @@
-"""`shoal predict` and its subcommands. They import the model only when they run, which keeps `--help` fast."""
+"""`shoal predict` and its subcommands. The packages that they use load lazily, which keeps `--help` fast."""
 
 import os
 import re
@@ -6,65 +6,53 @@ from collections.abc import Callable
 from dataclasses import asdict
 from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from typer import Argument
 
+from shoal import predict, report, trace, workloads
 from shoal._names import Names, parse_assignments, printable, quoted
-from shoal.cli._outputs import FINDING, option
-from shoal.cli._predict_options import SharedOptions, note
+from shoal.cli._outputs import FINDING, argument, option, print_note
+from shoal.cli._predict_options import SharedOptions
 from shoal.cli._predict_spellings import PredictGroup
 from shoal.errors import UsageError
 from shoal.ops import OPERATIONS
 from shoal.units import format_size, parse_size
-
-if TYPE_CHECKING:
-    from shoal.workloads import Model
 
 _HELP = """Estimate communication time from measurements, at any size and scale.
 
 The name of the command may be left out, as in `shoal predict all_reduce 64MiB`, `shoal predict --model \
 llama3-8b tp=2` and `shoal predict TRACE_DIR`.
 """
-predict = typer.Typer(cls=PredictGroup, help=_HELP)
-
-
-def _option(help_text: str, metavar: str, *names: str, **limits: Any) -> Any:
-    return option("Options", help_text, *names, metavar=metavar, **limits)
-
-
-def _argument(help_text: str, metavar: str) -> Any:
-    return Argument(help=help_text, metavar=metavar, show_default=False)
+predict_app = typer.Typer(cls=PredictGroup, help=_HELP)
 
 
 Words = list[str] | None
 Text = str | None
-Settings = Annotated[Words, _argument("The parallel plan, such as tp=2 seq=8192.", "KEY=VALUE")]
-ModelName = Annotated[Text, _option("A preset such as llama3-8b, or a config.json.", "MODEL", "--model")]
-Ranks = Annotated[Text, _option("The number of ranks in the job, one for each device.", "N", "-n", "--ranks")]
-Tflops = Annotated[float | None, _option("The TFLOP/s that a device reaches in practice.", "N")]
+Settings = Annotated[Words, argument("KEY=VALUE", "The parallel plan, such as tp=2 seq=8192.")]
+ModelName = Annotated[Text, option("--model", "MODEL", "A preset such as llama3-8b, or a config.json.")]
+Ranks = Annotated[Text, option("-n --ranks", "N", "The number of ranks in the job, one for each device.")]
+Tflops = Annotated[float | None, option("--tflops", "N", "The TFLOP/s that a device reaches in practice.")]
+_BATCH_HELP = "The number of sequences in a step. Default: one per rank."
+_JOB_SETTINGS_HELP = "dp=N sets the number of data-parallel replicas, and group=NAME their group."
 
 
 def _subcommand(function: Callable[..., None]) -> None:
-    """Registers `function`, and gives it the shared options as its first argument."""
+    """Registers `function` as a subcommand. Its first parameter becomes the options of `SharedOptions`."""
     own, shared = list(signature(function).parameters.values())[1:], signature(SharedOptions).parameters
 
     def command(**values: Any) -> None:
         function(SharedOptions(**{name: values.pop(name) for name in shared}), **values)
 
     command.__signature__ = Signature([*own, *shared.values()])  # type: ignore[attr-defined]
-    predict.command(function.__name__, help=function.__doc__)(command)
+    predict_app.command(function.__name__, help=function.__doc__)(command)
 
 
 def _rank_counts(text: str | None) -> list[int]:
-    from shoal.predict import MAX_RANKS
-    from shoal.workloads import is_whole_number
-
     items = [] if text is None else [item.strip() for item in text.split(",")]
     for item in items:
-        if not is_whole_number(item, 1, MAX_RANKS):
-            raise UsageError(f"-n: {quoted(item)} is not a number of ranks from 1 to {MAX_RANKS}")
+        if not workloads.is_whole_number(item, 1, predict.MAX_RANKS):
+            raise UsageError(f"-n: {quoted(item)} is not a number of ranks from 1 to {predict.MAX_RANKS}")
     return list(map(int, items))
 
 
@@ -94,35 +82,31 @@ def _operations_and_sizes(words: list[str]) -> tuple[list[str], list[int]]:
     return [names.get(item) for item in items if item not in sizes], list(map(parse_size, sizes))
 
 
-def _model_and_settings(name: str | None, words: list[str]) -> tuple["Model", dict[str, str]]:
-    from shoal.workloads import find_model
-
+def _model_and_settings(name: str | None, words: list[str]) -> tuple["workloads.Model", dict[str, str]]:
     if name is None:
         raise UsageError("a step or a plan needs --model: a preset such as llama3-8b, or a config.json")
     if others := [word for word in words if "=" not in word]:
         raise UsageError(f"{quoted(others[0])} is not a setting of the plan, such as tp=2")
     notes: list[str] = []
-    model = find_model(name, notes)
+    model = workloads.find_model(name, notes)
     for text in notes:
-        note(text)
+        print_note(text)
     return model, parse_assignments(words)
 
 
 @_subcommand
 def collective(
     shared: SharedOptions,
-    words: Annotated[Words, _argument("Default: all_reduce, 1KiB to 1GiB.", "OPERATION|SIZE")] = None,
-    ranks: Annotated[Text, _option("Default: the measured numbers.", "N[,N]", "-n", "--ranks")] = None,
-    dtype: Annotated[Text, _option("The dtype. Default: one of 16 bits.", "NAME", "-d", "--dtype")] = None,
+    words: Annotated[Words, argument("OPERATION|SIZE", "Default: all_reduce, 1KiB to 1GiB.")] = None,
+    ranks: Annotated[Text, option("-n --ranks", "N[,N]", "Default: the measured rank counts.")] = None,
+    dtype: Annotated[Text, option("-d --dtype", "NAME", "Default: a 16-bit dtype.")] = None,
 ) -> None:
     """Estimate the time of a collective, such as `all_reduce 64MiB -n 8`."""
-    from shoal.predict import estimate_collectives
-    from shoal.report import answers_table
-
-    (latencies,) = shared.load_models()
-    found = estimate_collectives(latencies, *_operations_and_sizes(words or []), _rank_counts(ranks), dtype)
-    table = answers_table(latencies.system, found)
-    shared.show([latencies], [table], system=latencies.system, estimates=list(map(asdict, found)))
+    (latency_model,) = shared.load_models()
+    operations, sizes = _operations_and_sizes(words or [])
+    found = predict.estimate_collectives(latency_model, operations, sizes, _rank_counts(ranks), dtype)
+    table = report.answers_table(latency_model.system, found)
+    shared.show([latency_model], [table], system=latency_model.system, estimates=list(map(asdict, found)))
 
 
 @_subcommand
@@ -134,17 +118,13 @@ def step(
     tflops: Tflops = None,
 ) -> None:
     """Estimate one training or decoding step of a model. With --tflops, it includes the compute."""
-    from shoal.predict import MAX_RANKS, StepEstimator
-    from shoal.report import step_table
-    from shoal.workloads import make_workload
-
-    rate, (latencies,) = _flops_per_second(tflops), shared.load_models()
-    workload = make_workload(*_model_and_settings(model, words or []), _rank_count(ranks))
-    if (total := workload.plan.ranks) > MAX_RANKS:
-        raise UsageError(f"dp x tp x pp x cp is {total}, which is over the limit of {MAX_RANKS}")
-    found = StepEstimator(latencies, workload, rate).estimate()
-    table = step_table(latencies.system, found)
-    shared.show([latencies], [table], system=latencies.system, step=asdict(found))
+    rate, (latency_model,) = _flops_per_second(tflops), shared.load_models()
+    workload = workloads.make_workload(*_model_and_settings(model, words or []), _rank_count(ranks))
+    if (total := workload.plan.ranks) > predict.MAX_RANKS:
+        raise UsageError(f"dp x tp x pp x cp is {total}, which is over the limit of {predict.MAX_RANKS}")
+    found = predict.StepEstimator(latency_model, workload, rate).estimate()
+    table = report.step_table(latency_model.system, found)
+    shared.show([latency_model], [table], system=latency_model.system, step=asdict(found))
 
 
 @_subcommand
@@ -154,84 +134,71 @@ def plan(
     model: ModelName = None,
     ranks: Ranks = None,
     tflops: Tflops = None,
-    memory: Annotated[Text, _option("The memory of a device, such as 80GB.", "SIZE")] = None,
+    memory: Annotated[Text, option("--memory", "SIZE", "The memory of a device, such as 80GB.")] = None,
     global_batch: Annotated[
-        int | None, _option("The sequences in a step. Default: one per rank.", "N", min=1, max=1 << 40)
+        int | None, option("--global-batch", "N", _BATCH_HELP, min=1, max=1 << 40)
     ] = None,
-    top: Annotated[int, _option("The number of layouts to show. Default: 10.", "N", min=1)] = 10,
+    top: Annotated[int, option("--top", "N", "The number of layouts to show.", min=1)] = 10,
 ) -> None:
     """Find the fastest parallel layouts of a model that fit in memory.
 
-    It needs --model and -n. Settings such as tp=8 stay fixed. Well-known GPUs need no --tflops and --memory.
+    Pass --model and -n. Settings such as tp=8 stay fixed. Well-known GPUs need no --tflops and --memory.
     """
-    from shoal.predict import TYPICAL_UTILISATION, known_device, rank_layouts
-    from shoal.report import ranking_table
-
-    rate, (latencies,) = _flops_per_second(tflops), shared.load_models()
+    rate, (latency_model,) = _flops_per_second(tflops), shared.load_models()
     shape, settings = _model_and_settings(model, words or [])
     if (devices := _rank_count(ranks)) is None:
         raise UsageError("plan needs the number of devices, as in -n 512")
     nbytes = None if memory is None else parse_size(memory, "--memory")
     if rate is None or nbytes is None:
-        if not (device := known_device(latencies._system.device)):
+        if not (device := predict.known_device(latency_model._system.device)):
             raise UsageError(
-                f"plan needs --tflops and --memory, as those of {latencies.system} are not known"
+                f"plan needs --tflops and --memory, as those of {latency_model.system} are not known"
             )
         if rate is None:
-            rate = device.peak_flops * TYPICAL_UTILISATION
-            note(
-                f"taking --tflops {rate / 1e12:.0f}, which is {TYPICAL_UTILISATION:.0%} of the device's peak"
-            )
+            rate = device.peak_flops * (share := predict.TYPICAL_UTILISATION)
+            print_note(f"taking --tflops {rate / 1e12:.0f}, which is {share:.0%} of the device's peak")
         if nbytes is None:
             nbytes = device.memory_bytes
-            note(f"taking --memory {format_size(nbytes).replace(' ', '')}")
-    found = rank_layouts(latencies, shape, settings, devices, global_batch, rate, nbytes, top)
-    table = ranking_table(latencies.system, found)
-    shared.show([latencies], [table], system=latencies.system, plan=asdict(found))
+            print_note(f"taking --memory {format_size(nbytes).replace(' ', '')}")
+    found = predict.rank_layouts(latency_model, shape, settings, devices, global_batch, rate, nbytes, top)
+    table = report.ranking_table(latency_model.system, found)
+    shared.show([latency_model], [table], system=latency_model.system, plan=asdict(found))
 
 
 @_subcommand
 def job(
     shared: SharedOptions,
-    folder: Annotated[str, _argument("The folder that SHOAL_TRACE named when the job ran.", "TRACE_DIR")],
-    words: Annotated[
-        Words,
-        _argument("dp=N sets the number of data-parallel replicas, and group=NAME their group.", "KEY=VALUE"),
-    ] = None,
+    folder: Annotated[str, argument("TRACE_DIR", "The folder that SHOAL_TRACE named when the job ran.")],
+    words: Annotated[Words, argument("KEY=VALUE", _JOB_SETTINGS_HELP)] = None,
     ranks: Ranks = None,
 ) -> None:
     """Estimate the communication of a traced job, also on another number of ranks."""
-    from shoal.predict import estimate_job
-    from shoal.report import job_table
-    from shoal.trace import open_trace, profile_of
-    from shoal.workloads import plan_values
-
     if not os.path.isdir(folder):
         raise UsageError(f"{printable(folder)}: there is no such folder")
-    (latencies,), keys = shared.load_models(), Names(("dp", "group"))
+    (latency_model,), keys = shared.load_models(), Names(("dp", "group"))
     settings = {
         keys.get(key, "a setting for a trace"): text for key, text in parse_assignments(words or []).items()
     }
-    dp = plan_values({"dp": settings["dp"]})["dp"] if "dp" in settings else None
-    profile = profile_of(open_trace([Path(folder)]))
-    found = estimate_job(latencies, profile, dp, _rank_count(ranks), settings.get("group"))
-    table = job_table(latencies.system, found)
-    shared.show([latencies], [table], system=latencies.system, job=asdict(found))
+    dp = workloads.plan_values({"dp": settings["dp"]})["dp"] if "dp" in settings else None
+    profile = trace.profile_of(trace.open_trace([Path(folder)]))
+    found = predict.estimate_job(latency_model, profile, dp, _rank_count(ranks), settings.get("group"))
+    table = report.job_table(latency_model.system, found)
+    shared.show([latency_model], [table], system=latency_model.system, job=asdict(found))
 
 
 @_subcommand
 def check(
     shared: SharedOptions,
-    files: Annotated[Words, _argument("The measurements to check, as for --table.", "FILE")] = None,
+    files: Annotated[Words, argument("FILE", "The measurements to check, in any format of --table.")] = None,
 ) -> None:
     """List a table's suspect rows, and the model's error on held-out rows. Exit 3 if a row is suspect."""
-    from shoal.predict import hold_outs, suspects_in
-    from shoal.report import hold_out_table, suspects_table
-
     models, tables, saved = shared.load_models(list(map(Path, files or [])), allow_several=True), [], []
     for model in models:
-        suspects, trials = suspects_in(model._system.points), hold_outs(model)
-        tables += [suspects_table(model.system, len(model._system.points), suspects), hold_out_table(trials)]
+        suspects, trials = predict.suspects_in(model._system.points), predict.hold_outs(model)
+        tables += [
+            report.suspects_table(model.system, len(model._system.points), suspects),
+            report.hold_out_table(trials),
+        ]
         rows = [
             {**each.point._asdict(), "expected_seconds": each.expected_seconds, "why": each.why}
             for each in suspects

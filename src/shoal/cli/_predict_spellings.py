@@ -22,9 +22,10 @@ def _split(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]
             words.append(argument)
         else:
             name = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
-            value = list(islice(remaining, name == argument and name not in ("--mix", "--help")))
-            current = "--system" if name == "--backend" else name
-            options.append((current, [current + argument[len(name) :], *value]))
+            is_value_next = name == argument and name not in ("--mix", "--help")
+            value = list(islice(remaining, is_value_next))
+            new_name = "--system" if name == "--backend" else name
+            options.append((new_name, [new_name + argument[len(name) :], *value]))
     return words, options
 
 
@@ -58,7 +59,7 @@ class PredictGroup(TyperGroup):
         kept = []
         for name, arguments in options:
             owners = [
-                key for key, each in self.commands.items() if any(name in one.opts for one in each.params)
+                key for key, sub in self.commands.items() if any(name in param.opts for param in sub.params)
             ]
             if not owners or chosen in owners:
                 kept += arguments

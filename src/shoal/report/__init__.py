@@ -10,7 +10,7 @@ from shoal._lazy import lazy_exports
 if TYPE_CHECKING:
     from shoal.report._finding import fact_lines, finding_lines
     from shoal.report._finding_page import format_finding_page
-    from shoal.report._pages import format_prediction, format_profile_page, format_results_page
+    from shoal.report._pages import format_prediction_page, format_profile_page, format_results_page
     from shoal.report._perfetto import format_timeline
     from shoal.report._prediction import (
         answers_table,
@@ -22,6 +22,6 @@ if TYPE_CHECKING:
     )
     from shoal.report._profile import job_table, profile_tables, summary_lines
     from shoal.report._tables import Table, comparison_table, environment_facts
-    from shoal.report._terminal import as_text, results_lines, table_lines
+    from shoal.report._terminal import results_lines, table_lines
 else:
     __getattr__ = lazy_exports(__name__)

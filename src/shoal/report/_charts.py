@@ -46,7 +46,7 @@ def _by_operation(runs: Sequence[Results]) -> dict[str, dict[_Series, list[Measu
 
 
 def _legend_names(curves: list[_Series]) -> tuple[list[str], str]:
-    """Returns a name for each curve, made of the fields that differ, and a text with the fields that do not."""
+    """Returns a name for each curve, made of the fields that differ, and a text with the fields they share."""
     fields = _Series._fields
     varying = ["backend", *(name for name in fields[1:] if len({getattr(each, name) for each in curves}) > 1)]
     # The file's name is usually enough to tell frameworks and devices apart.
@@ -141,11 +141,9 @@ def step_bars(steps: Sequence[Step]) -> Json | None:
             parts["compute"][index] = step.compute_in_step_seconds * 1e3
         for cost in step.groups:
             parts[f"{cost.group}, exposed"][index] = cost.exposed_seconds * 1e3
-    traces = [
-        plot.bars(
-            part, [step.backend for step in timed], times, COLOURS[-1 if part == "compute" else index % 7]
-        )
-        for index, (part, times) in enumerate(parts.items())
-    ]
+    backends, traces = [step.backend for step in timed], []
+    for index, (part, times) in enumerate(parts.items()):
+        colour = COLOURS[-1 if part == "compute" else index % (len(COLOURS) - 1)]  # Grey is kept for compute.
+        traces.append(plot.bars(part, backends, times, colour))
     title = "Parts of a step, each on its slowest rank"
     return plot.stacked_bars(title, traces, 190 + 40 * len(timed), "milliseconds")

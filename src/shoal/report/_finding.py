@@ -6,19 +6,19 @@ from contextlib import suppress
 from itertools import islice
 
 from shoal.diagnose import Fact, Finding
-from shoal.trace import Frame, is_library
+from shoal.trace import is_library
 from shoal.units import format_ranks
 
 _MAX_FACTS = 12
 _MAX_FRAMES = 8
 
 
-def _source_line(frame: Frame) -> str:
+def _source_line(path: str, line: int) -> str:
     """Only Python files are read, since a trace could name any file on this machine."""
     with suppress(OSError, ValueError):
-        if frame[0].endswith(".py") and os.path.isfile(frame[0]):
-            with open(frame[0], errors="replace") as file:
-                return next(islice(file, frame[1] - 1, None), "").strip()[:160]
+        if path.endswith(".py") and os.path.isfile(path):
+            with open(path, errors="replace") as file:
+                return next(islice(file, line - 1, None), "").strip()[:160]
     return ""
 
 
@@ -26,7 +26,7 @@ def stack_lines(fact: Fact) -> list[str]:
     """Shows the innermost frame, which says what the rank is doing, and the user's frames, which say why."""
     frames = [frame for index, frame in enumerate(fact.stack) if not index or not is_library(frame[0])]
     frames = frames[:_MAX_FRAMES] or ([fact.site] if fact.site else [])
-    return [f"{frame[0]}:{frame[1]}  {_source_line(frame)}".rstrip() for frame in frames]
+    return [f"{frame[0]}:{frame[1]}  {_source_line(*frame[:2])}".rstrip() for frame in frames]
 
 
 def fact_lines(facts: list[Fact]) -> Iterator[str]:

@@ -29,7 +29,7 @@ def _node(centre: complex, ranks: list[int], facts: list[Fact]) -> _Node:
 
 
 def _rank_groups(finding: Finding) -> list[tuple[list[int], list[Fact]]]:
-    """Ranks with the same facts share a node."""
+    """Ranks with the same facts share a node of the graph."""
     facts_of: dict[int, list[int]] = defaultdict(list)
     for index, fact in enumerate(finding.facts):
         for rank in fact.ranks:
@@ -48,7 +48,7 @@ def _border_point(centre: complex, towards: complex) -> complex:
 
 
 def _edge(start: complex, end: complex) -> list[complex]:
-    """Returns the points of a curve, which keeps opposite edges apart."""
+    """The start, control point and end of an arrow. It is curved, so that opposite arrows do not overlap."""
     bend = (start + end) / 2 - (end - start) * 1j / 8
     return [_border_point(start, bend), bend, _border_point(end, bend)]
 

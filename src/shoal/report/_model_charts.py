@@ -20,7 +20,7 @@ _MAX_CURVES, _MIN_SIZES = 8, 3
 def _curve(
     name: str, style: int, x: list[int], estimate: Estimate, points: list[tuple[int, float]]
 ) -> list[Json]:
-    """Returns three traces: the band of the interval, the line of the estimate, and the measured points."""
+    """Returns three Plotly traces: the band of the interval, the line of the estimate, and the measured points."""
     colour = COLOURS[style % len(COLOURS)]
     times, lows, highs = estimate.seconds.tolist(), estimate.low.tolist(), estimate.high.tolist()
     band = plot.scatter("none", x + x[::-1], highs + lows[::-1])
@@ -86,7 +86,7 @@ def _by_ranks(model: LatencyModel, points: list[Point]) -> Json | None:
 
 
 def model_charts(model: LatencyModel, points: Sequence[Point]) -> Iterator[tuple[str, list[Json | None]]]:
-    """Yields a title and charts for each operation, in its most common dtype. `points` may be of another system."""
+    """Yields a title and charts for each operation, in its most common dtype. `points` may be another system's."""
     by_operation: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
         if 0 < point.size_bytes < 1 << 50:

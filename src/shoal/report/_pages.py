@@ -38,10 +38,11 @@ def format_results_page(
     return render("results.html", files=files, tables=tables, operations=operations, models=models)
 
 
-def format_prediction(tables: Sequence[Table], models: Sequence[LatencyModel]) -> str:
-    titles = [f"The latency model of {model.system}" for model in models]
-    charts = [model_charts(model, model._system.points) for model in models]
-    return render("prediction.html", tables=tables, models=zip(titles, charts, strict=True))
+def format_prediction_page(tables: Sequence[Table], models: Sequence[LatencyModel]) -> str:
+    sections = [
+        (f"The latency model of {each.system}", model_charts(each, each._system.points)) for each in models
+    ]
+    return render("prediction.html", tables=tables, models=sections)
 
 
 def format_profile_page(profile: Profile) -> str:

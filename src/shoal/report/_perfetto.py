@@ -13,6 +13,7 @@ MAX_EVENTS = 500_000
 def _rank_events(
     trace: Trace, rank: RankTrace, count: int, origin: int, now: int
 ) -> Iterator[dict[str, Any]]:
+    """The key "ph" is an event's type: M metadata, X a span, b and e an async span's ends, and i an instant."""
     process = {"pid": rank.rank + 1}  # The viewer keeps 0 for the kernel.
     title = f"rank {rank.rank} {rank.host}".strip()
     yield process | {"ph": "M", "name": "process_name", "args": {"name": title}}

@@ -1,4 +1,4 @@
-"""Builds the parts of Plotly figures, as the plain dictionaries that plotly.js takes."""
+"""Builds Plotly figures as plain dictionaries. In Plotly, a "trace" is one curve, set of bars or heatmap."""
 
 import math
 from collections.abc import Sequence

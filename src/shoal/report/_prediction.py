@@ -17,15 +17,15 @@ def answers_table(system: str, answers: Sequence[Answer]) -> Table:
         size, time = each.size_bytes, each.seconds
         rate = f"{bus_bandwidth(each.operation, size, each.ranks, time) / 1e9:.3g}" if time and size else ""
         times = seconds(time), interval(each.low_seconds, each.high_seconds)
-        rows.append([each.operation, each.basis, str(each.ranks), format_size(size), *times, rate])
+        rows.append([each.operation, each.basis, each.ranks, format_size(size), *times, rate])
     header = ["operation", "basis", "ranks", "size", "time", "80% interval", "bus\nGB/s"]
-    return Table(f"Estimates for {system}", header, rows, 2)
+    return Table(f"Estimates for {system}", header, rows, text_columns=2)
 
 
 def step_table(system: str, step: StepEstimate) -> Table:
     rows = []
     for each in step.groups:
-        counts = str(each.ranks), str(each.nodes), str(each.calls), format_size(each.size_bytes)
+        counts = each.ranks, each.nodes, each.calls, format_size(each.size_bytes)
         times = seconds(each.alone_seconds), seconds(each.exposed_seconds)
         rows.append([each.group, each.basis, *counts, *times])
     footer = [f"Compute takes {seconds(step.compute_seconds)}."] if step.compute_seconds else []
@@ -35,7 +35,8 @@ def step_table(system: str, step: StepEstimate) -> Table:
     caveat = "" if step.compute_seconds else ", without compute. Pass --tflops to include it"
     footer.append(f"The step takes {time}{caveat}.")
     header = ["group", "basis", "ranks", "nodes", "calls", "size", "alone", "exposed"]
-    return Table(f"A step of {step.workload} on {step.ranks} ranks, with {system}", header, rows, 2, footer)
+    title = f"A step of {step.workload} on {step.ranks} ranks, with {system}"
+    return Table(title, header, rows, footer, text_columns=2)
 
 
 def ranking_table(system: str, ranking: Ranking) -> Table:
@@ -48,7 +49,7 @@ def ranking_table(system: str, ranking: Ranking) -> Table:
     title = f"{ranking.model} on {ranking.devices} devices, {ranking.global_batch} sequences a step, with {system}"
     footer = f"{ranking.fitting} of {ranking.valid} layouts fit in memory. The table has the fastest."
     header = ["layout", "step", "80% interval", "tokens/s", "compute", "bubble", "memory"]
-    return Table(title, header, rows, 1, [footer])
+    return Table(title, header, rows, [footer])
 
 
 def suspects_table(system: str, points: int, suspects: Sequence[Suspect]) -> Table:
@@ -56,21 +57,21 @@ def suspects_table(system: str, points: int, suspects: Sequence[Suspect]) -> Tab
     for each in suspects[:_MAX_ROWS]:
         point, times = each.point, (seconds(each.point.seconds), seconds(each.expected_seconds))
         names = point.place, point.operation, point.dtype, each.why
-        rows.append([*names, str(point.ranks), format_size(point.size_bytes), *times])
+        rows.append([*names, point.ranks, format_size(point.size_bytes), *times])
     verb = "is" if len(suspects) < 2 else "are"
     title = f"{system}: {len(suspects) or 'none'} of {points} rows {verb} suspect"
     header = ["row", "operation", "dtype", "reason", "ranks", "size", "time", "expected"]
-    return Table(title, header, rows, 4, not_shown(len(suspects), _MAX_ROWS))
+    return Table(title, header, rows, not_shown(len(suspects), _MAX_ROWS), text_columns=4)
 
 
 def hold_out_table(trials: Sequence[HoldOut]) -> Table:
     rows = []
     for each in trials:
         errors = f"{each.median_error:.1%}", f"{each.p90_error:.1%}"
-        rows.append([each.held_out, str(each.rows), *errors, f"{each.in_interval:.0%}"])
+        rows.append([each.held_out, each.rows, *errors, f"{each.in_interval:.0%}"])
     header = ["held out", "rows", "median\nerror", "p90\nerror", "in the 80%\ninterval"]
     footer = [] if rows else ["There are too few rows to hold any out."]
-    return Table("The model's error on rows that were held out of its fit", header, rows, 1, footer)
+    return Table("The model's error on rows that were held out of its fit", header, rows, footer)
 
 
 def normality_table(normality: Normality) -> Table:
@@ -84,4 +85,4 @@ def normality_table(normality: Normality) -> Table:
     footer += [f"{count} could not be compared: {why}" for why, count in list(normality.unjudged.items())[:5]]
     outside = f"{len(outliers) or 'none'} of {normality.judged} outside the 80% interval"
     header = ["measurement", "", "basis", "time", "80% interval", "time /\nestimate"]
-    return Table(f"Against the model of {normality.system}: {outside}", header, rows, 3, footer)
+    return Table(f"Against the model of {normality.system}: {outside}", header, rows, footer, text_columns=3)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shoal.predict import JobEstimate
 from shoal.report._plotly import COLOURS, Json, bars, stacked_bars
@@ -27,7 +28,8 @@ def _size_bucket(kind: CallKind) -> tuple[str]:
     return (f"up to {format_size(1 << 10 + 4 * max(((kind.size_bytes - 1).bit_length() - 7) // 4, 0))}",)
 
 
-def _cost_table(title: str, header: list[str], costs: Mapping[tuple[str, ...], Cost]) -> Table:
+def _cost_table(title: str, header: list[str], costs: Mapping[Any, Cost]) -> Table:
+    """Each key of `costs` is a tuple with the cells of the columns in `header`."""
     total, rows = sum(cost.seconds for cost in costs.values()), []
     largest_first = sorted(costs.items(), key=lambda item: (-item[1].seconds, -item[1].size_bytes))
     for names, cost in largest_first[:_MAX_ROWS]:
@@ -37,14 +39,13 @@ def _cost_table(title: str, header: list[str], costs: Mapping[tuple[str, ...], C
             timed = [*(seconds(time / ranks) for time in times), f"{cost.seconds / total:.0%}"]
         rows.append([*names, f"{cost.calls / ranks:.6g}", format_size(cost.size_bytes // ranks), *timed])
     columns = [*header, "calls", "size", "time", "waiting\nfor a rank", "moving\ndata", "share"]
-    return Table(title, columns, rows, len(header), not_shown(len(costs), _MAX_ROWS))
+    return Table(title, columns, rows, not_shown(len(costs), _MAX_ROWS), text_columns=len(header))
 
 
 def summary_lines(profile: Profile) -> Iterator[str]:
     (total,), ranks = profile.by(lambda _: None).values(), profile.trace.size
-    backends = ", ".join(
-        sorted({profile.trace.groups[kind.group].effective_backend for kind in profile.costs})
-    )
+    groups = [profile.trace.groups[kind.group] for kind in profile.costs]
+    backends = ", ".join(sorted({group.effective_backend for group in groups}))
     yield f"{ranks} ranks ran on {backends} for {seconds(profile.seconds)}, from the first call to the last."
     if total.seconds:
         yield (
@@ -67,21 +68,21 @@ def summary_lines(profile: Profile) -> Iterator[str]:
 
 def profile_tables(profile: Profile) -> Iterator[Table]:
     by_site = profile.by(lambda kind: (_site_label(kind.site), kind.operation))
-    yield _cost_table("Time per rank, by call site", ["site", "operation"], dict(by_site.items()))
-    names, by_group = [], dict[tuple[str, ...], Cost]()
+    yield _cost_table("Time per rank, by call site", ["site", "operation"], by_site)
+    names, by_group = [], {}
     for key, cost in profile.by(lambda kind: kind.group).items():
         names.append(name := _group_label(profile.trace.groups[key]))
         count = names.count(name)  # A job may create a group again under the same name.
         by_group[(f"{name} #{count}" if count > 1 else name,)] = cost
     yield _cost_table("Time per rank, by group", ["group"], by_group)
-    yield _cost_table("Time per rank, by message size", ["size"], dict(profile.by(_size_bucket).items()))
+    yield _cost_table("Time per rank, by message size", ["size"], profile.by(_size_bucket))
     rows = []
     for each in profile.lateness[:_MAX_RANKS]:
         delays = seconds(each.delay_seconds), seconds(each.recurring_delay_seconds)
         rows.append([f"rank {each.rank}", each.host, f"{each.times_late} of {each.calls}", *delays])
     header = ["", "host", "late\ncalls", "total\ndelay", f"without the\n{IGNORED_LONGEST_DELAYS} longest"]
     footer = not_shown(len(profile.lateness), _MAX_RANKS)
-    yield Table("Ranks that keep the others waiting", header, rows, 2, footer)
+    yield Table("Ranks that keep the others waiting", header, rows, footer, text_columns=2)
 
 
 def site_bars(profile: Profile) -> Json | None:
@@ -90,29 +91,26 @@ def site_bars(profile: Profile) -> Json | None:
         return None
     sites = sorted(timed, key=lambda site: -by_site[site].seconds)[:_MAX_ROWS]
     costs = [by_site[site] for site in sites]
+    moving = [cost.moving_seconds / len(cost.ranks) for cost in costs]
+    waiting = [cost.waiting_seconds / len(cost.ranks) for cost in costs]
     traces = [
-        bars("moving data", sites, [cost.moving_seconds / len(cost.ranks) for cost in costs], COLOURS[0]),
-        bars(
-            "waiting for a rank",
-            sites,
-            [cost.waiting_seconds / len(cost.ranks) for cost in costs],
-            COLOURS[1],
-        ),
+        bars("moving data", sites, moving, COLOURS[0]),
+        bars("waiting for a rank", sites, waiting, COLOURS[1]),
     ]
     return stacked_bars("Time per rank, by call site", traces, 160 + 28 * len(sites), "seconds")
 
 
-def job_table(system: str, price: JobEstimate) -> Table:
+def job_table(system: str, job: JobEstimate) -> Table:
     rows = []
-    for each in price.sites[:_MAX_ROWS]:
-        counts = str(each.ranks), f"{each.calls:.6g}", format_size(each.size_bytes)
+    for each in job.sites[:_MAX_ROWS]:
+        counts = each.ranks, f"{each.calls:.6g}", format_size(each.size_bytes)
         times = seconds(each.recorded_seconds), seconds(each.seconds)
         bounds = interval(each.low_seconds, each.high_seconds)
         rows.append([_site_label(each.site), each.operation, each.basis, *counts, *times, bounds])
-    footer = not_shown(len(price.sites), _MAX_ROWS) + [f"Note: {note}" for note in price.notes]
-    bounds = interval(price.low_seconds, price.high_seconds)
-    footer.append(f"A rank spends {seconds(price.seconds)} moving data (80% interval: {bounds}).")
-    recorded = f"recorded,\non {price.recorded_ranks} ranks"
+    footer = not_shown(len(job.sites), _MAX_ROWS) + [f"Note: {note}" for note in job.notes]
+    bounds = interval(job.low_seconds, job.high_seconds)
+    footer.append(f"A rank spends {seconds(job.seconds)} moving data (80% interval: {bounds}).")
+    recorded = f"recorded,\non {job.recorded_ranks} ranks"
     header = ["site", "operation", "basis", "ranks", "calls", "size", recorded, "predicted", "80% interval"]
-    title = f"The job on {price.ranks} rank{'s' * (price.ranks > 1)}, with {system}"
-    return Table(title, header, rows, 3, footer)
+    title = f"The job on {job.ranks} rank{'s' * (job.ranks > 1)}, with {system}"
+    return Table(title, header, rows, footer, text_columns=3)

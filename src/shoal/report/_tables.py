@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from shoal.ops import REDUCING
 from shoal.results import GOOD, Comparison, Measurement, PathUse, Results, Scan, Step, Timing, describe
@@ -17,15 +18,15 @@ class Table:
 
     title: str
     header: list[str]  # A name may have two lines.
-    rows: list[list[str]]
-    text_columns: int = 0  # This many columns align left, and the others right.
-    footer: list[str] = field(default_factory=list)
+    rows: list[list[Any]]  # Each cell becomes a string.
+    footer: Sequence[str] = ()
+    text_columns: int = 1  # the number of columns, from the first, that align left and not right
 
     def __post_init__(self) -> None:
-        kept = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
+        kept = [index for index in range(len(self.header)) if any(row[index] != "" for row in self.rows)]
         self.text_columns = sum(index < self.text_columns for index in kept)
         self.header = [self.header[index] for index in kept]
-        self.rows = [[row[index] for index in kept] for row in self.rows]
+        self.rows = [[str(row[index]) for index in kept] for row in self.rows]
 
 
 def seconds(value: float | None) -> str:
@@ -40,7 +41,7 @@ def not_shown(count: int, limit: int) -> list[str]:
     return [f"{count - limit} more are not shown."] if count > limit else []
 
 
-def _gigabytes(value: float | None) -> str:
+def _gb_per_second(value: float | None) -> str:
     return "" if value is None else f"{value / 1e9:.{3 if value < 1e10 else 2}f}"
 
 
@@ -76,11 +77,12 @@ _LABELS: dict[str, Callable[[Measurement], str]] = {
 
 
 def _series(row: Measurement) -> tuple[object, ...]:
+    """Rows of one series differ only in their size and backend."""
     return row.task, row.operation, row.reduction, row.dtype, row.ranks, row.groups, row.layout
 
 
 def _by_case(rows: Sequence[Measurement]) -> list[list[Measurement]]:
-    """Groups consecutive rows that measure the same case on different backends."""
+    """Groups consecutive rows that measure the same call at the same size, on different backends."""
     cases: list[list[Measurement]] = []
     for row in rows:
         is_same = cases and (_series(cases[-1][0]), cases[-1][0].size_bytes) == (_series(row), row.size_bytes)
@@ -91,8 +93,8 @@ def _by_case(rows: Sequence[Measurement]) -> list[list[Measurement]]:
     return cases
 
 
-def _figures(row: Measurement, first: Measurement) -> list[str]:
-    """Returns the cells from "min" on. The speed-up is that of `first`, the same case on the first backend."""
+def _result_cells(row: Measurement, first: Measurement) -> list[str]:
+    """The cells from the column "min" to the last. `first` is the same case on the first backend."""
     timing, speed_up = row.timing, ""
     is_comparable = row is not first and row.status in GOOD and first.status in GOOD
     if is_comparable and row.time_seconds and first.time_seconds:
@@ -101,7 +103,7 @@ def _figures(row: Measurement, first: Measurement) -> list[str]:
         *(seconds(timing.min_seconds if timing else None), seconds(row.time_seconds)),
         *((seconds(timing.p99_seconds), f"{timing.spread:.0%}") if timing else ("", "")),
         *(seconds(row.in_place_seconds), seconds(row.host_copy_seconds)),
-        *(_gigabytes(row.algorithm_bytes_per_second), _gigabytes(row.bus_bytes_per_second)),
+        *(_gb_per_second(row.algorithm_bytes_per_second), _gb_per_second(row.bus_bytes_per_second)),
         *(_straggler(timing) if timing else "", speed_up, _status(row)),
     ]
 
@@ -116,19 +118,13 @@ def _measurement_table(rows: Sequence[Measurement], detailed: bool) -> Table:
         labels = [*(_LABELS[name](first) for name in varying), size]
         for row in (first, *others):
             algorithm = row.algorithm if shows_algorithms else ""
-            cells.append([*labels, row.backend, algorithm, *_figures(row, first)])
+            cells.append([*labels, row.backend, algorithm, *_result_cells(row, first)])
             labels = [""] * len(labels)
     time = "median" if any(row.timing for row in rows) else "time"
     header = [*varying, "size", "backend", "algorithm", "min", time, "p99", "spread", "in place"]
-    header += [
-        "host\ncopy",
-        "alg\nGB/s",
-        "bus\nGB/s",
-        "slowest\nrank",
-        f"{rows[0].backend}'s\nspeed-up",
-        "result",
-    ]
-    return Table(", ".join(filter(None, constant)), header, cells, len(varying))
+    header += ["host\ncopy", "alg\nGB/s", "bus\nGB/s", "slowest\nrank"]
+    header += [f"{rows[0].backend}'s\nspeed-up", "result"]
+    return Table(", ".join(filter(None, constant)), header, cells, text_columns=len(varying))
 
 
 def measurement_tables(results: Results, detailed: bool) -> Iterator[Table]:
@@ -151,8 +147,7 @@ def _step_table(step: Step) -> Table:
     for cost in step.groups:
         times = map(seconds, (cost.alone_seconds, cost.serial_seconds, cost.exposed_seconds))
         hidden = "" if cost.hidden_share is None else f"{cost.hidden_share:.0%}"
-        counts = str(cost.ranks), str(cost.calls), format_size(cost.size_bytes)
-        rows.append([cost.group, *counts, *times, hidden])
+        rows.append([cost.group, cost.ranks, cost.calls, format_size(cost.size_bytes), *times, hidden])
     if timing := step.timing:
         footer.append(
             f"The median {'run' if step.is_replay else 'step'} took {seconds(step.time_seconds)} "
@@ -165,7 +160,7 @@ def _step_table(step: Step) -> Table:
     elif in_step:
         footer.append(f"The gaps between the job's calls took {in_step}.")
     header = ["group", "ranks", "calls", "size", "alone", "without\noverlap", "exposed", "hidden by\ncompute"]
-    return Table(f"{describe(step)[0].upper()}{describe(step)[1:]}: {_status(step)}", header, rows, 1, footer)
+    return Table(f"{describe(step)[0].upper()}{describe(step)[1:]}: {_status(step)}", header, rows, footer)
 
 
 def _scan_table(scan: Scan) -> Table:
@@ -176,7 +171,7 @@ def _scan_table(scan: Scan) -> Table:
     ]
     typical = {"within a node": scan.within_node_seconds, "across nodes": scan.across_nodes_seconds}
     footer = [
-        f"A typical link {kind} takes {seconds(time)} one way, at {_gigabytes(scan.size_bytes / time)} GB/s."
+        f"A typical link {kind} takes {seconds(time)} one way, at {_gb_per_second(scan.size_bytes / time)} GB/s."
         for kind, time in typical.items()
         if time
     ]
@@ -184,19 +179,19 @@ def _scan_table(scan: Scan) -> Table:
         footer.append("There is no slow rank or link.")
     pairs = "1 pair" if scan.pairs == 1 else f"{scan.pairs} pairs"
     title = f"{pairs} among {scan.ranks} ranks, {format_size(scan.size_bytes)}, on {scan.backend}"
-    return Table(f"{title}: {_status(scan)}", ["slow", "one way", "slower by"], rows, 1, footer)
+    return Table(f"{title}: {_status(scan)}", ["slow", "one way", "slower by"], rows, footer)
 
 
 def _path_table(paths: Sequence[PathUse], detailed: bool) -> Table:
     rows = []
     for path in paths if detailed else paths[:_MAX_PATHS]:
         state = "" if path.alive or path.source == "tcp" else "dead"
-        figures = format_size(path.sent_bytes), seconds(path.delay_seconds), str(path.resent_packets)
+        figures = format_size(path.sent_bytes), seconds(path.delay_seconds), path.resent_packets
         rows.append([f"rank {path.rank}", path.source, path.destination, state, *figures])
     sent, resent = sum(path.sent_bytes for path in paths), sum(path.resent_packets for path in paths)
     footer = f"{len(paths)} paths sent {format_size(sent)} and resent {resent} packets. The worst come first."
     header = ["", "from", "to", "", "sent", "delay", "resent"]
-    return Table("Paths of the spray link", header, rows, 4, [footer])
+    return Table("Paths of the spray link", header, rows, [footer], text_columns=4)
 
 
 def other_tables(results: Results, detailed: bool) -> Iterator[Table]:
@@ -219,7 +214,7 @@ def comparison_table(comparison: Comparison) -> Table:
         footer.append(f"{comparison.only_in_baseline} of the baseline's results were not measured here.")
     footer += [f"The results were compared although {difference}." for difference in comparison.differences]
     title = f"Against the baseline: {len(rows) or 'none'} of {comparison.compared} results regressed"
-    return Table(title, ["regression", "baseline", "now", "slower by", "allowed"], rows, 1, footer)
+    return Table(title, ["regression", "baseline", "now", "slower by", "allowed"], rows, footer)
 
 
 def problems(results: Results) -> list[str]:

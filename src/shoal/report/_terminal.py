@@ -1,6 +1,7 @@
 """Lays out tables as text for a terminal. A number is never cut or wrapped, however narrow the terminal is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 
 from rich.cells import cell_len
 
@@ -10,24 +11,27 @@ from shoal.report._tables import Table, seconds
 from shoal.results import Results, describe
 
 
-def table_lines(table: Table) -> Iterator[str]:
-    names = [["", *name.split("\n")][-2:] for name in table.header]
+def _lines_of(table: Table) -> Iterator[str]:
+    names = [["", *name.split("\n")][-2:] for name in table.header]  # two lines each, aligned at the bottom
     header = [row for row in zip(*names, strict=True) if any(row)]
     rows = [list(map(printable, row)) for row in (*header, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     if table.title:
         yield table.title
     for number, row in enumerate(rows, 1):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = (
-            cell + gap if index < table.text_columns else gap + cell
-            for index, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        )
+        cells = []
+        for column, cell in enumerate(row):
+            gap = " " * (widths[column] - cell_len(cell))
+            cells.append(cell + gap if column < table.text_columns else gap + cell)
         yield "  " + "  ".join(cells).rstrip()
         if number == len(header):
             yield "  " + "-" * (sum(widths) + 2 * len(widths) - 2)
     yield from (f"  {line}" for line in table.footer)
     yield ""
+
+
+def table_lines(*all_tables: Table) -> Iterator[str]:
+    return chain.from_iterable(map(_lines_of, all_tables))
 
 
 def _details(results: Results) -> Iterator[str]:
@@ -38,13 +42,9 @@ def _details(results: Results) -> Iterator[str]:
 
 
 def results_lines(results: Results, detailed: bool = False) -> Iterator[str]:
-    for table in (*tables.measurement_tables(results, detailed), *tables.other_tables(results, detailed)):
-        yield from table_lines(table)
+    yield from table_lines(*tables.measurement_tables(results, detailed))
+    yield from table_lines(*tables.other_tables(results, detailed))
     if detailed:
         yield from _details(results)
     yield from tables.setup_lines(results)
     yield from tables.problems(results)
-
-
-def as_text(lines: Iterable[str]) -> str:
-    return "".join(printable(line) + "\n" for line in lines)

@@ -9,8 +9,8 @@ from shoal.errors import UsageError
 from shoal.results._schema import GOOD, Measurement, Results, Step
 from shoal.units import format_size
 
-Timed = Measurement | Step
-# Other tools do not record all of these fields, so they only choose among several matching rows.
+Timed = Measurement | Step  # a row of results that has one time
+# Other tools do not record all of these fields, so the fields only choose among several matching rows.
 _TIE_BREAKERS = ("dtype", "layout", "task", "device", "framework")
 
 
@@ -86,7 +86,7 @@ def _differences(row: Timed, baseline: Timed) -> Iterator[str]:
 
 
 def compare(runs: Sequence[Results], baselines: Sequence[Results], tolerance: float) -> Comparison:
-    """Each backend is compared with itself, unless the baseline has only one and `runs` do not have it."""
+    """Compares each backend with itself. If the baseline has one backend, which `runs` lack, compares with that."""
     ours = _timed_rows(runs)
     theirs = [row for row in _timed_rows(baselines) if row.status in GOOD and row.time_seconds]
     backends = {row.backend for row in theirs}

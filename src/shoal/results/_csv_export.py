@@ -23,7 +23,7 @@ def escape_formula(cell: object) -> object:
 
 
 def _rows(results: Results) -> Iterator[dict[str, Any]]:
-    """A step has one row, and another for each of its groups. A scan has a row for each link that it lists."""
+    """A step has one CSV row, and another for each of its groups. A scan has a row for each link that it lists."""
     for outcome in results.outcomes():
         fields: dict[str, Any] = outcome.model_dump() | {"source": results.source}
         fields |= fields.get("timing") or {}

@@ -1,7 +1,8 @@
 """Reads the logs of nccl-tests.
 
 Before 2025 a log does not name its collective, and people often shorten its list of ranks. Both are inferred from
-the rows: the printed bus bandwidth, times the time, divided by the size, is the collective's bus factor.
+the rows: the printed bus bandwidth, times the time, divided by the size, is the collective's bus factor, such as
+2 (n - 1) / n for an all_reduce of n ranks.
 """
 
 import math
@@ -54,7 +55,7 @@ def _factor_range(run: Run, row: Row) -> tuple[float, float]:
         return 0, math.inf
     low, high = (
         (bandwidth + sign * _precision(figures["busbw"])) * (time + sign * _precision(figures["time"]))
-        for sign in (-0.51, 0.51)
+        for sign in (-0.51, 0.51)  # Rounding is off by half a digit at most.
     )
     scale = 1e9 * _seconds_per_unit(run) / row.size
     return low * scale, high * scale
@@ -82,6 +83,7 @@ def _possible_operations(run: Run) -> list[str]:
         and (operation in IN_BLOCKS) == (_blocks_in(row) > 1)
         and ((operation in REDUCING) == reduces or operation == "send_recv")
     ]
+    # Only all_reduce has a factor above 1: from 3 ranks on, 4/3 or more.
     if low > 1 or (listed > 2 and high < 1.2):
         return [operation for operation in fitting if (operation == "all_reduce") == (low > 1)]
     return fitting
@@ -123,7 +125,7 @@ def _infer_ranks(run: Run, operation: str, path: Path, given: int | None, notes:
         if ranks and low <= bus_factor(operation, ranks) <= high:
             return ranks
     passes = 2 if operation == "all_reduce" else 1
-    if bus_factor(operation, 4) != 1 and high < passes:
+    if bus_factor(operation, 4) != 1 and high < passes:  # Solves factor = passes * (n - 1) / n for n.
         ranks = math.floor(passes / (passes - high))
         if ranks == math.ceil(passes / (passes - max(low, 0))):
             notes.append(f"the log lists {listed} ranks, but its bandwidths are those of {ranks}")
@@ -173,9 +175,7 @@ def _to_results(run: Run, file: InputFile) -> Results:
         notes.append("the log's times are those that the CPU took to issue the calls")
     versions = dict([run.library] if run.library else [])
     environment = Environment(ranks=ranks, nodes=nodes, hosts=hosts, devices=devices, versions=versions)
-    results = Results(
-        source=path.name, complete=run.out_of_bounds is not None, notes=notes, environment=environment
-    )
+    results = Results(source=path.name, complete=run.has_ended, notes=notes, environment=environment)
     for row in run.rows:
         status, detail = _status(run, row)
         results.add(

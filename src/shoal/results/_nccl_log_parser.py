@@ -1,4 +1,4 @@
-"""Splits the output of nccl-tests into runs and rows. It knows every layout since 2017."""
+"""Splits the output of nccl-tests into runs and rows. Every layout since 2017 is understood."""
 
 import re
 from collections.abc import Iterator
@@ -31,12 +31,12 @@ class Row:
     dtype: str
     reduction: str
     root: int
-    figures: list[dict[str, str]]  # the out-of-place and then the in-place figures, by column name
+    figures: list[dict[str, str]]  # the printed numbers by column name: first out of place, then in place
 
 
 @dataclass
 class Run:
-    program: str = ""
+    program: str = ""  # such as "all_reduce", for all_reduce_perf
     is_named: bool = False  # whether `program` comes from nccl-tests itself, and not from a command line
     failure: str = ""
     library: tuple[str, str] | None = None  # name and version
@@ -45,7 +45,8 @@ class Run:
     header: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     unreadable: list[int] = field(default_factory=list)  # line numbers
-    out_of_bounds: int | None = None  # None if the run never ended
+    has_ended: bool = False
+    out_of_bounds: int = 0  # the number of wrong values, which the run prints at its end
 
     def figure_columns(self) -> list[str]:
         starts = [index for index, name in enumerate(self.header) if name in _TIME_COLUMNS]
@@ -115,7 +116,7 @@ class _Parser:
             run.devices[rank[4].strip()] = None
         elif "algbw" in words and words[0] in ("size", "bytes"):
             earlier, run = self.runs[-1], self._run_for_heading()
-            if run is not earlier and earlier.out_of_bounds is None:  # The header is only repeated.
+            if run is not earlier and not earlier.has_ended:  # The header is only repeated.
                 run.program, run.is_named = earlier.program, earlier.is_named
                 run.groups, run.devices = earlier.groups, earlier.devices
             run.header = words
@@ -123,7 +124,7 @@ class _Parser:
             self._run_for_heading()
         elif ended := re.search(r"Out of bounds values\s*:\s*(\d{1,18})", line):
             self.finish_row()
-            self.runs[-1].out_of_bounds = int(ended[1])
+            self.runs[-1].has_ended, self.runs[-1].out_of_bounds = True, int(ended[1])
         elif (program := _PROGRAM.search(line)) and "concluded" not in line and not self._pending_row:
             run = self._run_for_heading()
             if not run.is_named:

@@ -22,9 +22,8 @@ def read(file: InputFile) -> list[Results]:
     try:
         table = pyarrow.parquet.ParquetFile(io.BytesIO(file.content))
         check_row_count(file.path, table.metadata.num_rows)
-        wanted = [
-            name for name in table.schema_arrow.names if normalize_name(name) in map(normalize_name, COLUMNS)
-        ]
+        known = set(map(normalize_name, COLUMNS))
+        wanted = [name for name in table.schema_arrow.names if normalize_name(name) in known]
         records = table.read(wanted, use_threads=False).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(f"{file.path}: not a valid Parquet file: {error}") from None

@@ -13,7 +13,7 @@ VERSION: Final = 1
 Status = Literal["correct", "unchecked", "wrong", "failed", "skipped"]
 GOOD = ("correct", "unchecked")
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
-Duration = Annotated[float, Field(ge=1e-12, le=1e9)]
+Duration = Annotated[float, Field(ge=1e-12, le=1e9)]  # seconds that are never 0, so one can divide by them
 Ranks = Annotated[int, Field(ge=1, le=1 << 31)]
 Bytes = Annotated[int, Field(ge=0, le=1 << 70)]
 
@@ -34,7 +34,7 @@ class Timing(Record):
     rounds: int  # A round is a batch of back-to-back calls that all ranks start together.
     straggler_rank: int  # the rank that took longest in most rounds
     straggler_host: str
-    straggler_rounds: int
+    straggler_rounds: int  # the number of rounds in which that rank took longest
     samples_seconds: list[Seconds] = []  # the first thousand iterations
     ranks_per_bin: Ranks = 1
     by_rank_seconds: list[Seconds | None] = []  # each rank's median, or the highest in each bin of ranks
@@ -54,7 +54,7 @@ class Measurement(Record):
     ranks: Ranks  # the size of one group
     nodes: int | None = None  # the number of nodes that one group spans
     groups: int = 1  # the number of groups that ran at the same time
-    layout: str = ""
+    layout: str = ""  # how the groups are formed, such as "within_node" or "tp"
     variant: str = ""  # other settings of this row, such as the algorithms that the user asked for
     barrier: bool = False  # whether a barrier ran before every call
     algorithm: str = ""  # the algorithm that the library says it used
@@ -65,7 +65,7 @@ class Measurement(Record):
     host_copy_seconds: Seconds | None = None
     timing: Timing | None = None
     setup_seconds: dict[str, Seconds] = {}
-    place: str = Field(default="", exclude=True)  # the line of the table that it was read from
+    place: str = Field(default="", exclude=True)  # where the row was in an imported table, such as "line 3"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -114,7 +114,7 @@ class Step(Record):
 
 
 class Link(Record):
-    """The connection between two ranks of a scan."""
+    """One pair of ranks in a scan."""
 
     ranks: tuple[int, int]
     same_node: bool
@@ -131,7 +131,7 @@ class Suspect(Record):
 
 
 class Scan(Record):
-    """A ping-pong between pairs of ranks."""
+    """The result of `shoal bench pairs`, which times ping-pong between pairs of ranks."""
 
     backend: str
     ranks: Ranks
@@ -174,7 +174,7 @@ class Environment(Record):
 class Results(Record):
     format: Literal["shoal-results"] = FORMAT
     version: Literal[1] = VERSION
-    source: str = Field(default="", exclude=True)  # the file that it was read from
+    source: str = Field(default="", exclude=True)  # the file that the results were read from
     complete: bool = True
     environment: Environment = Environment()
     notes: list[str] = []

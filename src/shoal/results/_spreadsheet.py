@@ -74,14 +74,12 @@ class Row(NamedTuple):
 
 
 def find_header(text: str, columns: Collection[str]) -> tuple[int, str] | None:
-    """Returns the index and the delimiter of the first line that names two of `columns`."""
+    """Returns the index and the delimiter of the first line that names at least two of `columns`."""
     wanted = set(map(normalize_name, columns))
     for index, line in enumerate(text.split("\n", _MAX_LINES_ABOVE_HEADER)[:_MAX_LINES_ABOVE_HEADER]):
         for delimiter in ",;\t|":
-            if (
-                len(wanted & {normalize_name(cell.strip("\"'# ")) for cell in line[:10_000].split(delimiter)})
-                >= 2
-            ):
+            names = {normalize_name(cell.strip("\"'# ")) for cell in line[:10_000].split(delimiter)}
+            if len(wanted & names) >= 2:
                 return index, delimiter
     return None
 
@@ -128,7 +126,7 @@ def read_rows(file: InputFile, required: Collection[str]) -> list[Row]:
 
 
 def _decimal_mark(rows: list[Row], column: str) -> str:
-    """A number like 1,234 could have either mark, so another number of the column must settle it."""
+    """The comma in 1,234 may be a decimal mark or a thousands separator, so another row must settle it."""
     for row in rows:
         number = _without_spacing(row.text(column))
         marks = re.findall("[,.]", number)

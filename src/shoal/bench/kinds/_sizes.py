@@ -13,7 +13,7 @@ _MAX_BYTES = 1 << 60
 MinBytes = Annotated[str | None, option("-b --minbytes", "SIZE", "Begin at this size. Default: 8.")]
 MaxBytes = Annotated[str | None, option("-e --maxbytes", "SIZE", "End at this size. Default: 128M.")]
 Factor = Annotated[float | None, option("-f --stepfactor", "N", "Multiply the size by N. Default: 2.")]
-Step = Annotated[str | None, option("-i --stepbytes", "SIZE", "Add this to the size, in place of -f.")]
+Step = Annotated[str | None, option("-i --stepbytes", "SIZE", "Add SIZE to the size, in place of -f.")]
 
 
 def check_task_count(count: int) -> None:

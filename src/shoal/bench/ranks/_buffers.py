@@ -1,4 +1,4 @@
-"""One rank's buffers for a round of equal calls. It fills the inputs, poisons the outputs, and verifies results.
+"""One rank's buffers for a round of equal calls. Fills the inputs, poisons the outputs, and verifies results.
 
 A block repeats a tile of PERIOD elements, so that filling and verifying run at the speed of memory and need no
 second buffer. PERIOD is prime, so a chunk that lands at a wrong offset almost never lines up with the tile.
@@ -16,6 +16,7 @@ from shoal.ops import ELEMENT_BYTES, REDUCING, TABLE
 from shoal.units import MIB
 
 PERIOD = 1021
+# These bound the elements of the temporary tensors: the keys hashed, and the values compared, at once.
 _MAX_KEYS = 1 << 17
 _MAX_COMPARED = 4 * MIB
 
@@ -97,7 +98,7 @@ class Buffers:
             self._output_bits, whole = self._blocks([call.root], anyone, block)
             self._filled, self._checked = whole if sends else [], whole if sources else []
             return
-        # A block's values depend on its source and destination. Where either is all ranks, it is `anyone`.
+        # A block's values depend on its source and destination. `anyone` stands in where the values ignore one.
         receivers, destinations = (everyone, me) if operation.has_input_blocks else (anyone, anyone)
         senders, sources = (anyone, anyone) if operation.reduces else (me, sources)
         if operation.buffers == "pairs":
@@ -115,7 +116,7 @@ class Buffers:
         self._output_bits, self._checked = self._blocks(sources, destinations, block)
 
     def _keys(self, blocks: _Blocks, iteration: int) -> tuple[Tensor, Tensor]:
-        """Returns a tile of keys and a tile of rotations for each copy of each block."""
+        """Returns a tile of keys and one of rotations (see `_patterns.py`) for each copy of each block."""
         iterations = torch.arange(iteration, iteration + self._copies, device=self.device).view(-1, 1, 1)
         positions = torch.arange(min(blocks.bits.shape[2], PERIOD), device=self.device)
         sources = torch.tensor(blocks.sources, device=self.device).view(-1, 1)
@@ -126,17 +127,14 @@ class Buffers:
         return hash_keys(hash_keys(block_keys, iterations), positions), rotations
 
     def fill(self, iteration: int, expected_iteration: int | None = None) -> None:
-        """Fills the copies for `iteration` and those after it. The data to be received may have another number."""
+        """Fills copy i with the data of `iteration` + i. The peer's data is that of `expected_iteration`."""
         self._expected_iteration = iteration if expected_iteration is None else expected_iteration
         if self._checked and self._checked is not self._filled:
             self._output_bits.fill_(POISON)
         for blocks in (part for whole in self._filled for part in whole.in_parts()):
             keys, rotations = self._keys(blocks, iteration)
-            tile = (
-                self._pattern.input(keys, rotations, self.rank)
-                if self._pattern
-                else copy_pattern(keys, self._width)
-            )
+            pattern = self._pattern
+            tile = pattern.input(keys, rotations, self.rank) if pattern else copy_pattern(keys, self._width)
             for _, piece, values in _tiled(blocks.bits, tile):
                 piece.copy_(values)
 

@@ -21,7 +21,7 @@ from shoal.bench.ranks._matmul import time_one_matmul
 from shoal.bench.ranks._measurer import Measurer
 from shoal.bench.ranks._timer import Call, time_each
 
-_LATE_SECONDS = 0.02
+_LATE_SECONDS = 0.02  # how long one rank is held back to verify a barrier
 
 
 def _in_a_thread(call: Call) -> Future[object]:
@@ -104,7 +104,7 @@ class CallMeasurer(Measurer):
         self.on_all_ranks(partial(self._verify, iterations))
 
     def _verify_barrier(self, late: int) -> None:
-        """Holds one member back, and checks that nobody passes. No clocks are compared, so no alarm is false."""
+        """Holds `members[late]` back, and checks that no other rank passes. No clocks need to agree."""
 
         def enter_early() -> Future[object] | None:
             if not self.bound or self.members[late] == self.context.rank:

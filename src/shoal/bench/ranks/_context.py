@@ -30,7 +30,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _earlier_error(one: list[Any], other: list[Any]) -> list[Any]:
-    """Each is empty or [time, rank, message]. The earlier error is the cause of the later one."""
+    """An error is [time, rank, message], or [] for none. The earlier error is the cause of the later one."""
     if one and other and one[2] == other[2]:
         return [min(one[0], other[0]), min(one[1], other[1]), one[2]]
     return min(filter(None, (one, other)), default=[])
@@ -53,8 +53,8 @@ class RankContext:
     store: torch.distributed.Store
     timeout: float
     read_backend_log: Callable[[], str]  # returns what has been logged since the last call
-    heartbeat: Callable[[], None]
-    index_on_host: int | None  # set only if nodes are simulated
+    heartbeat: Callable[[], None]  # tells the watchdog that the rank is not stuck
+    index_on_host: int | None  # among the ranks of the physical host; set only if nodes are simulated
     task_index: int = 0
     # On rank 0, the median of each call measured so far, by backend, group name and `CallSpec`.
     median_seconds: dict[object, float | None] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class RankContext:
             result = work()
         except Exception as error:
             failure = [time.time(), self.rank, _first_line(error)]
-        if failure:
+        if failure:  # This must follow the except block, whose traceback still refers to the groups.
             self.driver.abort_groups()
         if not self.control.any(bool(failure)):
             return result
@@ -88,9 +88,8 @@ class RankContext:
         return buffers
 
     def device(self, task: Task) -> torch.device:
-        return self.driver.device(
-            task, *device_choice(task.placement, self.rank, self.topology, self.index_on_host)
-        )
+        device_id, local_index = device_choice(task.placement, self.rank, self.topology, self.index_on_host)
+        return self.driver.device(task, device_id, local_index)
 
     def host_of(self, rank: int) -> str:
         return self.topology.names[self.topology.node_of[rank]]

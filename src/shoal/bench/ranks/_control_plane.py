@@ -44,8 +44,11 @@ class ControlPlane:
         for group in self._bottom_up:
             group.timeout = seconds
 
+    def barrier(self) -> None:
+        self.any(False)
+
     def any(self, flag: bool) -> bool:
-        """Returns whether `flag` is true on any rank. It also serves as a barrier."""
+        """Returns whether `flag` is true on any rank, once all ranks have called this."""
         value = np.array([flag], np.uint8)
         for group in self._bottom_up:
             group.reduce(value, 0, "max")
@@ -54,7 +57,7 @@ class ControlPlane:
         return bool(value[0])
 
     def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
-        """Returns the merge of all ranks' values on rank 0, and only that of its subtree on any other rank."""
+        """Returns the merge of all ranks' values on rank 0, and of its own subtree's values on any other rank."""
         if self._children:
             lengths = np.empty(self._children.size, np.int64)
             self._children.gather(lengths, np.zeros(1, np.int64), 0)

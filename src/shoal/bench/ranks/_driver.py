@@ -32,7 +32,7 @@ class Driver(ABC):
 
     @abstractmethod
     def group(self, backend: str, key: object, members: list[int], device: torch.device) -> Any:
-        """Returns a group. All ranks call this with an equal `key`, and those outside it with no `members`."""
+        """Returns a group. All ranks call this with an equal `key`. A rank in no group passes no `members`."""
 
     @abstractmethod
     def bind(self, group: Any, buffers: Buffers) -> BoundCalls:
@@ -42,7 +42,7 @@ class Driver(ABC):
     def close(self) -> None: ...
 
     def algorithm(self, group: Any, operation: str) -> str:
-        """The algorithm that the group's last such call used, if the backend tells."""
+        """The algorithm of the group's last call of `operation`, or "" if the backend does not tell."""
         return ""
 
     def track(self, bound: BoundCalls) -> BoundCalls:

@@ -25,7 +25,7 @@ SECRET = re.compile(r"key|token|secret|passw|pwd|auth|cred|cookie|private|comm_i
 
 
 def _host_label() -> str:
-    """Identifies the node. It takes both parts, as virtual machines can share a name, and containers a boot id."""
+    """Three lines that identify the node. Virtual machines can share a host name, and containers a boot id."""
     boot_id = ""
     with suppress(OSError):
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
@@ -81,11 +81,17 @@ def relevant_variables() -> dict[str, str]:
 def used_paths(control: ControlPlane) -> list[PathUse]:
     """Returns, on rank 0, the spray transport's paths that have carried data or have failed, up to a limit."""
 
-    def worst_first(*lists: list[Any]) -> list[Any]:
-        # A row holds the fields of PathUse, in their order.
-        rows = (row for rows in lists for row in rows)
-        return sorted(rows, key=lambda row: (row[3] or row[1] == "tcp", -row[5], -row[6]))[:_MAX_PATHS]
+    def health(row: list[Any]) -> tuple[bool, int, float]:
+        _, source, _, alive, _, resent_packets, delay = row  # the fields of PathUse
+        return alive or source == "tcp", -resent_packets, -delay
 
-    own = [[control.rank, *row] for row in _core.path_counters() if row[3] or not (row[2] or row[0] == "tcp")]
-    rows = control.reduce(worst_first(own), worst_first)
+    def worst_first(one: list[Any], other: list[Any]) -> list[Any]:
+        return sorted(one + other, key=health)[:_MAX_PATHS]
+
+    own = [
+        [control.rank, source, destination, alive, sent_bytes, *rest]
+        for source, destination, alive, sent_bytes, *rest in _core.path_counters()
+        if sent_bytes or not (alive or source == "tcp")
+    ]
+    rows = control.reduce(worst_first(own, []), worst_first)
     return [PathUse(**dict(zip(PathUse.model_fields, row, strict=True))) for row in rows if control.rank == 0]

@@ -1,7 +1,6 @@
 """Makes the calls through JAX, with one process per device. Buffers are filled and verified on the host."""
 
 import socket
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -37,37 +36,34 @@ def _on_host(tensor: torch.Tensor, dtype: str) -> Any:
     return tensor.view(BITS[tensor.element_size()]).numpy().view(jax.numpy.dtype(dtype))
 
 
-@dataclass
-class _Group:
-    mesh: Mesh
+def _shard(mesh: Mesh, own: Any) -> Any:
+    """Returns a global array whose shard on this rank is a copy of `own`."""
+    shape, sharding = (len(own) * mesh.size,), NamedSharding(mesh, _SPLIT)
+    part = jax.device_put(own.copy(), jax.local_devices()[0])
+    return jax.make_array_from_single_device_arrays(shape, sharding, [part]).block_until_ready()
 
-    def shard(self, own: Any) -> Any:
-        """Returns a global array whose shard on this rank is a copy of `own`."""
-        shape, sharding = (len(own) * self.mesh.size,), NamedSharding(self.mesh, _SPLIT)
-        part = jax.device_put(own.copy(), jax.local_devices()[0])
-        return jax.make_array_from_single_device_arrays(shape, sharding, [part]).block_until_ready()
 
-    def compile(self, collective: Any, *arguments: Any) -> Any:
-        """The last argument is donated to hold the result, so that a call allocates none."""
-        layout = {"mesh": self.mesh, "in_specs": _SPLIT, "out_specs": _SPLIT}
-        mapped = jax.shard_map(lambda *parts: collective(parts[0]), **layout, check_vma=False)
-        jitted = jax.jit(mapped, donate_argnums=len(arguments) - 1, keep_unused=True)
-        return jitted.lower(*arguments).compile()
+def _compile(mesh: Mesh, collective: Any, *arguments: Any) -> Any:
+    """The last argument is donated to hold the result, so that a call allocates no memory."""
+    layout = {"mesh": mesh, "in_specs": _SPLIT, "out_specs": _SPLIT}
+    mapped = jax.shard_map(lambda *parts: collective(parts[0]), **layout, check_vma=False)
+    jitted = jax.jit(mapped, donate_argnums=len(arguments) - 1, keep_unused=True)
+    return jitted.lower(*arguments).compile()
 
 
 class _Compiled:
-    def __init__(self, group: _Group, buffers: Buffers) -> None:
-        dtype, self._group = buffers.call.dtype, group
+    def __init__(self, mesh: Mesh, buffers: Buffers) -> None:
+        dtype, self._mesh = buffers.call.dtype, mesh
         in_place = TABLE[buffers.call.operation].buffers == "in_place"
         sides = [buffers.outputs] if in_place else [buffers.inputs, buffers.outputs]
         self._host = [[_on_host(tensor, dtype) for tensor in pair] for pair in zip(*sides, strict=True)]
         self.upload()
-        self._function = group.compile(_collective(buffers.call), *self._arrays[0])
-        self._token = group.shard(np.zeros(1, np.int32))
-        self._sum = group.compile(partial(jax.lax.psum, axis_name=_AXIS), self._token)
+        self._function = _compile(mesh, _collective(buffers.call), *self._arrays[0])
+        self._token = _shard(mesh, np.zeros(1, np.int32))  # The barrier is an all-reduce of this element.
+        self._sum = _compile(mesh, partial(jax.lax.psum, axis_name=_AXIS), self._token)
 
     def upload(self) -> None:
-        self._arrays = [list(map(self._group.shard, arguments)) for arguments in self._host]
+        self._arrays = [[_shard(self._mesh, array) for array in arguments] for arguments in self._host]
 
     def call(self, copy: int) -> None:
         arrays = self._arrays[copy]
@@ -88,7 +84,7 @@ def _free_port(host: str) -> int:
 
 class JaxDriver(Driver):
     def __init__(self, control: ControlPlane, task: Task, device_id: int, host: str, timeout: float) -> None:
-        """All ranks must create their driver before JAX is used for anything else. `host` is that of rank 0."""
+        """All ranks must create their driver before JAX is used for anything else. `host` is rank 0's."""
         if task.device == "cpu":
             jax.config.update("jax_platforms", "cpu")
             jax.config.update("jax_cpu_collectives_implementation", task.backends[0])
@@ -117,7 +113,7 @@ class JaxDriver(Driver):
 
     def group(self, backend: str, key: object, members: list[int], device: torch.device) -> object:
         devices = np.array([self._devices[rank] for rank in members])
-        return _Group(Mesh(devices, (_AXIS,))) if members else None
+        return Mesh(devices, (_AXIS,)) if members else None
 
     def bind(self, group: Any, buffers: Buffers) -> BoundCalls:
         compiled = _Compiled(group, buffers)

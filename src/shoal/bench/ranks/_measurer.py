@@ -18,7 +18,7 @@ from shoal.bench._task import Outcome, Task
 from shoal.bench.ranks._context import RankContext, RankFailure
 from shoal.bench.ranks._samples import Samples, Summary, merge, status_of, timing_of
 
-# Without --iters, a task runs its minimum of rounds, and then until it reaches either of the other limits.
+# Without --iters, a task runs at least _MIN_ROUNDS, and then stops at _MAX_SECONDS or _MAX_ITERATIONS.
 _MIN_ROUNDS, _MAX_SECONDS, _MAX_ITERATIONS = 5, 0.8, 1000
 T = TypeVar("T")
 
@@ -56,11 +56,9 @@ class Measurer(ABC):
     def schedule(self) -> Iterator[tuple[int, bool]]:
         """Yields the arguments of `run_round` for each round."""
         task, per_round = self.task, self.task.iterations_per_round
-        for total, timed in (
-            (per_round if task.warmup is None else task.warmup, False),
-            (task.iterations, True),
-        ):
-            yield from ((min(per_round, left), timed) for left in range(total or 0, 0, -per_round))
+        warmup = per_round if task.warmup is None else task.warmup
+        for total, timed in (warmup, False), (task.iterations or 0, True):
+            yield from ((min(per_round, left), timed) for left in range(total, 0, -per_round))
         deadline = time.monotonic() + _MAX_SECONDS
         for rounds in count(1) if task.iterations is None else ():
             yield per_round, True
@@ -89,7 +87,7 @@ class Measurer(ABC):
 def _take_turns(context: RankContext, task: Task, backends: list[str]) -> dict[str, Outcome]:
     """Returns the outcomes of the backends that have finished or failed. A failure interrupts the others."""
     outcomes: dict[str, Outcome] = {}
-    active = backends
+    active = backends  # the backends that a failure at this point is blamed on
     members = task.placement.members(context.rank, context.topology)
     try:
         with context.pinned(task), ExitStack() as cleanup:
@@ -121,7 +119,7 @@ def measure(context: RankContext, task: Task) -> list[Outcome]:
     if reason := task.placement.skip_reason(context.topology):
         return [task.outcome(backend, "skipped", reason) for backend in task.backends]
     outcomes: dict[str, Outcome] = {}
-    # The first backend creates the default group, and torch offers MPI groups only if that one is MPI too.
+    # The first backend creates the default group, and torch offers MPI groups only if the default is MPI too.
     backends = sorted(task.backends, key=lambda backend: backend != "mpi")
     while remaining := [backend for backend in backends if backend not in outcomes]:
         outcomes |= _take_turns(context, task, remaining)

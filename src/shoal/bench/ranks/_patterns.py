@@ -14,7 +14,7 @@ POISON = -1
 _MAX_EXACT = 1 << 40
 # An average over a rank count that is not a power of two must round, and may be off by this many ULPs.
 _AVERAGE_ERROR = 4
-_MAX_AVERAGED = 4
+_MAX_AVERAGED = 4  # At most this many ranks contribute to each element of such an average.
 
 
 def hash_keys(keys: Tensor, salt: Tensor | int) -> Tensor:
@@ -35,7 +35,10 @@ def copy_pattern(keys: Tensor, width: int) -> Tensor:
 
 
 class ReductionPattern:
-    """Generates each rank's input to a reduction, and the result. All values are returned as raw bits."""
+    """Generates each rank's input to a reduction, and the result. All values are returned as raw bits.
+
+    At each position, a rank has a role from 0 to `ranks` - 1, which decides what the rank contributes.
+    """
 
     def __init__(self, reduction: str, dtype: torch.dtype, ranks: int) -> None:
         self._reduction, self._dtype, self._ranks = reduction, dtype, ranks
@@ -45,7 +48,7 @@ class ReductionPattern:
         # At each position of a sum, `_adders` ranks contribute about `_step` each, and the others zero.
         self._adders = min(ranks, self._max_exact // 2 - 1, ranks if self.is_exact else _MAX_AVERAGED)
         self._step = self._max_exact // (self._adders + 1)
-        # The roles rotate by this many ranks from one position to the next, so that every rank gets to count.
+        # The roles rotate by this many ranks from one position to the next, so that every rank affects the result.
         self.stride = self._adders if reduction in ("sum", "avg") else 1
 
     def _sign(self, keys: Tensor, salt: int) -> Tensor | int:
@@ -56,7 +59,7 @@ class ReductionPattern:
         return count * self._step + _random_below(keys, count + 2, self._step)
 
     def _decisive(self, keys: Tensor) -> Tensor:
-        """The value that decides a product, min or max. It lies from 2 to half of the largest exact number."""
+        """The input of role 0, which decides a product, min or max: from 2 to half of the largest exact number."""
         return 2 + _random_below(keys, 1, self._max_exact // 2 - 1)
 
     def _extreme(self, values: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Slot:
 def assign_slots(
     actions: list[Action], device: str, allocate: Callable[[Transfer], Buffers]
 ) -> list[Slot | None]:
-    """Returns each action's slot. Equal transfers rotate through several, since one would stay in the cache."""
+    """Returns each action's slot. Equal transfers rotate through slots, as a single one would stay cached."""
     free: dict[Transfer, deque[Slot]] = defaultdict(deque)
     running: dict[Start, Slot] = {}
     slots: list[Slot | None] = []

@@ -16,11 +16,11 @@ _MAX_SAMPLES = 1000
 
 class Summary(TypedDict):
     slowest: list[float]  # for each iteration, the time of the slowest rank
-    last: list[list[Any]]  # for each round, the time of the slowest rank, and that rank
+    last: list[list[Any]]  # for each round, [seconds, rank] of the rank that finished last
     bins: dict[str, float]  # for each bin of neighbouring ranks, the highest median
     wrong_ranks: int
-    wrong: list[Any]  # the lowest rank with a wrong result, and its error
-    apart: dict[str, float]  # the highest `other_seconds` of any rank
+    wrong: list[Any]  # [rank, error] of the lowest rank with a wrong result, or []
+    apart: dict[str, float]  # the times apart from the calls: the highest `other_seconds` of any rank
 
 
 def _ranks_per_bin(ranks: int) -> int:
@@ -50,7 +50,7 @@ def merge(one: Summary, other: Summary) -> Summary:
 class Samples:
     """What one rank has measured on one backend."""
 
-    rounds: list[list[float]] = field(default_factory=list)
+    rounds: list[list[float]] = field(default_factory=list)  # the seconds of each iteration, by round
     first_error: str = ""
     other_seconds: dict[str, float] = field(default_factory=dict)  # times outside the calls, such as set-up
 

@@ -28,7 +28,7 @@ def break_down_step(actions: list[Action], times: Sequence[float]) -> tuple[Seco
     for action, seconds in zip(actions, times, strict=True):
         if isinstance(action, Compute):
             compute += seconds
-            for group in +running:
+            for group in +running:  # the groups with a count above 0
                 overlapping[group] += seconds
             continue
         start = action.start if isinstance(action, Wait) else action
@@ -39,7 +39,7 @@ def break_down_step(actions: list[Action], times: Sequence[float]) -> tuple[Seco
 
 
 def hidden_seconds(serial: Seconds, exposed: Seconds, overlapping: Seconds, slowdown: float) -> Seconds:
-    """The time that overlap saved for each group, less its share of the time by which it slowed the compute."""
+    """The time that overlap saved for each group, less the group's share of the compute's `slowdown`."""
     saved = {
         group: min(max(serial[group] - exposed[group], 0), overlapping.get(group, 0)) for group in serial
     }
@@ -105,9 +105,8 @@ class StepMeasurer(Measurer):
             self.samples.rounds.append([sum(times)])
 
     def _median_breakdown(self, rounds: list[list[float]]) -> tuple[Seconds, Seconds, float]:
-        exposed, overlapping, compute = zip(
-            *(break_down_step(self._actions, row) for row in rounds), strict=True
-        )
+        breakdowns = [break_down_step(self._actions, times) for times in rounds]
+        exposed, overlapping, compute = zip(*breakdowns, strict=True)
 
         def medians(by_round: Sequence[Seconds]) -> Seconds:
             return {group: median(seconds[group] for seconds in by_round) for group in exposed[0]}

@@ -85,7 +85,7 @@ def barrier_of(group: Any, device: torch.device) -> Call:
 
 
 def call_of(group: Any, buffers: Buffers, copy: int) -> Any:
-    """Returns the call on one copy of the buffers, with all its arguments bound. It still accepts `async_op`."""
+    """Returns the call on one copy of the buffers, with all its arguments bound. Only `async_op` is left."""
     call, ranks = buffers.call, buffers.ranks
     operation, output, input = TABLE[call.operation], buffers.outputs[copy], buffers.inputs[copy]
     function = next(getattr(dist, name) for name in operation.torch_functions if hasattr(dist, name))
@@ -119,7 +119,7 @@ class TorchDriver(Driver):
         self._timeout = timedelta(seconds=timeout)
         self._groups: dict[object, Any] = {}
         self._tracked: WeakSet[BoundCalls] = WeakSet()
-        self._generation = 0
+        self._generation = 0  # counts the restarts, each of which needs new keys in the store
         warnings.filterwarnings("ignore", "barrier.*device")
 
     def device(self, task: Task, device_id: int | None, local_index: int) -> torch.device:
@@ -173,7 +173,7 @@ class TorchDriver(Driver):
         for group in self._groups.values():
             with suppress(RuntimeError):
                 group.abort()
-        group = None
+        group = None  # The loop's variable would keep the last group alive.
         for bound in self._tracked:
             bound.calls.clear()
             bound.barrier = do_nothing

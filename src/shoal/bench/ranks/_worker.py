@@ -104,7 +104,7 @@ def _check_and_describe_job(
 def run_phase(phase: Phase, rank: int, report: Report) -> None:
     """Rank 0 reports the environment once, and then the outcomes of each task. The others wait while it does."""
     run, first, start = phase.run, phase.tasks[0], time.perf_counter()
-    os.dup2(2, 1)  # This keeps what the backends print out of the tables.
+    os.dup2(2, 1)  # Sends stdout to stderr, so that what the backends print does not mix with the tables.
     _set_variables(phase, rank)
     read_log, store = _capture_backend_log(phase, rank), phase.open_store()
     control = ControlPlane(store, rank, run.ranks, run.timeout)
@@ -128,12 +128,12 @@ def run_phase(phase: Phase, rank: int, report: Report) -> None:
     for context.task_index, task in enumerate(phase.tasks):
         report(measure(context, task))
         phase.heartbeat()
-        control.any(False)
+        control.barrier()
     if paths := _environment.used_paths(control):
         report(Environment(paths=paths))
     driver.close()
-    read_log()
-    control.any(False)
+    read_log()  # Flushes the log.
+    control.barrier()
     control.close()
     if "mpi" in first.backends:
         ctypes.CDLL(None).exit(0)  # An exit handler finalizes MPI, and a forked child would skip it.

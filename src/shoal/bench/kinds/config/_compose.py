@@ -1,6 +1,6 @@
 """Composes a config as Hydra does: from a file, the files in its defaults list, and the command line's overrides.
 
-A config group is a folder of alternative files, its options. `group: option` in a defaults list merges one of them
+A config group is a folder of alternative files, called options. `group: option` in a defaults list merges that file
 under the key `group`. OmegaConf does the merging, and Hydra's rules for choosing the files are here.
 """
 
@@ -38,8 +38,8 @@ def find_config(folder: Path, name: str) -> Path:
 class Override:
     """`key=value` changes a key or a group, `+key=value` adds one, and `~key` removes one."""
 
-    where: str
-    sign: str
+    where: str  # how error messages name the override
+    sign: str  # "+", "~" or ""
     key: str
     value: Any
 
@@ -90,7 +90,7 @@ class Override:
 class _Composer:
     def __init__(self, path: Path, overrides: list[Override]) -> None:
         self._path, self._overrides, self._files = path, overrides, 0
-        self.group_overrides: list[Override] = []  # those that turned out to name a group
+        self.group_overrides: list[Override] = []  # the overrides that turned out to name a group
 
     def load(self, path: Path) -> Any:
         """Merges a file with those in its defaults list. The file itself comes last, unless `_self_` places it."""

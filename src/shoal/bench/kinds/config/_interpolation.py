@@ -29,7 +29,7 @@ Keys = tuple[str, ...]
 
 
 def defer_references(value: Any) -> Any:
-    """Also defers `???`, which OmegaConf would silently drop in a merge."""
+    """Hides texts with `${` from OmegaConf as bytes, and `???` too, which a merge would silently drop."""
     if isinstance(value, dict):
         return {key: defer_references(child) for key, child in value.items()}
     if isinstance(value, list):
@@ -76,7 +76,7 @@ class Interpolation:
 
     def resolve(self, key: str) -> Any:
         """Returns a top-level value as plain dicts, lists and strings."""
-        self._total_cost += self._check(self._config, key, (key,), 0)
+        self._total_cost += self._check(self._config, key, (key,), depth=0)
         self._check_cost(self._total_cost, (key,))
         with omegaconf_errors(self._where((key,))):
             value = self._config[key]

@@ -1,4 +1,4 @@
-"""Turns a DLComm config into tasks. DLComm gives the size of one rank's tensor, which is converted here."""
+"""Turns a DLComm config into tasks. DLComm sizes one rank's tensor, and a task the whole buffer."""
 
 import re
 from collections import Counter
@@ -29,16 +29,15 @@ def _elements(task: TaskConfig) -> int:
     if task.collective in _SIZED_PER_BLOCK:
         return task.count * ranks
     if task.collective in ("alltoallsingle", "alltoallv"):
-        return max((2 * task.count + ranks) // (2 * ranks), 1) * ranks
+        return max((2 * task.count + ranks) // (2 * ranks), 1) * ranks  # the nearest multiple of `ranks`
     return max(task.count // ranks, 1) * ranks if task.collective == "reducescatter" else task.count
 
 
 def _shrink_task(task: TaskConfig, nodes: int, per_node: int, on_shoal: bool) -> tuple[TaskConfig, list[str]]:
     """Returns the smaller task, and a description of each change."""
     old, width = task.placement, ELEMENT_BYTES[task.dtype]
-    placement = replace(
-        old, nodes=min(old.nodes, nodes), device_ids=tuple(range(len(old.device_ids))[:per_node])
-    )
+    device_ids = tuple(range(min(len(old.device_ids), per_node)))
+    placement = replace(old, nodes=min(old.nodes, nodes), device_ids=device_ids)
     blocks = placement.size if task.collective in _SIZED_PER_BLOCK else 1
     collective = COLLECTIVES.find(task.operation) if on_shoal else None
     lacking = {
@@ -72,9 +71,8 @@ def _shrink(config: Config, options: Options, run: Run) -> Config:
     target = config.target.on_this_cpu(run.notes)
     nodes = 2 if any(task.placement.nodes > 1 for task in config.tasks) and options.ranks != 1 else 1
     widest = max(len(task.placement.device_ids) for task in config.tasks)
-    per_node = options.ranks_per_node or (
-        options.ranks // nodes if options.ranks else min(widest, 4 // nodes)
-    )
+    default_per_node = options.ranks // nodes if options.ranks else min(widest, 4 // nodes)
+    per_node = options.ranks_per_node or default_per_node
     run.ranks = options.ranks or nodes * per_node
     run.ranks_per_node = per_node = min(per_node, run.ranks)
     on_shoal = "shoal" in target.backends
@@ -104,6 +102,7 @@ def _call_task(task: TaskConfig, config: Config, options: Options, notes: list[s
             asked = " and ".join(dict.fromkeys(task.algorithms.values()))
             notes.append(f"{backend} chooses for itself where the config asks for the algorithm {asked}")
         variables |= own
+    requested = describe_algorithms(task.algorithms.get("up"), task.algorithms.get("out"))
     return CallTask(
         **config.target._asdict(),
         name=task.name,
@@ -116,18 +115,13 @@ def _call_task(task: TaskConfig, config: Config, options: Options, notes: list[s
         barrier=config.barrier if options.barrier is None else options.barrier,
         from_host=config.from_host and config.target.device == "gpu",
         matmul=task.matmul,
-        variant=describe_algorithms(task.algorithms.get("up"), task.algorithms.get("out"))
-        if variables
-        else "",
+        variant=requested if variables else "",
     )
 
 
 def _file_and_overrides(words: list[str], folder: Path | None, name: str | None) -> tuple[Path, list[str]]:
-    path = (
-        find_config(folder or Path(), name or "config")
-        if folder or name or all(map(is_setting, words))
-        else None
-    )
+    names_no_file = folder or name or all(map(is_setting, words))
+    path = find_config(folder or Path(), name or "config") if names_no_file else None
     overrides = []
     for word in words:
         # An override such as server/db=mysql looks like a path, so it must come after the config.
@@ -154,7 +148,7 @@ def plan(
     config = replace(config, target=options.target(config.target))
     per_node = options.ranks_per_node or max(len(task.placement.device_ids) for task in config.tasks)
     ranks = options.ranks or per_node * max(task.placement.nodes for task in config.tasks)
-    run = Run([], ranks, options.ranks_per_node, extended_logging=config.extended_logging, inputs=[path])
+    run = Run(ranks, options.ranks_per_node, extended_logging=config.extended_logging, inputs=[path])
     run.notes += [
         f"{key} is overridden, but order_of_run does not list it" for key in config.overridden_but_not_run
     ]

@@ -27,7 +27,7 @@ _TASK += ["verify_correctness", "collective"]
 _COLLECTIVE = ["collective_name", "iterations", "payload", "collective_op", "scale_up_algorithm"]
 _COLLECTIVE += ["scale_out_algorithm", "warmup_iterations", "add_mxm_compute"]
 _PAYLOAD = ["dtype", "count", "buffer_size"]
-_OPTIONAL = [*_COLLECTIVE[3:], *_PAYLOAD[1:]]
+_OPTIONAL = [*_COLLECTIVE[3:], *_PAYLOAD[1:]]  # An override may set these even if the file lacks them.
 _GROUPS = Names(("flatview", "within_node", "across_node"))
 _SOURCES = Names(("gpu", "host"), cpu="host", device="gpu")
 _COLLECTIVE_NAMES = Names([*map(normalize_name, OPERATIONS), "alltoallsingle"], bcast="broadcast")
@@ -36,13 +36,13 @@ _MAX_ELEMENTS = 1 << 40
 
 @dataclass(frozen=True)
 class TaskConfig:
-    """One task as the config gives it. `count` is the elements of one rank's tensor."""
+    """One task as the config gives it. `count` is the number of elements in one rank's tensor."""
 
     name: str
-    where: str
+    where: str  # the file and the key, for error messages
     placement: OnNodes
     verify: bool
-    collective: str
+    collective: str  # as DLComm spells it, such as "alltoallsingle"
     reduction: str
     algorithms: Algorithms
     iterations: int
@@ -67,9 +67,8 @@ class Config:
 
 
 def _whole_number(value: Any, where: str, minimum: int, maximum: int) -> int:
-    match = re.fullmatch(
-        r"\+?(\d{1,18})(?:\.0{0,2})?(?:e\+?(\d{1,2}))?", str(value).replace("_", "").lower(), re.ASCII
-    )
+    text = str(value).replace("_", "").lower()  # such as 1000, 1000.0 or 1e3
+    match = re.fullmatch(r"\+?(\d{1,18})(?:\.0{0,2})?(?:e\+?(\d{1,2}))?", text, re.ASCII)
     if not match or not minimum <= (number := int(match[1]) * 10 ** int(match[2] or 0)) <= maximum:
         raise UsageError(f"{where}: {quoted(value)} is not a whole number from {minimum} to {maximum}")
     return int(number)
@@ -193,15 +192,15 @@ def _order(top: _Section, tasks: list[str], path: Path) -> list[str]:
     return order
 
 
+def _may_be_a_task(value: Any) -> bool:
+    """A reference, which is still deferred as bytes, may resolve to a mapping."""
+    return isinstance(value, dict) or (isinstance(value, bytes) and value.startswith(b"${"))
+
+
 def _split_top_level(tree: dict[str, Any], path: Path) -> tuple[list[str], list[str]]:
     """Returns the keys that are settings, and those that may be tasks. The others exist only for `${...}`."""
     settings = [key for key in tree if Names(_TOP).find(key) and not isinstance(tree[key], dict)]
-    tasks = [
-        key
-        for key, value in tree.items()
-        if key not in settings
-        and (isinstance(value, dict) or (isinstance(value, bytes) and value[:2] == b"${"))
-    ]
+    tasks = [key for key in tree if key not in settings and _may_be_a_task(tree[key])]
     missing = [key for key in _TOP if normalize_name(key) not in map(normalize_name, settings)]
     for key in [key for key in tree if key not in tasks]:
         if Names([*_TASK, *_COLLECTIVE, *_PAYLOAD]).find(key) and f"${{{key}}}" not in str(tree):
@@ -217,7 +216,7 @@ def read_config(path: Path, arguments: Sequence[str]) -> Config:
     tree: Any = OmegaConf.to_container(composed)
     settings, tasks = _split_top_level(tree, path)
     resolve = Interpolation(composed, path).resolve
-    top = _Section({key: resolve(key) for key in settings}, str(path), _TOP, ": ")
+    top = _Section({key: resolve(key) for key in settings}, str(path), _TOP, separator=": ")
     order = _order(top, tasks, path)
     overridden = dict.fromkeys(override.key.partition(".")[0] for override in overrides)
     not_run = [name for name in overridden if name in tasks and name not in order]

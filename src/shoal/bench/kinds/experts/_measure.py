@@ -13,7 +13,8 @@ from shoal.bench.ranks._timer import time_each
 from shoal.bench.ranks._torch_driver import barrier_of
 from shoal.results import Measurement
 
-_PATTERNS, _ROWS_PER_CHUNK = 251, 256
+_PATTERNS = 251  # Each token is one of this many random rows.
+_ROWS_PER_CHUNK = 256
 
 
 class _Tokens:
@@ -88,12 +89,11 @@ class ExpertsMeasurer(Measurer):
             return dispatcher.low_latency_dispatch(x, experts, max_tokens=len(x), scales=scales).wait()
         return dispatcher.dispatch(x, experts, weights, scales=scales, grouped=mode == "grouped")
 
-    def _combine(self, got: Any, weights: Tensor) -> Any:
+    def _combine(self, dispatched: Any, weights: Tensor) -> Any:
         if self.task.mode == "low_latency":
-            return self._dispatcher.low_latency_combine(got.x, got.routing, weights).wait()
-        return self._dispatcher.combine(
-            got.x, got.routing, got.weights if self.task.mode == "grouped" else None
-        )
+            return self._dispatcher.low_latency_combine(dispatched.x, dispatched.routing, weights).wait()
+        row_weights = dispatched.weights if self.task.mode == "grouped" else None
+        return self._dispatcher.combine(dispatched.x, dispatched.routing, row_weights)
 
     def _time(self, iterations: int, results: list[Any]) -> list[float]:
         weights = torch.ones_like(self.shared.experts, dtype=torch.float32)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from shoal._names import Names, parse_assignments, quoted
 from shoal.bench._call_task import CallSpec, CallTask, buffers_per_round
-from shoal.bench._options import NAMES, Options, argument, option, parse_names, split_list
+from shoal.bench._options import NAMES, Options, argument, option, parse_names, says_all, split_list
 from shoal.bench._placement import AllRanks
 from shoal.bench._task import Run
 from shoal.bench.kinds._sizes import MAX_TASKS
@@ -23,14 +23,14 @@ _MAX_SHRUNK = {"tokens": 128, "hidden": 1024}
 # Verification needs a sum of top_k equal values to be exact in bfloat16, which holds up to 256.
 _MAX = {"tokens": 1 << 20, "hidden": 1 << 20, "top_k": 256, "experts": 1 << 16}
 _SETTINGS_HELP = (
-    f"Each setting takes a list. The defaults are {' '.join(map('='.join, _DEFAULTS.items()))}. "
+    f"Each setting takes a comma-separated list. The defaults are {' '.join(map('='.join, _DEFAULTS.items()))}. "
     "The other modes are grouped and low_latency."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsTask(CallTask):
-    """A dispatch or a combine. The size of its call is that of one rank's tokens."""
+    """A dispatch or a combine. `call.size_bytes` is the size of one rank's tokens."""
 
     measurer = "shoal.bench.kinds.experts._measure:ExpertsMeasurer"
 
@@ -49,9 +49,8 @@ class ExpertsTask(CallTask):
         """The rows that the busiest rank receives, times the number of results that are alive at once."""
         copies = min(self.top_k, self.placement.size) if self.mode == "throughput" else self.top_k
         imbalance = min(self.placement.size, 4) if self.routing == "skewed" else 1
-        return (
-            self.call.size_bytes * copies * imbalance * (2 + self.iterations_per_round) * len(self.backends)
-        )
+        results_alive = (2 + self.iterations_per_round) * len(self.backends)
+        return self.call.size_bytes * copies * imbalance * results_alive
 
 
 def _parse_numbers(key: str, text: str, shrink: bool, notes: list[str]) -> list[int]:
@@ -75,23 +74,23 @@ def plan(
     ] = "bfloat16",
 ) -> Run:
     """Measure the dispatch and combine of shoal.ep, which move tokens to their experts and back."""
-    run, label = Run([], options.ranks or 2, options.ranks_per_node), options.label
+    run, label = Run(options.ranks or 2, options.ranks_per_node), options.label
     fields = options.task_fields(run.notes, f"{label} needs the framework pytorch")
     fields["placement"] = AllRanks.one_group(run.ranks)
     values = _DEFAULTS | {"experts": str(-(-256 // run.ranks) * run.ranks)}
     for key, value in parse_assignments(settings or []).items():
         values[Names(_DEFAULTS).get(key, f"a setting of {label}")] = value
-    dtype_names, all_dtypes = parse_names(dtypes, DTYPES, "-d")
-    if not all_dtypes and (others := [dtype for dtype in dtype_names if dtype not in _DTYPES]):
+    dtype_names = _DTYPES if says_all(dtypes) else parse_names(dtypes, DTYPES, "-d")
+    if others := [dtype for dtype in dtype_names if dtype not in _DTYPES]:
         raise UsageError(f"tokens cannot be {others[0]}; choose from {', '.join(_DTYPES)}")
 
     def numbers(key: str) -> list[int]:
         return _parse_numbers(key, values[key], options.shrink, run.notes)
 
     choices: list[Sequence[Any]] = [
-        parse_names(routings, _ROUTINGS, label)[0],
-        parse_names(values["mode"], _MODES, "mode")[0],
-        _DTYPES if all_dtypes else dtype_names,
+        parse_names(routings, _ROUTINGS, label),
+        parse_names(values["mode"], _MODES, "mode"),
+        dtype_names,
         *map(numbers, ("hidden", "top_k", "experts")),
         ("dispatch", "combine"),
         numbers("tokens"),
@@ -104,7 +103,7 @@ def plan(
         if len(run.tasks) == MAX_TASKS:
             raise UsageError(f"the sweep has more than the limit of {MAX_TASKS} points")
         if operation == "combine" and ELEMENT_BYTES[dtype] == 1:
-            continue
+            continue  # FP8 is for the dispatch only.
         name = f"{routing} top-{top_k} of {experts} experts, hidden {hidden}, {mode}"
         call = CallSpec(operation, dtype, tokens * hidden * ELEMENT_BYTES[dtype])
         fields |= {"name": name, "variant": name, "call": call, "routing": routing, "mode": mode}

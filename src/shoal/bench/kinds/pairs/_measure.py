@@ -1,4 +1,4 @@
-"""Times ping-pong between pairs of ranks, in several passes. Each link's best pass counts, to filter out noise."""
+"""Times ping-pong between pairs of ranks, in several passes. Each pair's best pass counts, to filter out noise."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -32,8 +32,8 @@ def _sample(count: int, everything: bool) -> Sequence[int]:
 def partners(rank: int, topology: Topology) -> Iterator[int | None]:
     """The rank's partner in each turn of a pass, or None while it is idle.
 
-    In a small job one pair runs at a time. In a larger one whole nodes pair up, so that a shared network card has
-    the same load in every turn. In a very large one, each rank meets only a sample of the others.
+    In a small job one pair runs at a time. In a larger job whole nodes pair up, so that a shared network card has
+    the same load in every turn. In a very large job, each rank meets only a sample of the others.
     """
     if topology.size <= _MAX_RANKS_FOR_ONE_PAIR_AT_A_TIME:
         for pair in combinations(range(topology.size), 2):
@@ -42,6 +42,7 @@ def partners(rank: int, topology: Topology) -> Iterator[int | None]:
     nodes, node, index = topology.nodes, topology.node_of[rank], topology.local_index(rank)
     widest, everything = max(map(len, nodes)), topology.size <= MAX_RANKS_FOR_ALL_PAIRS
     # Two ranks of a node, or two nodes, pair up in the turn in which their indices add up to `total`.
+    # A place is a node and an index within it.
     places = [(node, (total - index) % widest) for total in _sample(widest, everything)]
     totals = _sample(len(nodes), everything) if len(nodes) > 1 else []
     shifts = range(widest if everything else min(widest, _SAMPLE_SIZE // max(len(totals) - 1, 1) or 1))
@@ -67,11 +68,11 @@ class PairsMeasurer(Measurer):
     task: PairsTask
 
     def schedule(self) -> Iterator[tuple[int, bool]]:
-        return iter([(1, True)] * _MIN_PASSES)
+        return iter([(1, True)] * _MIN_PASSES)  # timed rounds of one iteration
 
     def prepare(self) -> None:
         self._best_seconds: dict[int, float] = {}  # by partner
-        self.on_all_ranks(lambda: self.group() and None)
+        self.on_all_ranks(lambda: self.group() and None)  # Creates the group, and keeps no reference to it.
 
     def _fill(self, partner: int | None) -> Buffers | None:
         rank, copies = self.context.rank, self.task.buffer_copies
@@ -85,9 +86,8 @@ class PairsMeasurer(Measurer):
 
     def _time(self, partner: int | None, buffers: Buffers | None) -> None:
         if partner is not None and buffers:
-            trip = partial(
-                _ping_pong, partner=partner, starts=self.context.rank < partner, group=self.group()
-            )
+            starts = self.context.rank < partner
+            trip = partial(_ping_pong, partner=partner, starts=starts, group=self.group())
             calls = [partial(trip, *pair) for pair in zip(buffers.inputs, buffers.outputs, strict=True)]
             # An untimed round trip synchronizes the pair. It has its own buffer, so it hides no lost message.
             times = time_each(calls, self.device, partial(trip, *torch.zeros(2, 1, device=self.device)))
@@ -105,9 +105,8 @@ class PairsMeasurer(Measurer):
             self.on_all_ranks(partial(self._verify, buffers))
 
     def _scan(self) -> Scan:
-        return find_outliers(
-            self.collect()[0], self._best_seconds, self.context.control, self.context.topology
-        )
+        scan, _ = self.collect()
+        return find_outliers(scan, self._best_seconds, self.context.control, self.context.topology)
 
     def finish(self) -> Scan:
         """Adds passes while anything looks slow, in case that was only noise."""

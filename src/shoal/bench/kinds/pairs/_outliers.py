@@ -1,7 +1,8 @@
 """Finds slow ranks and slow links, from the times that each rank has measured on its own links.
 
-Links within a node and links between nodes are two classes, and a link is compared with the typical time of its
-class. The typical time is the lower quartile, because one slow rank in four already slows half of all links.
+A link here is a pair of ranks. Links within a node and links between nodes are two classes, and a link is
+compared with the typical time of its class. That is the lower quartile, because one slow rank in four already
+slows half of all links.
 """
 
 import math
@@ -38,7 +39,7 @@ def _slowest(one: list[Any], other: list[Any]) -> list[Any]:
 
 
 def find_outliers(scan: Scan, seconds: dict[int, float], control: ControlPlane, topology: Topology) -> Scan:
-    """All ranks call this with their `seconds` by partner. It fills in `scan`, completely only on rank 0."""
+    """All ranks call this with their `seconds` by partner. Fills in `scan`, which is complete only on rank 0."""
     rank, node_of = control.rank, topology.node_of
     is_local = {partner: node_of[partner] == node_of[rank] for partner in seconds}
     classes = [[partner for partner in seconds if is_local[partner] == local] for local in (False, True)]
@@ -55,16 +56,13 @@ def find_outliers(scan: Scan, seconds: dict[int, float], control: ControlPlane, 
     own = Suspect(rank=rank, host=topology.names[node_of[rank]], slowdown=max(medians, default=1))
     suspects = control.all_reduce([own.model_dump()] if own.slowdown >= _MIN_SLOWDOWN else [], _slowest)
     slow_ranks = {entry["rank"] for entry in suspects}
-    links = [
-        Link(
-            ranks=(rank, peer), same_node=is_local[peer], time_seconds=time, slowdown=slowdown[peer]
-        ).model_dump()
+    links: list[Any] = [
+        {"ranks": (rank, peer), "same_node": is_local[peer], "time_seconds": time, "slowdown": slowdown[peer]}
         for peer, time in seconds.items()
         if peer > rank
     ]
-    slow = [
-        link for link in links if link["slowdown"] >= _MIN_SLOWDOWN and slow_ranks.isdisjoint(link["ranks"])
-    ]
+    unexplained = [link for link in links if slow_ranks.isdisjoint(link["ranks"])]
+    slow = [link for link in unexplained if link["slowdown"] >= _MIN_SLOWDOWN]
     scan.slow_ranks = [Suspect(**entry) for entry in suspects]
     scan.slow_links = [Link(**link) for link in control.reduce(_slowest(slow, []), _slowest)]
     listed = links if control.size <= MAX_RANKS_FOR_ALL_PAIRS else []

@@ -1,4 +1,4 @@
-"""Plans the scan of pairs: a single task, which is a sweep of send_recv at one size with its own way to measure."""
+"""Plans the scan of pairs: a single task, made from a sweep of send_recv at one size."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -33,17 +33,19 @@ class PairsTask(CallTask):
 
 def plan(
     options: Options,
-    min_bytes: Annotated[str | None, option("-b --minbytes", "SIZE", "Send this much. Default: 1M.")] = None,
+    min_bytes: Annotated[
+        str | None, option("-b --minbytes", "SIZE", "The size to send. Default: 1M.")
+    ] = None,
     max_bytes: Annotated[str | None, option("-e --maxbytes", "SIZE", "The same as -b.", hidden=True)] = None,
     dtype: Annotated[str, option("-d --datatype --dtype", "NAME", "Use this dtype.")] = "float32",
 ) -> Run:
     """Find a slow link or rank, by timing ping-pong between pairs of ranks.
 
-    The exit code is 3 if one is found.
+    The exit code is 3 if anything is slow.
     """
     parse_sizes(min_bytes, max_bytes)  # A bad size gets the same error as in a sweep.
     size = max_bytes or min_bytes or "1M"
-    if parse_size(min_bytes or size) != parse_size(size) or len(parse_names(dtype, DTYPES, "-d")[0]) > 1:
+    if parse_size(min_bytes or size) != parse_size(size) or len(parse_names(dtype, DTYPES, "-d")) > 1:
         raise UsageError(
             f"{options.label} takes one size (-b) and one dtype, and no collective, reduction, root or step"
         )

@@ -11,8 +11,8 @@ from shoal.workloads import Action, Compute, Start, Transfer, Wait
 # Every backend supports these, and their results can be verified.
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _REDUCTIONS = ("sum", "product", "min", "max")
-_MIN_GAP_NS = 2000
-_MAX_CALLBACK_NS = 10**6
+_MIN_GAP_NS = 2000  # Shorter gaps between calls are not replayed.
+_MAX_CALLBACK_NS = 10**6  # A shorter wait on a call with a future is taken for the future's callback.
 
 
 class RankActions:
@@ -37,10 +37,9 @@ class RankActions:
             send_to, receive_from = (offset, ()) if call.operation == "send" else ((), offset)
             return Transfer(group, "send_recv", size, dtype, "", send_to, receive_from, tag=call.tag)
         reduction = call.reduction if call.reduction in _REDUCTIONS else "sum"
+        reduction = reduction if call.operation in REDUCING else ""
         root = members.index(peer) if call.operation in ROOTED and peer in members else 0
-        return Transfer(
-            group, call.operation, size, dtype, reduction * (call.operation in REDUCING), root=root
-        )
+        return Transfer(group, call.operation, size, dtype, reduction, root=root)
 
     def _advance_clock(self, start: int, end: int) -> None:
         if self._has_gaps and self._now and start - self._now >= _MIN_GAP_NS:
@@ -80,7 +79,7 @@ class RankActions:
                 continue
             blocks = bool(state & BLOCKS) and not call.thread
             self._end_burst_before(call, start, blocks)
-            self._advance_clock(start, end * blocks)
+            self._advance_clock(start, end if blocks else 0)
             peer = ref if call.is_any_source else call.peer or 0
             transfer = self.transfers[exchange] = self._transfer(call, peer, sizes[exchange])
             if not blocks:

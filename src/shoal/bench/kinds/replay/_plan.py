@@ -100,4 +100,4 @@ def plan(
         groups={name: sorted(trace.groups[key].members) for key, name in names.items()},
         compute=compute,
     )
-    return Run([task], trace.size, options.ranks_per_node, notes=notes, inputs=[folder])
+    return Run(trace.size, options.ranks_per_node, [task], notes=notes, inputs=[folder])

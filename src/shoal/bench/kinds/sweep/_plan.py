@@ -6,7 +6,7 @@ from typing import Annotated
 
 from shoal._names import Names
 from shoal.bench._call_task import CallSpec, CallTask, size_unit
-from shoal.bench._options import NAMES, Options, option, parse_names, split_list
+from shoal.bench._options import NAMES, Options, option, parse_names, says_all, split_list
 from shoal.bench._placement import AllRanks
 from shoal.bench._task import Run
 from shoal.bench.kinds._sizes import (
@@ -25,7 +25,7 @@ _COLLECTIVE_HELP = f"Choose from {', '.join(OPERATIONS)}, or all. Default: all_r
 
 
 def _sort_out_collectives(collectives: str | None, reductions: str) -> tuple[str, str]:
-    """In nccl-tests -o names reductions, but people name collectives there too. Those move to the first list."""
+    """In nccl-tests, -o names reductions, but people name collectives there too. Moves those to `collectives`."""
     known = Names([*REDUCTIONS, "all", *OPERATIONS])
     items = split_list(reductions, "-o")
     items = [known.get(REDUCTIONS.find(item) or OPERATIONS.find(item) or item, "-o") for item in items]
@@ -38,10 +38,10 @@ def _sort_out_collectives(collectives: str | None, reductions: str) -> tuple[str
 def _supported_calls(
     collectives: str, reductions: str, dtypes: str, root: int, framework: str
 ) -> list[CallSpec]:
-    """The calls, still without a size. An unsupported one is an error, unless it comes from a list of "all"."""
-    operation_names, all_operations = parse_names(collectives, OPERATIONS, "--collective")
-    reduction_names, all_reductions = parse_names(reductions, REDUCTIONS, "-o")
-    dtype_names, all_dtypes = parse_names(dtypes, DTYPES, "-d")
+    """The calls, still without a size. An unsupported call is an error, unless the user asked for "all"."""
+    operation_names = parse_names(collectives, OPERATIONS, "--collective")
+    reduction_names = parse_names(reductions, REDUCTIONS, "-o")
+    dtype_names = parse_names(dtypes, DTYPES, "-d")
     calls, problem = [], ""
     for operation, dtype, reduction in product(operation_names, dtype_names, reduction_names):
         dtype = dtype_names[0] if operation == "barrier" else dtype
@@ -49,7 +49,7 @@ def _supported_calls(
         call = CallSpec(operation, dtype, 0, reduction, root if operation in ROOTED else 0)
         if not (problem := call.why_unsupported(framework)):
             calls.append(call)
-        elif not (all_operations or all_reductions or all_dtypes):
+        elif not any(map(says_all, (collectives, reductions, dtypes))):
             raise UsageError(problem)
     if not calls:
         raise UsageError(problem)
@@ -72,7 +72,7 @@ def plan(
     root: Annotated[int, option("-r --root", "RANK", "Use this rank as the root. Default: 0.", min=0)] = 0,
 ) -> Run:
     """Measure collectives over a range of sizes, with the flags of nccl-tests."""
-    run = Run([], options.ranks or 2, options.ranks_per_node)
+    run = Run(options.ranks or 2, options.ranks_per_node)
     fields = options.task_fields(run.notes)
     sizes = parse_sizes(min_bytes, max_bytes, factor, step)
     sizes = shrink_sizes(sizes, run.notes) if options.shrink else sizes
@@ -80,10 +80,9 @@ def plan(
         raise UsageError(
             f"a sweep needs 2 ranks or more, and a root below their number; there are {run.ranks}"
         )
-    calls: dict[CallSpec, None] = {}
-    for call in _supported_calls(
-        *_sort_out_collectives(collectives, reductions), dtypes, root, fields["framework"]
-    ):
+    collectives, reductions = _sort_out_collectives(collectives, reductions)
+    calls: dict[CallSpec, None] = {}  # an ordered set
+    for call in _supported_calls(collectives, reductions, dtypes, root, fields["framework"]):
         unit = size_unit(call.operation, call.dtype, run.ranks)
         rounded = [0] if call.operation == "barrier" else [max(size // unit, 1) * unit for size in sizes]
         calls |= dict.fromkeys(replace(call, size_bytes=size) for size in rounded)

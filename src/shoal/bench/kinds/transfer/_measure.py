@@ -1,4 +1,4 @@
-"""Measures one-sided reads and writes. A timed call picks its blocks from prepared lists, starts, and waits."""
+"""Measures one-sided reads and writes. A timed call selects prepared blocks, starts the transfer, and waits."""
 
 from dataclasses import replace
 from functools import partial
@@ -51,7 +51,7 @@ class TransferMeasurer(CallMeasurer):
                 partial(transfer, region.split(block_bytes), peer[name].split(block_bytes))
                 for name, region in self._agent.regions.items()
             ]
-        self.bound = BoundCalls(calls, do_nothing, upload=partial(finish_queued_work, self.device))
+        self.bound = BoundCalls(calls, barrier=do_nothing, upload=partial(finish_queued_work, self.device))
 
     def prepare(self) -> None:
         self.on_all_ranks(self._publish_memory)

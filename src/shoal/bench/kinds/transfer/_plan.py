@@ -44,7 +44,7 @@ def plan(
 
     Each rank of the lower half reads or writes the memory of its partner in the upper half.
     """
-    run, label = Run([], options.ranks or 2, options.ranks_per_node), options.label
+    run, label = Run(options.ranks or 2, options.ranks_per_node), options.label
     options = replace(options, backend="shoal") if options.backend is None else options
     if options.target()[:2] != ("pytorch", ("shoal",)):
         raise UsageError(f"{label} measures Shoal's agent, so it takes no other backend or framework")
@@ -54,17 +54,21 @@ def plan(
     sizes = [max(size, 1) for size in parse_sizes(min_bytes, max_bytes, factor, step)]
     sizes = shrink_sizes(sizes, run.notes) if options.shrink else sizes
     check_task_count(len(sizes))
-    if (length := None if block is None else parse_size(block, "--block")) is not None:
-        if length == 0:
-            raise UsageError("--block must be 1 byte or more")
-        if sizes[-1] > length * _MAX_BLOCKS:
+    block_bytes = None if block is None else parse_size(block, "--block")
+    if block_bytes == 0:
+        raise UsageError("--block must be 1 byte or more")
+    if block_bytes:
+        if sizes[-1] > block_bytes * _MAX_BLOCKS:
             raise UsageError(f"--block must cut {format_size(sizes[-1])} into {_MAX_BLOCKS} blocks or fewer")
-        sizes = [max(size // length, 1) * length for size in sizes]
-        fields |= {"name": f"scattered {format_size(length)} blocks", "variant": f"blocks of {length}"}
+        sizes = [max(size // block_bytes, 1) * block_bytes for size in sizes]
+        fields |= {
+            "name": f"scattered {format_size(block_bytes)} blocks",
+            "variant": f"blocks of {block_bytes}",
+        }
     fields["placement"] = AllRanks("", run.ranks // 2, Strided(run.ranks // 2, 2))
     run.tasks = [
-        TransferTask(**fields, call=CallSpec(operation, "uint8", size), block_bytes=length or size)
-        for operation in parse_names(operations, TRANSFERS, label)[0]
+        TransferTask(**fields, call=CallSpec(operation, "uint8", size), block_bytes=block_bytes or size)
+        for operation in parse_names(operations, TRANSFERS, label)
         for size in dict.fromkeys(sizes)
     ]
     return run

@@ -36,7 +36,8 @@ class WorkloadTask(StepTask):
         sizes = {name: group.size for name, group in self.workload.plan.groups().items()}
         buffers = max(step_buffer_bytes(actions, sizes, self.device) for actions in self.stages)
         tokens, hidden = self.workload.plan.tokens, self.workload.model.hidden
-        return buffers + self.compute * 4 * ((tokens + MATMUL_COLUMNS) * hidden + tokens * MATMUL_COLUMNS)
+        matmul_elements = (tokens + MATMUL_COLUMNS) * hidden + tokens * MATMUL_COLUMNS
+        return buffers + (4 * matmul_elements if self.compute else 0)
 
     def dry_run_cells(self) -> tuple[str, str, str, str]:
         return "the whole step", "", "", ""
@@ -51,20 +52,13 @@ class WorkloadTask(StepTask):
                 for call in transfers_in(actions)
             )
         rows = [
-            [
-                group,
-                name,
-                dtype,
-                str(groups[group].size),
-                format_size(size),
-                str(count),
-                format_size(size * count),
-            ]
+            [group, name, dtype, groups[group].size, format_size(size), count, format_size(size * count)]
             for (group, name, dtype, size), count in sorted(counts.items())
         ]
         parameters = f"{self.workload.model.parameters / 1e9:.4g} billion parameters"
         title = f"A rank's calls in a step of {self.name} ({parameters})"
-        return [Table(title, ["group", "operation", "dtype", "ranks", "size", "calls", "total"], rows, 3)]
+        header = ["group", "operation", "dtype", "ranks", "size", "calls", "total"]
+        return [Table(title, header, rows, text_columns=3)]
 
 
 def plan(
@@ -79,9 +73,8 @@ def plan(
 ) -> Run:
     """Run the communication of one training or inference step of a model."""
     notes: list[str] = []
-    workload = make_workload(
-        find_model(model, notes), parse_assignments(settings or []), None if options.shrink else options.ranks
-    )
+    full_size_ranks = None if options.shrink else options.ranks
+    workload = make_workload(find_model(model, notes), parse_assignments(settings or []), full_size_ranks)
     fields = options.task_fields(notes, "a workload runs on pytorch only")
     workload = scale_down(workload, options.ranks, notes) if options.shrink else workload
     ranks, groups = workload.plan.ranks, workload.plan.groups()
@@ -91,9 +84,7 @@ def plan(
     transfers = tuple(dict.fromkeys(transfer for actions in stages for transfer in transfers_in(actions)))
     if not transfers:
         raise UsageError(f"{workload} has no communication; give it tp, pp or ep")
-    run = Run(
-        [], ranks, options.ranks_per_node, notes=notes, inputs=[Path(model), Path(model, "config.json")]
-    )
+    run = Run(ranks, options.ranks_per_node, notes=notes, inputs=[Path(model), Path(model, "config.json")])
     calls = {(transfer.group, standalone_spec(transfer)) for transfer in transfers}
     for name, call in sorted(calls, key=lambda pair: (pair[0], astuple(pair[1]))):
         placement = AllRanks(name, ranks // groups[name].size, groups[name])

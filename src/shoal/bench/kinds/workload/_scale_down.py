@@ -31,9 +31,8 @@ def _smaller_model(model: Model, plan: Plan) -> Model:
 def scale_down(workload: Workload, ranks: int | None, notes: list[str]) -> Workload:
     """Each change is added to `notes`."""
     plan = _with_fewer_ranks(workload.plan, ranks)
-    plan = replace(
-        plan, seq=plan.seq if plan.seq < 256 and plan.seq % 4 == 0 else 256, batch=min(plan.batch, 2)
-    )
+    seq = plan.seq if plan.seq < 256 and plan.seq % 4 == 0 else 256
+    plan = replace(plan, seq=seq, batch=min(plan.batch, 2))
     plan = replace(plan, microbatches=min(plan.microbatches, 2 * plan.pp), bucket=min(plan.bucket, MIB))
     model = _smaller_model(workload.model, plan)
     for old, new in ((workload.plan, plan), (workload.model, model)):
