@@ -72,7 +72,9 @@ def find_reader(file: InputFile, yields: Content) -> ModuleType | None:
 
 def unknown_format(path: Path, yields: Content) -> UsageError:
     problem = "no measurements found" if yields == "results" else "not a trace"
-    expected = ", or ".join(row.description for row in FORMATS if row.yields == yields)
+    expected = " or ".join(
+        ", ".join(row.description for row in FORMATS if row.yields == yields).rsplit(", ", 1)
+    )
     return UsageError(f"{path}: {problem}; expected {expected}")
 
 

@@ -103,6 +103,16 @@ def test_another_folder_with_the_name_of_a_kind_does_not_hide_that_kind(folder, 
     assert dry_run(line) == without
 
 
+def test_a_job_script_with_the_name_of_a_kind_does_not_hide_that_kind(folder):
+    without = dry_run("pairs -n 2")
+    (folder / "pairs").write_text("#!/bin/sh\nshoal bench pairs -n 2\n")
+    assert dry_run("pairs -n 2") == without
+
+
+def test_options_may_come_before_the_kind():
+    assert dry_run("-n 2 experts tokens=4") == dry_run("experts -n 2 tokens=4")
+
+
 def test_a_file_name_may_begin_with_a_dash():
     shutil.copy("config.yaml", "-b.yaml")
     assert shoal("bench", "--dry-run", "--", "-b.yaml").out == dry_run("config")

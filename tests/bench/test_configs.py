@@ -12,6 +12,7 @@ import yaml
 from shoal.bench._backends import algorithm_in_log
 from shoal.bench._options import Options
 from shoal.bench._placement import OnNodes, Topology
+from shoal.bench.kinds.config._compose import compose
 from shoal.bench.kinds.config._plan import plan as plan_config
 from shoal.bench.ranks import _torch_driver
 from shoal.errors import UsageError
@@ -413,6 +414,12 @@ def test_a_mistake_is_named_with_its_file_key_value_and_choices(tmp_path, overri
     assert words in message
 
 
+def test_a_list_and_a_mapping_replace_each_other_in_a_merge(tmp_path):
+    (tmp_path / "base.yaml").write_text("a: {x: 1}\nb: {c: [1], d: 2}\n")
+    (tmp_path / "config.yaml").write_text("defaults: [base]\na: [3]\nb: {c: {y: 4}}\n")
+    assert compose(tmp_path / "config.yaml", [], ()) == {"a": ["3"], "b": {"c": {"y": "4"}, "d": "2"}}
+
+
 def test_a_misspelt_top_key_or_override_is_not_ignored(tmp_path):
     path = write_config(tmp_path, {"a": task()})
     assert 'did you mean "barrier"?' in error_of(path, "barier=off")
@@ -551,7 +558,7 @@ def test_an_override_chooses_adds_or_removes_the_option_of_a_group(with_groups, 
         ("+grads=gather", "drop the +"),
         ("~grads=gather", 'has the option "reduce"'),
         ("~grads", "defines no task"),
-        ("grads={collective: [1]}", 'the override "grads={collective: [1]}": '),
+        ("grads={collective: [1]}", "grads.collective: "),
         ("grads.collective.iterations=???", "grads.collective.iterations: Missing mandatory value"),
     ],
 )

@@ -8,9 +8,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from shoal._files import read_text
 from shoal._names import closest_name, quoted
 from shoal.bench import KINDS
 from shoal.errors import UsageError
+from shoal.units import MIB
 
 _BOOLEAN_FLAGS = ("--help", "--dry-run", "--shrink", "--pairs", "--compute", "--barrier", "--no-barrier")
 _SHORT_NAMES = {"--minbytes": "-b", "--maxbytes": "-e", "--stepfactor": "-f", "--stepbytes": "-i"}
@@ -87,7 +89,10 @@ def _is_path_named_like_a_kind(given: dict[str, str | None], files: list[str], s
     from shoal.trace import open_trace
 
     with suppress(UsageError):
-        if _select_kind(given, files, settings)[0] == "replay" and files != ["replay"]:
+        if _select_kind(given, files, settings)[0] != "replay":
+            # A job script may have that name too.
+            return any(key in read_text(Path(files[0]), MIB) for key in ("order_of_run", "defaults"))
+        if files != ["replay"]:
             open_trace([Path(files[0])])  # A folder that holds no trace may just be meant for the results.
         return True
     return False
@@ -100,17 +105,25 @@ def expand_short_form(words: list[str]) -> tuple[list[str], str]:
     flags, positionals = _split(words)
     given, settings = dict(flags), list(filter(is_setting, positionals))
     files, first = [word for word in positionals if not is_setting(word)], "".join(words[:1])
-    if first == "--help" or (first in KINDS and not _is_path_named_like_a_kind(given, files, settings)):
+    names_kind = bool(files) and files[0] in KINDS and not _is_path_named_like_a_kind(given, files, settings)
+    if first == "--help" or (names_kind and first == files[0]):
         return words, ""
     for flag in (*_RENAMED, "--model", "--block"):
         if given.get(flag, "") is None:
             raise UsageError(f"Option '{flag}' requires an argument.")
     for name in files[:1]:
-        if name.isalpha() and not os.path.exists(name) and (kind := closest_name(name, KINDS, 0.8)):
+        if (
+            not names_kind
+            and name.isalpha()
+            and not os.path.exists(name)
+            and (kind := closest_name(name, KINDS, 0.8))
+        ):
             raise UsageError(
                 f"{name}: cannot be read: there is no such file; did you mean `shoal bench {kind}`?"
             )
-    kind, kind_flag = _select_kind(given, files, settings)
+    kind, kind_flag = (files[0], "") if names_kind else _select_kind(given, files, settings)
+    if names_kind:
+        positionals.remove(kind)
     options: list[str] = []
     for flag, value in flags:
         if (flag := _RENAMED.get(flag, flag)) != "--pairs":

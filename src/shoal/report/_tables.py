@@ -236,7 +236,8 @@ def setup_lines(results: Results) -> list[str]:
     for row in results.measurements:
         for name, value in row.setup_seconds.items():
             totals[name] += value
-    parts = ", ".join(f"{name} {seconds(value)}" for name, value in totals.items())
+    labels = {"meeting": "rendezvous"}  # The stored key differs from the usual word.
+    parts = ", ".join(f"{labels.get(name, name)} {seconds(value)}" for name, value in totals.items())
     return [f"The measured times do not include the set-up: {parts}."] if totals else []
 
 

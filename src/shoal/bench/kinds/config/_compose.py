@@ -34,6 +34,21 @@ def find_config(folder: Path, name: str) -> Path:
     return found[0]
 
 
+def _merge(base: DictConfig, other: Any) -> DictConfig:
+    """Lets a list replace a mapping, and a mapping a list. OmegaConf would refuse both."""
+
+    def clear_replaced(old: DictConfig, new: Any) -> None:
+        for key in set(old) & set(new):
+            if isinstance(old[key], DictConfig) and isinstance(new[key], dict | DictConfig):
+                clear_replaced(old[key], new[key])
+            else:
+                old[key] = None
+
+    clear_replaced(base, other)
+    base.merge_with(other)
+    return base
+
+
 @dataclass(eq=False)
 class Override:
     """`key=value` changes a key or a group, `+key=value` adds one, and `~key` removes one."""
@@ -70,7 +85,7 @@ class Override:
         if self.sign == "~":
             node.pop(key, None)
         elif isinstance(self.value, dict) and isinstance(node.get(key), DictConfig):
-            node[key].merge_with(self.value)
+            _merge(node[key], self.value)
         else:
             node[key] = self.value
 
@@ -113,7 +128,7 @@ class _Composer:
                         option = self._choose(path.parent / group, default)
                         parts += self.load_group(path.parent, group, option)
         with omegaconf_errors(str(path)):
-            return OmegaConf.unsafe_merge(*parts)
+            return reduce(_merge, parts, OmegaConf.create())
 
     def _choose(self, folder: Path, option: Any) -> Any:
         """Returns the option of a group in a defaults list, after the overrides that name this group."""
@@ -149,7 +164,7 @@ def compose(path: Path, overrides: list[Override], optional_keys: Sequence[str])
         if override.key and os.path.isdir(folder) and any(folder.glob("*.y*ml")):
             composer.group_overrides.append(override)
             with omegaconf_errors(override.where):
-                config.merge_with(*composer.load_group(path.parent, override.key, override.value))
+                reduce(_merge, composer.load_group(path.parent, override.key, override.value), config)
     config.pop("hydra", None)
     for override in overrides:
         if override not in composer.group_overrides:
