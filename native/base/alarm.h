@@ -24,7 +24,7 @@ class Alarm {
     }).detach();
   }
 
-  // Makes the alarm go off `seconds` from now. A value of 0 turns it off.
+  // Sets the alarm to `seconds` from now. A value of 0 disables it.
   static void put_off(int seconds) { ticks_left_ = seconds * kTicksPerSecond; }
 
  private:

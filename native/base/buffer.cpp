@@ -20,15 +20,14 @@ struct FreeBlock {
 };
 
 struct FreeLists {
-  std::array<FreeBlock*, 23> by_power{};
+  std::array<FreeBlock*, 23> by_power{};  // list i has blocks of 2^i bytes
   size_t cached_bytes = 0;
-  bool in_use = false;
+  bool has_cleanup = false;
   bool closed = false;
 };
 thread_local FreeLists free_lists;
 
-// This frees the lists when their thread exits. It is separate from FreeLists, so that those stay valid for
-// destructors that run later in the exit.
+// Empties the lists when their thread exits. FreeLists has no destructor, because later destructors use it.
 struct Cleanup {
   ~Cleanup() {
     free_lists.closed = true;
@@ -61,9 +60,9 @@ void give_block(void* block, size_t size) noexcept {
   if (size > kMaxCachedBlock || lists.cached_bytes >= kMaxCachedBytes || lists.closed) {
     return ::operator delete(block, kAlignment);
   }
-  if (!lists.in_use) {
+  if (!lists.has_cleanup) {
     thread_local Cleanup cleanup;
-    lists.in_use = true;
+    lists.has_cleanup = true;
   }
   const int power = power_for(size);
   lists.by_power[power] = new (block) FreeBlock{lists.by_power[power]};

@@ -7,8 +7,8 @@
 
 namespace shoal {
 
-// The free lists are faster than malloc for small blocks, and spare large ones its page faults. Any thread
-// may give a block back.
+// The free lists are faster than malloc for small blocks, and avoid its page faults for large blocks. Any
+// thread may give a block back.
 void* take_block(size_t size);
 void give_block(void* block, size_t size) noexcept;
 
@@ -57,5 +57,11 @@ class Array {
 };
 
 using Buffer = Array<std::byte>;
+
+inline Buffer copy_of(ConstBytes bytes) {
+  Buffer copy(bytes.size());
+  std::ranges::copy(bytes, copy.data());
+  return copy;
+}
 
 }  // namespace shoal

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <type_traits>
 
 namespace shoal {
@@ -15,16 +16,21 @@ using ConstBytes = std::span<const std::byte>;
 constexpr size_t KiB = 1024;
 constexpr size_t MiB = 1024 * KiB;
 
-// Returns up to `size` bytes from `offset`, or an empty span if that is past the end.
+// Returns up to `size` bytes from `offset` on, or an empty span if `offset` is past the end.
 inline Bytes clip(Bytes whole, size_t offset, size_t size) {
   if (offset >= whole.size()) return {};
   return whole.subspan(offset, std::min(size, whole.size() - offset));
 }
 
 template <class T>
-Bytes bytes_of(T& value) {
+auto bytes_of(T& value) {
   static_assert(std::is_trivially_copyable_v<T>);
-  return {reinterpret_cast<std::byte*>(&value), sizeof(T)};
+  using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
+  return std::span(reinterpret_cast<Byte*>(&value), sizeof(T));
+}
+
+inline std::string_view as_chars(ConstBytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 constexpr size_t ceil_div(size_t value, size_t unit) { return (value + unit - 1) / unit; }

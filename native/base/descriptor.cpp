@@ -12,7 +12,7 @@
 namespace shoal {
 namespace {
 
-unsigned generation = 0;
+unsigned generation = 0;  // the number of forks that have led to this process
 
 struct Registry {
   std::mutex mutex;
@@ -51,6 +51,10 @@ Descriptor::Descriptor(const std::function<int()>& open) {
   all.is_open[number_] = true;
 }
 
+Descriptor::Descriptor(const char* attempt, const std::function<int()>& open) : Descriptor(open) {
+  if (number_ < 0) throw_errno(attempt);
+}
+
 void Descriptor::close() {
   if (number_ < 0) return;
   Registry& all = registry();
@@ -65,13 +69,12 @@ bool ForkGuard::is_inherited() const { return generation_ != generation; }
 
 void ForkGuard::check(const char* what) const {
   if (!is_inherited()) return;
-  throw Error(Fault::usage, std::string("this ") + what +
-                                " belongs to the parent process; a forked child must make its own");
+  throw Error(Fault::usage, "this ", what,
+              " belongs to the parent process; a forked child must make its own");
 }
 
-Doorbell::Doorbell() : descriptor_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
-  if (!descriptor_) throw_errno("create an eventfd");
-}
+Doorbell::Doorbell()
+    : descriptor_("create an eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {}
 
 void Doorbell::ring() { eventfd_write(number(), 1); }
 

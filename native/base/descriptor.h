@@ -11,8 +11,10 @@ namespace shoal {
 class Descriptor {
  public:
   Descriptor() = default;
-  // Calls `open` while no fork can happen. If that returns -1, the descriptor is empty and errno is kept.
+  // Calls `open` while no fork can happen. If it returns -1, the descriptor is empty and errno says why.
   explicit Descriptor(const std::function<int()>& open);
+  // Throws "could not <attempt>" if `open` fails.
+  Descriptor(const char* attempt, const std::function<int()>& open);
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     close();

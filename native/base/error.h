@@ -2,18 +2,26 @@
 #pragma once
 
 #include <cerrno>
+#include <concepts>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <system_error>
 
 namespace shoal {
 
 enum class Fault : uint8_t { usage, mismatch, peer, timeout, aborted, system };
 
+inline std::string to_text(std::string_view text) { return std::string(text); }
+std::string to_text(std::integral auto number) { return std::to_string(number); }
+
+// Joins strings and integers into one string.
+[[gnu::cold]] std::string concat(const auto&... parts) { return (to_text(parts) + ...); }
+
 class Error : public std::runtime_error {
  public:
-  Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}
+  Error(Fault fault, const auto&... message) : std::runtime_error(concat(message...)), fault_(fault) {}
   Fault fault() const { return fault_; }
 
  private:
@@ -27,7 +35,7 @@ inline std::string errno_text(int code) {
 }
 
 [[noreturn]] inline void throw_errno(const std::string& attempt) {
-  throw Error(Fault::system, "could not " + attempt + ": " + errno_text(errno));
+  throw Error(Fault::system, "could not ", attempt, ": ", errno_text(errno));
 }
 
 }  // namespace shoal

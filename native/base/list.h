@@ -3,9 +3,8 @@
 
 namespace shoal {
 
-// A base class that lets an object be in one List for each Tag. The object leaves the list when it is
-// destroyed.
-template <class Tag = void>
+// The base class of an object that can be in a List<T>. The object leaves the list when it is destroyed.
+template <class T>
 class Listed {
  public:
   Listed() = default;
@@ -21,16 +20,16 @@ class Listed {
   }
 
  private:
-  template <class, class>
+  template <class>
   friend class List;
   Listed* previous_ = this;
   Listed* next_ = this;
 };
 
 // A first-in, first-out list that does not own its items.
-template <class T, class Tag = void>
+template <class T>
 class List {
-  using Node = Listed<Tag>;
+  using Node = Listed<T>;
 
  public:
   struct Iterator {

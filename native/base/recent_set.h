@@ -1,4 +1,4 @@
-// A set of the most recently added ids. It recognises late messages for something closed, in bounded memory.
+// A bounded set of the latest ids. It recognises late messages for a closed group or channel.
 #pragma once
 
 #include <cstddef>

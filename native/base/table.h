@@ -19,7 +19,7 @@ std::optional<size_t> find_named(const auto& table, std::string_view name) {
   return std::nullopt;
 }
 
-// The end of an error message that lists the table's names.
+// Returns "choose from a, b, c", for the end of an error message.
 std::string choose_from(const auto& table) {
   std::string names;
   for (const auto& row : table) names.append(names.empty() ? "choose from " : ", ").append(row_name(row));
@@ -29,8 +29,7 @@ std::string choose_from(const auto& table) {
 // Throws if there is no such row. `what` says what a row is, such as "link".
 size_t index_named(const auto& table, std::string_view name, const char* what) {
   if (const std::optional<size_t> index = find_named(table, name)) return *index;
-  throw Error(Fault::usage,
-              std::string("unknown ") + what + " \"" + std::string(name) + "\"; " + choose_from(table));
+  throw Error(Fault::usage, "unknown ", what, " \"", name, "\"; ", choose_from(table));
 }
 
 }  // namespace shoal

@@ -1,4 +1,4 @@
-// Starts a named thread that takes no signals, because those belong to the application's threads.
+// Starts a named thread with all signals blocked, so that they go to the application's threads.
 #pragma once
 
 #include <pthread.h>
@@ -8,8 +8,7 @@
 
 namespace shoal {
 
-template <class Work>
-std::thread start_thread(const char* name, Work work) {
+std::thread start_thread(const char* name, auto work) {
   struct Blocked {
     Blocked() {
       sigset_t all;

@@ -13,7 +13,7 @@ namespace {
 using namespace nb::literals;
 using enum Access;
 
-// The two optional arguments of a collective are told apart by their types.
+// A collective may have a root and a reduction, which these overloads tell apart by type.
 void set_option(Signature& signature, int root) { signature.root = root; }
 void set_option(Signature& signature, std::string_view op) {
   signature.reduction = Reduction(index_named(kReductionNames, op, "reduction"));
@@ -47,8 +47,7 @@ Call make_call(const GroupHandle& group, Operands& operands, Operation operation
   return call;
 }
 
-// `Options` are the types of the arguments between the buffers and `async_op`, and `names` their Python
-// names.
+// `Options` and `names` are the types and Python names of the arguments between the buffers and `async_op`.
 template <class... Options>
 void bind_with_options(nb::class_<GroupHandle>& type, Operation operation, auto... names) {
   const OperationInfo& row = info(operation);
@@ -78,16 +77,22 @@ void bind_without_buffers(nb::class_<GroupHandle>& type, Operation operation) {
       "timeout"_a = nb::none(), "async_op"_a = false, info(operation).docstring);
 }
 
+Call make_exchange(const GroupHandle& group, Operands& operands, Operation operation, nb::handle output,
+                   nb::handle input, nb::handle output_splits, nb::handle input_splits) {
+  Call call{.inputs = operands.blocks(input, read, group.size, input_splits),
+            .outputs = operands.blocks(output, write, group.size, output_splits)};
+  call.signature = {.operation = operation, .dtype = operands.dtype()};
+  prepare(call, group.rank, group.size);
+  return call;
+}
+
 void bind_exchange(nb::class_<GroupHandle>& type, Operation operation) {
   type.def(
       info(operation).name,
       [operation](GroupHandle& group, nb::handle output, nb::handle input, nb::handle output_splits,
                   nb::handle input_splits, bool async_op) {
         Operands operands(group.raw);
-        Call call{.inputs = operands.blocks(input, read, group.size, input_splits),
-                  .outputs = operands.blocks(output, write, group.size, output_splits)};
-        call.signature = {.operation = operation, .dtype = operands.dtype()};
-        prepare(call, group.rank, group.size);
+        Call call = make_exchange(group, operands, operation, output, input, output_splits, input_splits);
         return group.issue(std::move(call), operands, async_op);
       },
       "output"_a, "input"_a, "output_splits"_a = nb::none(), "input_splits"_a = nb::none(),
@@ -107,7 +112,7 @@ void bind_collective(nb::class_<GroupHandle>& type, Operation operation) {
   bind_with_options<>(type, operation);
 }
 
-// For several tensors that were packed into one buffer. Ranks must also agree on the `counts` of those.
+// For several tensors that were packed into one buffer. Ranks must also agree on the tensors' `counts`.
 nb::object all_reduce_packed(GroupHandle& group, nb::handle buffer, const std::vector<uint64_t>& counts,
                              std::string_view op, bool async_op) {
   constexpr Operation kAllReduce = operation_named("all_reduce");
@@ -117,32 +122,44 @@ nb::object all_reduce_packed(GroupHandle& group, nb::handle buffer, const std::v
   return group.issue(std::move(call), operands, async_op);
 }
 
+// For shoal.ep: an all_to_all without splits, which the signature check and errors name `operation`.
+nb::object exchange_headers(GroupHandle& group, std::string_view operation, nb::handle output,
+                            nb::handle input, bool async_op) {
+  constexpr Operation kAllToAll = operation_named("all_to_all");
+  Operands operands(/*raw=*/false);
+  Call call = make_exchange(group, operands, kAllToAll, output, input, nb::none(), nb::none());
+  call.signature.operation = operation_named(operation);
+  return group.issue(std::move(call), operands, async_op);
+}
+
+nb::object send_or_recv(bool sending, GroupHandle& group, nb::handle buffer, int peer, int64_t tag,
+                        bool async_op) {
+  Operands operands(group.raw);
+  const Bytes bytes = operands.one(buffer, sending ? read : write);
+  return group.issue(std::make_shared<SendRecv>(sending, bytes, operands.dtype(), peer, tag), operands,
+                     async_op);
+}
+
 }  // namespace
 
 void bind_calls(nb::class_<GroupHandle>& type) {
   for (size_t index = 0; index < std::size(kOperations); ++index) bind_collective(type, Operation(index));
   type.def("_all_reduce_packed", all_reduce_packed);
+  type.def("_exchange_headers", exchange_headers);
   const auto async_op = "async_op"_a = false;
   type.def(
       "send",
       [](GroupHandle& group, nb::handle buffer, int dst, int64_t tag, bool async_op) {
         check_rank("destination", dst, group.size);
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, read);
-        return group.issue(std::make_shared<SendRecv>(true, bytes, operands.dtype(), dst, tag), operands,
-                           async_op);
+        return send_or_recv(/*sending=*/true, group, buffer, dst, tag, async_op);
       },
       "buffer"_a, "dst"_a, "tag"_a = 0, async_op,
-      "Send to rank `dst`. It ends only once that has posted its recv.");
+      "Send to rank `dst`. The call ends only once `dst` has posted its recv.");
   type.def(
       "recv",
       [](GroupHandle& group, nb::handle buffer, std::optional<int> src, int64_t tag, bool async_op) {
         if (src) check_rank("source", *src, group.size);
-        Operands operands(group.raw);
-        const Bytes bytes = operands.one(buffer, write);
-        return group.issue(
-            std::make_shared<SendRecv>(false, bytes, operands.dtype(), src.value_or(kAnySource), tag),
-            operands, async_op);
+        return send_or_recv(/*sending=*/false, group, buffer, src.value_or(kAnySource), tag, async_op);
       },
       "buffer"_a, "src"_a = nb::none(), "tag"_a = 0, async_op,
       "Receive from rank `src`, or from any if it is None, and return the sender's rank.");

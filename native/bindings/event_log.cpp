@@ -1,7 +1,6 @@
-// The part of the recorder that runs on every call. It recognises a kind of call by a fingerprint of its
-// arguments and its call site, and appends a record to a mapped file. A subclass in Python describes each new
-// kind, and makes room in the file. Only the GIL guards the log, so everything is looked up again after a
-// call into Python.
+// The part of the recorder that runs on every call. It recognises a *kind* of call by a fingerprint of its
+// arguments and call site, and appends a record to a mapped file. A Python subclass describes each new kind,
+// and grows the file. Only the GIL guards the log, so everything is looked up again after a call into Python.
 #include <sys/mman.h>
 
 #include <atomic>
@@ -37,6 +36,7 @@ int64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+// A Python string that is made only once.
 #define SHOAL_NAME(text)                                            \
   ([] {                                                             \
     static PyObject* const name = PyUnicode_InternFromString(text); \
@@ -46,11 +46,11 @@ int64_t now_ns() {
 nb::handle find(nb::handle dict, nb::handle key) { return PyDict_GetItem(dict.ptr(), key.ptr()); }
 
 struct EventLog {
-  int64_t serial = 0;  // of the next event
+  int64_t serial = 0;  // the number of the next event
   int64_t room = 0;    // the first serial that the file has no room for
   nb::dict known;      // kinds by fingerprint: (call, channel, state, ...), where a call of 0 is not recorded
   nb::dict counters;   // the next position, by channel
-  nb::dict fields;     // by type: the attributes that stand for a value, or None if its hash does
+  nb::dict fields;     // by type: the attributes to put in the fingerprint, or None to use hash()
   nb::dict libraries;  // by file: whether it belongs to a library, and not to the user
   Segment current, previous;
 
@@ -94,9 +94,10 @@ struct EventLog {
     if (Record* record = at(number); record && record->end == 0) record->end = now_ns();
   }
 
-  static nb::object cached(nb::handle self, nb::handle cache, nb::handle key, const char* ask) {
+  // Returns `cache[key]`, which it fills from `self.<method>(key)` if necessary.
+  static nb::object cached(nb::handle self, nb::handle cache, nb::handle key, const char* method) {
     if (const nb::handle found = find(cache, key)) return nb::borrow(found);
-    nb::object answer = self.attr(ask)(key);
+    nb::object answer = self.attr(method)(key);
     cache[key] = answer;
     return answer;
   }
@@ -142,7 +143,7 @@ nb::object record(nb::pointer_and_handle<EventLog> own, nb::handle thread, nb::h
   if (PyDict_Size(thread.attr(SHOAL_NAME("new_orderings")).ptr()) > 0) own.h.attr("record_orderings")(thread);
   uint64_t fingerprint = nb::cast<int64_t>(thread.attr(SHOAL_NAME("number")));
   nb::object frame = nb::borrow(caller);
-  log.add(own.h, fingerprint, values, 0);
+  log.add(own.h, fingerprint, values, /*depth=*/0);
   log.add_call_site(own.h, fingerprint, frame);
   const nb::int_ key(fingerprint);
   nb::handle kind;

@@ -1,11 +1,10 @@
 // The bindings that only shoal.ep uses. Addresses are not checked, and `keep` keeps their owners alive.
-#include "bindings/experts.h"
 
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/module.h"
 #include "collectives/operations.h"
 #include "collectives/row_indices.h"
 #include "collectives/rows.h"
@@ -14,10 +13,9 @@
 namespace shoal {
 namespace {
 
-constexpr Operation kAllToAll = operation_named("all_to_all");
 constexpr Operation kDispatch = operation_named("dispatch"), kCombine = operation_named("combine");
 
-using PairAddresses = std::tuple<uintptr_t, uintptr_t, size_t>;
+using PairAddresses = std::tuple<uintptr_t, uintptr_t, size_t>;  // a TensorPair
 
 template <class T = std::byte>
 T* at(uintptr_t address) {
@@ -54,8 +52,8 @@ std::shared_ptr<RowExchange> make_exchange(const nb::tuple& layout, const std::v
 
 nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExchange> exchange,
                  nb::handle keep, bool async_op) {
-  Operands operands(true);
-  operands.one(nb::make_tuple(0, 0, 0, keep), Access::read);
+  Operands operands(/*raw=*/true);
+  operands.one(nb::make_tuple(0, 0, 0, keep), Access::read);  // an empty buffer whose owner is `keep`
   Call call{.signature = {.operation = operation, .dtype = exchange->dtype}};
   for (const TensorPair& pair : exchange->pairs) call.signature.count += pair.width;
   call.signature.shape = mix(exchange->maps.sent.size(), exchange->sends_float32);
@@ -64,7 +62,7 @@ nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExc
 }
 
 void bind_indices(nb::module_& module) {
-  using Numbers = nb::handle;
+  using Numbers = nb::handle;  // a NumPy array
   module.def("list_sends", [](Numbers experts, size_t top_k, int32_t local, Numbers sent, Numbers counts) {
     return list_sends(span_of<int32_t>(experts), top_k, local, span_of(sent), span_of(counts));
   });
@@ -92,17 +90,6 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
                             size_t channels, bool power_of_two) {
     without_gil(
         [&] { quantize({Dtype(dtype), at(from), at(to), at<float>(scales), rows, channels, power_of_two}); });
-  });
-  // This is an even all_to_all that bears the name of `operation` in the signature check and in errors.
-  type.def("_exchange_headers", [](GroupHandle& group, std::string_view operation, nb::handle output,
-                                   nb::handle input, bool async_op) {
-    Operands operands(false);
-    Call call{.inputs = operands.blocks(input, Access::read, group.size),
-              .outputs = operands.blocks(output, Access::write, group.size)};
-    call.signature = {.operation = kAllToAll, .dtype = operands.dtype()};
-    prepare(call, group.rank, group.size);
-    call.signature.operation = operation_named(operation);
-    return group.issue(std::move(call), operands, async_op);
   });
   type.def(
       "_dispatch",

@@ -13,12 +13,12 @@ std::list<RequestHandle>& orphans() {
   return *list;
 }
 
-void release_orphans(bool thoroughly) {
+void release_orphans(bool always = false) {
   // A long list is searched less often, or else each call would cost more than the last.
   static size_t calls_skipped = 0;
-  if (!thoroughly && ++calls_skipped < orphans().size() / 16) return;
+  if (!always && ++calls_skipped < orphans().size() / 16) return;
   calls_skipped = 0;
-  // Releasing a buffer runs Python code, which may come back here. So that happens after the search.
+  // Releasing a buffer runs Python code, which may call this function. So `finished` outlives the search.
   std::list<RequestHandle> finished;
   for (auto next = orphans().begin(); next != orphans().end();) {
     if (const auto orphan = next++; orphan->done()) finished.splice(finished.end(), orphans(), orphan);
@@ -63,8 +63,7 @@ GroupHandle::~GroupHandle() {
   engine.close(*group_);
 }
 
-template <class Kind>
-void GroupHandle::run(const std::shared_ptr<Kind>& request, Operands& operands) {
+void GroupHandle::run(const auto& request, Operands& operands) {
   operands.write_back_after(*request);
   bool done = without_gil([&] { return engine.run(*group_, request, kSignalCheckInterval); });
   try {
@@ -73,19 +72,17 @@ void GroupHandle::run(const std::shared_ptr<Kind>& request, Operands& operands) 
       done = without_gil([&] { return engine.wait(*request, kSignalCheckInterval); });
     }
   } catch (const nb::python_error&) {
-    // The caller gets its buffers back, so the call cannot go on, and the group cannot go on without the
-    // call.
+    // The caller gets its buffers back, so the call must end, and that fails the group.
     const Membership& members = group_->members();
-    fail(Error(Fault::aborted, members.full_name(rank) + " was interrupted in a call" + members.on_group()));
+    fail(Error(Fault::aborted, members.full_name(rank), " was interrupted in a call", members.on_group()));
     throw;
   }
-  if (!orphans().empty()) release_orphans(false);
+  if (!orphans().empty()) release_orphans();
   if (request->error) throw *request->error;
 }
 
-template <class Kind>
-nb::object GroupHandle::submit(std::shared_ptr<Kind> request, Operands& operands) {
-  release_orphans(false);
+nb::object GroupHandle::submit(auto request, Operands& operands) {
+  release_orphans();
   operands.write_back_after(*request);
   without_gil([&] { engine.submit(*group_, request); });
   return nb::cast(RequestHandle(*this, std::move(request), std::move(operands)));
@@ -115,7 +112,7 @@ void GroupHandle::close() {
   const auto last = with_engine_lock(engine, [&] { return group_->last_collective(); });
   while (last && !without_gil([&] { return engine.wait(*last, kSignalCheckInterval); })) check_signals();
   without_gil([&] { engine.close(*group_); });
-  release_orphans(true);
+  release_orphans(/*always=*/true);
 }
 
 void GroupHandle::set_timeout(double seconds) {
@@ -140,6 +137,7 @@ void RequestHandle::wait(std::optional<double> timeout) {
   auto* op = dynamic_cast<SendRecv*>(request_.get());
   if (!request_->done()) {
     const Time end = timeout ? Clock::now() + from_seconds(*timeout) : Time::max();
+    // A wait without its own timeout counts in `waiters` until this scope ends.
     const std::unique_ptr<SendRecv, void (*)(SendRecv*)> awaited(timeout ? nullptr : op,
                                                                  [](SendRecv* left) { --left->waiters; });
     if (awaited) ++awaited->waiters;

@@ -11,8 +11,7 @@ class GroupHandle {
   GroupHandle(const GroupHandle&) = delete;
   ~GroupHandle();
 
-  // Returns None for a synchronous collective or send, the source for a synchronous receive, or else a
-  // Request.
+  // Returns a Request if `async_op`. Otherwise it returns the source rank for a receive, and else None.
   nb::object issue(Call call, Operands& operands, bool async_op,
                    std::optional<double> timeout = std::nullopt);
   nb::object issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op);
@@ -27,13 +26,11 @@ class GroupHandle {
 
   Engine& engine = Runtime::current().engine;
   const int rank, size;
-  const bool raw;
+  const bool raw;  // whether buffers are tuples of addresses; see Operands
 
  private:
-  template <class Kind>
-  void run(const std::shared_ptr<Kind>& request, Operands& operands);
-  template <class Kind>
-  nb::object submit(std::shared_ptr<Kind> request, Operands& operands);
+  void run(const auto& request, Operands& operands);
+  nb::object submit(auto request, Operands& operands);
 
   std::shared_ptr<Group> group_;
   double timeout_;
@@ -46,8 +43,7 @@ class RequestHandle {
   ~RequestHandle();
 
   bool done() const { return request_->done(); }
-  // If `timeout` runs out, this throws and the request stays pending. Without one, the group's timeout
-  // applies.
+  // If `timeout` runs out, this throws and the request stays pending. The default is the group's timeout.
   void wait(std::optional<double> timeout);
   // Throws the error that the request has ended with. Unlike wait(), this never fails the group.
   void check() const;

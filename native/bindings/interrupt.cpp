@@ -24,7 +24,7 @@ void watch_interrupts(int echo) {
   struct sigaction action;
   sigaction(SIGINT, nullptr, &action);
   if ((action.sa_flags & SA_SIGINFO) || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) return;
-  // A handler that was installed later may call this one, so this one must not go in front of it.
+  // Another library may have put its handler in front of on_interrupt(). Wrapping that one would make a loop.
   if (pythons_handler && action.sa_handler != pythons_handler) return;
   pythons_handler = action.sa_handler;
   echo_signal = echo;

@@ -10,8 +10,6 @@
 
 #include "base/alarm.h"
 #include "base/table.h"
-#include "bindings/experts.h"
-#include "bindings/handles.h"
 #include "bindings/interrupt.h"
 #include "bindings/links.h"
 #include "bindings/tensor.h"
@@ -39,17 +37,14 @@ void translate(const std::exception_ptr& thrown, void*) {
 // A member's link, address, host label, rank in the job, and host name with process id.
 using MemberRow = std::tuple<std::string, nb::bytes, int, int, std::string>;
 
-Member from_python(const MemberRow& row) {
-  const auto& [link, address, host, global_rank, where] = row;
-  return {&Runtime::current().link(link), address_from_python(address), host, global_rank, where};
-}
-
 void bind_group(nb::module_& module) {
   nb::class_<GroupHandle> type(module, "Group");
   type.def("__init__", [](GroupHandle* self, uint64_t id, std::string name, int rank,
                           const std::vector<MemberRow>& rows, double timeout, bool raw) {
     std::vector<Member> members;
-    std::ranges::transform(rows, std::back_inserter(members), from_python);
+    for (const auto& [link, address, host, global_rank, where] : rows)
+      members.push_back(
+          {&Runtime::current().link(link), address_from_python(address), host, global_rank, where});
     new (self) GroupHandle(id, std::move(name), rank, std::move(members), timeout, raw);
   });
   type.def_ro("rank", &GroupHandle::rank);
@@ -61,7 +56,7 @@ void bind_group(nb::module_& module) {
       [](GroupHandle& group) {
         const Membership& members = group.group().members();
         group.fail(
-            Error(Fault::aborted, members.full_name(group.rank) + " called abort()" + members.on_group()));
+            Error(Fault::aborted, members.full_name(group.rank), " called abort()", members.on_group()));
       },
       "End all pending and later calls with an error, on every rank. Any thread may call it.");
   type.def("_time_out", [](GroupHandle& group, const std::string& message) {

@@ -8,6 +8,7 @@ namespace shoal {
 // Adds a method for each row of kOperations, and send and recv.
 void bind_calls(nb::class_<GroupHandle>& type);
 void bind_event_log(nb::module_& module);
+void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type);
 void bind_links(nb::module_& module);
 void bind_p2p(nb::module_& module);
 

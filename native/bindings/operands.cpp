@@ -5,9 +5,9 @@
 namespace shoal {
 namespace {
 
-[[noreturn]] void refuse(const std::string& why) { throw Error(Fault::usage, why); }
+[[noreturn]] void refuse(const auto&... why) { throw Error(Fault::usage, why...); }
 
-std::optional<Dtype> sized(size_t size, std::initializer_list<Dtype> candidates) {
+std::optional<Dtype> pick_by_size(size_t size, std::initializer_list<Dtype> candidates) {
   for (Dtype dtype : candidates) {
     if (info(dtype).size == size) return dtype;
   }
@@ -16,7 +16,7 @@ std::optional<Dtype> sized(size_t size, std::initializer_list<Dtype> candidates)
 
 std::optional<Dtype> dtype_of_format(std::string_view format, size_t size) {
   if (format.starts_with('<') || format.starts_with('=') || format.starts_with('@')) format.remove_prefix(1);
-  auto with_code = [&](uint8_t code) {
+  auto with_code = [&](uint8_t code) {  // a DLDataTypeCode, as in dtype_of()
     return dtype_of(nb::dlpack::dtype{code, static_cast<uint8_t>(size * 8), 1});
   };
   if (format == "Zf" || format == "Zd") return with_code(5);
@@ -55,7 +55,7 @@ struct Strided {
   }
 
   std::byte* origin;
-  size_t item;  // the longest contiguous run
+  size_t item;  // the bytes in each contiguous run
   std::vector<Axis> axes;
   Buffer packed;
 };
@@ -68,12 +68,12 @@ std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype) {
   const size_t size = dtype.bits / 8;
   // clang-format off
   switch (dtype.code) {  // DLDataTypeCode
-    case 0:  return sized(size, {int8, int16, int32, int64});
-    case 1:  return sized(size, {uint8, uint16, uint32, uint64});
-    case 2:  return sized(size, {float32, float16, float64});
-    case 4:  return sized(size, {bfloat16});
-    case 5:  return sized(size, {complex32, complex64, complex128});
-    case 6:  return sized(size, {boolean});
+    case 0:  return pick_by_size(size, {int8, int16, int32, int64});
+    case 1:  return pick_by_size(size, {uint8, uint16, uint32, uint64});
+    case 2:  return pick_by_size(size, {float32, float16, float64});
+    case 4:  return pick_by_size(size, {bfloat16});
+    case 5:  return pick_by_size(size, {complex32, complex64, complex128});
+    case 6:  return pick_by_size(size, {boolean});
     case 10: return float8_e4m3fn;
     case 11: return float8_e4m3fnuz;
     case 12: return float8_e5m2;
@@ -89,8 +89,8 @@ struct Operands::Held : Recycled {
     if (view.obj) PyBuffer_Release(&view);
   }
 
-  template <class Size, class Stride>
-  void lay_out(const void* data, Dtype type, size_t axes, Size size_of, Stride stride_of) {
+  // Sets `dtype`, `rows` and `bytes`, and packs memory that is not contiguous.
+  void lay_out(const void* data, Dtype type, size_t axes, auto size_of, auto stride_of) {
     dtype = type;
     auto* origin = static_cast<std::byte*>(const_cast<void*>(data));
     size_t total = info(dtype).size, run = total, outer = axes;
@@ -103,7 +103,7 @@ struct Operands::Held : Recycled {
     if (outer == 0 || total == 0) return;
     strided.emplace(origin, run, std::vector<Strided::Axis>(), Buffer(total));
     for (size_t axis = 0; axis < outer; ++axis) strided->axes.push_back({size_of(axis), stride_of(axis)});
-    strided->transfer(true);
+    strided->transfer(/*pack=*/true);
     bytes = strided->packed.span();
   }
 
@@ -126,13 +126,11 @@ struct Operands::Held : Recycled {
     const char* format = view.format ? view.format : "B";
     const std::optional<Dtype> type = dtype_of_format(format, view.itemsize);
     if (!type)
-      refuse(std::string("buffers of format \"") + format +
-             "\" are not supported; use plain numbers in native byte order");
-    if (!view.strides) {  // as ctypes arrays come: contiguous
-      lay_out(
-          view.buf, *type, 1, [&](size_t) -> size_t { return view.len / view.itemsize; },
-          [&](size_t) { return view.itemsize; });
-      rows = view.ndim > 0 && view.shape ? view.shape[0] : rows;
+      refuse("buffers of format \"", format, "\" are not supported; use plain numbers in native byte order");
+    if (!view.strides) {  // A ctypes array has no strides, and is contiguous.
+      dtype = *type;
+      bytes = {static_cast<std::byte*>(view.buf), static_cast<size_t>(view.len)};
+      rows = view.ndim > 0 && view.shape ? view.shape[0] : view.len / view.itemsize;
       return true;
     }
     lay_out(
@@ -147,12 +145,11 @@ struct Operands::Held : Recycled {
       refuse("the tensor is a negated or conjugated view; call resolve_neg() or resolve_conj() first");
     }
     nb::ndarray<> writable;
-    if (nb::try_cast(buffer, writable, false)) {
+    if (nb::try_cast(buffer, writable, /*convert=*/false)) {
       array = nb::ndarray<nb::ro>(writable);
-    } else if (!nb::try_cast(buffer, array, false)) {
-      refuse(
-          std::string("expected a NumPy array, or an object with the buffer protocol or DLPack, but this ") +
-          nb::inst_name(buffer).c_str() + " gives neither");
+    } else if (!nb::try_cast(buffer, array, /*convert=*/false)) {
+      refuse("expected a NumPy array, or an object with the buffer protocol or DLPack, but this ",
+             nb::inst_name(buffer).c_str(), " gives neither");
     } else if (written) {
       refuse("the buffer is read-only, but the result must be written to it");
     }
@@ -161,8 +158,7 @@ struct Operands::Held : Recycled {
       refuse("a Communicator takes host memory only; pass device tensors through torch.distributed");
     }
     const std::optional<Dtype> type = dtype_of(array.dtype());
-    if (!type)
-      refuse("the buffer's DLPack dtype (code " + std::to_string(array.dtype().code) + ") is not supported");
+    if (!type) refuse("the buffer's DLPack dtype (code ", array.dtype().code, ") is not supported");
     lay_out(
         array.data(), *type, array.ndim(), [&](size_t axis) { return array.shape(axis); },
         [&](size_t axis) -> ptrdiff_t {
@@ -170,7 +166,7 @@ struct Operands::Held : Recycled {
         });
   }
 
-  Held* earlier;
+  Held* earlier;  // The buffers of a call form a linked list.
   bool written;
   Bytes bytes;
   Dtype dtype;
@@ -198,8 +194,8 @@ Operands::Held& Operands::hold(nb::handle buffer, Access access) {
     held.take_dlpack(buffer);
   }
   if (dtype_ && dtype_ != held.dtype) {
-    refuse(std::string("a call's buffers must have one dtype, but these have ") + info(*dtype_).name +
-           " and " + info(held.dtype).name);
+    refuse("a call's buffers must have one dtype, but these have ", info(*dtype_).name, " and ",
+           info(held.dtype).name);
   }
   dtype_ = held.dtype;
   return held;
@@ -210,8 +206,7 @@ Bytes Operands::one(nb::handle buffer, Access access) { return hold(buffer, acce
 Array<Bytes> Operands::blocks(nb::handle buffers, Access access, int ranks, nb::handle splits) {
   auto check_length = [&](nb::handle list, const char* items) {
     if (nb::len(list) == static_cast<size_t>(ranks)) return;
-    refuse(std::string("expected ") + items + " for each of " + std::to_string(ranks) + " ranks, but got " +
-           std::to_string(nb::len(list)));
+    refuse("expected ", items, " for each of ", ranks, " ranks, but got ", nb::len(list));
   };
   Array<Bytes> blocks(ranks);
   if (PyList_Check(buffers.ptr()) || (!raw_ && PyTuple_Check(buffers.ptr()))) {
@@ -224,8 +219,7 @@ Array<Bytes> Operands::blocks(nb::handle buffers, Access access, int ranks, nb::
   if (splits.is_none()) {
     const size_t elements = whole.bytes.size() / info(whole.dtype).size, size = whole.bytes.size() / ranks;
     if (elements % ranks != 0) {
-      refuse(std::to_string(elements) + " elements do not divide evenly among " + std::to_string(ranks) +
-             " ranks");
+      refuse(elements, " elements do not divide evenly among ", ranks, " ranks");
     }
     for (int rank = 0; rank < ranks; ++rank) blocks[rank] = whole.bytes.subspan(rank * size, size);
     return blocks;
@@ -241,8 +235,7 @@ Array<Bytes> Operands::blocks(nb::handle buffers, Access access, int ranks, nb::
     used += rows;
   }
   if (used != whole.rows) {
-    refuse("the splits add up to " + std::to_string(used) + ", but the buffer's length is " +
-           std::to_string(whole.rows));
+    refuse("the splits add up to ", used, ", but the buffer's length is ", whole.rows);
   }
   return blocks;
 }
@@ -255,7 +248,8 @@ void Operands::write_back_after(Request& request) const {
   const Held* first = next_from(last_);
   if (!first) return;
   request.on_success = [=] {
-    for (const Held* held = first; held; held = next_from(held->earlier)) held->strided->transfer(false);
+    for (const Held* held = first; held; held = next_from(held->earlier))
+      held->strided->transfer(/*pack=*/false);
   };
 }
 

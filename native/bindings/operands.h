@@ -22,8 +22,8 @@ class Operands {
   ~Operands();
 
   Bytes one(nb::handle buffer, Access access);
-  // Returns a block for each rank, from a list of buffers or from one buffer. That is cut into `splits` rows
-  // each, or evenly if there are no splits.
+  // Returns a block for each rank, from a list of buffers or from one buffer. Rank i gets `splits[i]` rows of
+  // a single buffer, or an equal share if there are no splits.
   Array<Bytes> blocks(nb::handle buffers, Access access, int ranks, nb::handle splits = nb::none());
   Dtype dtype() const { return *dtype_; }
   // Makes `request` copy its results into the buffers that are not contiguous. The request must end before

@@ -19,13 +19,11 @@ using namespace p2p;
 using namespace nb::literals;
 
 using NumberArray = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Mark = std::tuple<pid_t, uint64_t, uint64_t>;
+using Mark = std::tuple<pid_t, uint64_t, uint64_t>;  // the fields of a CrossMemory
 
 Numbers numbers(const NumberArray& array) { return {array.data(), array.size()}; }
 
-CrossMemory cross_memory(const Mark& mark) {
-  return {std::get<0>(mark), std::get<1>(mark), std::get<2>(mark)};
-}
+CrossMemory cross_memory(const Mark& mark) { return std::make_from_tuple<CrossMemory>(mark); }
 
 int device_number(std::string_view name) {
   return name == "cpu" ? kHost : std::hash<std::string_view>()(name) & INT32_MAX;
@@ -51,8 +49,7 @@ class AgentHandle {
 };
 
 // Waits in slices, between which Python looks at its signals.
-template <class Wait>
-bool wait_for(double seconds, Wait wait) {
+bool wait_for(double seconds, auto wait) {
   for (const Time end = Clock::now() + from_seconds(seconds);;) {
     if (without_gil([&] { return wait(std::min(kSignalCheckInterval, end - Clock::now())); })) return true;
     if (Clock::now() >= end) return false;
@@ -114,7 +111,7 @@ void bind_blocks(nb::module_& module) {
 
 void bind_job(nb::module_& module) {
   nb::class_<JobHandle>(module, "Job")
-      .def("poll", [](JobHandle& self) { return self.wait(0); })
+      .def("poll", [](JobHandle& self) { return self.wait(/*seconds=*/0); })
       .def("wait",
            [](JobHandle& self, double seconds) {
              if (!self.wait(seconds)) return false;
@@ -151,7 +148,7 @@ void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
           "ranges",
           [](Stage& stage) { return nb::bytes(stage.ranges.data(), stage.ranges.size() * sizeof(Range)); })
       .def("finish", [](Stage& stage, uintptr_t buffer, std::string failure) {
-        Stager::finish(stage, reinterpret_cast<std::byte*>(buffer), std::move(failure));
+        stage.finish(reinterpret_cast<std::byte*>(buffer), std::move(failure));
       });
   agent.def("next_stages",
             [](AgentHandle& self) { return without_gil([&] { return self.get().stager().next_batch(); }); });

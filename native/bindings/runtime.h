@@ -35,8 +35,7 @@ class ReleasedGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-template <class Work>
-auto without_gil(Work work) {
+auto without_gil(auto work) {
   ReleasedGil released;
   return work();
 }

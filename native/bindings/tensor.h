@@ -9,8 +9,7 @@ namespace shoal {
 class TensorReader {
  public:
   explicit TensorReader(nb::handle capsule);
-  // Returns the raw form that Operands takes, or None unless the tensor is contiguous, real and in host
-  // memory.
+  // Returns the raw tuple of Operands, or None unless the tensor is contiguous, real and on the CPU.
   nb::object read(nb::handle tensor) const;
 
  private:

@@ -22,8 +22,8 @@ inline constexpr const char* kAlgorithmNames[] = {
 
 constexpr const char* name_of(Algorithm algorithm) { return kAlgorithmNames[static_cast<size_t>(algorithm)]; }
 
-// How a collective moves data within a host (`up`) and between hosts (`out`). Before a call it holds what the
-// user requested. Afterwards it holds what ran, where `automatic` means that the level had no step.
+// How a collective moves data within a host (`up`, for scale-up) and between hosts (`out`, for scale-out).
+// Before a call it holds the user's request. Afterwards it holds what ran, or `automatic` if nothing did.
 struct Choice {
   Algorithm up = Algorithm::automatic, out = Algorithm::automatic;
 };

@@ -1,10 +1,9 @@
 // On one host, ranks send each other their blocks directly. Between hosts, long blocks go round a ring in
 // host order, so that each block enters a host once.
 //
-// Short blocks are collected by each host's first rank, its leader. The leaders run Bruck's algorithm: a
-// leader that has the blocks of `held` hosts, starting with its own, sends them to the leader `held` hosts
-// before it, which doubles what that leader has. Scatter/gather lists put every block straight into its
-// place.
+// Short blocks are collected by each host's first rank, its leader. The leaders run Bruck's algorithm: in
+// each step, a leader has the blocks of `held` hosts, and sends them to the leader `held` hosts before it. So
+// `held` doubles. Scatter/gather lists put every block straight into its place.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -55,7 +54,7 @@ Task through_leaders(Context& context, const Topology& topology, Blocks blocks) 
 Task all_gather(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Bytes input = call.buffer;
   const Blocks outputs = call.outputs.span();
-  const bool is_short = std::ranges::max(outputs, {}, &Bytes::size).size() <= kShortBlock;
+  const bool is_short = max_size(outputs) <= kShortBlock;
   const bool few = topology.size() <= Topology::kMaxRanksForAllPairs;
   Array<Bytes> blocks(topology.size());
   const bool one_host = topology.host_count() == 1;

@@ -3,9 +3,8 @@
 //
 // Otherwise the buffer is cut into chunks that fit the cache, and each chunk into a shard for each rail (see
 // topology.h). A chunk takes three steps:
-//  1. Each host reduces every shard on that shard's rail rank.
-//  2. Each rail all-reduces its shard across hosts, by recursive doubling if it is short and on a ring if
-//  not.
+//  1. Within each host, the rank of rail i reduces shard i.
+//  2. Each rail all-reduces its shard across hosts, by recursive doubling (short) or on a ring (long).
 //  3. The ranks of each host gather all the shards.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
@@ -66,12 +65,11 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
   const Team& local = topology.local;
   const bool one_host = topology.host_count() == 1;
   const size_t rails = std::clamp<size_t>(buffer.size() / kMinShard, 1, topology.rails);
-  // Chunks keep the steps within a host in the cache. With one rank per host they would only stall the
-  // network.
-  const bool is_whole =
-      topology.max_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm{});
+  // Chunks keep the steps within a host in the cache. With one rank per host there are no such steps.
+  const bool is_one_chunk =
+      topology.max_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm::automatic);
   const size_t chunk =
-      is_whole ? buffer.size() : rails * (one_host ? kLocalShard : topology.host_count() * kShardPerHost);
+      is_one_chunk ? buffer.size() : rails * (one_host ? kLocalShard : topology.host_count() * kShardPerHost);
   const size_t max_bytes_for_doubling =
       std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
   const Algorithm requested = choice.out;

@@ -1,7 +1,6 @@
-// The buffer goes down a tree of one leader per host, and from each leader down a tree of its host's ranks.
-// A short buffer takes wide trees, which have few levels. A long buffer takes narrow trees, because a node
-// sends it once for each child. Across hosts it takes a chain, if it is long enough to keep the whole chain
-// busy.
+// The buffer goes down a tree of one leader per host, and from each leader down a tree of its host's ranks. A
+// short buffer uses wide trees, which have few levels. A long buffer uses narrow trees, because a node sends
+// it once for each child. A buffer that can keep all hosts busy goes along a chain of hosts (`ring`).
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -9,8 +8,8 @@ namespace shoal {
 
 namespace {
 
-int fanout_of(Algorithm algorithm, int members, int for_a_tree) {
-  return algorithm == Algorithm::ring ? 1 : algorithm == Algorithm::direct ? members : for_a_tree;
+int fanout_of(Algorithm algorithm, int members, int tree_fanout) {
+  return algorithm == Algorithm::ring ? 1 : algorithm == Algorithm::direct ? members : tree_fanout;
 }
 
 }  // namespace
@@ -32,8 +31,7 @@ Task broadcast(Context& context, const Topology& topology, const Call& call, Cho
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
-  // Slices help only where ranks forward them. Otherwise one message is better, as the link then knows its
-  // length.
+  // Slices help only where ranks forward them. Otherwise one long message is faster.
   const bool one_level = topology.host_count() == 1 && topology.size() <= 3 && choice.up != Algorithm::ring;
   co_await tree_broadcast(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }

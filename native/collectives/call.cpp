@@ -19,10 +19,9 @@ void add_blocks_to(Signature& signature, const Array<Bytes>& blocks) {
 void check_block(const Call& call, Bytes block, int rank) {
   if (block.size() == call.buffer.size()) return;
   const Dtype dtype = call.signature.dtype;
-  throw Error(Fault::usage, std::string(info(call.signature.operation).name) + ": the block of rank " +
-                                std::to_string(rank) + " has " + std::to_string(elements(block, dtype)) +
-                                " elements, but this rank's single buffer has " +
-                                std::to_string(elements(call.buffer, dtype)));
+  throw Error(Fault::usage, info(call.signature.operation).name, ": the block of rank ", rank, " has ",
+              elements(block, dtype), " elements, but this rank's single buffer has ",
+              elements(call.buffer, dtype));
 }
 
 bool overlap(Bytes a, Bytes b) {
@@ -34,21 +33,21 @@ bool overlap(Bytes a, Bytes b) {
 void copy_if_overlapping(Call& call, Bytes& input, std::span<const Bytes> outputs, Bytes in_place) {
   if (input.data() == in_place.data()) return;
   if (std::ranges::none_of(outputs, [&](Bytes output) { return overlap(input, output); })) return;
-  const Buffer& copy = call.copies.emplace_back(input.size());
-  std::ranges::copy(input, copy.data());
-  input = copy.span();
+  input = call.copies.emplace_back(copy_of(input)).span();
 }
 
 void copy_overlapping_inputs(Call& call, std::span<const Bytes> outputs, int rank, Bytes own_output) {
+  // Among many outputs, a binary search finds the only one that must be checked against an input.
+  const bool searches = outputs.size() > 16;
   std::vector<Bytes> sorted;
-  if (outputs.size() > 16) {
+  if (searches) {
     std::ranges::copy_if(outputs, std::back_inserter(sorted), [](Bytes output) { return !output.empty(); });
     std::ranges::sort(sorted, {}, &Bytes::data);
   }
   for (size_t other = 0; other < call.inputs.size(); ++other) {
     Bytes& input = call.inputs[other];
     std::span<const Bytes> near = outputs;
-    if (outputs.size() > 16) {
+    if (searches) {
       const auto after = std::ranges::lower_bound(sorted, input.data() + input.size(), {}, &Bytes::data);
       near = {after - (after != sorted.begin()), after};
     }
@@ -95,9 +94,8 @@ void prepare_exchange(Call& call, int rank) {
 
 void check_rank(const char* role, int rank, int ranks) {
   if (rank >= 0 && rank < ranks) return;
-  throw Error(Fault::usage, std::string(role) + " " + std::to_string(rank) +
-                                " is not a rank of this group, " + "which has ranks 0 to " +
-                                std::to_string(ranks - 1));
+  throw Error(Fault::usage, role, " ", rank, " is not a rank of this group, which has ranks 0 to ",
+              ranks - 1);
 }
 
 void prepare(Call& call, int rank, int ranks) {

@@ -28,21 +28,20 @@ struct RowExchange;
 
 struct Call {
   Signature signature;
-  Bytes buffer;          // the side of the operation that is one piece
+  Bytes buffer;          // the input or output that is not cut into blocks; see Buffers
   Array<Bytes> inputs;   // a block per rank, where the operation has them
   Array<Bytes> outputs;  // likewise
   std::shared_ptr<const RowExchange> rows;
 
   // prepare() sets the rest.
   Reducer reducer;
-  // Sums to zero over all ranks if each expects from every other what that one sends.
+  // For an all_to_all, a hash of the splits; see signature_check.cpp.
   uint64_t balance = 0;
   std::vector<Buffer> copies;  // of inputs that overlap an output
 };
 
-// Checks a call whose caller has set the buffers and the signature's operation, dtype, reduction and root,
-// and completes it. It throws before anything is sent. In a gather or scatter, only the root's blocks have
-// data.
+// Checks and completes a call, or throws. The caller has set the buffers, and the signature's operation,
+// dtype, reduction and root. In a gather or scatter, only the root's blocks have data.
 void prepare(Call& call, int rank, int ranks);
 
 void check_rank(const char* role, int rank, int ranks);

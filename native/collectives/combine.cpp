@@ -1,7 +1,6 @@
-// The expert combine. A rank sums the rows of each received token directly into the link's memory, and sends
-// the sum back. Tokens are finished in order: once all of a token's partial sums have arrived, they are added
-// in the order of the ranks, straight from the links. So no accumulator is needed, and timing cannot change
-// the result.
+// The expert combine. A rank sums the rows of each token that it received in the dispatch, and sends that
+// partial sum back. The token's owner waits for all partial sums of its next token, and adds them in rank
+// order, straight from the links' memory. So no accumulator is needed, and timing changes no result.
 #include "collectives/operations.h"
 #include "collectives/row_streams.h"
 #include "collectives/rows.h"
@@ -74,7 +73,7 @@ class TileCombiner {
           [&](size_t received) { return row(layout_.fanout ? layout_.row_indices[received] : received); });
     return out.build([&](size_t received, Slot to) {
       terms_.clear();
-      add_rows_of(received, 1);
+      add_rows_of(received, /*weight=*/1);
       sum(to, exchange_.sends_float32);
     });
   }
@@ -100,10 +99,10 @@ class TileCombiner {
         }
       }
     }
-    sum({pair_.tokens + at, exchange_.num_tokens * size_ >= kMinNonTemporalBytes}, false);
+    sum({pair_.tokens + at, exchange_.num_tokens * size_ >= kMinNonTemporalBytes}, /*is_float32=*/false);
     for (size_t rank = 0; rank < receivers_.size(); ++rank) {
       for (; is_current_token(rank, cursors_[rank]); ++cursors_[rank]) {
-        if (rank != static_cast<size_t>(me_)) receivers_[rank].consume(1);
+        if (rank != static_cast<size_t>(me_)) receivers_[rank].consume();
       }
     }
     ++token_;
@@ -128,7 +127,7 @@ Task combine_rows(Context& context, const Team& team, const RowExchange& exchang
   for (size_t offset = 0; offset < width; offset += kMaxTileBytes) {
     TileCombiner tile(context, team, exchange, offset, std::min(kMaxTileBytes, width - offset));
     for (bool progressed = tile.progress(); !tile.done(); progressed = tile.progress())
-      co_await context.pause(progressed);
+      co_await context.yield_or_wait(progressed);
   }
 }
 

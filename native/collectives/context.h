@@ -1,8 +1,7 @@
 // The context in which one algorithm runs. It sends and receives the algorithm's messages, over one channel
 // in each direction for each pair of ranks, and resumes the algorithm's coroutine when they complete.
 //
-// Algorithms handle no errors. If a message fails, its coroutine is never resumed; fault() then returns the
-// message, and the group reports the error.
+// Algorithms handle no errors. If a message fails, the group reports it, and never resumes the coroutine.
 #pragma once
 
 #include "collectives/task.h"
@@ -10,6 +9,7 @@
 
 namespace shoal {
 
+// The link to one rank, and the channels to and from that rank.
 struct Route {
   Link* link = nullptr;
   Channel* out = nullptr;
@@ -29,7 +29,7 @@ struct Message : Transfer, Listed<Message> {
   ~Message() {
     if (status == Status::pending) link->cancel(*this);
   }
-  // Both sides of a collective know every size, so any other size is a fault.
+  // Whether the message is unused or has moved in full. In a collective, both sides know its size.
   bool ok() const { return status == Status::idle || (status == Status::done && size == capacity); }
   bool has_failed() const { return status != Status::pending && !ok(); }
 
@@ -53,6 +53,7 @@ class Context {
     const Route route = attach(message, rank);
     route.link->receive(*route.in, message);
   }
+  // Receives without a copy: `message.loan` then points into the link's memory.
   void receive_loan(Message& message, int rank, size_t size) {
     message.use_loan(size);
     const Route route = attach(message, rank);
@@ -88,8 +89,10 @@ class Context {
   Pause wait(const Message& message) { return {*this, &message}; }
   // Lets the links and the other groups have a turn.
   Pause yield() { return {*this, nullptr}; }
-  // Yields if the caller has `moved` some data, and otherwise waits until any of its messages has ended.
-  Pause pause(bool moved) { return {*this, nullptr, moved ? std::nullopt : std::optional(count_pending())}; }
+  // Yields if the caller has `moved` some data. Otherwise it waits until one of the messages ends.
+  Pause yield_or_wait(bool moved) {
+    return {*this, nullptr, moved ? std::nullopt : std::optional(count_pending())};
+  }
 
   void start(Task task) {
     task_ = std::move(task);
@@ -109,7 +112,7 @@ class Context {
     return true;
   }
 
-  const Message* fault() const {
+  const Message* failed_message() const {
     if (done()) return nullptr;
     if (!pending_) return awaited_ && awaited_->has_failed() ? awaited_ : nullptr;
     for (const Message& message : messages_) {
@@ -117,7 +120,7 @@ class Context {
     }
     return nullptr;
   }
-  const List<Message, Message>& messages() const { return messages_; }
+  const List<Message>& messages() const { return messages_; }
 
   // A number that changes whenever the task makes progress. Timeouts watch it.
   uint64_t progress() const {
@@ -145,11 +148,11 @@ class Context {
 
   Router& router_;
   const int channel_kind_;
-  List<Message, Message> messages_;
+  List<Message> messages_;
   Task task_;
   std::coroutine_handle<> resume_;
   const Message* awaited_ = nullptr;
-  std::optional<size_t> pending_;  // the number of pending messages when pause() began to wait
+  std::optional<size_t> pending_;  // the number of pending messages when yield_or_wait() began to wait
   uint64_t resumptions_ = 0;
 };
 

@@ -1,7 +1,7 @@
-// Blocks are cut into slices that fit the cache. For each slice, a member sends its part of every other
-// member's block, reads their parts of its own block in the link's memory, and reduces those in one pass.
-// `depth` slices are in flight at once, so that nobody waits for a member that is slightly behind. Where it
-// can, the same pass also copies a later slice into the next member's shared memory.
+// Blocks are cut into slices that fit the cache. For each slice, a member sends inputs[i] to each member i,
+// and reduces what it receives in one pass over the link's memory. `depth` slices are in flight at once, so
+// that nobody waits for a member that is slightly behind. Where it can, the same pass also copies a later
+// slice into the next member's shared memory.
 #include "collectives/patterns.h"
 
 namespace shoal {
@@ -16,32 +16,31 @@ struct Pair {
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
   const size_t slice = members <= Topology::kMaxRanksForAllPairs ? 64 * KiB : 16 * KiB;
-  const size_t slices = ceil_div(std::ranges::max(inputs, {}, &Bytes::size).size(), slice);
-  // The first `depth` slices are copied without overlapping a reduction, which slows two ranks on a short
-  // block.
+  const size_t slices = ceil_div(max_size(inputs), slice);
+  // No reduction overlaps the copies of the first `depth` slices, so two ranks with short blocks use few.
   const size_t depth = std::min<size_t>(slices, members > 2 ? 4 : slices > 16 ? 2 : 1);
   Array<Pair> pairs(depth * (members - 1));
   Array<const std::byte*> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {
     return pairs[index % depth * (members - 1) + member - (member > me)];
   };
-  auto post = [&](size_t index, bool next_is_served) {
+  auto post = [&](size_t index, bool next_has_slice) {
     const size_t own_size = clip(inputs[me], index * slice, slice).size();
     for (int distance = 1; distance < members; ++distance) {
       const int member = team.shifted(distance);
       const Bytes theirs = clip(inputs[member], index * slice, slice);
-      if (!theirs.empty() && !(next_is_served && distance == 1))
+      if (!theirs.empty() && !(next_has_slice && distance == 1))
         context.send(pair_with(member, index).out, team.ranks[member], theirs);
       if (own_size > 0) context.receive_loan(pair_with(member, index).in, team.ranks[member], own_size);
     }
   };
 
-  for (size_t index = 0; index < depth; ++index) post(index, false);
+  for (size_t index = 0; index < depth; ++index) post(index, /*next_has_slice=*/false);
   for (size_t index = 0; index < slices; ++index) {
     for (int member = 0; member < members; ++member) {
       if (member == me) continue;
       co_await context.wait(pair_with(member, index).in);
-      co_await context.wait(pair_with(member, index).out);  // the output may be what it sends
+      co_await context.wait(pair_with(member, index).out);  // `output` may be the memory that is sent.
     }
     Slot slot;
     if (const Bytes own = clip(inputs[me], index * slice, slice); !own.empty()) {

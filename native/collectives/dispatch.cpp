@@ -75,7 +75,7 @@ Task dispatch_tile(Context& context, const Team& team, DispatchLayout& layout, M
     for (RowSender& sender : senders) progressed |= sender.gather(token);
     return progressed;
   };
-  while (!maps.complete(layout)) co_await context.pause(send());
+  while (!maps.complete(layout)) co_await context.yield_or_wait(send());
 
   const std::vector<size_t> recv_offsets = offsets_of(layout.recv_counts);
   std::vector<RowReceiver> receivers;
@@ -98,13 +98,13 @@ Task dispatch_tile(Context& context, const Team& team, DispatchLayout& layout, M
       store(recv_offsets[team.me] + copied, token(send_offsets[team.me] + copied));
     for (RowReceiver& in : receivers) {
       progressed |= in.poll();
-      for (; const std::byte* row = in.find(in.next()); in.consume(1), progressed = true)
+      for (; const std::byte* row = in.find(in.next()); in.consume(), progressed = true)
         store(in.next(), row);
     }
     if (copied == own && std::ranges::all_of(senders, &RowSender::done) &&
         std::ranges::all_of(receivers, &RowReceiver::done))
       break;
-    co_await context.pause(progressed);
+    co_await context.yield_or_wait(progressed);
   }
 }
 

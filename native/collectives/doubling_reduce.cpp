@@ -1,5 +1,5 @@
-// Follows doubling_steps(). Both partners of a step put the lower rank's value first, so they get the same
-// bits, and only the last `add` completes an average.
+// Recursive doubling, along the steps from doubling_steps(). Both partners of a step put the lower rank's
+// value first, so they get the same bits. For an average, only the last `add` divides.
 #include "collectives/patterns.h"
 
 namespace shoal {

@@ -10,6 +10,8 @@ namespace shoal {
 
 using Blocks = std::span<const Bytes>;
 
+inline size_t max_size(Blocks blocks) { return std::ranges::max(blocks, {}, &Bytes::size).size(); }
+
 // Copies in slices, so that a long copy does not stall other groups.
 Task copy(Context& context, Bytes to, Bytes from);
 

@@ -1,11 +1,10 @@
 // On one host, each rank reduces its own block directly. Across hosts, short blocks are packed and
 // all-reduced, which takes few steps.
 //
-// Long blocks are cut into chunks. Rail r (see topology.h) serves the `owners` with local index `first_owner
-// + r` on all hosts: each host reduces those owners' chunks on its rank of that rail, and the rail reduces
-// them on a ring. If all hosts have the same number of ranks, each rail rank is an owner itself, and
-// `first_owner` stays 0. Otherwise further rounds serve the remaining ranks, and the rail rank sends each
-// result to its owner.
+// Long blocks are cut into chunks. A block's *owner* is the rank that gets its result. Rail r (see
+// topology.h) serves the owners with local index `first_owner + r`. Each host reduces their chunks on its
+// rank of that rail, and the rail then reduces on a ring. If hosts are equally large, `first_owner` stays 0,
+// and a rail's ranks are the owners. Otherwise further rounds serve the other owners.
 #include "collectives/operations.h"
 #include "collectives/patterns.h"
 
@@ -33,7 +32,7 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes output, Blo
   const Team& local = topology.local;
   const int hosts = topology.host_count(), own_host = topology.host_of[topology.rank];
   const bool in_rail = local.me < topology.rails;
-  const size_t longest = std::ranges::max(inputs, {}, &Bytes::size).size();
+  const size_t longest = max_size(inputs);
   const size_t chunk = std::min(longest, round_up(std::max(kScratch / hosts, 16 * KiB), 64));
   const Buffer scratch(in_rail ? hosts * chunk : 0);
   Array<Bytes> to_rails(local.size()), sums(hosts);

@@ -20,7 +20,7 @@ struct Ring {
         blocks(blocks),
         next(team.ranks[team.shifted(1)]),
         previous(team.ranks[team.shifted(-1)]),
-        slices(ceil_div(std::ranges::max(blocks, {}, &Bytes::size).size(), kSlice)),
+        slices(ceil_div(max_size(blocks), kSlice)),
         flights(std::min(slices, kDepth)) {}
 
   // A slice of the block of the member that is `behind` places before this one.

@@ -1,6 +1,5 @@
-// Loops that compute the index arrays of a dispatch. They are in C++ because moving the rows empties the
-// caches, after which one NumPy call costs more than a whole loop. They check neither indices nor output
-// lengths.
+// Loops that compute the index arrays of a dispatch, without checking bounds. They are in C++ because moving
+// the rows empties the caches, after which one NumPy call costs more than a whole loop.
 #pragma once
 
 #include <algorithm>
@@ -14,8 +13,7 @@ namespace shoal {
 
 using Indices = std::span<int64_t>;
 
-// Fills a layout's send indices and counts, given `local` experts on each rank. Returns the number of
-// indices.
+// Fills a layout's send indices and counts, and returns the number of indices. Each rank has `local` experts.
 inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t local, Indices send_indices,
                          Indices counts) {
   auto for_each_send = [&](auto visit) {

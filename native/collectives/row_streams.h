@@ -43,8 +43,7 @@ class RowSender : RowStream {
   }
 
   // Posts the next message if there is room, and returns whether it did. `fill(row, slot)` writes one row.
-  template <class Fill>
-  bool build(Fill fill) {
+  bool build(auto fill) {
     PendingSend* send = next();
     if (!send) return false;
     const size_t count = rows_in(posted_), size = count * width_, first = first_ + posted_++ * per_message_;
@@ -56,9 +55,8 @@ class RowSender : RowStream {
     return true;
   }
 
-  // Does the same without a copy, unless rows are short. The link reads each row at `address_of(row)`.
-  template <class AddressOf>
-  bool gather(AddressOf address_of) {
+  // As build(), but the link reads each row in place, at `address_of(row)`. Short rows are still copied.
+  bool gather(auto address_of) {
     if (width_ < KiB)
       return build([&](size_t row, Slot to) { std::memcpy(to.data, address_of(row), width_); });
     PendingSend* send = next();
@@ -112,8 +110,9 @@ class RowReceiver : RowStream {
     return message(index).loan->data + (row - first_) % per_message_ * width_;
   }
 
-  void consume(size_t rows) {
-    consumed_ += rows;
+  // Moves on to the next row, and frees the messages that are used up.
+  void consume() {
+    ++consumed_;
     for (; released_ < (done() ? messages_ : consumed_ / per_message_); ++released_)
       message(released_).loan.reset();
   }

@@ -1,7 +1,7 @@
 // The arguments of an expert dispatch or combine. src/shoal/ep/_layout.py computes the index arrays.
 //
-// A token is a row of a dispatch's input, and a row is a row of its output. A dispatch copies each token to
-// its rows on other ranks, and a combine sums those rows back into the token.
+// Here *token* means a row of a dispatch's input, and *row* a row of its output. A dispatch copies each token
+// to its rows on other ranks, and a combine sums those rows back into the token.
 #pragma once
 
 #include "collectives/context.h"
@@ -17,8 +17,7 @@ struct DispatchLayout {
   const int64_t* row_indices = nullptr;  // `fanout` rows for each received token, with -1 for none
   size_t fanout = 0;                     // If it is 0, the i-th received token goes to row i.
 
-  template <class Visit>
-  void for_each_row(size_t received, Visit visit) const {
+  void for_each_row(size_t received, auto visit) const {
     if (fanout == 0) return visit(received);
     for (int64_t row : std::span(row_indices + received * fanout, fanout)) {
       if (row >= 0) visit(row);

@@ -1,12 +1,11 @@
 // The signature check, which runs beside the data of every collective.
 //
-// It is an all-reduce of a `Summary` over the topology's fixed steps. A rank goes on only if each summary
-// that it receives has its own signature, so a rank that reaches the end knows that all ranks made the same
-// call.
+// It is an all-reduce of a `Summary` over the topology's fixed steps. A rank stops at the first summary whose
+// signature differs from its own. So a rank that reaches the end knows that all ranks made the same call.
 //
 // The splits of an all_to_all differ by rank. Each rank's `balance` adds a hash for each block that it sends,
-// and subtracts one for each block that it expects, so the balances sum to zero if all pairs agree. Only if
-// they do not do the pairs compare their splits, to name the two ranks that differ.
+// and subtracts one for each block that it expects, so the balances sum to zero if all pairs agree. If the
+// sum is not zero, all pairs compare their splits, to name the two ranks that differ.
 #include "collectives/signature_check.h"
 
 namespace shoal {
@@ -27,7 +26,7 @@ struct Split {
   Message out, in;
 };
 
-Task find_uneven_split(Context& context, const Call& call, std::optional<Mismatch>& mismatch) {
+Task find_mismatched_split(Context& context, const Call& call, std::optional<Mismatch>& mismatch) {
   const int ranks = call.inputs.size();
   Array<Split> splits(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -54,7 +53,7 @@ Task check_signature(Context& context, const Topology& topology, const Call& cal
   const std::vector<Step>& steps = topology.check_steps;
   Array<Exchange> exchanges(steps.size());
   Summary total{call.signature, call.balance};
-  bool listening = false;
+  bool receives_posted = false;
   for (size_t index = 0; index < steps.size(); ++index) {
     Exchange& exchange = exchanges[index];
     if (steps[index].kind == Step::send) {
@@ -63,11 +62,11 @@ Task check_signature(Context& context, const Topology& topology, const Call& cal
       continue;
     }
     // Post all receives at once, so that a later partner's exit is noticed while an earlier one is late.
-    for (size_t later = index; !listening && later < steps.size(); ++later) {
+    for (size_t later = index; !receives_posted && later < steps.size(); ++later) {
       if (steps[later].kind == Step::send) continue;
       context.receive(exchanges[later].message, steps[later].rank, bytes_of(exchanges[later].summary));
     }
-    listening = true;
+    receives_posted = true;
     co_await context.wait(exchange.message);
     if (exchange.summary.signature != call.signature) {
       mismatch = Mismatch{steps[index].rank, exchange.summary.signature, std::nullopt};
@@ -76,7 +75,7 @@ Task check_signature(Context& context, const Topology& topology, const Call& cal
     total.balance = exchange.summary.balance + (steps[index].kind == Step::add ? total.balance : 0);
   }
   for (Exchange& exchange : exchanges) co_await context.wait(exchange.message);
-  if (total.balance != 0) co_await find_uneven_split(context, call, mismatch);
+  if (total.balance != 0) co_await find_mismatched_split(context, call, mismatch);
 }
 
 }  // namespace shoal

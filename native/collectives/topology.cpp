@@ -42,19 +42,19 @@ int Team::index_of(int rank) const {
 }
 
 std::vector<Step> doubling_steps(const Team& team) {
-  const int core = std::bit_floor(team.ranks.size());
-  if (team.me >= core) {
-    const int partner = team.ranks[team.me - core];
+  const int power_of_two = std::bit_floor(team.ranks.size());
+  if (team.me >= power_of_two) {
+    const int partner = team.ranks[team.me - power_of_two];
     return {{Step::send, partner}, {Step::replace, partner}};
   }
-  const bool has_extra = team.me + core < team.size();
+  const bool has_extra = team.me + power_of_two < team.size();
   std::vector<Step> steps;
-  if (has_extra) steps.push_back({Step::add, team.ranks[team.me + core]});
-  for (int bit = 1; bit < core; bit *= 2) {
+  if (has_extra) steps.push_back({Step::add, team.ranks[team.me + power_of_two]});
+  for (int bit = 1; bit < power_of_two; bit *= 2) {
     steps.push_back({Step::send, team.ranks[team.me ^ bit]});
     steps.push_back({Step::add, team.ranks[team.me ^ bit]});
   }
-  if (has_extra) steps.push_back({Step::send, team.ranks[team.me + core]});
+  if (has_extra) steps.push_back({Step::send, team.ranks[team.me + power_of_two]});
   return steps;
 }
 

@@ -6,7 +6,8 @@
 
 namespace shoal {
 
-// Some of a group's ranks, in the order an algorithm uses. `me` is this rank's index, or -1.
+// Some of a group's ranks, in the order that an algorithm uses. A *member* is an index into `ranks`. `me` is
+// this rank's index, or -1 if it is not in the team.
 struct Team {
   std::vector<int> ranks;
   int me = -1;
@@ -32,16 +33,15 @@ struct Step {
 std::vector<Step> doubling_steps(const Team& team);
 
 struct TreeNode {
-  int parent = -1;
+  int parent = -1;  // -1 at the root
   std::vector<int> children;
 };
 
 // This rank's place in a tree with `fanout` children per node, under the member at index `root`.
 TreeNode tree_node(const Team& team, int root, int fanout);
 
-// A rail is the ranks with the same local index on every host. There are as many rails as the smallest host
-// has ranks. Each rail carries a part of the traffic between hosts, so that several cores and connections
-// serve it.
+// A *rail* is the ranks with the same local index on every host. The smallest host decides the number of
+// rails. Each carries a part of the traffic between hosts, which spreads it over cores and connections.
 struct Topology {
   // Up to this many ranks of a host may all talk to each other for a short message.
   static constexpr int kMaxRanksForAllPairs = 8;
@@ -56,7 +56,7 @@ struct Topology {
 
   int rank;
   std::vector<int> host_of;
-  std::vector<std::vector<int>> hosts;
+  std::vector<std::vector<int>> hosts;  // the ranks of each host
   int rails;
   int max_per_host;
 

@@ -1,5 +1,4 @@
-// The control messages that the members of a group exchange outside the collectives. Each is a header and
-// then a body.
+// The control messages between the members of a group. Each is a header and then a body.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +11,7 @@ enum class ControlKind : uint32_t {
   departed,  // number: the first collective that a departed member misses; detail: its rank; body: why
   left,      // the sender closed the group. number: its collectives; size: long messages it sent; body: why
   ask,       // has the receiver reached collective `number`?
-  answer,    // number: as asked; detail: whether it has; body: the ranks it waits for
+  answer,    // number: as asked; detail: 1 for yes; body: the ranks that the sender waits for
   offer,     // a send. number: its id; tag; size; detail: the Dtype; body: the data, if it is eager
   accept,    // the receive for the send with id `number` is posted
 };

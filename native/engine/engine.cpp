@@ -17,7 +17,8 @@ constexpr Duration kIdleSleep = 500ms;
 }  // namespace
 
 Engine::Engine(std::vector<Link*> links)
-    : loop_(*this, std::move(links), {"shoal-progress", "group", kBackgroundSpin, kDriverSpin}) {}
+    : loop_(*this, std::move(links),
+            {"shoal-progress", /*owner_name=*/"group", kBackgroundSpin, kDriverSpin}) {}
 
 std::shared_ptr<Group> Engine::create_group(uint64_t id, std::string name, int rank,
                                             std::vector<Member> members, Duration timeout) {
@@ -51,8 +52,7 @@ void Engine::stop() {
 // ---- The loop's work
 
 void Engine::on_link_error(Link& link, const std::exception& error) {
-  groups_.fail_all(
-      Error(Fault::system, "a rank's " + std::string(link.name) + " link failed: " + error.what()));
+  groups_.fail_all(Error(Fault::system, "a rank's ", link.name, " link failed: ", error.what()));
 }
 
 bool Engine::advance() {

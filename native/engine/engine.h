@@ -12,23 +12,21 @@ class Engine final : private ProgressLoop::Owner {
   explicit Engine(std::vector<Link*> links);
   ~Engine() { stop(); }
 
-  // Runs `work` with the links and groups to itself, and then sends what it posted.
+  // Runs `work` under the engine's lock, and then sends the messages that it has posted.
   auto with_lock(auto work) { return loop_.with_lock(work); }
 
   std::shared_ptr<Group> create_group(uint64_t id, std::string name, int rank, std::vector<Member> members,
                                       Duration timeout);
   void close(Group& group);
 
-  // Starts `request`, which then progresses by itself.
-  template <class Kind>
-  void submit(Group& group, std::shared_ptr<Kind> request) {
+  // Starts `request`, a shared_ptr to a Collective or a SendRecv, which then progresses by itself.
+  void submit(Group& group, auto request) {
     ProgressLoop::Lock lock(loop_);
     had_submissions_ = true;
     start(group, std::move(request));
   }
   // Starts `request` and waits for it, without unlocking in between.
-  template <class Kind>
-  bool run(Group& group, const std::shared_ptr<Kind>& request, Duration timeout) {
+  bool run(Group& group, const auto& request, Duration timeout) {
     ProgressLoop::Lock lock(loop_);
     start(group, request);
     return loop_.drive(request->finished, timeout);
@@ -45,8 +43,7 @@ class Engine final : private ProgressLoop::Owner {
   bool is_inherited() const { return loop_.is_inherited(); }
 
  private:
-  template <class Kind>
-  void start(Group& group, std::shared_ptr<Kind> request) {
+  void start(Group& group, auto request) {
     group.submit(std::move(request));
     if (!group.idle()) groups_.active.push(group);
   }

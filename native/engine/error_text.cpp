@@ -23,15 +23,15 @@ std::string describe(const Membership& members, const Signature& signature) {
 
 }  // namespace
 
-std::string activity(const Membership& members, const Call& call, uint64_t number) {
-  if (number == 0) return "set-up" + members.on_group();
-  return info(call.signature.operation).name + (" #" + std::to_string(number)) + members.on_group();
+std::string activity(const Membership& members, const Collective& collective) {
+  if (collective.number == 0) return "set-up" + members.on_group();
+  return concat(info(collective.call.signature.operation).name, " #", collective.number, members.on_group());
 }
 
 std::string activity(const Membership& members, const SendRecv& op) {
   const std::string other = op.rank == kAnySource ? "any rank" : members.name(op.rank);
-  return members.name(members.rank()) + (op.sending ? "'s send to " : "'s recv from ") + other + " (tag " +
-         std::to_string(op.tag) + ")" + members.on_group();
+  return concat(members.name(members.rank()), op.sending ? "'s send to " : "'s recv from ", other, " (tag ",
+                op.tag, ")", members.on_group());
 }
 
 std::string reason(const Loss& loss) {
@@ -45,33 +45,34 @@ std::string reason_for_leaving(std::string_view earlier_error) {
   return "exited or closed the group\n, after this error of its own: " + std::string(earlier_error);
 }
 
-std::string departure(const Membership& members, int rank, std::string_view reason,
-                      const std::string& activity) {
-  std::string text = members.full_name(rank) + " " + std::string(reason);
+Error departure(const Membership& members, int rank, std::string_view reason, const std::string& activity) {
+  std::string text = concat(members.full_name(rank), " ", reason);
   const size_t gap = text.find('\n');
-  return gap == std::string::npos ? text : text.replace(gap, 1, " during " + activity);
+  return Error(Fault::peer, gap == std::string::npos ? text : text.replace(gap, 1, " during " + activity));
 }
 
-std::string mismatch(const Membership& members, const Call& call, uint64_t number, const Mismatch& mismatch) {
+Error mismatch(const Membership& members, const Collective& collective, const Mismatch& mismatch) {
+  const Call& call = collective.call;
   const std::string us = members.full_name(members.rank()), them = members.full_name(mismatch.rank);
   if (mismatch.bytes_sent) {
     const size_t element = info(call.signature.dtype).size;
-    return "ranks disagree on the splits of " + activity(members, call, number) + ": " + them + " sends " +
-           std::to_string(*mismatch.bytes_sent / element) + " elements to " + us + ", which expects " +
-           std::to_string(call.outputs[mismatch.rank].size() / element);
+    return Error(Fault::mismatch, "ranks disagree on the splits of ", activity(members, collective), ": ",
+                 them, " sends ", *mismatch.bytes_sent / element, " elements to ", us, ", which expects ",
+                 call.outputs[mismatch.rank].size() / element);
   }
   const std::string ours = describe(members, call.signature), theirs = describe(members, mismatch.theirs);
-  return "ranks disagree on collective #" + std::to_string(number) + members.on_group() + ": " + us +
-         " called " + ours + ", but " + them + " called " + theirs +
-         (ours == theirs ? " with blocks of other sizes" : "") +
-         "; every rank must make the same calls in the same order";
+  return Error(Fault::mismatch, "ranks disagree on collective #", collective.number, members.on_group(), ": ",
+               us, " called ", ours, ", but ", them, " called ", theirs,
+               ours == theirs ? " with blocks of other sizes" : "",
+               "; every rank must make the same calls in the same order");
 }
 
-std::string timeout(const Membership& members, Duration limit, const std::string& activity,
-                    const std::string& who) {
+Error timeout(const Membership& members, Duration limit, const std::string& activity,
+              const std::string& who) {
   char seconds[32];
   std::snprintf(seconds, sizeof seconds, "%g", std::chrono::duration<double>(limit).count());
-  return members.name(members.rank()) + " hit its " + seconds + " s timeout in " + activity + ": " + who;
+  return Error(Fault::timeout, members.name(members.rank()), " hit its ", seconds, " s timeout in ", activity,
+               ": ", who);
 }
 
 std::string missing(const Membership& members, const StragglerSearch& search, const std::set<int>& awaited) {

@@ -64,9 +64,8 @@ bool Group::advance_collectives() {
           if (!error) break;
         }
       } catch (const std::exception& problem) {
-        error = Error(Fault::system, members_.full_name(members_.rank()) + " failed in " +
-                                         error_text::activity(members_, current.call, current.number) + ": " +
-                                         problem.what());
+        error = Error(Fault::system, members_.full_name(members_.rank()), " failed in ",
+                      error_text::activity(members_, current), ": ", problem.what());
       }
     }
     end(std::move(error));
@@ -99,20 +98,16 @@ void Group::end(std::optional<Error> error) {
 }
 
 std::optional<Error> Group::find_error(const Collective& collective) {
-  if (mismatch_) {
-    return Error(Fault::mismatch,
-                 error_text::mismatch(members_, collective.call, collective.number, *mismatch_));
-  }
+  if (mismatch_) return error_text::mismatch(members_, collective, *mismatch_);
   auto peer_error = [&](int rank, std::string_view reason) {
-    const std::string activity = error_text::activity(members_, collective.call, collective.number);
-    return Error(Fault::peer, error_text::departure(members_, rank, reason, activity));
+    return error_text::departure(members_, rank, reason, error_text::activity(members_, collective));
   };
   if (check_.done()) release_held_departure();
   if (departure_ && collective.number >= departure_->from)
     return peer_error(departure_->rank, departure_->reason);
-  // Any other fault follows from a mismatch or from another rank's failure, and a control message about that
-  // is on its way.
-  if (!departure_ && !check_.fault() && !data_.fault()) return std::nullopt;
+  // A message that fails without a lost peer follows from a mismatch or from another rank's failure, and a
+  // control message will bring that error.
+  if (!departure_ && !check_.failed_message() && !data_.failed_message()) return std::nullopt;
   for (const Context* context : {&check_, &data_}) {
     for (const Message& message : context->messages()) {
       if (message.status != Status::peer_lost) continue;
@@ -161,26 +156,24 @@ void Group::check_timeouts(Time now) {
   if (!expired) return search_.reset();
   if (!search_) search_.emplace(members_, current.number, awaited_ranks(), now);
   if (!search_->is_finished(now)) return;
-  const std::string activity = error_text::activity(members_, current.call, current.number);
-  for (int rank : search_->silent) {  // A stopped rank in between may not have passed the exit on.
+  const std::string activity = error_text::activity(members_, current);
+  for (int rank : search_->silent) {  // It may have exited, while a stopped rank held up the news.
     if (!members_.peer(rank)->loss) continue;
-    return fail(Error(Fault::peer, error_text::departure(members_, rank, reason_gone(rank), activity)));
+    return fail(error_text::departure(members_, rank, reason_gone(rank), activity));
   }
-  fail(Error(Fault::timeout, error_text::timeout(members_, *expired, activity,
-                                                 error_text::missing(members_, *search_, awaited_ranks()))));
+  fail(error_text::timeout(members_, *expired, activity,
+                           error_text::missing(members_, *search_, awaited_ranks())));
 }
 
 Error Group::timeout_error(const Request& request, Duration limit) const {
   if (const auto* op = dynamic_cast<const SendRecv*>(&request)) {
-    return Error(Fault::timeout, error_text::timeout(members_, limit, error_text::activity(members_, *op),
-                                                     error_text::missing(members_, *op)));
+    return error_text::timeout(members_, limit, error_text::activity(members_, *op),
+                               error_text::missing(members_, *op));
   }
-  const auto& collective = static_cast<const Collective&>(request);
   const std::set<int> awaited = awaited_ranks();
-  return Error(Fault::timeout,
-               error_text::timeout(
-                   members_, limit, error_text::activity(members_, collective.call, collective.number),
-                   awaited.empty() ? "it is still running" : "it waits for " + members_.names(awaited)));
+  return error_text::timeout(
+      members_, limit, error_text::activity(members_, static_cast<const Collective&>(request)),
+      awaited.empty() ? "it is still running" : "it waits for " + members_.names(awaited));
 }
 
 // ---- Failures and departures
@@ -227,7 +220,7 @@ void Group::on_lost(const Peer& peer) {
 std::string Group::reason_gone(int rank) const {
   if (const auto said = gone_.find(rank); said != gone_.end()) return said->second;
   const Peer* peer = members_.peer(rank);
-  return error_text::reason(peer && peer->loss ? *peer->loss : Loss{});
+  return error_text::reason(peer && peer->loss ? *peer->loss : peer_exited());
 }
 
 void Group::report_send_recv_errors() {
@@ -237,11 +230,11 @@ void Group::report_send_recv_errors() {
     if (op->done()) continue;
     const std::string activity = error_text::activity(members_, *op);
     if (!mismatch.empty())
-      return fail(Error(Fault::mismatch, "ranks disagree in " + activity + ": " + mismatch));
+      return fail(Error(Fault::mismatch, "ranks disagree in ", activity, ": ", mismatch));
     // A receive from any source fails once all other ranks are gone. The first to go is the likeliest cause.
     const int first = departure_ ? departure_->rank : (members_.rank() + 1) % members_.size();
     const int rank = op->rank == kAnySource ? first : op->rank;
-    const Error error(Fault::peer, error_text::departure(members_, rank, reason_gone(rank), activity));
+    const Error error = error_text::departure(members_, rank, reason_gone(rank), activity);
     // A receive that nobody waits for may never be needed, so it fails alone and the group goes on.
     if (op->waiters > 0 || !matcher_.fail_unmatched(*op, error)) fail_for_send_recv(error);
   }
@@ -253,9 +246,9 @@ void Group::fail_for_send_recv(const Error& error) {
   if (!failure_) fail_from(has_departed ? std::max(finished_, departure_->from) : finished_, error);
 }
 
-// A rank that has failed on a mismatch tells only the ranks that it is connected to, and may then exit. If
-// this rank first connects to it afterwards, it sees the exit before a partner in the signature check passes
-// the real cause on. So while that check is running, the exit of any other rank is held back for a moment.
+// A rank that has failed on a mismatch tells only the ranks that it is connected to, and may then exit. A
+// rank that connects to it later would report the exit before hearing of the real cause. So while the
+// signature check runs, the exit of a rank that is not a partner in that check is held back briefly.
 void Group::on_exit(int rank) {
   Departure departure{begun_, rank, reason_gone(rank)};
   const bool is_partner = std::ranges::count(topology_.check_steps, rank, &Step::rank) > 0;
@@ -270,7 +263,7 @@ void Group::release_held_departure() {
 }
 
 void Group::on_departure(Departure departure) {
-  // No rank can have finished a collective that this one has not begun.
+  // No rank can have finished a collective that this rank has not begun.
   departure.from = std::min(departure.from, begun_);
   if (departure_ && departure_->from <= departure.from) return;
   departure_ = std::move(departure);
@@ -285,6 +278,7 @@ void Group::fail_from(uint64_t from, const Error& error) {
   while (!queue_.empty() && queue_.front()->number >= from) end(error);
 }
 
+// Tells `rank` of the failure or departure. Without a rank, it tells all connected ranks.
 void Group::propagate_failure(std::optional<int> rank) {
   auto send = [&](const ControlHeader& header, std::string_view body) {
     rank ? members_.send_control(*rank, header, body) : members_.send_control_to_all(header, body);
@@ -300,19 +294,17 @@ void Group::propagate_failure(std::optional<int> rank) {
 void Group::close(std::string_view earlier_error) {
   if (std::exchange(closed_, true)) return;
   const std::string reason = error_text::reason_for_leaving(earlier_error);
-  if (!queue_.empty()) {
-    const std::string activity = error_text::activity(members_, queue_.front()->call, queue_.front()->number);
-    fail(Error(Fault::peer, error_text::departure(members_, members_.rank(), reason, activity)));
-  }
+  auto fail_during = [&](const auto& request) {
+    fail(error_text::departure(members_, members_.rank(), reason, error_text::activity(members_, request)));
+  };
+  if (!queue_.empty()) fail_during(*queue_.front());
   for (const auto& op : matcher_.pending()) {
-    if (op->message.status != Status::pending) continue;
-    fail(Error(Fault::peer, error_text::departure(members_, members_.rank(), reason,
-                                                  error_text::activity(members_, *op))));
+    if (op->message.status == Status::pending) fail_during(*op);
   }
   for (int rank : members_.connected_ranks()) {
     members_.send_control(rank, {ControlKind::left, 0, finished_, matcher_.long_messages_sent(rank)}, reason);
   }
-  failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end" + members_.on_group())};
+  failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end", members_.on_group())};
   matcher_.fail_all(failure_->error);
   members_.disconnect();
 }

@@ -18,14 +18,6 @@
 
 namespace shoal {
 
-struct Collective : Request {
-  explicit Collective(Call call) : call(std::move(call)) {}
-
-  Call call;
-  uint64_t number = 0;
-  std::optional<Duration> timeout;  // in place of the group's
-};
-
 // A Group may be used only under the engine's lock.
 class Group : public Listed<Group> {
  public:
@@ -56,13 +48,12 @@ class Group : public Listed<Group> {
   void close(std::string_view earlier_error);
 
   Duration timeout;
-  // For each Operation: the algorithms that the user asked for, which are the same on all ranks, and those
-  // that its latest call used.
+  // For each Operation: the algorithms that the user requested on all ranks, and those of its latest call.
   std::array<Choice, std::size(kOperations)> requested, last_used;
 
  private:
   struct Failure {
-    uint64_t from;
+    uint64_t from;  // the number of the first collective that is affected
     Error error;
   };
   struct Departure {
@@ -99,7 +90,7 @@ class Group : public Listed<Group> {
   std::optional<Failure> failure_;
   std::optional<Departure> departure_, held_departure_;  // see on_exit()
   Time held_until_;
-  std::unordered_map<int, std::string> gone_;
+  std::unordered_map<int, std::string> gone_;  // by rank, the reason that it gave for closing the group
   bool closed_ = false;
 };
 

@@ -22,7 +22,7 @@ void GroupRegistry::add(std::shared_ptr<Group> group) {
 }
 
 void GroupRegistry::close(Group& group) {
-  // A process often leaves its groups because one of them failed, so the others' members are told that error.
+  // A process often leaves all its groups because one has failed, so every group is told that error.
   for (const auto& [key, other] : groups_) {
     if (first_error_.empty() && other->failure()) first_error_ = other->failure()->what();
   }
@@ -56,8 +56,13 @@ void GroupRegistry::deliver(Link& link, Event& event) {
     if (early_.size() == kMaxEarlyMessages) early_.pop_front();
     early_.push_back({&link, event});
   } else if (header.kind == ControlKind::hello) {
-    const ControlHeader left{ControlKind::left, 0,         UINT64_MAX, UINT64_MAX, 0,
-                             header.group,      header.to, header.from};
+    // This rank has closed the group, and no longer knows its counts, so the reply gives the largest values.
+    const ControlHeader left{.kind = ControlKind::left,
+                             .number = UINT64_MAX,
+                             .size = UINT64_MAX,
+                             .group = header.group,
+                             .from = header.to,
+                             .to = header.from};
     link.send_control(*event.peer, encode(left, error_text::reason_for_leaving(first_error_)), Urgency::wake);
   }
 }

@@ -15,7 +15,7 @@ class GroupRegistry {
   void deliver(Link& link, Event& event);
 
   // The groups with something pending.
-  List<Group, Group> active;
+  List<Group> active;
 
  private:
   struct Early {
@@ -25,7 +25,7 @@ class GroupRegistry {
 
   std::unordered_map<uint64_t, std::shared_ptr<Group>> groups_;
   RecentSet closed_;
-  std::deque<Early> early_;  // for groups that other ranks have made before this one
+  std::deque<Early> early_;  // messages for groups that this process has not created yet
   std::string first_error_;
 };
 

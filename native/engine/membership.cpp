@@ -6,7 +6,7 @@ std::string encode(const ControlHeader& header, std::string_view body) {
   body = body.substr(0, Link::kMaxControlSize - sizeof header);
   std::string message;
   message.reserve(sizeof header + body.size());
-  return std::move(message.append(reinterpret_cast<const char*>(&header), sizeof header).append(body));
+  return std::move(message.append(as_chars(bytes_of(header))).append(body));
 }
 
 Membership::Membership(uint64_t id, std::string name, int rank, std::vector<Member> members)

@@ -12,7 +12,7 @@ namespace shoal {
 struct Member {
   Link* link;
   Address address;
-  int host;           // equal for members that share one
+  int host;           // equal for members on the same host
   int global_rank;    // its rank in the whole job, which error messages show
   std::string where;  // "node07, pid 4121"
 };
@@ -45,8 +45,7 @@ class Membership final : public Router {
   bool control_sent(int rank) const { return members_[rank].link->control_sent(*peer(rank)); }
   void disconnect();
 
-  // These return parts of error messages: "rank 3", "rank 3 (node07, pid 4121)", "ranks 0-6, 9" and " on
-  // group "dp"".
+  // Parts of error messages: `rank 3`, `rank 3 (node07, pid 4121)`, `ranks 0-6, 9` and ` on group "dp"`.
   std::string name(int rank) const { return "rank " + std::to_string(members_[rank].global_rank); }
   std::string full_name(int rank) const { return name(rank) + " (" + members_[rank].where + ")"; }
   std::string names(const std::set<int>& ranks) const;

@@ -1,4 +1,4 @@
-// What collectives, sends and receives have in common while the engine runs them.
+// Requests are the collectives, sends and receives that the engine runs.
 #pragma once
 
 #include <atomic>
@@ -6,14 +6,13 @@
 #include <memory>
 #include <optional>
 
-#include "base/buffer.h"
 #include "base/completion_queue.h"
 #include "base/error.h"
+#include "collectives/call.h"
 
 namespace shoal {
 
-// Measures how long something has made no progress. It is asked only now and then, so hot paths read no
-// clock.
+// Measures how long a request has made no progress. Only timeout checks call it, so hot paths read no clock.
 class StallTimer {
  public:
   Duration measure(uint64_t progress, Time now) {
@@ -27,21 +26,28 @@ class StallTimer {
   uint64_t progress_ = 0;
 };
 
-// A collective, a send or a receive. Once it is done its buffers are not touched again, and its results can
-// be read without the engine's lock.
+// Once a request is done, its buffers are not touched again, and reading its results needs no lock.
 struct Request {
   virtual ~Request() = default;
   bool done() const { return finished.load(std::memory_order_acquire); }
 
-  std::function<void()> on_success;  // the last step, on whichever thread ends it
+  std::function<void()> on_success;  // runs on whichever thread finishes the request
   std::optional<Error> error;
-  int source = -1;  // who sent what a receive got
+  int source = -1;  // for a receive, the sender's rank
 
   // Only the engine uses these.
   std::atomic<bool> finished = false;
   std::shared_ptr<CompletionQueue> watcher;
   uint64_t token = 0;
   StallTimer stall;
+};
+
+struct Collective : Request {
+  explicit Collective(Call call) : call(std::move(call)) {}
+
+  Call call;
+  uint64_t number = 0;
+  std::optional<Duration> timeout;  // in place of the group's
 };
 
 // Finishes requests, and counts the pending ones that a completion queue is watching.

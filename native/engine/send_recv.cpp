@@ -21,8 +21,8 @@ void SendRecvMatcher::post(std::shared_ptr<SendRecv> op) {
     op->is_eager = buffer.size() <= std::min(kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
     const size_t eager_bytes = op->is_eager ? buffer.size() : 0;
     unmatched += eager_bytes;
-    members_.send_control(op->rank, offer, {reinterpret_cast<const char*>(buffer.data()), eager_bytes});
-    return check_reachable(offered_[offer.number] = std::move(op));
+    members_.send_control(op->rank, offer, as_chars(buffer.first(eager_bytes)));
+    return check_reachable(sends_[offer.number] = std::move(op));
   }
   for (auto [entry, end] = offers_.equal_range(op->tag); entry != end; ++entry) {
     if (op->rank != kAnySource && op->rank != entry->second.header.from) continue;
@@ -33,7 +33,7 @@ void SendRecvMatcher::post(std::shared_ptr<SendRecv> op) {
   check_reachable(receives_.emplace(op->tag, op)->second);
 }
 
-// Connects to a rank that could match `op`, so that its exit is noticed. For any source, one rank is enough.
+// Connects to a rank that could match `op`, so that its exit is noticed. If none is left, `op` gets an error.
 void SendRecvMatcher::check_reachable(const std::shared_ptr<SendRecv>& op) {
   const bool any = op->rank == kAnySource;
   if (any && members_.size() == 1) return;
@@ -42,7 +42,7 @@ void SendRecvMatcher::check_reachable(const std::shared_ptr<SendRecv>& op) {
     members_.connect(rank);
     if (!gone_.contains(rank)) return;
   }
-  errors.push_back({op, {}});
+  errors.push_back({op});
 }
 
 void SendRecvMatcher::on_offer(const ControlHeader& header, std::string_view data) {
@@ -82,7 +82,7 @@ void SendRecvMatcher::match(std::shared_ptr<SendRecv> receive, const ControlHead
 }
 
 void SendRecvMatcher::on_accept(const ControlHeader& header) {
-  auto entry = offered_.extract(header.number);
+  auto entry = sends_.extract(header.number);
   if (!entry) return;
   SendRecv& op = *entry.mapped();
   bytes_sent += op.buffer.size();
@@ -103,16 +103,16 @@ void SendRecvMatcher::on_gone(int rank, uint64_t delivered) {
   std::erase_if(offers_, [&](const auto& entry) {
     return entry.second.header.from == rank && entry.second.data.size() != entry.second.header.size;
   });
-  for (const auto& [send_id, op] : offered_) check_reachable(op);
+  for (const auto& [send_id, op] : sends_) check_reachable(op);
   for (const auto& [tag, op] : receives_) check_reachable(op);
   for (const auto& op : in_flight_) {
-    if (op->rank == rank && op->position > delivered) errors.push_back({op, {}});
+    if (op->rank == rank && op->position > delivered) errors.push_back({op});
   }
 }
 
 bool SendRecvMatcher::advance() {
   return std::erase_if(in_flight_, [&](const std::shared_ptr<SendRecv>& op) {
-    if (op->message.status == Status::peer_lost) errors.push_back({op, {}});
+    if (op->message.status == Status::peer_lost) errors.push_back({op});
     // A receive is not done before its acceptance has left, since the process may exit right after.
     if (!op->message.ok() || !(op->sending || members_.control_sent(op->rank))) return false;
     tracker_.finish(*op);
@@ -122,7 +122,7 @@ bool SendRecvMatcher::advance() {
 
 std::vector<std::shared_ptr<SendRecv>> SendRecvMatcher::pending() const {
   std::vector<std::shared_ptr<SendRecv>> all(in_flight_.begin(), in_flight_.end());
-  for (const auto& [send_id, op] : offered_) all.push_back(op);
+  for (const auto& [send_id, op] : sends_) all.push_back(op);
   for (const auto& [tag, op] : receives_) all.push_back(op);
   return all;
 }
@@ -138,7 +138,7 @@ uint64_t SendRecvMatcher::progress(const SendRecv& op) const {
 
 bool SendRecvMatcher::fail_unmatched(SendRecv& op, const Error& error) {
   auto is_op = [&](const auto& entry) { return entry.second.get() == &op; };
-  if (op.sending ? !offered_.erase(op.send_id) : !std::erase_if(receives_, is_op)) return false;
+  if (op.sending ? !sends_.erase(op.send_id) : !std::erase_if(receives_, is_op)) return false;
   tracker_.finish(op, error);
   return true;
 }
@@ -150,7 +150,7 @@ void SendRecvMatcher::fail_all(const Error& error) {
   }
   in_flight_.clear();
   for (const auto& op : pending()) tracker_.finish(*op, error);
-  offered_.clear();
+  sends_.clear();
   receives_.clear();
   offers_.clear();
   errors.clear();

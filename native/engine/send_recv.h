@@ -33,7 +33,7 @@ struct SendRecv : Request {
   bool is_eager = false;
   Message message;
   uint64_t send_id = 0;
-  uint64_t position = 0;  // among the long messages from its source
+  uint64_t position = 0;  // a receive's number among the long messages from its source
 };
 
 class SendRecvMatcher {
@@ -56,7 +56,7 @@ class SendRecvMatcher {
   // Fails `op` alone. It returns false instead if `op` has been matched, and so concerns another rank too.
   bool fail_unmatched(SendRecv& op, const Error& error);
 
-  bool idle() const { return offered_.empty() && receives_.empty() && in_flight_.empty(); }
+  bool idle() const { return sends_.empty() && receives_.empty() && in_flight_.empty(); }
   bool has_in_flight() const { return !in_flight_.empty(); }
   uint64_t long_messages_sent(int rank) { return counters_[rank].sent; }
   std::vector<std::shared_ptr<SendRecv>> pending() const;
@@ -82,9 +82,9 @@ class SendRecvMatcher {
   Membership& members_;
   RequestTracker& tracker_;
   uint64_t next_send_id_ = 0;
-  std::unordered_map<uint64_t, std::shared_ptr<SendRecv>> offered_;
-  std::multimap<int64_t, std::shared_ptr<SendRecv>> receives_;  // by tag, then by age
-  std::multimap<int64_t, Offer> offers_;
+  std::unordered_map<uint64_t, std::shared_ptr<SendRecv>> sends_;  // this rank's unaccepted sends, by id
+  std::multimap<int64_t, std::shared_ptr<SendRecv>> receives_;     // by tag, then by age
+  std::multimap<int64_t, Offer> offers_;                           // other ranks' unmatched sends, by tag
   std::list<std::shared_ptr<SendRecv>> in_flight_;
   std::unordered_map<int, PeerCounters> counters_;
   std::set<int> gone_;

@@ -17,7 +17,7 @@ class StragglerSearch {
       : members_(members),
         collective_(collective),
         deadline_(now + kReplyTimeout),
-        latest_(now + 10 * kReplyTimeout) {
+        final_deadline_(now + 10 * kReplyTimeout) {
     for (int rank : awaited) ask(rank);
     for (int rank = 0; members.size() <= kSmallGroup && rank < members.size(); ++rank) ask(rank);
   }
@@ -27,7 +27,7 @@ class StragglerSearch {
     const std::vector<int> ranks(awaited.begin(), awaited.end());
     members.send_control(question.from,
                          {.kind = ControlKind::answer, .detail = arrived, .number = question.number},
-                         {reinterpret_cast<const char*>(ranks.data()), ranks.size() * sizeof(int)});
+                         as_chars(std::as_bytes(std::span(ranks))));
   }
 
   void on_answer(const ControlHeader& header, std::string_view body) {
@@ -41,14 +41,14 @@ class StragglerSearch {
 
   // Ranks that were asked late in a chain get the full time to reply too, or they would look stopped.
   bool is_finished(Time now) {
-    if (std::exchange(counted_, asked_.size()) != asked_.size())
-      deadline_ = std::min(now + kReplyTimeout, latest_);
+    if (std::exchange(asked_at_last_check_, asked_.size()) != asked_.size())
+      deadline_ = std::min(now + kReplyTimeout, final_deadline_);
     return silent.empty() || now >= deadline_;
   }
   bool asked_everyone() const { return asked_.size() + 1 == static_cast<size_t>(members_.size()); }
 
   std::set<int> absent;  // ranks that replied, but have not called the collective
-  std::set<int> silent;
+  std::set<int> silent;  // ranks that were asked, and have not replied
 
  private:
   static constexpr Duration kReplyTimeout = 700ms;
@@ -65,8 +65,8 @@ class StragglerSearch {
   Membership& members_;
   const uint64_t collective_;
   Time deadline_;
-  const Time latest_;
-  size_t counted_ = 0;
+  const Time final_deadline_;
+  size_t asked_at_last_check_ = 0;
   std::set<int> asked_;
 };
 

@@ -11,7 +11,7 @@ namespace shoal {
 // Raise this with every change to what travels between processes, including algorithms and their thresholds.
 constexpr uint32_t kProtocolVersion = 4;
 
-// This holds all that a peer needs to reach a link and authenticate itself. Only links look inside.
+// All that a peer needs to reach a link and authenticate itself. Only links read the fields.
 struct Address {
   uint64_t id = 0;
   Secret secret{};

@@ -28,25 +28,29 @@ enum class Status : uint8_t {
   peer_lost,
 };
 
+// Why a peer is gone.
 struct Loss {
   bool exited = true;  // false if the connection failed for another reason
   std::string detail;
 };
 
+inline Loss peer_exited(std::string detail = "") { return {true, std::move(detail)}; }
+inline Loss cut_off(std::string detail) { return {false, std::move(detail)}; }
+
 class Peer {
  public:
   virtual ~Peer() = default;
-  // This is set once the peer is gone for good. What it sent before that can still be received.
+  // Set once the peer is gone for good. The messages that it sent earlier can still be received.
   std::optional<Loss> loss;
 };
 
+// An ordered stream of messages between two processes. Only its link looks inside.
 class Channel {
  protected:
   ~Channel() = default;
 };
 
-// A received message that is on loan from the link's own memory. Link calls may move it, so read `data` again
-// after each.
+// A received message that stays in the link's own memory. Any call to the link may move it and change `data`.
 struct Loan : Recycled {
   virtual ~Loan() = default;
   const std::byte* data = nullptr;
@@ -60,6 +64,7 @@ struct Registration {
   uint64_t key = 0, start = 0;
 };
 
+// Who may write to registered memory.
 enum class Writers : uint8_t { none, owner, peers };
 
 // One send or receive. The caller owns it and keeps it in place while it is pending.
@@ -73,29 +78,29 @@ struct Transfer : Listed<Transfer> {
     parts = list;
     capacity = 0;
     for (Bytes part : list) capacity += part.size();
-    lent = false;
+    wants_loan = false;
   }
   // Receives up to `limit` bytes as a `loan`. On shared memory that copies nothing.
   void use_loan(size_t limit) {
     parts = {};
     capacity = limit;
-    lent = true;
+    wants_loan = true;
   }
 
   std::span<const Bytes> parts;
-  size_t capacity = 0;
+  size_t capacity = 0;  // the total size of `parts`, or the limit of a loan
   const Registration* registration = nullptr;
-  bool lent = false;
+  bool wants_loan = false;
 
   Status status = Status::idle;
-  size_t size = 0;  // bytes moved so far; a receive may be larger than its send
+  size_t size = 0;  // bytes moved so far; a receive may end with fewer than its `capacity`
   std::unique_ptr<Loan> loan;
 
   // Only the link uses these.
   Bytes only_part;
   Channel* channel = nullptr;
   bool sending = false;
-  size_t part = 0, part_offset = 0;
+  size_t part = 0, part_offset = 0;  // the position of the next byte in `parts`
 };
 
 // Reads and writes a peer's registered memory, on links that can do so without the peer's help. A write is
@@ -106,8 +111,7 @@ class OneSided {
     uint64_t key;
     uint64_t position;  // the registration's start, plus an offset
   };
-  virtual void read(Peer& peer, Target from, Transfer& into) = 0;
-  virtual void write(Peer& peer, Target to, Transfer& from) = 0;
+  virtual void access(bool is_write, Peer& peer, Target remote, Transfer& local) = 0;
 
  protected:
   ~OneSided() = default;
@@ -115,8 +119,8 @@ class OneSided {
 
 // Room for a message in the link's own memory.
 struct Slot {
-  std::byte* data = nullptr;  // on a cache line, if the message is longer than a few
-  bool streaming = false;     // whether it is best written past the caches
+  std::byte* data = nullptr;  // null if there is no room; aligned to a cache line unless the message is short
+  bool streaming = false;     // whether to write with non-temporal stores
 };
 
 struct Event {
@@ -126,8 +130,8 @@ struct Event {
 };
 
 enum class Urgency : uint8_t {
-  when_expected,  // seen when the peer next polls, or at once if it sleeps expecting messages
-  wake,           // also wakes a peer that expects nothing
+  when_expected,  // wakes a sleeping peer only if that peer expects messages
+  wake,           // wakes a sleeping peer in any case
 };
 
 // Where and how a link listens. Each link reads the fields that concern it.
@@ -142,7 +146,7 @@ struct LinkOptions {
   size_t controller = 0;  // a row of spray::kControllers
   bool offloads = true;   // whether to use UDP's GSO and GRO
 
-  // For the fabric link. Without a provider it takes libfabric's first choice, which FI_PROVIDER steers.
+  // For the fabric link. An empty `provider` means libfabric's first choice, which FI_PROVIDER steers.
   std::string provider;
   bool basic_registration = false;  // asks a software provider to register memory as RDMA cards do
 };
@@ -156,11 +160,11 @@ class Link {
   // Starts to accept connections, and returns the address that peers need. A link must listen before it adds
   // peers, because they connect back. Listening again with the same options returns the same address.
   virtual Address listen(const LinkOptions& options) = 0;
-  // The hardware that a listening link has chosen, if its options do not say.
+  // Names the hardware that the link has chosen by itself, such as "verbs on mlx5_0". It may be empty.
   virtual std::string describe() const { return {}; }
 
-  // Starts to connect. Adding an address again returns the same peer, until that peer is lost. The other side
-  // need not add this one, because it gets the peer in an Event.
+  // Starts to connect. Adding an address again returns the same peer, until that peer is lost. The other
+  // process need not call add_peer(), because its Events carry the Peer.
   virtual std::shared_ptr<Peer> add_peer(const Address& address) = 0;
   // Disconnects. Both sides see the other as lost, and their pending transfers end.
   virtual void remove_peer(Peer& peer) = 0;
@@ -194,7 +198,7 @@ class Link {
   // does a bounded amount of work, and returns whether it did any.
   virtual bool poll(std::vector<Event>& events) = 0;
   virtual bool flush() = 0;
-  // Whether something still waits to leave.
+  // Whether any posted message has not left the process yet.
   virtual bool busy() const = 0;
 
   // To sleep, call prepare_sleep(), and if it returns true, wait until descriptor() is readable. Then call

@@ -9,7 +9,7 @@ namespace shoal {
 struct LinkType {
   const char* name;
   std::unique_ptr<Link> (*construct)();
-  // Whether the link reaches other hosts. SHOAL_TRANSPORT can choose any that does.
+  // Whether the link reaches other hosts. SHOAL_TRANSPORT can name any such link.
   bool crosses_hosts = true;
   // Whether the network card does the copying, from memory that has been registered with the link.
   bool is_rdma = false;

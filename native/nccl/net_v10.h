@@ -1,5 +1,4 @@
-// NCCL's network plugin interface, version 10, which NCCL 2.27 to 2.32 and RCCL load. NCCL ships no header
-// for it.
+// Version 10 of NCCL's network plugin interface, for NCCL 2.27 to 2.32 and RCCL. NCCL ships no header for it.
 #pragma once
 
 #include <cstddef>

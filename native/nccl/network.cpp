@@ -17,7 +17,7 @@ struct ConnectMessage {
 Network::Network(const Settings& settings)
     : link_(settings.link->create()),
       address_(link_->listen(settings.options)),
-      loop_(*this, {link_.get()}, {"shoal-nccl", "NCCL plugin"}) {}
+      loop_(*this, {link_.get()}, {.thread_name = "shoal-nccl", .owner_name = "NCCL plugin"}) {}
 
 Listener* Network::listen(Handle& handle) {
   handle = {address_, random_secret()[0]};
@@ -32,8 +32,7 @@ Comm* Network::connect(const Handle& handle) {
   ProgressLoop::Lock lock(loop_);
   const ConnectMessage message{handle.listener, random_secret()[0]};
   const std::shared_ptr<Peer> peer = link_->add_peer(handle.address);
-  link_->send_control(*peer, std::string(reinterpret_cast<const char*>(&message), sizeof message),
-                      Urgency::wake);
+  link_->send_control(*peer, std::string(as_chars(bytes_of(message))), Urgency::wake);
   step();
   return new Comm{peer, &link_->open(*peer, message.channel)};
 }
@@ -64,8 +63,8 @@ std::optional<size_t> Network::test(Request& request) {
   if (request.status == Status::pending) return {};
   const Comm& comm = *std::exchange(request.comm, nullptr);
   if (request.status == Status::truncated) {
-    throw Error(Fault::usage, "a message of " + std::to_string(request.size) +
-                                  " bytes came for a receive of " + std::to_string(request.capacity));
+    throw Error(Fault::usage, "a message of ", request.size, " bytes came for a receive of ",
+                request.capacity);
   }
   if (request.status != Status::done) {
     const std::optional<Loss>& loss = comm.peer->loss;
@@ -83,10 +82,6 @@ void Network::close(Comm* comm) {
   link_->close(*comm->channel);
   delete comm;
   step();
-}
-
-uint64_t Network::bytes_sent() {
-  return loop_.inspect([&] { return bytes_sent_; });
 }
 
 // Runs one round on NCCL's thread, and throws if the link fails in it.

@@ -1,6 +1,5 @@
-// Implements NCCL's one-way connections as channels of one link. NCCL's threads move the link forward during
-// their calls. Between calls the progress loop's thread does, since a peer may still wait for an
-// acknowledgement.
+// Implements NCCL's one-way connections as channels of one link. NCCL's threads poll the link during their
+// calls. Between calls the progress loop's thread polls, since a peer may still wait for an acknowledgement.
 #pragma once
 
 #include <deque>
@@ -48,7 +47,9 @@ class Network final : private ProgressLoop::Owner {
   // If the request has ended, this frees it and returns its size. It throws if the request has failed.
   std::optional<size_t> test(Request& request);
   void close(Comm* comm);
-  uint64_t bytes_sent();
+  uint64_t bytes_sent() {
+    return loop_.inspect([&] { return bytes_sent_; });
+  }
 
  private:
   void step();

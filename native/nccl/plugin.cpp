@@ -20,8 +20,7 @@ void log(LogLevel level, const std::string& text) {
   if (logger) logger(level, level == kWarn ? kLogAll : kLogNet, "shoal", 0, "NET/Shoal : %s", text.c_str());
 }
 
-template <class Work>
-Result guarded(Work work) {
+Result guarded(auto work) {
   try {
     work();
     return kSuccess;
@@ -125,10 +124,10 @@ extern "C" {
         },
     .deregister_memory = [](void*, void*) { return kSuccess; },
     .isend = [](void* comm, void* data, size_t size, int, void*, void*,
-                void** request) { return post(comm, data, size, true, request); },
+                void** request) { return post(comm, data, size, /*sending=*/true, request); },
     .irecv =
         [](void* comm, int count, void** data, size_t* sizes, int*, void**, void**, void** request) {
-          return count == 1 ? post(comm, *data, *sizes, false, request) : kInvalidArgument;
+          return count == 1 ? post(comm, *data, *sizes, /*sending=*/false, request) : kInvalidArgument;
         },
     .iflush = [](void*, int, void**, int*, void**, void** request) { return *request = nullptr, kSuccess; },
     .test = test,

@@ -16,7 +16,7 @@
 namespace shoal::nccl {
 namespace {
 
-constexpr int kUnknownSpeed = 10'000;
+constexpr int kUnknownSpeed = 10'000;  // in Mbit/s
 
 struct Interface {
   std::string name, ip;
@@ -42,7 +42,7 @@ std::vector<std::string> split(const std::string& text, char separator) {
 }
 
 [[noreturn]] void refuse(const char* name, const std::string& advice) {
-  throw Error(Fault::usage, name + ("=" + variable(name)) + " is not valid; " + advice);
+  throw Error(Fault::usage, name, "=", variable(name), " is not valid; ", advice);
 }
 
 size_t number_in(const std::string& text, size_t limit, const char* name) {
@@ -60,13 +60,16 @@ std::vector<Interface> interfaces() {
   ifaddrs* all = nullptr;
   if (getifaddrs(&all) != 0) throw_errno("list the interfaces");
   for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* one = all; one; one = one->ifa_next) {
+    for (const ifaddrs* interface = all; interface; interface = interface->ifa_next) {
       char ip[NI_MAXHOST];
-      if (!one->ifa_addr || one->ifa_addr->sa_family != family || !(one->ifa_flags & IFF_RUNNING)) continue;
-      if (getnameinfo(one->ifa_addr, sizeof(sockaddr_storage), ip, sizeof ip, nullptr, 0, NI_NUMERICHOST))
+      if (!interface->ifa_addr || interface->ifa_addr->sa_family != family ||
+          !(interface->ifa_flags & IFF_RUNNING))
         continue;
-      const bool is_known = std::ranges::count(found, one->ifa_name, &Interface::name);
-      if (!is_known && !std::strchr(ip, '%')) found.push_back({one->ifa_name, ip});
+      if (getnameinfo(interface->ifa_addr, sizeof(sockaddr_storage), ip, sizeof ip, nullptr, 0,
+                      NI_NUMERICHOST))
+        continue;
+      const bool is_known = std::ranges::count(found, interface->ifa_name, &Interface::name);
+      if (!is_known && !std::strchr(ip, '%')) found.push_back({interface->ifa_name, ip});
     }
   }
   freeifaddrs(all);
@@ -74,7 +77,7 @@ std::vector<Interface> interfaces() {
 }
 
 // NCCL_SOCKET_IFNAME lists prefixes. After "=" it lists whole names, and after "^" the names to leave out.
-bool fits(const std::string& name, std::string pattern) {
+bool matches_pattern(const std::string& name, std::string pattern) {
   const bool excludes = pattern.starts_with('^');
   const bool is_exact = pattern.erase(0, excludes).starts_with('=');
   const auto matches = [&](const std::string& part) {
@@ -85,20 +88,21 @@ bool fits(const std::string& name, std::string pattern) {
 
 std::vector<Interface> choose_interfaces() {
   const std::vector<Interface> all = interfaces();
-  const std::string own = variable("SHOAL_SOCKET_IFNAME"), nccls = variable("NCCL_SOCKET_IFNAME");
+  const std::string shoal_names = variable("SHOAL_SOCKET_IFNAME"),
+                    nccl_pattern = variable("NCCL_SOCKET_IFNAME");
   std::vector<Interface> chosen;
-  for (const std::string& name : split(own, ',')) {
+  for (const std::string& name : split(shoal_names, ',')) {
     std::ranges::copy_if(all, std::back_inserter(chosen),
-                         [&](const Interface& one) { return one.name == name; });
+                         [&](const Interface& interface) { return interface.name == name; });
   }
-  for (const std::string& pattern :
-       nccls.empty() ? std::vector<std::string>{"^lo,docker,virbr", "lo"} : std::vector{nccls}) {
-    const auto first =
-        std::ranges::find_if(all, [&](const Interface& one) { return fits(one.name, pattern); });
-    if (own.empty() && chosen.empty() && first != all.end()) chosen.push_back(*first);
+  for (const std::string& pattern : nccl_pattern.empty() ? std::vector<std::string>{"^lo,docker,virbr", "lo"}
+                                                         : std::vector{nccl_pattern}) {
+    const auto first = std::ranges::find_if(
+        all, [&](const Interface& interface) { return matches_pattern(interface.name, pattern); });
+    if (shoal_names.empty() && chosen.empty() && first != all.end()) chosen.push_back(*first);
   }
   if (chosen.empty())
-    refuse(own.empty() ? "NCCL_SOCKET_IFNAME" : "SHOAL_SOCKET_IFNAME", "no such interface is up");
+    refuse(shoal_names.empty() ? "NCCL_SOCKET_IFNAME" : "SHOAL_SOCKET_IFNAME", "no such interface is up");
   return chosen;
 }
 
@@ -128,7 +132,8 @@ Settings Settings::read() {
     options.first_port = number_in(ports.front(), UINT16_MAX, "SHOAL_PORT_RANGE");
     options.last_port = number_in(ports.back(), UINT16_MAX, "SHOAL_PORT_RANGE");
   }
-  // The variable also serves Shoal's own groups, so a link that the plugin does not offer is no error.
+  // The variable also serves Shoal's shoal_names groups, so a link that the plugin does not offer is no
+  // error.
   for (const LinkType& type : link_types()) {
     if (type.nccl_label && type.name == lower_case(variable("SHOAL_TRANSPORT"))) settings.link = &type;
   }

@@ -1,5 +1,4 @@
-// The plugin's settings. It reads the environment and the host's interfaces itself, as it runs without
-// Python.
+// The plugin's settings, from the environment and the host's interfaces. The plugin runs without Python.
 #pragma once
 
 #include "link/link_types.h"

@@ -22,8 +22,7 @@ Agent::Agent(std::string name, std::vector<Links> workers, bool oversubscribed)
   }
 }
 
-template <class Work>
-bool Agent::if_open(Work work) {
+bool Agent::if_open(auto work) {
   // The first check takes no lock, so that callers cannot keep close() from getting it.
   if (is_closed_) return false;
   std::shared_lock lock(mutex_);
@@ -32,13 +31,11 @@ bool Agent::if_open(Work work) {
   return true;
 }
 
-template <class Work>
-void Agent::while_open(Work work) {
+void Agent::if_open_or_throw(auto work) {
   if (!if_open(work)) throw closed();
 }
 
-template <class Condition>
-bool Agent::await(Duration timeout, bool spins, Condition condition) {
+bool Agent::await(Duration timeout, bool spins, auto condition) {
   if (condition()) return true;
   if_open([&] {
     Worker& worker = *workers_[0];
@@ -53,10 +50,8 @@ bool Agent::await(Duration timeout, bool spins, Condition condition) {
   return condition() || shared_.changes.wait(timeout, condition);
 }
 
-// A caller that polls in a tight loop would take a core from the workers, so it pauses while they have bulk
-// work.
-template <class Condition>
-bool Agent::poll(std::atomic<Time>& last_poll, Condition condition) {
+// A caller that polls in a tight loop would take a core from the workers, so it pauses during a long job.
+bool Agent::poll(std::atomic<Time>& last_poll, auto condition) {
   bool has_bulk_work = false;
   if (condition() || !if_open([&] { has_bulk_work = !workers_[0]->poll_from_caller(); }) || !has_bulk_work)
     return condition();
@@ -77,7 +72,7 @@ std::shared_ptr<Region> Agent::register_memory(std::string name, uint64_t addres
                                                Writers writers) {
   const std::shared_ptr<Region> region(
       new Region{id, nullptr, std::move(name), random_secret()[0], address, size, device, writers});
-  while_open([&] {
+  if_open_or_throw([&] {
     if (Link* link = workers_[0]->one_sided_link(); link && device == kHost && size > 0) {
       workers_[0]->with_lock([&] {
         region->registration =
@@ -95,7 +90,7 @@ void Agent::withdraw(const Regions& regions) {
 }
 
 bool Agent::release(Region& region, Duration timeout) {
-  if (!await(timeout, true, [&] { return region.pins == 0; })) return false;
+  if (!await(timeout, /*spins=*/true, [&] { return region.pins == 0; })) return false;
   // Closing drops all leases, even those that were not given back, so the region may still be in use.
   check_open();
   if (region.registration)
@@ -104,9 +99,9 @@ bool Agent::release(Region& region, Duration timeout) {
 }
 
 void Agent::add_peer(const std::shared_ptr<Remote>& remote) {
-  while_open([&] {
+  if_open_or_throw([&] {
     if (remote->workers.empty() || !workers_[0]->link_named(remote->link))
-      throw Error(Fault::usage, "no link leads to " + remote->label);
+      throw Error(Fault::usage, "no link leads to ", remote->label);
     workers_[0]->connect(remote);
   });
 }
@@ -137,14 +132,14 @@ void Agent::set_notification(Job& job, std::string_view message) const {
 
 void Agent::start(const std::shared_ptr<Job>& job) {
   if (job->remote && job->remote->is_removed) throw Error(Fault::usage, removed(*job->remote).what());
-  while_open([&] {
+  if_open_or_throw([&] {
     if (job->chunks() == 0) {
       job->finish_chunks(0);
-      return job->notification ? workers_[0]->run({job, true}) : job->end();
+      return job->notification ? workers_[0]->run({.job = job, .is_notification = true}) : job->end();
     }
-    if (job->is_short()) return workers_[0]->run({job, false});
+    if (job->is_short()) return workers_[0]->run({job});
     for (size_t index = 0; index < std::min(job->chunks(), workers_.size()); ++index)
-      workers_[index]->post({job, false});
+      workers_[index]->post({job});
   });
 }
 
@@ -165,7 +160,7 @@ void Agent::hand_over() {
 
 std::vector<std::string> Agent::notifications(Duration timeout) {
   const auto has_arrived = [&] { return !shared_.notifications.is_empty() || is_closed_; };
-  timeout > 0s ? await(timeout, true, has_arrived) : poll(last_poll_, has_arrived);
+  timeout > 0s ? await(timeout, /*spins=*/true, has_arrived) : poll(last_poll_, has_arrived);
   if (!shared_.notifications.is_empty()) return shared_.notifications.collect();
   check_open();
   return {};
@@ -190,7 +185,7 @@ bool Agent::close(Duration timeout) {
   shared_.registry.withdraw_all();
   std::ranges::for_each(workers_, &Worker::recall_leases);
   if (!drain(timeout)) {
-    for (const std::unique_ptr<Worker>& worker : workers_) worker->cancel(nullptr, closed());
+    for (const std::unique_ptr<Worker>& worker : workers_) worker->cancel(kAllRemotes, closed());
     drain(kLinger);
   }
   mark_ = 0;

@@ -9,8 +9,7 @@ namespace shoal::p2p {
 
 class Agent {
  public:
-  // Every worker gets the same kinds of link, which must be listening. With a one-sided link there is one
-  // worker.
+  // Each worker gets listening links of the same kinds. With a one-sided link there is only one worker.
   Agent(std::string name, std::vector<Links> workers, bool oversubscribed);
   ~Agent() { close({}); }
 
@@ -35,8 +34,7 @@ class Agent {
   std::vector<std::string> notifications(Duration timeout);
 
   // Withdraws all regions, gives copies `timeout` to finish, and then ends them and all threads. It returns
-  // false if a peer on this host still holds a lease. That peer is stopped, and may finish a copy when it
-  // resumes.
+  // false if a peer on this host still holds a lease: that peer is stopped, and may yet finish a copy.
   bool close(Duration timeout);
 
   void check_open() const;
@@ -47,28 +45,24 @@ class Agent {
   const uint64_t id = random_secret()[0];
 
  private:
-  template <class Work>
-  bool if_open(Work work);
-  template <class Work>
-  void while_open(Work work);
-  template <class Condition>
-  bool await(Duration timeout, bool spins, Condition condition);
-  template <class Condition>
-  bool poll(std::atomic<Time>& last_poll, Condition condition);
+  bool if_open(auto work);
+  void if_open_or_throw(auto work);
+  bool await(Duration timeout, bool spins, auto condition);
+  bool poll(std::atomic<Time>& last_poll, auto condition);
   bool drain(Duration timeout);
 
   const std::string name_;
   const bool oversubscribed_;
   const size_t worker_count_;
-  std::atomic<uint64_t> mark_ = random_secret()[0] | 1;
+  std::atomic<uint64_t> mark_ = random_secret()[0] | 1;  // see CrossMemory; 0 once the agent is closed
   AgentState shared_;
   std::atomic<Time> last_poll_{};  // for notifications
   std::mutex closing_;
   std::atomic<bool> is_closed_ = false;
   std::shared_mutex mutex_;  // locked exclusively only to destroy the workers
   std::vector<std::unique_ptr<Worker>> workers_;
-  std::unordered_map<uint64_t, std::unique_ptr<Registration>>
-      registrations_;  // under the first worker's lock
+  // The first worker's lock guards this.
+  std::unordered_map<uint64_t, std::unique_ptr<Registration>> registrations_;
 };
 
 }  // namespace shoal::p2p

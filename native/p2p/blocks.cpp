@@ -5,19 +5,15 @@
 namespace shoal::p2p {
 namespace {
 
-using std::to_string;
-
 void check_count(size_t count) {
   if (count <= Blocks::kMax) return;
-  throw Error(Fault::usage,
-              "a list is limited to " + to_string(Blocks::kMax) + " blocks, not " + to_string(count));
+  throw Error(Fault::usage, "a list is limited to ", Blocks::kMax, " blocks, not ", count);
 }
 
 void check_counts(Numbers places, Numbers sizes) {
   check_count(places.size());
   if (sizes.size() == 1 || sizes.size() == places.size()) return;
-  throw Error(Fault::usage, "there are " + to_string(places.size()) + " blocks but " +
-                                to_string(sizes.size()) + " lengths");
+  throw Error(Fault::usage, "there are ", places.size(), " blocks but ", sizes.size(), " lengths");
 }
 
 std::string hexadecimal(uint64_t number) {
@@ -37,9 +33,8 @@ Blocks::Blocks(std::shared_ptr<Region> region, Numbers offsets, Numbers sizes)
   for (size_t index = 0; index < offsets.size(); ++index) {
     const int64_t offset = offsets[index], size = sizes[sizes.size() == 1 ? 0 : index];
     if (!fits(offset, size, region->size)) {
-      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at offset " +
-                                    to_string(offset) + ") is out of bounds: " + region->label() + " has " +
-                                    to_string(region->size) + " bytes");
+      throw Error(Fault::usage, "block ", index, " (", size, " bytes at offset ", offset,
+                  ") is out of bounds: ", region->label(), " has ", region->size, " bytes");
     }
     blocks_.push_back({uint64_t(offset), uint64_t(size), 0});
   }
@@ -68,8 +63,8 @@ Blocks Blocks::take(Numbers indices) const {
   for (const int64_t index : indices) {
     // Negative indices do not count from the end, because -1 in a block table means "none".
     if (static_cast<uint64_t>(index) >= blocks_.size()) {
-      throw Error(Fault::usage, "index " + to_string(index) + " is out of bounds: the list has " +
-                                    to_string(blocks_.size()) + " blocks");
+      throw Error(Fault::usage, "index ", index, " is out of bounds: the list has ", blocks_.size(),
+                  " blocks");
     }
     taken.blocks_.push_back(blocks_[index]);
   }
@@ -104,9 +99,8 @@ Blocks AddressMap::locate(Numbers addresses, Numbers sizes) const {
     const size_t count = std::ranges::upper_bound(starts_, address) - starts_.begin();
     const auto holds = [&](size_t at) { return fits(address - starts_[at], size, (*regions_)[at]->size); };
     if (count == 0 || !holds(furthest_[count - 1])) {
-      throw Error(Fault::usage, "block " + to_string(index) + " (" + to_string(size) + " bytes at " +
-                                    hexadecimal(address) +
-                                    ") is out of bounds: it lies in no single region of " + owner_);
+      throw Error(Fault::usage, "block ", index, " (", size, " bytes at ", hexadecimal(address),
+                  ") is out of bounds: it lies in no single region of ", owner_);
     }
     // Of two nested regions the inner one is preferred, unless it grants fewer rights.
     const uint32_t near = count - 1, far = furthest_[near];

@@ -8,12 +8,12 @@ constexpr size_t kWindow = 16 * MiB;
 }  // namespace
 
 void Client::add(WorkItem item) {
-  (item.is_notification || item.job->is_short() ? short_ : long_).push_back(std::move(item));
+  (item.is_notification || item.job->is_short() ? short_jobs_ : long_jobs_).push_back(std::move(item));
 }
 
 std::vector<Client::WorkItem> Client::take_waiting() {
   std::vector<WorkItem> all;
-  for (std::deque<WorkItem>* queue : {&short_, &long_})
+  for (std::deque<WorkItem>* queue : {&short_jobs_, &long_jobs_})
     std::ranges::move(std::exchange(*queue, {}), std::back_inserter(all));
   return all;
 }
@@ -23,14 +23,14 @@ void Client::cancel(const Remote* remote, const Error& error) {
   const auto cancel = [&](Job& job, bool is_notification) {
     if (!remote || (job.remote.get() == remote && !is_notification)) job.cancel(error);
   };
-  for (const std::deque<WorkItem>* queue : {&short_, &long_}) {
+  for (const std::deque<WorkItem>* queue : {&short_jobs_, &long_jobs_}) {
     for (const WorkItem& item : *queue) cancel(*item.job, item.is_notification);
   }
   for (Request& request : requests_) cancel(*request.job, !request.chunk);
 }
 
 void Client::drop_cancelled() {
-  for (std::deque<WorkItem>* queue : {&short_, &long_}) {
+  for (std::deque<WorkItem>* queue : {&short_jobs_, &long_jobs_}) {
     std::erase_if(*queue, [](const WorkItem& item) {
       if (!item.job->is_cancelled()) return false;
       if (item.is_notification) item.job->end();
@@ -43,8 +43,8 @@ void Client::drop_cancelled() {
 
 bool Client::start_next() {
   if (requests_.size() >= kMaxRequests) return false;
-  std::deque<WorkItem>& queue = short_.empty() ? long_ : short_;
-  if (queue.empty() || (short_.empty() && long_bytes_ >= kWindow)) return false;
+  std::deque<WorkItem>& queue = short_jobs_.empty() ? long_jobs_ : short_jobs_;
+  if (queue.empty() || (short_jobs_.empty() && long_bytes_ >= kWindow)) return false;
   const auto [job, is_notification] = queue.front();
   const Chunk* chunk = is_notification ? nullptr : job->take();
   if (!job->has_more()) queue.pop_front();
@@ -72,7 +72,7 @@ void Client::send_notification(Request& request) {
   constexpr size_t kPart = Link::kMaxControlSize - sizeof(Header);
   std::string_view text = *request.job->notification;
   while (text.size() > kPart) connection_.send(make_message({Kind::text}).append(take_bytes(text, kPart)));
-  connection_.send(make_message({Kind::notification, 0, request.id}).append(text));
+  connection_.send(make_message({.kind = Kind::notification, .id = request.id}).append(text));
 }
 
 void Client::send_request(Request& request) {
@@ -103,8 +103,8 @@ void Client::on_control(Header header, std::string_view message) {
     const auto [refusal, range] = take<RefusalInfo>(message);
     if (range >= request->chunk->pieces.size()) reject_message();
     const std::string why = explain(refusal, *request->chunk->pieces[range].remote);
-    request->job->fail(refusal == Refusal::broken ? Error(Fault::system, why + ": " + std::string(message))
-                                                  : Error(Fault::mismatch, why));
+    request->job->fail(refusal == Refusal::copy_failed ? Error(Fault::system, why, ": ", message)
+                                                       : Error(Fault::mismatch, why));
   } else if (request->chunk && !request->job->is_write) {
     request->payload->unpack(message);
     request->payload->store();
@@ -117,14 +117,13 @@ void Client::give_up(Request& request) {
   if (connection_.peer->loss) request.job->fail(lost(*request.job->remote, *connection_.peer->loss));
   if (request.payload) request.payload->stop();
   if (request.payload && request.phase == Request::Phase::moving)
-    connection_.send(make_message({Kind::cancel, 0, request.id}));
+    connection_.send(make_message({.kind = Kind::cancel, .id = request.id}));
   request.phase = Request::Phase::ending;
 }
 
 bool Client::advance_direct(Request& request) {
   if (request.phase == Request::Phase::preparing) {
-    // One round copies a limited amount, because meanwhile this worker reads no messages, and others could
-    // share the work.
+    // A round copies a limited amount, so that this worker still reads messages and others get chunks.
     if (copied_ >= Job::kMaxChunkSize || !request.direct->start()) return false;
     copied_ += request.chunk->size;
     request.phase = Request::Phase::moving;
@@ -149,7 +148,7 @@ bool Client::advance_payload(Request& request) {
     return false;
   payload.status() == Status::done
       ? payload.store()
-      : request.job->fail(lost(*request.job->remote, {false, "its data had the wrong length"}));
+      : request.job->fail(lost(*request.job->remote, cut_off("its data had the wrong length")));
   request.phase = Request::Phase::ending;
   return true;
 }
@@ -180,10 +179,10 @@ void Client::finish(Request& request) {
   Job& job = *request.job;
   if (!request.chunk) return job.end();
   if (request.direct && request.direct->has_failed())
-    job.fail(lost(*job.remote, connection_.peer->loss.value_or(Loss{})));
+    job.fail(lost(*job.remote, connection_.peer->loss.value_or(peer_exited())));
   if (request.payload && !request.payload->failure().empty()) {
-    job.fail(Error(Fault::system, explain(Refusal::broken, *request.chunk->pieces[0].local) + ": " +
-                                      std::string(request.payload->failure())));
+    job.fail(Error(Fault::system, explain(Refusal::copy_failed, *request.chunk->pieces[0].local), ": ",
+                   request.payload->failure()));
   }
   request.payload.reset();
   request.direct.reset();

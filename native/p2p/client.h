@@ -1,5 +1,4 @@
-// The side of a connection that runs jobs on one peer. It runs a bounded number of chunks at a time, and
-// short jobs first.
+// The side of a connection that runs jobs, with a bounded number of chunks in flight. Short jobs go first.
 #pragma once
 
 #include <list>
@@ -9,6 +8,8 @@
 
 namespace shoal::p2p {
 
+constexpr const Remote* kAllRemotes = nullptr;
+
 class Client {
  public:
   Client(WorkerState& worker, const Connection& connection)
@@ -17,7 +18,7 @@ class Client {
   // A work item is either a job's chunks or its notification.
   struct WorkItem {
     std::shared_ptr<Job> job;
-    bool is_notification;
+    bool is_notification = false;
   };
 
   void add(WorkItem item);
@@ -25,14 +26,14 @@ class Client {
   void on_control(Header header, std::string_view message);
   // While `paused`, the client starts nothing new.
   bool advance(bool paused);
-  // Cancels the jobs for `remote`, or all jobs if that is null.
+  // Cancels the jobs for `remote`, which may be kAllRemotes.
   void cancel(const Remote* remote, const Error& error);
   // Drops cancelled jobs from the queues, where they would stay for as long as the peer is stopped.
   void drop_cancelled();
   std::vector<WorkItem> take_waiting();
 
-  bool is_idle() const { return short_.empty() && long_.empty() && requests_.empty(); }
-  bool has_bulk_work() const { return !long_.empty() || long_bytes_ > 0; }
+  bool is_idle() const { return short_jobs_.empty() && long_jobs_.empty() && requests_.empty(); }
+  bool has_bulk_work() const { return !long_jobs_.empty() || long_bytes_ > 0; }
   Time deadline() const { return leases_.next_sweep(); }
 
  private:
@@ -42,7 +43,7 @@ class Client {
     const Chunk* chunk = nullptr;  // null for a notification
     uint64_t id = 0;
     bool carries_notification = false;
-    std::optional<DirectCopy> direct;
+    std::optional<DirectCopy> direct;  // A chunk has either this or a payload.
     std::optional<Payload> payload;
   };
 
@@ -60,7 +61,7 @@ class Client {
   WorkerState& worker_;
   const Connection& connection_;
   Leases leases_;
-  std::deque<WorkItem> short_, long_;
+  std::deque<WorkItem> short_jobs_, long_jobs_;
   std::list<Request> requests_;
   size_t long_bytes_ = 0;  // of long jobs' chunks in flight
   size_t copied_ = 0;      // bytes copied directly in this advance()

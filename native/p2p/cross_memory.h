@@ -17,12 +17,12 @@ struct CrossMemory {
 
   // probe() and copy() return an errno, or 0. ESRCH means that the agent is not there.
   int probe() const;
-  // The two lists have the same lengths.
-  int copy(bool writing, std::span<const iovec> local, std::span<const iovec> remote) const;
+  // The two lists have the same total size.
+  int copy(bool is_write, std::span<const iovec> local, std::span<const iovec> remote) const;
 
   pid_t pid;
   uint64_t mark_address, mark;
-  mutable Time seen{};  // used atomically
+  mutable Time seen{};  // when the mark was last read; used atomically
 };
 
 }  // namespace shoal::p2p

@@ -56,11 +56,11 @@ void DirectCopy::copy(std::span<Leases::Lease* const> leases) {
   }
   const int error =
       job_.remote->memory->copy(job_.is_write, local.span().first(locals), remote.span().first(remotes));
-  if (error == ESRCH) return job_.fail(lost(*job_.remote, {}));
+  if (error == ESRCH) return job_.fail(lost(*job_.remote, peer_exited()));
   if (error == 0) return;
   const char* advice = error == EFAULT ? "; registered memory was freed, or cannot be written" : "";
-  job_.fail(Error(Fault::system, "could not copy " + std::string(job_.is_write ? "to " : "from ") +
-                                     job_.remote->label + ": " + errno_text(error) + advice));
+  job_.fail(Error(Fault::system, "could not copy ", job_.is_write ? "to " : "from ", job_.remote->label, ": ",
+                  errno_text(error), advice));
 }
 
 void DirectCopy::post() {
@@ -73,8 +73,7 @@ void DirectCopy::post() {
     target.position += piece.remote_offset;
     transfer.use(Bytes(piece.local->at(piece.local_offset), piece.size));
     transfer.registration = piece.local->registration;
-    job_.is_write ? link.write(*connection_.peer, target, transfer)
-                  : link.read(*connection_.peer, target, transfer);
+    link.access(job_.is_write, *connection_.peer, target, transfer);
   }
 }
 

@@ -16,8 +16,7 @@ class DirectCopy {
   DirectCopy(const DirectCopy&) = delete;
   ~DirectCopy();
 
-  // Returns false while it waits for a lease. Otherwise the chunk is in flight, has arrived, or has failed
-  // the job.
+  // Returns false while it waits for a lease. Otherwise the copy has started, ended, or failed the job.
   bool start();
   bool is_busy() const;
   bool has_failed() const;

@@ -3,8 +3,6 @@
 namespace shoal::p2p {
 namespace {
 
-using std::to_string;
-
 bool continues(const Piece& first, const Piece& second) {
   return first.local == second.local && first.remote == second.remote &&
          first.local_offset + first.size == second.local_offset &&
@@ -39,11 +37,11 @@ std::string explain(Refusal refusal, const Region& region) {
 
 Error lost(const Remote& remote, const Loss& loss) {
   const std::string detail = loss.detail.empty() ? "" : ": " + loss.detail;
-  return Error(Fault::peer, remote.label + (loss.exited ? " has exited or closed" : " is lost") + detail);
+  return Error(Fault::peer, remote.label, loss.exited ? " has exited or closed" : " is lost", detail);
 }
 
 Error removed(const Remote& remote) {
-  return Error(Fault::aborted, remote.label + " was removed from the peers");
+  return Error(Fault::aborted, remote.label, " was removed from the peers");
 }
 
 Job::Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote,
@@ -51,23 +49,22 @@ Job::Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& loc
     : is_write(is_write), changes_(changes), remote_regions_(remote.regions()) {
   const size_t count = local.all().size();
   if (count != remote.all().size()) {
-    throw Error(Fault::usage, "the lists have unequal lengths: " + to_string(count) + " local blocks and " +
-                                  to_string(remote.all().size()) + " remote ones");
+    throw Error(Fault::usage, "the lists have unequal lengths: ", count, " local blocks and ",
+                remote.all().size(), " remote ones");
   }
   std::vector<Piece> merged;
   merged.reserve(count);
   for (size_t index = 0; index < count; ++index) {
     const Blocks::Block &here = local.all()[index], &there = remote.all()[index];
     if (here.size != there.size) {
-      throw Error(Fault::usage, "block " + to_string(index) +
-                                    " has unequal lengths: " + to_string(here.size) + " local bytes and " +
-                                    to_string(there.size) + " remote ones");
+      throw Error(Fault::usage, "block ", index, " has unequal lengths: ", here.size, " local bytes and ",
+                  there.size, " remote ones");
     }
     const std::shared_ptr<Region>& own = (*local.regions())[here.region];
     const Piece piece{own.get(), (*remote_regions_)[there.region].get(), here.offset, there.offset,
                       here.size};
     if (merged.empty() || merged.back().local != piece.local || merged.back().remote != piece.remote) {
-      admit(agent, own, *piece.remote);
+      check_and_pin(agent, own, *piece.remote);
     }
     bytes += piece.size;
     if (!merged.empty() && continues(merged.back(), piece)) {
@@ -82,19 +79,19 @@ Job::Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& loc
   unfinished_ = chunks_.size();
 }
 
-void Job::admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& other) {
+void Job::check_and_pin(uint64_t agent, const std::shared_ptr<Region>& local, const Region& other) {
   if (local->remote || !other.remote) {
     throw Error(Fault::usage,
                 local->remote ? local->label() + " is on the local side; the agent's own blocks come first"
                               : other.label() + " is the agent's own, but on the remote side");
   }
   if (local->agent != agent || other.agent != agent) {
-    throw Error(Fault::usage, (local->agent != agent ? *local : other).label() +
-                                  " comes from another agent of this process");
+    throw Error(Fault::usage, (local->agent != agent ? *local : other).label(),
+                " comes from another agent of this process");
   }
   if (remote && remote != other.remote) {
-    throw Error(Fault::usage,
-                "a transfer has one peer, not both " + remote->label + " and " + other.remote->label);
+    throw Error(Fault::usage, "a transfer has one peer, not both ", remote->label, " and ",
+                other.remote->label);
   }
   if (is_write ? other.writers != Writers::peers : local->writers == Writers::none) {
     throw Error(Fault::usage, explain(Refusal::read_only, is_write ? other : *local));

@@ -21,7 +21,8 @@ struct Chunk {
   size_t size = 0;
 };
 
-enum class Refusal : uint32_t { none, stale, out_of_bounds, read_only, broken };
+// Why a copy is refused. A `stale` region is no longer registered.
+enum class Refusal : uint32_t { none, stale, out_of_bounds, read_only, copy_failed };
 
 Refusal check_access(uint64_t offset, uint64_t size, uint64_t whole, bool is_writable, bool is_write);
 std::string explain(Refusal refusal, const Region& region);
@@ -42,7 +43,7 @@ class Job {
   size_t chunks() const { return chunks_.size(); }
   bool has_more() const { return next_ < chunks_.size(); }
   const Chunk* take();
-  // Returns whether these were the last chunks. If so, the caller must send the notification or call end().
+  // Counts chunks as finished. After the last it returns true, and the caller must notify the peer or end().
   bool finish_chunks(size_t chunks = 1);
   bool owes_notification() const { return notification && !has_failed_; }
 
@@ -67,7 +68,7 @@ class Job {
   std::atomic<Time> last_poll{};
 
  private:
-  void admit(uint64_t agent, const std::shared_ptr<Region>& local, const Region& remote);
+  void check_and_pin(uint64_t agent, const std::shared_ptr<Region>& local, const Region& remote);
   void cut(const std::vector<Piece>& merged, size_t chunk_size);
 
   ChangeSignal& changes_;

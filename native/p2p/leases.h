@@ -1,5 +1,4 @@
-// A client's leases. A lease is the peer's promise that a region stays registered until the lease is given
-// back.
+// A client's leases. A lease is the peer's promise to keep a region registered until the lease is returned.
 #pragma once
 
 #include "p2p/protocol.h"
@@ -12,7 +11,7 @@ class Leases {
     enum class State : uint8_t { asked, held, recalled, gone } state = State::asked;
     Grant grant{};
     size_t users = 0;
-    bool was_used = true;
+    bool was_used = true;  // since the last sweep for idle leases
   };
 
   explicit Leases(const Connection& connection) : connection_(connection) {}

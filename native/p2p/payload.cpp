@@ -29,7 +29,7 @@ std::span<const Bytes> Payload::parts() {
 }
 
 void Payload::pack(std::string& message) {
-  for (Bytes part : parts()) message.append(reinterpret_cast<const char*>(part.data()), part.size());
+  for (Bytes part : parts()) message += as_chars(part);
 }
 
 void Payload::unpack(std::string_view data) {

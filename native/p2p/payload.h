@@ -1,5 +1,5 @@
 // This process's data for a chunk that travels in messages. It is the registered memory itself, or a staging
-// buffer if that memory is on a device.
+// buffer if that memory is on a GPU or another accelerator.
 #pragma once
 
 #include "p2p/shared_state.h"
@@ -18,6 +18,7 @@ class Payload {
   bool is_busy() const { return stage_ && stage_->is_busy; }
   std::string_view failure() const { return stage_ ? stage_->failure : std::string_view(); }
 
+  // pack() and unpack() move inline data. post() moves all other data, over a channel of its own.
   void pack(std::string& message);
   void unpack(std::string_view data);
   void post(const Connection& connection, uint64_t channel, bool is_outgoing);

@@ -27,8 +27,8 @@ bool PeerState::advance() {
   // The peer is lost, but its last messages have not been handled yet.
   if (connection.peer->loss && !is_lost_) return true;
   const bool moved = server.advance() | client.advance(is_closing_);
-  if (!user_ || !user_->is_removed || !client.is_idle() || is_closing_) return moved;
-  user_.reset();
+  if (!remote_ || !remote_->is_removed || !client.is_idle() || is_closing_) return moved;
+  remote_.reset();
   is_closing_ = true;
   connection.send(make_message({Kind::bye}));
   return true;

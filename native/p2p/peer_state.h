@@ -11,7 +11,7 @@ class PeerState {
   PeerState(WorkerState& worker, Link& link, std::shared_ptr<Peer> peer)
       : connection{link, std::move(peer)}, client(worker, connection), server(worker, connection) {}
 
-  void use_for(const std::shared_ptr<Remote>& remote) { user_ = remote; }
+  void use_for(const std::shared_ptr<Remote>& remote) { remote_ = remote; }
   void on_control(std::string_view message);
   bool advance();
   // Work that was queued after both sides agreed to close the connection needs a new one.
@@ -27,9 +27,9 @@ class PeerState {
   Server server;
 
  private:
-  bool is_needed() const { return user_ || !client.is_idle(); }
+  bool is_needed() const { return remote_ || !client.is_idle(); }
 
-  std::shared_ptr<Remote> user_;
+  std::shared_ptr<Remote> remote_;  // null unless this agent has added the peer
   bool is_closing_ = false, is_lost_ = false;
 };
 

@@ -1,5 +1,4 @@
-// The control messages between two agents' workers. The side that asks is the client, and the other the
-// server.
+// The control messages between two agents' workers. The *client* asks, and the *server* answers.
 //
 // A write or read names its ranges. If they are few and short, the data travels inline, in the request or the
 // reply. Otherwise it gets a channel of its own, with the request's id.
@@ -28,8 +27,7 @@ enum class Kind : uint32_t {
   refusal,  // a RefusalInfo, and its text
   grant,    // Grants
   recall,   // keys
-  // A side that no longer needs the connection sends `bye`. The other answers `go` if it agrees, or else
-  // `stay`.
+  // To close, either side sends `bye`. The other answers `go` if it agrees, or else `stay`.
   bye,
   stay,
   go,
@@ -37,8 +35,8 @@ enum class Kind : uint32_t {
 
 struct Header {
   Kind kind;
-  uint32_t count = 0;
-  uint64_t id = 0;
+  uint32_t count = 0;  // of the ranges, keys or Grants in the body
+  uint64_t id = 0;     // of the request
 };
 
 struct Range {
@@ -47,7 +45,7 @@ struct Range {
 
 struct RefusalInfo {
   Refusal refusal;
-  uint32_t range;
+  uint32_t range;  // the index of the refused range
 };
 
 struct Grant {
@@ -65,10 +63,7 @@ constexpr bool is_inline(size_t ranges, size_t size) { return ranges <= 256 && s
 
 [[noreturn]] inline void reject_message() { throw Error(Fault::peer, "it sent a malformed request"); }
 
-template <class T>
-void put(std::string& message, const T& value) {
-  message.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
+void put(std::string& message, const auto& value) { message += as_chars(bytes_of(value)); }
 
 inline std::string_view take_bytes(std::string_view& message, size_t size) {
   if (message.size() < size) reject_message();

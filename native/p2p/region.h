@@ -31,7 +31,7 @@ struct Region {
   std::string name;
   uint64_t key = 0;  // random, so that only metadata reveals it
   uint64_t address = 0, size = 0;
-  int device = kHost;
+  int device = kHost;  // or a number that stands for an accelerator
   Writers writers = Writers::none;
 
   const Registration* registration = nullptr;  // with a one-sided link, while it is pinned
@@ -57,7 +57,7 @@ class ChangeSignal {
     changed_.notify_all();
   }
 
-  // `condition` must read only atomics, because those who change them do not hold this lock.
+  // `condition` must read only atomics, because the threads that change them do not hold this lock.
   bool wait(Duration timeout, auto condition) {
     std::unique_lock lock(mutex_);
     ++waiters_;

@@ -5,8 +5,7 @@
 namespace shoal::p2p {
 namespace {
 
-// This exceeds the client's limit, because requests that it has cancelled may still wait here for their
-// device.
+// This exceeds the client's limit, because cancelled requests may still wait here for a device copy.
 constexpr size_t kMaxQueuedRequests = 32 * kMaxRequests;
 
 }  // namespace
@@ -23,13 +22,14 @@ void Server::on_control(Header header, std::string_view message) {
       return;
     case Kind::text:
     case Kind::notification:
-      if (text_.append(message).size() > kMaxNotificationSize + kMaxInlineText) reject_message();
+      if (partial_notification_.append(message).size() > kMaxNotificationSize + kMaxInlineText)
+        reject_message();
       if (header.kind == Kind::text) return;
-      worker_.notifications.push_back(std::exchange(text_, {}));
-      return connection_.send(make_message({Kind::reply, 0, header.id}));
+      worker_.notifications.push_back(std::exchange(partial_notification_, {}));
+      return connection_.send(make_message({.kind = Kind::reply, .id = header.id}));
     case Kind::lease:
       return on_lease(header, message);
-    default:
+    default:  // Kind::release
       while (header.count-- > 0) leases_.erase(take<uint64_t>(message));
   }
 }
@@ -49,7 +49,8 @@ void Server::on_request(Header header, std::string_view message) {
   Request& request = requests_.emplace_back(worker_, header);
   bytes_ += request.size = size;
   request.is_inline = travels_inline;
-  if (const std::optional<RefusalInfo> info = admit(request, ranges.span())) return refuse(request, *info);
+  if (const std::optional<RefusalInfo> info = check_and_pin(request, ranges.span()))
+    return refuse(request, *info);
   request.data = data;
   request.notification = message;
   request.payload.prepare(!request.is_write);
@@ -57,7 +58,7 @@ void Server::on_request(Header header, std::string_view message) {
   if (!request.is_inline) advance(request);
 }
 
-std::optional<RefusalInfo> Server::admit(Request& request, std::span<const Range> ranges) {
+std::optional<RefusalInfo> Server::check_and_pin(Request& request, std::span<const Range> ranges) {
   const Region* region = nullptr;
   for (uint32_t index = 0; index < ranges.size(); ++index) {
     const Range& range = ranges[index];
@@ -76,7 +77,7 @@ std::optional<RefusalInfo> Server::admit(Request& request, std::span<const Range
 }
 
 void Server::refuse(Request& request, RefusalInfo info, std::string_view text) {
-  std::string message = make_message({Kind::refusal, 0, request.id});
+  std::string message = make_message({.kind = Kind::refusal, .id = request.id});
   put(message, info);
   connection_.send(message.append(text.substr(0, kMaxInlineText)));
   drop(request);
@@ -94,7 +95,7 @@ bool Server::advance(Request& request) {
   using enum Request::Phase;
   Payload& payload = request.payload;
   if (request.phase == dropped || payload.is_busy()) return false;
-  if (!payload.failure().empty()) return refuse(request, {Refusal::broken, 0}, payload.failure()), true;
+  if (!payload.failure().empty()) return refuse(request, {Refusal::copy_failed, 0}, payload.failure()), true;
   if (request.phase == preparing && !request.is_inline) {
     payload.post(connection_, request.id, !request.is_write);
     request.phase = moving;
@@ -102,7 +103,7 @@ bool Server::advance(Request& request) {
   }
   if (request.phase == moving && payload.status() == Status::pending) return false;
   if (request.phase == moving && payload.status() == Status::truncated) {
-    return refuse(request, {Refusal::broken, 0}, "its data had the wrong length"), true;
+    return refuse(request, {Refusal::copy_failed, 0}, "its data had the wrong length"), true;
   }
   if (request.phase == moving && (!request.is_write || payload.status() != Status::done))
     return drop(request), true;
@@ -113,7 +114,8 @@ bool Server::advance(Request& request) {
     advance(request);
     return true;
   }
-  std::string reply = make_message({Kind::reply, 0, request.id}, request.is_write ? 0 : request.size);
+  std::string reply =
+      make_message({.kind = Kind::reply, .id = request.id}, request.is_write ? 0 : request.size);
   if (!request.is_write) payload.pack(reply);
   connection_.send(std::move(reply));
   if (!request.notification.empty()) worker_.notifications.push_back(std::move(request.notification));
@@ -139,7 +141,8 @@ void Server::on_lease(Header header, std::string_view message) {
     Pin pin = worker_.agent.registry.pin(grant.key, worker_.agent.changes);
     const Region* region = pin.get();
     if (!region || region->device != kHost) continue;
-    grant = {grant.key, region->size, region->address, {}, true, region->writers == Writers::peers};
+    grant = {grant.key,    region->size,        region->address,
+             /*start=*/{}, /*is_granted=*/true, region->writers == Writers::peers};
     if (region->registration) grant.start = {region->registration->key, region->registration->start};
     leases_[grant.key].pin = std::move(pin);
   }

@@ -1,5 +1,4 @@
-// The side of a connection that answers one peer's requests. It checks every range, whatever the peer's
-// metadata says.
+// The side of a connection that answers requests. It checks every range, whatever the peer's metadata says.
 #pragma once
 
 #include <list>
@@ -43,7 +42,7 @@ class Server {
   };
 
   void on_request(Header header, std::string_view message);
-  std::optional<RefusalInfo> admit(Request& request, std::span<const Range> ranges);
+  std::optional<RefusalInfo> check_and_pin(Request& request, std::span<const Range> ranges);
   void on_lease(Header header, std::string_view message);
   void refuse(Request& request, RefusalInfo info, std::string_view text = {});
   void drop(Request& request);
@@ -54,7 +53,7 @@ class Server {
   std::list<Request> requests_;
   size_t bytes_ = 0;  // of all requests
   std::unordered_map<uint64_t, Lease> leases_;
-  std::string text_;
+  std::string partial_notification_;
 };
 
 }  // namespace shoal::p2p

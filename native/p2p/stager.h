@@ -1,5 +1,4 @@
-// Queues copies between device memory and pinned buffers. A Python thread makes them, because torch knows the
-// devices.
+// Queues copies between GPU memory and pinned host buffers. A Python thread makes the copies, with torch.
 #pragma once
 
 #include "base/descriptor.h"
@@ -9,7 +8,15 @@ namespace shoal::p2p {
 
 // A chunk in a staging buffer, where its ranges lie one after the other.
 struct Stage {
+  // `fetch` copies from the device, `store` copies to it, and `allocate` only provides the buffer.
   enum class Task : uint8_t { allocate, fetch, store };
+
+  void finish(std::byte* used_buffer, std::string error) {
+    buffer = used_buffer;
+    failure = std::move(error);
+    is_busy = false;
+    bell->ring();
+  }
 
   Task task;
   std::vector<Range> ranges;
@@ -48,13 +55,6 @@ class Stager {
     for (; !is_closed_ && !queue_.empty() && batch.size() < kBatch; queue_.pop_front())
       batch.push_back(queue_.front());
     return batch;
-  }
-
-  static void finish(Stage& stage, std::byte* buffer, std::string failure) {
-    stage.buffer = buffer;
-    stage.failure = std::move(failure);
-    stage.is_busy = false;
-    stage.bell->ring();
   }
 
   void close() {

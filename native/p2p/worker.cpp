@@ -46,7 +46,7 @@ bool Worker::has_leases_on_this_host() const {
 void Worker::abandon(const Error& error) {
   take_posts();
   for (auto& [peer, state] : peers_) {
-    state.client.cancel(nullptr, error);
+    state.client.cancel(kAllRemotes, error);
     state.connection.link.remove_peer(*peer);
     while (state.client.advance(/*paused=*/false)) {  // This ends the cancelled requests.
     }
@@ -65,10 +65,6 @@ void Worker::post(Client::WorkItem item) {
   shared_.bell->ring();
 }
 
-void Worker::run(Client::WorkItem item) {
-  with_lock([&] { add(std::move(item)); });
-}
-
 bool Worker::poll_from_caller() {
   if (has_bulk_work_) return false;
   with_lock([&] { loop_.poll(); });
@@ -79,10 +75,6 @@ bool Worker::poll_from_caller() {
 void Worker::hand_over() {
   last_caller_poll_ = Time();
   loop_.end_nap();
-}
-
-void Worker::connect(const std::shared_ptr<Remote>& remote) {
-  with_lock([&] { state_of(remote); });
 }
 
 void Worker::cancel(const Remote* remote, const Error& error) {
@@ -155,8 +147,8 @@ void Worker::on_event(Link& link, Event& event) {
 }
 
 void Worker::on_link_error(Link& link, const std::exception& error) {
-  const Error failure(Fault::system, "the " + std::string(link.name) + " link failed: " + error.what());
-  for (auto& [peer, state] : peers_) state.client.cancel(nullptr, failure);
+  const Error failure(Fault::system, "the ", link.name, " link failed: ", error.what());
+  for (auto& [peer, state] : peers_) state.client.cancel(kAllRemotes, failure);
 }
 
 bool Worker::advance() {
@@ -182,8 +174,7 @@ bool Worker::advance() {
   return moved;
 }
 
-// The application sees a notification only after the reply to it has been sent, because it may exit as soon
-// as it sees one.
+// The application sees a notification only after the reply has been sent, because it may then exit at once.
 void Worker::after_flush() {
   if (shared_.notifications.empty()) return;
   shared_.agent.notifications.add(shared_.notifications);

@@ -1,6 +1,5 @@
-// A transfer worker: one of an agent's threads. Each has its own links and progress loop, so that workers
-// share a long job without sharing a lock. Callers do short jobs on their own threads, under the worker's
-// lock.
+// A transfer worker is one of an agent's threads. Each has its own links and progress loop, so that workers
+// share a long job without sharing a lock. Callers run short jobs themselves, under the worker's lock.
 #pragma once
 
 #include "p2p/peer_state.h"
@@ -10,19 +9,22 @@ namespace shoal::p2p {
 
 class Worker final : private ProgressLoop::Owner {
  public:
-  // All notifications leave through the `first` worker, which keeps them in order. It is null for that
-  // worker.
+  // All notifications leave through the `first` worker, which keeps them in order. Worker 0 is given null.
   Worker(AgentState& agent, size_t index, Links links, Worker* first, bool oversubscribed);
 
   // Any thread may call these. post() leaves the item to the worker's thread, and run() starts it at once.
   void post(Client::WorkItem item);
-  void run(Client::WorkItem item);
+  void run(Client::WorkItem item) {
+    loop_.with_lock([&] { add(std::move(item)); });
+  }
   // Does one round of work on the caller's thread. It returns false instead if the worker has bulk work, that
   // is, a job that is too long for a caller's thread.
   bool poll_from_caller();
   // The caller has stopped polling, so the worker's thread must watch the links again.
   void hand_over();
-  void connect(const std::shared_ptr<Remote>& remote);
+  void connect(const std::shared_ptr<Remote>& remote) {
+    loop_.with_lock([&] { state_of(remote); });
+  }
   void cancel(const Remote* remote, const Error& error);
   void drop_cancelled();
   void recall_leases();

@@ -192,8 +192,8 @@ void ProgressLoop::work_until_idle() {
 void ProgressLoop::nap(Duration length) {
   state_ = State::napping;
   mutex_.unlock();
-  // Taking the lock would interrupt a polling caller for nothing, so the nap repeats while there is one.
-  // Short naps end after a while even so, because the owner may want long ones by then.
+  // Taking the lock would interrupt a polling caller for nothing, so the nap repeats while a caller polls.
+  // Short naps stop repeating after kLongNap, because the owner may want long naps by then.
   Duration left = length < kLongNap ? kLongNap : Duration::max();
   pollfd doorbell{options_.doorbell->number(), POLLIN, 0};
   while (poll_for({&doorbell, 1}, length) == 0 && (has_driver_ || owner_.callers_are_polling()) &&

@@ -8,8 +8,8 @@
 //   *sleeps* until a link has something, or *naps* for a fixed time and ignores the links. It naps while
 //   callers keep coming, because each message would otherwise wake it on a core that a rank needs.
 //
-// No wake-up is lost, because a thread decides to rest and publishes that decision under the lock, and every
-// caller checks it before it unlocks. A doorbell stays rung until the thread that it woke clears it.
+// To *rest* is to sleep or nap. No wake-up is lost, because a thread publishes its decision to rest under the
+// lock, and every caller checks it before it unlocks. A doorbell stays rung until the woken thread clears it.
 #pragma once
 
 #include <atomic>
@@ -42,7 +42,7 @@ class ProgressLoop {
     // The loop calls this before it rests, and every few rounds of work.
     virtual void check_timeouts(Time) {}
 
-    // A caller is about to unlock. This sends what it posted, and returns whether a resting thread must wake.
+    // Flushes the messages of a caller that unlocks, and returns whether to wake the background thread.
     virtual bool before_unlock(State state) = 0;
     // While no messages are expected, the loop does not spin, and only urgent messages end its sleep.
     virtual bool expects_messages() const { return true; }
@@ -68,9 +68,8 @@ class ProgressLoop {
     std::shared_ptr<Doorbell> doorbell = std::make_shared<Doorbell>();
   };
 
-  // Gives a caller the links and the owner's state. On leaving, it makes sure that some thread goes on with
-  // the work that the caller has left behind. It throws in a forked child, where the lock may be held for
-  // ever.
+  // Locks the links and the owner's state. Its destructor makes sure that some thread continues the work that
+  // the caller has posted. Its constructor throws in a forked child, where the lock may be held for ever.
   class Lock {
    public:
     explicit Lock(ProgressLoop& loop) : loop_(loop), guard_(loop.checked_mutex()) {}

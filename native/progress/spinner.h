@@ -22,22 +22,22 @@ class Spinner {
 
   void reset() {
     polls_ = 0;
-    spent_ = false;
+    must_sleep_ = false;
   }
 
   bool keep_polling() {
-    if (spent_ || budget_ == Duration::zero()) return false;
+    if (must_sleep_ || budget_ == Duration::zero()) return false;
     ++polls_;
     if (oversubscribed_) {
       sched_yield();
-      spent_ = polls_ == kOversubscribedYields;
+      must_sleep_ = polls_ == kOversubscribedYields;
     } else if (polls_ % kPollsPerYield == 0) {
       const Time before = Clock::now();
       if (polls_ == kPollsPerYield) since_ = before;
       sched_yield();
       // A long yield means that the core is shared, perhaps with the awaited rank. A thread that sleeps can
       // wake on a free core.
-      spent_ = before - since_ > budget_ || Clock::now() - before > kLongYield;
+      must_sleep_ = before - since_ > budget_ || Clock::now() - before > kLongYield;
     } else {
       relax();
     }
@@ -48,7 +48,7 @@ class Spinner {
   static constexpr unsigned kPollsPerYield = 64;
   static constexpr unsigned kOversubscribedYields = 32;
   static constexpr Duration kLongYield = 10us;
-  bool spent_ = false;
+  bool must_sleep_ = false;
   const Duration budget_;
   const bool oversubscribed_;
   unsigned polls_ = 0;

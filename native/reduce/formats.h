@@ -1,6 +1,5 @@
 // How each dtype is loaded into a vector to compute on, and stored again. Only kernels.cpp includes this.
-// Everything here has internal linkage, so the linker cannot hand one SIMD level's code to a CPU that lacks
-// it.
+// Everything has internal linkage, so that the linker cannot mix up the code of different SIMD levels.
 #pragma once
 
 #include <cstddef>
@@ -90,7 +89,7 @@ struct Bfloat16 {
     values[0] = (Floats)(pairs << 16);
     values[1] = (Floats)(pairs & 0xffff0000);
   }
-  // To nearest, ties to even. A NaN here has 16 low zero bits, like its sources, and stays one.
+  // To nearest, ties to even. A NaN here has 16 low zero bits, like its sources, and stays a NaN.
   static Words round(Floats value) { return (Words)value + 0x7fff + (((Words)value >> 16) & 1); }
   static void store(std::byte* to, const Floats* values) {
     using Halves = Vector<uint16_t>;
@@ -144,8 +143,7 @@ struct Float16 {
 #endif
 };
 
-// Each byte of a word is widened into a separate vector. E4M3 has no infinity, so it saturates at its largest
-// number.
+// Each byte of a word is widened into a separate vector. E4M3 has no infinity, so it saturates.
 template <uint32_t kFractionBits>
 struct Float8 {
   using Element = float;

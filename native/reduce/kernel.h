@@ -1,13 +1,12 @@
-// What the SIMD kernels take, and the table of kernels that each SIMD level provides.
+// The arguments of the SIMD kernels, and the table of kernels for each *SIMD level*, such as AVX2.
 #pragma once
 
 #include "reduce/dtype.h"
 
 namespace shoal {
 
-// A copy, of the same length as the sources, that a kernel makes in the same loop as its reduction. The copy
-// waits for memory while the reduction waits for another core's cache, so both together take little longer
-// than either.
+// A copy, as long as each source, that a kernel makes in the same loop as its reduction. The copy waits for
+// memory while the reduction waits for another core's cache, so the two waits overlap.
 struct FusedCopy {
   std::byte* to = nullptr;  // aligned to a cache line
   const std::byte* from = nullptr;
@@ -19,7 +18,7 @@ struct KernelJob {
   const std::byte* const* sources;
   size_t source_count;
   size_t size;  // in bytes
-  int divisor;
+  int divisor;  // 1, or the number of ranks for an average
   FusedCopy copy;
 };
 
@@ -42,7 +41,7 @@ struct RowSum {
   size_t size;  // of a row that is not wide, in bytes
 };
 
-constexpr size_t kScaledBlock = 128;
+constexpr size_t kScaledBlock = 128;  // the elements that share one scale
 
 // Describes the quantization of a matrix of bfloat16, float16 or float32.
 struct Quantization {
@@ -51,7 +50,7 @@ struct Quantization {
   std::byte* to;
   float* scales;  // for each block of a row, of which the last may be short
   size_t rows, channels;
-  bool power_of_two;
+  bool power_of_two;  // whether scales are rounded up to powers of two
 };
 
 struct SimdLevel {

@@ -1,5 +1,4 @@
-// The reduction kernels. This file is compiled once per SIMD level, and SHOAL_LEVEL names the one symbol it
-// exports.
+// The reduction kernels. This file is compiled once per SIMD level, and exports only SHOAL_LEVEL.
 #include <type_traits>
 
 #include "reduce/formats.h"
@@ -16,8 +15,7 @@ constexpr size_t kPage = 4096;
 // another core's cache.
 constexpr size_t kPrefetchDistance = 1024;
 
-// Prefetches a source that is in main memory. One early touch of each page gets its address translated in
-// time.
+// Prefetches a source from main memory. An early touch of each page fills the TLB in time.
 [[gnu::always_inline]] inline void prefetch_from_memory(const std::byte* from, size_t offset) {
   __builtin_prefetch(from + offset + kPage, 0, 2);
   if (offset % kPage < kLine) __builtin_prefetch(from + offset + 4 * kPage, 0, 2);

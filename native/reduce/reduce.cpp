@@ -43,18 +43,16 @@ SimdLevel& chosen_level() {
 }  // namespace
 
 std::vector<SimdLevel> supported_simd_levels() {
-#if defined(__x86_64__)
   std::vector<SimdLevel> levels{baseline_level};
+#if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("f16c")) return levels;
   levels.push_back(avx2_level);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     levels.push_back(avx512_level);
   }
-  return levels;
-#else
-  return {baseline_level};
 #endif
+  return levels;
 }
 
 const SimdLevel& simd_level() { return chosen_level(); }
@@ -68,15 +66,15 @@ void choose_simd_level(std::string_view name) {
     }
     names += (names.empty() ? "" : ", ") + std::string(level.name);
   }
-  throw Error(Fault::usage, "this CPU has no SIMD level \"" + std::string(name) + "\"; it has " + names);
+  throw Error(Fault::usage, "this CPU has no SIMD level \"", name, "\"; it has ", names);
 }
 
 Reducer::Reducer(Dtype dtype, Reduction reduction, int ranks, const SimdLevel& level)
     : kernel_(level.find(dtype, reduction)), divisor_(reduction == Reduction::avg ? ranks : 1) {
   if (kernel_) return;
   const bool only_moves = dtype >= Dtype::float8_e4m3fnuz;
-  throw Error(Fault::usage, std::string("cannot reduce ") + info(dtype).name + " with " + name_of(reduction) +
-                                (only_moves ? "; it can only be moved, so convert it first" : ""));
+  throw Error(Fault::usage, "cannot reduce ", info(dtype).name, " with ", name_of(reduction),
+              only_moves ? "; it can only be moved, so convert it first" : "");
 }
 
 void Reducer::operator()(std::byte* to, const std::byte* const* sources, size_t source_count, size_t size,

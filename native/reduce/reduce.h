@@ -17,8 +17,7 @@ const SimdLevel& simd_level();
 // Sets the level for the whole process. Call it before any reduction.
 void choose_simd_level(std::string_view name);
 
-// `streaming` uses non-temporal stores, which bypass the caches. Use it for data that this core will not read
-// soon.
+// `streaming` uses non-temporal stores, which bypass the caches, for data that this core will not read soon.
 inline void copy_bytes(std::byte* to, const std::byte* from, size_t size, bool streaming) {
   if (streaming) return simd_level().stream_copy(to, from, size);
   if (size > 0) __builtin_memcpy(to, from, size);

@@ -12,8 +12,7 @@ namespace {
 constexpr size_t kRowLine = 64;
 constexpr size_t kVectorsInLine = kRowLine / kWidth;
 
-// Where a vector's part lies in the lines that it and its neighbours widen to. It is the same at every SIMD
-// level.
+// The offset in a wide row (see Term) of one part of a widened vector. All SIMD levels get the same layout.
 template <class Format>
 constexpr size_t wide_offset(size_t vector, size_t part) {
   if (!std::is_same_v<Format, Bfloat16>) return (vector * Format::kParts + part) * kWidth;

@@ -50,7 +50,7 @@ TEST_P(Conformance, KeepsEachChannelsOrderUnderRandomTraffic) {
   for (Item& item : items) ASSERT_EQ(outcome(item.in), Status::done);
   for (Item& item : items) ASSERT_EQ(outcome(item.out), Status::done);
   for (Item& item : items) {
-    if (item.in.lent) item.got.assign(item.in.loan->data, item.in.loan->data + item.in.loan->size);
+    if (item.in.wants_loan) item.got.assign(item.in.loan->data, item.in.loan->data + item.in.loan->size);
     EXPECT_TRUE(item.got == item.sent);
   }
 }
@@ -173,11 +173,11 @@ TEST_P(Conformance, MovesRegisteredMemory) {
   out.registration = ours.get();
   if (OneSided* direct = a.link->one_sided()) {
     out.use(Bytes(local));
-    direct->write(*a.peer, {theirs->key, theirs->start + 500}, out);
+    direct->access(/*is_write=*/true, *a.peer, {theirs->key, theirs->start + 500}, out);
     ASSERT_EQ(outcome(out), Status::done);
     in.use(Bytes(back));
     in.registration = returned.get();
-    direct->read(*a.peer, {theirs->key, theirs->start + 500}, in);
+    direct->access(/*is_write=*/false, *a.peer, {theirs->key, theirs->start + 500}, in);
     ASSERT_EQ(outcome(in), Status::done);
     EXPECT_TRUE(back == local);
   } else {

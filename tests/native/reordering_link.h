@@ -60,8 +60,8 @@ class ReorderingLink final : public Link, private OneSided {
     bool moved = false;
     for (auto& [id, peer] : peers_) {
       for (int frames = 0; frames < 16 && peer->has_output() && all_.contains(id); ++frames) {
-        Outgoing frame = peer->take(1 + random_() % (40 * KiB));
-        peer->sent(frame);
+        Outgoing frame = peer->take_frame(1 + random_() % (40 * KiB));
+        peer->on_sent(frame);
         if (frame.source) frame.detach_source();
         all_[id]->queues_[address.id][frame.frame.channel].push_back(std::move(frame));
         all_[id]->bell_.ring();
@@ -132,12 +132,10 @@ class ReorderingLink final : public Link, private OneSided {
     bell_.ring();
   }
 
-  void read(Peer&, Target from, Transfer& into) override { access(from, into, true); }
-  void write(Peer&, Target to, Transfer& from) override { access(to, from, false); }
-  static void access(Target target, Transfer& transfer, bool reading) {
+  void access(bool is_write, Peer&, Target target, Transfer& transfer) override {
     auto* remote = reinterpret_cast<std::byte*>(target.key + target.position);
     for (Bytes part : transfer.parts) {
-      std::copy_n(reading ? remote : part.data(), part.size(), reading ? part.data() : remote);
+      std::copy_n(is_write ? part.data() : remote, part.size(), is_write ? remote : part.data());
       remote += part.size();
     }
     transfer.size = transfer.capacity;

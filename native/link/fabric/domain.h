@@ -1,5 +1,4 @@
-// The part of libfabric that the fabric link uses, behind an interface that needs none of libfabric's
-// headers.
+// The part of libfabric that the fabric link uses, as an interface that needs no libfabric headers.
 #pragma once
 
 #include "link/link.h"
@@ -20,11 +19,10 @@ class Endpoint {
   virtual std::string name() const = 0;
   virtual void set_peer(const std::string& name) = 0;
 
-  // Each returns false if it must be tried again after poll(). These and poll() throw if the endpoint has
-  // failed.
+  // These three return false if they must be tried again after poll(). All four throw if the endpoint fails.
   virtual bool send(Bytes memory, const Registration& local, Operation& operation) = 0;
   virtual bool receive(Bytes memory, const Registration& local, Operation& operation) = 0;
-  virtual bool access(bool writing, Bytes memory, const Registration& local, OneSided::Target remote,
+  virtual bool access(bool is_write, Bytes memory, const Registration& local, OneSided::Target remote,
                       Operation& operation) = 0;
   // Marks the operations that have completed, and says whether there were any.
   virtual bool poll() = 0;

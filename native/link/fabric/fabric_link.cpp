@@ -3,7 +3,7 @@
 namespace shoal {
 
 Address FabricLink::listen(const LinkOptions& options) {
-  if (!timer_) timer_.emplace(poller(), [] {});  // It only has to wake a sleeper.
+  if (!timer_) timer_.emplace(poller(), [] {});  // The timer only ends a sleep.
   if (!domain_) domain_ = fabric::Domain::open(options);
   return TcpLink::listen(options);
 }
@@ -28,12 +28,12 @@ std::unique_ptr<Registration> FabricLink::register_memory(Bytes memory, Writers 
   return domain_->register_memory(memory, writers);
 }
 
-void FabricLink::access(bool writing, Peer& peer, Target target, Transfer& transfer) {
+void FabricLink::access(bool is_write, Peer& peer, Target target, Transfer& transfer) {
   if (!transfer.registration) throw Error(Fault::usage, "a read or write needs registered memory");
-  transfer.channel = nullptr;
+  transfer.channel = nullptr;  // cancel() recognises a read or write by this.
   transfer.size = 0;
   transfer.status = Status::peer_lost;
-  if (!peer.loss) state_of(static_cast<Connection&>(peer))->access(writing, target, transfer);
+  if (!peer.loss) state_of(connection_of(peer))->access(is_write, target, transfer);
 }
 
 void FabricLink::cancel(Transfer& transfer) {
@@ -53,7 +53,7 @@ bool FabricLink::poll(std::vector<Event>& events) {
     moved = true;
     if (!connection.loss) mark_unflushed(connection);
   }
-  return report(events) || moved;
+  return take_events(events) || moved;
 }
 
 bool FabricLink::prepare_sleep(bool expecting) {

@@ -1,6 +1,5 @@
-// The fabric link carries frames, reads and writes over libfabric: InfiniBand, RoCE, EFA and its software
-// providers. It extends the TCP link, whose connection authenticates the peer, wakes it, and reveals its
-// exit.
+// The fabric link carries frames, reads and writes over libfabric: InfiniBand, RoCE, EFA or software. It
+// extends the TCP link, whose connection authenticates the peer, wakes it, and reveals its exit.
 #pragma once
 
 #include "link/fabric/peer_state.h"
@@ -10,7 +9,7 @@ namespace shoal {
 
 class FabricLink final : public TcpLink, private OneSided {
  public:
-  ~FabricLink() override { lose_all(); }
+  ~FabricLink() override { disconnect_all(); }
 
   // The first call loads libfabric, and the device that it chooses serves for the life of the link.
   Address listen(const LinkOptions& options) override;
@@ -22,9 +21,7 @@ class FabricLink final : public TcpLink, private OneSided {
   bool prepare_sleep(bool expecting) override;
 
  private:
-  void read(Peer& peer, Target from, Transfer& into) override { access(false, peer, from, into); }
-  void write(Peer& peer, Target to, Transfer& from) override { access(true, peer, to, from); }
-  void access(bool writing, Peer& peer, Target target, Transfer& transfer);
+  void access(bool is_write, Peer& peer, Target target, Transfer& transfer) override;
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
   void on_lost(Connection& connection) override { states_.erase(&connection); }

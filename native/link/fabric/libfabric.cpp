@@ -31,15 +31,15 @@ constexpr int kBasicRegistration = 1;  // FI_MR_BASIC, which newer headers warn 
 // The few functions that must be looked up. libfabric's other calls are inline, and go through its objects.
 struct Library {
   Library() {
-    // Some providers' libraries take over SIGINT and SIGTERM as they load.
-    constexpr int kTaken[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
+    // Some providers' libraries install signal handlers as they load, so the application's are restored.
+    constexpr int kSignals[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
     struct sigaction handlers[NSIG] = {};
-    for (int number : kTaken) sigaction(number, nullptr, &handlers[number]);
+    for (int number : kSignals) sigaction(number, nullptr, &handlers[number]);
     handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NODELETE);
-    for (int number : kTaken) sigaction(number, &handlers[number], nullptr);
+    for (int number : kSignals) sigaction(number, &handlers[number], nullptr);
     if (!handle) {
-      throw Error(Fault::usage, std::string("the fabric link needs libfabric (") + dlerror() +
-                                    "); install it, or add its folder to LD_LIBRARY_PATH");
+      throw Error(Fault::usage, "the fabric link needs libfabric (", dlerror(),
+                  "); install it, or add its folder to LD_LIBRARY_PATH");
     }
     find(get_info, "fi_getinfo");
     find(copy_info, "fi_dupinfo");
@@ -51,7 +51,7 @@ struct Library {
   template <class Function>
   void find(Function*& function, const char* name) {
     function = reinterpret_cast<Function*>(dlsym(handle, name));
-    if (!function) throw Error(Fault::system, std::string("libfabric.so.1 has no ") + name);
+    if (!function) throw Error(Fault::system, "libfabric.so.1 has no ", name);
   }
 
   void* handle;
@@ -70,8 +70,7 @@ const Library& library() {
 void check(ssize_t result, const char* attempt) {
   if (result >= 0) return;
   const char* advice = result == -FI_ENOMEM ? "; see that ulimit -l allows for it" : "";
-  throw Error(Fault::system,
-              std::string("libfabric could not ") + attempt + ": " + library().error_text(-result) + advice);
+  throw Error(Fault::system, "libfabric could not ", attempt, ": ", library().error_text(-result), advice);
 }
 
 struct Release {
@@ -118,13 +117,13 @@ class OpenEndpoint final : public Endpoint {
   }
 
   void set_peer(const std::string& name) override {
-    const int count = fi_av_insert(table_.get(), name.c_str(), 1, &other_, 0, nullptr);
+    const int count = fi_av_insert(table_.get(), name.c_str(), 1, &peer_, 0, nullptr);
     check(count == 0 ? -FI_EINVAL : count, "take the peer's address");
   }
 
   bool send(Bytes memory, const Registration& local, Operation& operation) override {
     return posted(
-        fi_send(endpoint_.get(), memory.data(), memory.size(), descriptor_of(local), other_, &operation),
+        fi_send(endpoint_.get(), memory.data(), memory.size(), descriptor_of(local), peer_, &operation),
         "send", operation);
   }
 
@@ -134,15 +133,15 @@ class OpenEndpoint final : public Endpoint {
                   "receive", operation);
   }
 
-  bool access(bool writing, Bytes memory, const Registration& local, OneSided::Target remote,
+  bool access(bool is_write, Bytes memory, const Registration& local, OneSided::Target remote,
               Operation& operation) override {
     const iovec part{memory.data(), memory.size()};
     const fi_rma_iov target{remote.position, memory.size(), remote.key};
     void* descriptor = descriptor_of(local);
-    const fi_msg_rma message{&part, &descriptor, 1, other_, &target, 1, &operation, 0};
-    return writing ? posted(fi_writemsg(endpoint_.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE),
-                            "write", operation)
-                   : posted(fi_readmsg(endpoint_.get(), &message, FI_COMPLETION), "read", operation);
+    const fi_msg_rma message{&part, &descriptor, 1, peer_, &target, 1, &operation, 0};
+    return is_write ? posted(fi_writemsg(endpoint_.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE),
+                             "write", operation)
+                    : posted(fi_readmsg(endpoint_.get(), &message, FI_COMPLETION), "read", operation);
   }
 
   bool poll() override {
@@ -177,7 +176,7 @@ class OpenEndpoint final : public Endpoint {
   Owned<fid_cq> queue_;
   Owned<fid_av> table_;
   Owned<fid_ep> endpoint_;
-  fi_addr_t other_ = FI_ADDR_UNSPEC;
+  fi_addr_t peer_ = FI_ADDR_UNSPEC;
 };
 
 bool has_ip(const fi_info& info, const Address& wanted) {
@@ -202,9 +201,9 @@ Owned<fi_info> choose(const LinkOptions& options) {
   fi_info* found = nullptr;
   if (library().get_info(FI_VERSION(1, 9), nullptr, nullptr, 0, hints.get(), &found) != 0) {
     const char* wanted = std::getenv("FI_PROVIDER");
-    throw Error(Fault::usage, "libfabric has no provider with reliable messages and RMA" +
-                                  (wanted ? std::string(" under FI_PROVIDER=") + wanted : "") +
-                                  "; fi_info -t FI_EP_RDM lists those of this host");
+    throw Error(Fault::usage, "libfabric has no provider with reliable messages and RMA",
+                wanted ? std::string(" under FI_PROVIDER=") + wanted : "",
+                "; fi_info -t FI_EP_RDM lists those of this host");
   }
   const Owned<fi_info> all(found);
   const Address wanted = parse_ip(options.ips.at(0));

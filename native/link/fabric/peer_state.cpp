@@ -24,19 +24,14 @@ PeerState::PeerState(Domain& domain, Connection& connection) : domain_(domain), 
 
 PeerState::~PeerState() {
   endpoint_.reset();
-  const bool has_exited = connection_.loss && connection_.loss->exited;
   for (Message& message : outgoing_) {
-    for (Outgoing& frame : message.frames) {
-      if (!frame.source || frame.frame.kind != FrameKind::last) continue;
-      frame.source->status = has_exited ? Status::done : Status::peer_lost;
-    }
+    for (Outgoing& frame : message.frames) connection_.on_unacknowledged(frame);
   }
   posted_.splice(posted_.end(), waiting_);
   for (Access& access : posted_) access.transfer->status = Status::peer_lost;
 }
 
-template <class Work>
-bool PeerState::guarded(Work work) {
+bool PeerState::guarded(auto work) {
   try {
     return is_ready() && work();
   } catch (const Error& error) {
@@ -51,8 +46,8 @@ bool PeerState::guarded(Work work) {
 void PeerState::on_greeting() {
   const std::string provider(theirs_.provider, strnlen(theirs_.provider, sizeof theirs_.provider));
   if (provider != domain_.provider()) {
-    throw Error(Fault::peer, "it uses libfabric's provider " + provider + " and this process " +
-                                 domain_.provider() + "; set FI_PROVIDER alike on both");
+    throw Error(Fault::peer, "it uses libfabric's provider ", provider, " and this process ",
+                domain_.provider(), "; set FI_PROVIDER alike on both");
   }
   if (theirs_.name_size > sizeof theirs_.name) reject_frame();
   endpoint_->set_peer({theirs_.name, theirs_.name_size});
@@ -63,7 +58,7 @@ bool PeerState::on_readable() {
   const bool is_greeting = greeting_filled_ < sizeof theirs_;
   const Bytes room = is_greeting ? bytes_of(theirs_).subspan(greeting_filled_) : Bytes(wake_ups);
   const ssize_t got = recv(connection_.in_socket.number(), room.data(), room.size(), 0);
-  if (got < 0 && (errno == EAGAIN || errno == EINTR)) return true;
+  if (would_block(got)) return true;
   if (got <= 0) {
     // The shm provider is not drained, because it would copy to and from memory that the peer has freed.
     while (domain_.provider() != "shm" && pump_in()) {
@@ -81,7 +76,8 @@ void PeerState::fill(Message& message) {
   message.size = sizeof(Header);
   // A control message cannot be split, so there must be room for the largest one.
   while (connection_.has_output() && kSlotSize - message.size >= sizeof(Frame) + Link::kMaxControlSize) {
-    Outgoing& next = message.frames.emplace_back(connection_.take(kSlotSize - message.size - sizeof(Frame)));
+    Outgoing& next =
+        message.frames.emplace_back(connection_.take_frame(kSlotSize - message.size - sizeof(Frame)));
     std::memcpy(&message.memory[message.size], &next.frame, sizeof(Frame));
     next.copy_payload({message.memory.data() + message.size + sizeof(Frame)});
     message.size += sizeof(Frame) + next.frame.size;
@@ -108,16 +104,16 @@ bool PeerState::send_messages() {
     if (!post(message, sent_ + 1)) break;
     ++sent_;
   }
-  return sent_ != before ||
-         (last_ack_sent_ != delivered_ && !acknowledgement_.is_pending && post(acknowledgement_, 0));
+  return sent_ != before || (last_ack_sent_ != delivered_ && !acknowledgement_.is_pending &&
+                             post(acknowledgement_, /*number=*/0));
 }
 
-void PeerState::access(bool writing, OneSided::Target target, Transfer& transfer) {
+void PeerState::access(bool is_write, OneSided::Target target, Transfer& transfer) {
   const size_t limit = std::min(kMaxAccessSize, domain_.max_access_size());
   transfer.status = transfer.capacity > 0 ? Status::pending : Status::done;
   for (Bytes part : transfer.parts) {
     for (size_t offset = 0; offset < part.size(); offset += limit) {
-      waiting_.push_back({{}, writing, target, clip(part, offset, limit), &transfer});
+      waiting_.push_back({{}, is_write, target, clip(part, offset, limit), &transfer});
       target.position += waiting_.back().memory.size();
     }
   }
@@ -154,7 +150,7 @@ bool PeerState::pump_out() {
   const Time now = Clock::now();
   if (!had_unsent) waiting_since_ = now;
   if (is_ready() && now - std::max(last_progress_, last_wake_up_) > poll_interval(now)) {
-    send(connection_.out_socket.number(), "", 1, MSG_NOSIGNAL);
+    send_wake_up(connection_.out_socket);
     last_wake_up_ = now;
   }
   return moved;
@@ -190,7 +186,7 @@ void PeerState::on_message(ConstBytes message) {
   last_progress_ = Clock::now();
   for (; acknowledged_ < header.acknowledged; ++acknowledged_) {
     std::vector<Outgoing>& frames = outgoing_[acknowledged_ % kWindow].frames;
-    for (const Outgoing& frame : frames) connection_.sent(frame);
+    for (const Outgoing& frame : frames) connection_.on_sent(frame);
     frames.clear();
   }
   if (header.number <= delivered_) return;
@@ -233,7 +229,7 @@ Duration PeerState::poll_interval(Time now) const {
 Time PeerState::deadline() const {
   const Time now = Clock::now();
   if (failure_) return now + kMaxPollInterval;
-  if (now < awake_until_) return {};
+  if (now < awake_until_) return Time();
   return has_unsent() && is_ready() ? now + poll_interval(now) : Time::max();
 }
 

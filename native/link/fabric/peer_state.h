@@ -25,9 +25,9 @@ class PeerState final : public FrameWriter, public FrameReader {
   bool has_unsent() const override;
   void detach(Transfer& transfer) override;
 
-  void access(bool writing, OneSided::Target target, Transfer& transfer);
+  void access(bool is_write, OneSided::Target target, Transfer& transfer);
   bool holds(const Transfer& transfer) const;
-  // When this must be pumped next. A time in the past means that the link must not sleep at all.
+  // When the link must poll next. Time() means that it must not sleep at all.
   Time deadline() const;
 
  private:
@@ -38,6 +38,7 @@ class PeerState final : public FrameWriter, public FrameReader {
     uint64_t number;  // from 1; 0 if it only acknowledges
     uint64_t acknowledged;
   };
+  // Each side sends this over TCP first.
   struct Greeting {
     uint64_t token, name_size;
     char provider[64], name[256];
@@ -56,8 +57,7 @@ class PeerState final : public FrameWriter, public FrameReader {
   };
 
   bool is_ready() const { return greeting_filled_ == sizeof theirs_ && !failure_; }
-  template <class Work>
-  bool guarded(Work work);
+  bool guarded(auto work);
   void on_greeting();
   void fill(Message& message);
   bool post(Message& message, uint64_t number);
@@ -83,14 +83,13 @@ class PeerState final : public FrameWriter, public FrameReader {
   std::list<Access> posted_, waiting_;
   std::unique_ptr<Endpoint> endpoint_;
 
-  uint64_t filled_ = 0, sent_ = 0, acknowledged_ = 0;  // counts of this side's messages
-  uint64_t delivered_ = 0, last_ack_sent_ = 0;         // and of the peer's
-  std::map<uint64_t, std::vector<std::byte>> early_;
+  uint64_t filled_ = 0, sent_ = 0, acknowledged_ = 0;  // numbers of messages to the peer
+  uint64_t delivered_ = 0, last_ack_sent_ = 0;         // numbers of messages from the peer
+  std::map<uint64_t, std::vector<std::byte>> early_;   // messages that have overtaken an earlier one
 
   Time waiting_since_, last_progress_, last_wake_up_, awake_until_;
   bool had_unsent_ = false;
-  // A fabric error is reported after a delay, because most often the peer has exited, and TCP is about to say
-  // so.
+  // The time and text of a fabric error. It is reported late, because TCP usually reveals an exit first.
   std::optional<std::pair<Time, std::string>> failure_;
 };
 

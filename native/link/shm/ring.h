@@ -18,8 +18,7 @@ class Ring {
  public:
   static constexpr size_t kLine = 64;
   static constexpr size_t kMaxPayloadSize = 64 * KiB;
-  // The writer needs room for the largest frame, for the end of the ring that it may skip, and for one more
-  // word.
+  // Room for the largest frame, the skipped end of the ring, and the next frame's first word.
   static constexpr size_t kHeadroom = 2 * (kMaxPayloadSize + kLine) + kLine;
   // This word, in place of a frame, tells the reader to continue at the start of the ring.
   static constexpr uint64_t kWrap = ~uint64_t{0};
@@ -43,7 +42,7 @@ class Ring {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(at(position)));
   }
 
-  // A short payload shares the frame's line. A long one is aligned, for the kernels that work on it in place.
+  // A short payload follows its header directly. A long one starts on a cache line, for the SIMD kernels.
   static size_t payload_offset(size_t size) { return size <= 256 ? sizeof(Frame) : kLine; }
   static size_t footprint(size_t size) { return round_up(payload_offset(size) + size, kLine); }
 

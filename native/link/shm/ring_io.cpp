@@ -7,8 +7,6 @@ constexpr size_t kPumpBudget = 256 * KiB;
 // The tail moves in steps, which spares small messages a fence and a cache miss.
 constexpr size_t kTailStep = 32 * KiB;
 
-void wake(const Descriptor& socket) { send(socket.number(), "", 1, MSG_NOSIGNAL); }
-
 // Keeps earlier stores before later loads. TSan has no model of fences, nor of the other process.
 void full_fence() {
 #if defined(__SANITIZE_THREAD__)
@@ -19,6 +17,7 @@ void full_fence() {
 #endif
 }
 
+// Returns whether the flag was set.
 bool clear_flag(std::atomic<bool>& flag) {
   full_fence();
   return flag.load(std::memory_order_relaxed) && flag.exchange(false);
@@ -66,14 +65,14 @@ bool RingWriter::pump_out() {
   const uint64_t start = head_;
   bool urgent = false;
   while (connection_.has_output() && head_ - start < kPumpBudget && has_headroom()) {
-    const Outgoing next = connection_.take(Ring::kMaxPayloadSize);
+    const Outgoing next = connection_.take_frame(Ring::kMaxPayloadSize);
     next.copy_payload(reserve(next.frame.size));
     publish(next.frame);
-    connection_.sent(next);
+    connection_.on_sent(next);
     urgent |= next.urgency == Urgency::wake;
   }
   if (std::exchange(announced_, head_) == head_) return false;
-  if (clear_flag(ring_.shared().reader_asleep) || urgent) wake(connection_.out_socket);
+  if (clear_flag(ring_.shared().reader_asleep) || urgent) send_wake_up(connection_.out_socket);
   return true;
 }
 
@@ -83,7 +82,7 @@ bool RingWriter::prepare_sleep() {
   flag_is_set_ = true;
   if (has_headroom()) return false;
   // A reader that expects nothing does not look at the ring, so it would never make room.
-  if (std::exchange(woken_at_, head_) != head_) wake(connection_.out_socket);
+  if (std::exchange(woken_at_, head_) != head_) send_wake_up(connection_.out_socket);
   return true;
 }
 
@@ -93,7 +92,7 @@ void RingWriter::end_sleep() {
 }
 
 RingReader::~RingReader() {
-  while (!held_.empty()) move_out_oldest();
+  while (!held_.empty()) copy_oldest_to_heap();
 }
 
 std::unique_ptr<ReceivedFrame> RingReader::lend() {
@@ -103,17 +102,17 @@ std::unique_ptr<ReceivedFrame> RingReader::lend() {
   return held;
 }
 
-void RingReader::move_out_oldest() { held_.pop().own(); }
+void RingReader::copy_oldest_to_heap() { held_.pop().copy_to_storage(); }
 
 void RingReader::free_room() {
   // Frames that wait for their receive must not block the other channels.
   while (!held_.empty() && head_ + Ring::kHeadroom + kTailStep > oldest_needed() + ring_.capacity()) {
-    move_out_oldest();
+    copy_oldest_to_heap();
   }
   if (oldest_needed() < tail_ + kTailStep) return;
   tail_ = oldest_needed();
   ring_.shared().tail.store(tail_, std::memory_order_release);
-  if (clear_flag(ring_.shared().writer_asleep)) wake(connection_.in_socket);
+  if (clear_flag(ring_.shared().writer_asleep)) send_wake_up(connection_.in_socket);
 }
 
 bool RingReader::pump_in() {
@@ -141,7 +140,7 @@ bool RingReader::pump_in() {
 bool RingReader::on_readable() {
   char wake_ups[256];
   const ssize_t got = recv(connection_.in_socket.number(), wake_ups, sizeof wake_ups, 0);
-  if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) return true;
+  if (got > 0 || would_block(got)) return true;
   while (pump_in()) {
   }
   return false;

@@ -51,20 +51,21 @@ class RingReader final : public FrameReader, private Lender {
   void end_sleep();
 
  private:
+  // A frame that has been read, but whose payload is still in the ring.
   struct Held : ReceivedFrame, Listed<Held> {
     uint64_t position;
   };
 
   std::unique_ptr<ReceivedFrame> lend() override;
   uint64_t oldest_needed() const { return held_.empty() ? head_ : held_.front().position; }
-  void move_out_oldest();
+  void copy_oldest_to_heap();
   void free_room();
 
   Connection& connection_;
   Ring ring_;
   uint64_t head_ = 0;
   uint64_t tail_ = 0;
-  List<Held, Held> held_;
+  List<Held> held_;
   bool flag_is_set_ = false;
 };
 

@@ -12,8 +12,6 @@ constexpr size_t kWindow = 256 * KiB;
 constexpr size_t kLargeRings = 8;
 constexpr size_t kLargeRing = 1 * MiB;
 constexpr size_t kSmallRing = 256 * KiB;
-// The sockets bring only wake-ups, new peers and exits, and checking them costs a system call.
-constexpr unsigned kPollsPerSocketCheck = 1024;
 
 RingWriter* writer_of(const Connection& connection) {
   return connection.send_failure ? nullptr : static_cast<RingWriter*>(connection.writer.get());
@@ -26,7 +24,7 @@ RingReader* reader_of(const Connection& connection) {
 }  // namespace
 
 ShmLink::ShmLink() : StreamLink(kWindow) {
-  const SocketAddress own = locate(identity_);
+  const SocketAddress own = socket_address(identity_);
   Descriptor listener = open_socket(AF_UNIX);
   if (!listener || bind(listener.number(), own.get(), own.size) != 0) throw_errno("open a Unix socket");
   accept_on(std::move(listener));
@@ -83,16 +81,12 @@ void ShmLink::commit(Channel& channel, size_t size) {
 }
 
 bool ShmLink::poll(std::vector<Event>& events) {
-  bool moved = false;
-  if (polls_until_sockets_-- == 0) {
-    moved = service_sockets();
-    polls_until_sockets_ = moved ? 0 : kPollsPerSocketCheck;
-  }
+  bool moved = poll_sockets(/*always=*/false);  // They bring only wake-ups, new peers and exits.
   // This loop uses an index, because read_from() may remove a connection.
   for (size_t index = 0; index < connections().size(); ++index) {
     if (connections()[index]->reader) moved |= read_from(*connections()[index]);
   }
-  return report(events) || moved;
+  return take_events(events) || moved;
 }
 
 bool ShmLink::prepare_sleep(bool expecting) {
@@ -101,11 +95,11 @@ bool ShmLink::prepare_sleep(bool expecting) {
     if (RingReader* reader = reader_of(*connection); reader && !reader->prepare_sleep(expecting))
       return false;
   }
-  return !has_events();
+  return StreamLink::prepare_sleep(expecting);
 }
 
 void ShmLink::end_sleep() {
-  polls_until_sockets_ = 0;
+  StreamLink::end_sleep();
   for (Connection* connection : connections()) {
     if (RingWriter* writer = writer_of(*connection)) writer->end_sleep();
     if (RingReader* reader = reader_of(*connection)) reader->end_sleep();

@@ -9,7 +9,7 @@ namespace shoal {
 class ShmLink final : public StreamLink {
  public:
   ShmLink();
-  // Whether the link at `address` is on this host. A host name or a boot id cannot tell, as it may be a copy.
+  // Whether the link at `address` is on this host. Host names and boot ids cannot tell, as clones share them.
   static bool is_listening(const Address& address);
 
   Address listen(const LinkOptions&) override { return identity_; }
@@ -22,12 +22,10 @@ class ShmLink final : public StreamLink {
 
  private:
   static SocketAddress socket_of(const Address& address);
-  SocketAddress locate(const Address& address) const override { return socket_of(address); }
+  SocketAddress socket_address(const Address& address) const override { return socket_of(address); }
   Address return_address(int) const override { return identity_; }
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
-
-  unsigned polls_until_sockets_ = 0;
 };
 
 }  // namespace shoal

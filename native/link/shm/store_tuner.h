@@ -9,26 +9,25 @@
 
 namespace shoal {
 
-// If the reader shares a cache with the writer, plain stores are faster. If not, each store must first take
-// its line back from the reader's cache, and streaming stores, which bypass the caches, are two or three
-// times as fast. A virtual machine hides which is the case, and it changes as threads move. So a few writes
-// of each kind are timed now and then. The bytes are the same either way.
+// If the reader shares a cache with the writer, plain stores are faster. If not, each store must first fetch
+// its cache line from the reader, and streaming (non-temporal) stores are two or three times as fast. A
+// virtual machine hides which case applies, and threads move. So in each period of writes, the first kSamples
+// are timed with the current kind of store, and the next kSamples with the other kind.
 class StoreTuner {
  public:
   // Whether to stream the write that starts now.
   bool begin(size_t size) {
     if (size < kMinTimedSize) return false;
-    if (position_ >= kTimed) return streaming_;
+    if (writes_ >= kTimed) return streaming_;
     start_ = Clock::now();
-    return position_ < kSamples ? streaming_ : !streaming_;
+    return writes_ < kSamples ? streaming_ : !streaming_;
   }
 
   void end(size_t size) {
     if (size < kMinTimedSize) return;
-    if (position_ < kTimed)
-      costs_[position_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
-    if (++position_ == kTimed) decide();
-    if (position_ == (remeasures_soon_ ? kPeriod / 16 : kPeriod)) position_ = 0;
+    if (writes_ < kTimed) costs_[writes_] = static_cast<float>((Clock::now() - start_).count() + 1) / size;
+    if (++writes_ == kTimed) decide();
+    if (writes_ == (remeasures_soon_ ? kPeriod / 16 : kPeriod)) writes_ = 0;
   }
 
  private:
@@ -50,7 +49,7 @@ class StoreTuner {
   float smoothed_ratio_ = 1;  // the cost of streaming over that of plain stores
   bool streaming_ = false;
   bool remeasures_soon_ = false;  // the last measurement clearly disagreed with the choice
-  unsigned position_ = 0;
+  unsigned writes_ = 0;           // in this period
   Time start_;
   std::array<float, kTimed> costs_{};
 };

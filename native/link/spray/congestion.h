@@ -1,5 +1,4 @@
-// Congestion control, which limits the bytes that a flow has in the network. One controller serves all of a
-// flow's paths.
+// Congestion control limits the bytes that a flow has in the network. One controller serves all its paths.
 #pragma once
 
 #include <memory>
@@ -23,14 +22,15 @@ class Congestion {
 
   virtual ~Congestion() = default;
   virtual Room room(Load load) const = 0;
-  // `delay` leaves out the time that the hosts take. A window grows only while it `is_limiting` the sender.
+  // `delay` leaves out the time spent in the hosts. `is_limiting` says that the window held the sender back;
+  // only then may the window grow.
   virtual void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) = 0;
   virtual void on_loss(Time sent, Time now) = 0;
   // A transmission that was reported to on_loss() has arrived after all.
   virtual void on_false_loss(Time sent) = 0;
 };
 
-constexpr double kPacket = 1424;
+constexpr double kPacket = 1424;  // the payload of a packet at an MTU of 1500
 constexpr double kFirstWindow = 64 * KiB, kMinWindow = 4 * kPacket, kMaxWindow = 16 * MiB;
 
 inline Congestion::Room room_in(double window, Load load) {
@@ -51,7 +51,7 @@ struct Controller {
 // The table of congestion controllers, which SHOAL_CONGESTION chooses from. The first is the default.
 inline constexpr Controller kControllers[] = {
     {"swift", make_swift},
-    {"credits", make_credits, true},
+    {.name = "credits", .create = make_credits, .needs_credit = true},
     {"cubic", make_cubic},
 };
 

@@ -47,19 +47,19 @@ void CreditScheduler::on_transmission(CreditAccount& account, const Header& head
 }
 
 bool CreditScheduler::grant(Time now) {
-  double out = 0;
+  double outstanding = 0;
   for (auto next = wanting_.begin(); next != wanting_.end();) {
     CreditAccount& account = *next;
     ++next;
     if (now - account.heard > kIdleTimeout) {
       account.unlist();
     } else {
-      out += std::max(ahead(account.granted, account.spent), 0);
+      outstanding += std::max(ahead(account.granted, account.spent), 0);
     }
   }
   const double amount = std::min(budget_ / 4, kMaxGrant);
   bool has_granted = false;
-  for (; !wanting_.empty() && out + amount <= budget_; out += amount) {
+  for (; !wanting_.empty() && outstanding + amount <= budget_; outstanding += amount) {
     CreditAccount& account = wanting_.pop();
     if (ahead(account.spent, account.granted) > 0) account.granted = account.spent;
     account.granted += static_cast<uint32_t>(amount);

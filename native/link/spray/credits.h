@@ -1,6 +1,6 @@
-// Receiver-driven credits, after EQDS (Olteanu et al., NSDI 2022). A sender may send a few unscheduled bytes.
-// For all others, including resends, the receiver grants credit to its senders in turn, so that their sum
-// fits its network link.
+// Receiver-driven credits, after EQDS (Olteanu et al., NSDI 2022). A sender may send a few bytes without
+// credit. For all other bytes, including resends, the receiver grants credit to its senders in turn, so that
+// together they do not exceed its bandwidth.
 //
 // EQDS paces credit at the network's speed, which a socket does not know. Here arrivals pace it: the
 // outstanding credit stays within a `budget`, which grows slowly, and shrinks when a sender reports
@@ -28,7 +28,7 @@ class CreditScheduler {
   bool grant(Time now);
 
  private:
-  List<CreditAccount, CreditAccount> wanting_;  // in the order of their turns
+  List<CreditAccount> wanting_;  // in the order of their turns
   double budget_ = 32 * KiB, arrived_since_cut_ = 0;
 };
 

@@ -29,8 +29,8 @@ class Flow {
     const bool tunnels = std::exchange(answers_through_the_tunnel_, false);
     while (receiver.owes_ack()) {
       Ack ack = receiver.take_ack(now);
-      if (tunnels && sender.paths().any_alive()) sender.send_ack(ack, true, now);
-      sender.send_ack(ack, false, now);
+      if (tunnels && sender.paths().any_alive()) sender.send_ack(ack, /*through_the_tunnel=*/true, now);
+      sender.send_ack(ack, /*through_the_tunnel=*/false, now);
     }
     return sender.pump(now) || answers;
   }

@@ -14,27 +14,28 @@ namespace shoal::spray {
 enum class PacketType : uint8_t { data = 1, probe, ack };
 
 enum Flags : uint8_t {
-  kCloses = 1,     // the last packet of its transmission
-  kWantsMore = 2,  // the sender needs credit
-  kCongested = 4,  // the sender has seen loss or a queue since it last set this flag
+  kLastPacket = 1,  // the last packet of its transmission
+  kWantsMore = 2,   // the sender needs credit
+  kCongested = 4,   // the sender has seen loss or a queue since it last set this flag
 };
 
 struct Header {
   uint64_t token = 0;  // drawn by the receiver for this flow alone
   PacketType type = PacketType::data;
-  uint8_t flags = 0, kind = 0, segment = 0;
+  uint8_t flags = 0, kind = 0, segment = 0;  // `kind` is a FrameKind
   uint32_t transmission = 0;
   uint32_t chunk = 0;
   uint32_t spent = 0;           // the bytes of all transmissions so far
-  uint16_t size = 0, unit = 0;  // of the chunk, and of its segments but the last
+  uint16_t size = 0, unit = 0;  // the bytes in the chunk, and in each segment except the last
   uint32_t message = 0;         // counted within the channel
   uint64_t channel = 0, offset = 0;
 };
 
+// Acknowledges one transmission.
 struct Receipt {
   uint32_t transmission;
-  uint32_t held_us;   // from its arrival until this left
-  uint64_t segments;  // all that the receiver has of the chunk
+  uint32_t held_us;   // from the transmission's arrival until this receipt was sent
+  uint64_t segments;  // a bit for each of the chunk's segments that the receiver has
 };
 
 struct Ack {
@@ -64,7 +65,8 @@ constexpr size_t kMaxBytesAhead = 16 * MiB;
 // Counters start just below their wrap-around, so that every run tests it.
 constexpr uint32_t kFirstNumber = -100u;
 
-constexpr int32_t ahead(uint32_t number, uint32_t of) { return static_cast<int32_t>(number - of); }
+// How far `number` is ahead of `other`, for counters that wrap around.
+constexpr int32_t ahead(uint32_t number, uint32_t other) { return static_cast<int32_t>(number - other); }
 constexpr size_t segments_in(size_t size, size_t unit) { return std::max<size_t>(ceil_div(size, unit), 1); }
 constexpr uint64_t all_segments(size_t size, size_t unit) { return ~0ull >> (64 - segments_in(size, unit)); }
 

@@ -13,11 +13,11 @@ namespace shoal::spray {
 struct Path {
   bool alive = false;
   int losses_in_a_row = 0;
-  float loss = 0;
+  float loss = 0;  // the smoothed loss rate
   Duration delay{};
   Time measured, suspended_until, probe_at;
   Duration probe_interval = 50ms;
-  uint64_t bytes = 0, resends = 0;  // segments that it lost
+  uint64_t bytes = 0, resends = 0;  // `resends` counts lost segments
 };
 
 inline bool is_outlier(Duration delay, Duration usual) { return delay > 2 * usual + 1ms; }
@@ -48,7 +48,7 @@ class Paths {
 
   std::vector<Path> paths_;
   Path tunnel_;
-  std::vector<int> alive_, fresh_;
+  std::vector<int> alive_, fresh_;  // Fresh paths have answered most recently.
   Duration usual_{};
   uint64_t random_;
 };

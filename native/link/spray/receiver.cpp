@@ -16,14 +16,14 @@ Frame frame_of(const Header& header) {
 uint64_t Receiver::place(const Data& data) {
   const Header& header = data.header;
   const int32_t index = ahead(header.chunk, delivered_);
-  if (index < 0) return ~0ull;
+  if (index < 0) return ~0ull;  // The chunk has been delivered already.
   if (index >= static_cast<int32_t>(kMaxChunksAhead)) return 0;
   while (chunks_.size() <= static_cast<size_t>(index)) chunks_.emplace_back();
   Chunk& chunk = chunks_[index];
   if (chunk.header.unit == 0) {
     chunk.header = header;
     if (frame_of(header).carries_data()) {
-      chunk.data = session_.destination(header.channel, header.message, header.offset, header.size);
+      chunk.data = session_.destination_at(header.channel, header.message, header.offset, header.size);
     }
     chunk.is_placed = chunk.data;
     if (!chunk.is_placed) chunk.data = (chunk.own = Buffer(header.size)).data();
@@ -38,7 +38,7 @@ uint64_t Receiver::place(const Data& data) {
 
 void Receiver::on_data(const Data& data, Time arrival) {
   const uint64_t segments = data.header.type == PacketType::probe ? 1 : place(data);
-  if (!segments || !(data.header.flags & kCloses) || arrivals_.size() == kMaxArrivals) return;
+  if (!segments || !(data.header.flags & kLastPacket) || arrivals_.size() == kMaxArrivals) return;
   arrivals_.push_back({data.header.transmission, segments, arrival});
   ++unsent_;
   scheduler_.on_transmission(account_, data.header, arrival);
@@ -54,7 +54,7 @@ bool Receiver::deliver() {
                         : !session_.deliver(frame_of(header), chunk.data)) {
       reject_frame();
     }
-    if (chunk.is_placed) session_.placed(frame_of(header));
+    if (chunk.is_placed) session_.on_placed(frame_of(header));
     chunks_.pop_front();
     ++delivered_;
     account_.needs_ack = true;
@@ -65,8 +65,7 @@ bool Receiver::deliver() {
 void Receiver::detach(uint64_t channel) {
   for (Chunk& chunk : chunks_) {
     if (!chunk.is_placed || chunk.header.channel != channel) continue;
-    chunk.own = Buffer(chunk.header.size);
-    std::copy_n(chunk.data, chunk.own.size(), chunk.own.data());
+    chunk.own = copy_of({chunk.data, chunk.header.size});
     chunk.data = chunk.own.data();
     chunk.is_placed = false;
   }

@@ -16,7 +16,7 @@ class Receiver {
   void on_data(const Data& data, Time arrival);
   // Delivers the whole chunks, and returns whether there were any. It throws if one is malformed.
   bool deliver();
-  // Copies undelivered chunks out of the channel's receives, because one of those is about to be cancelled.
+  // Copies undelivered chunks out of the channel's receives, before one of the receives is cancelled.
   void detach(uint64_t channel);
 
   bool owes_ack() const { return unsent_ > 0 || account_.needs_ack; }
@@ -24,11 +24,11 @@ class Receiver {
 
  private:
   struct Chunk {
-    Header header;  // with a `unit` of 0 until a segment has come
-    uint64_t segments = 0;
+    Header header;          // with a `unit` of 0 until a segment has come
+    uint64_t segments = 0;  // a bit for each segment that has arrived
     std::byte* data = nullptr;
     Buffer own;
-    bool is_placed = false;
+    bool is_placed = false;  // whether `data` points into a posted receive, and not into `own`
   };
   struct Arrival {
     uint32_t transmission;

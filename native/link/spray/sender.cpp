@@ -9,32 +9,26 @@ constexpr Duration kMinTimeout = 2ms, kMaxPeerPause = 25ms, kMaxBackoff = 200ms,
 constexpr Duration kMinMargin = 1ms, kCongestedQueueDelay = 1ms;
 constexpr Duration kSilenceOfAllPaths = 200ms, kRound = 40ms, kBetweenProbes = 500us;
 constexpr int kProbesAtOnce = 4, kResendsUntilTunnel = 12;
-// Lost transmissions stay in the log, since a late answer still tells of their path.
+// Lost transmissions stay in the log, because a late receipt still measures their path.
 constexpr size_t kLogged = 512, kMaxLogged = 16'384;
 // One pump() sends only this many chunks, because its caller has other work, such as reading acks.
 constexpr int kMaxPerPump = 8;
 
 }  // namespace
 
-// A peer that has exited cannot acknowledge these sends. They count as done, as they would over TCP.
 Sender::~Sender() {
-  const bool has_exited = session_.loss && session_.loss->exited;
-  for (Chunk& chunk : chunks_) {
-    Transfer* source = chunk.outgoing.source;
-    if (!source || chunk.outgoing.frame.kind != FrameKind::last) continue;
-    source->status = has_exited ? Status::done : Status::peer_lost;
-  }
+  for (Chunk& chunk : chunks_) session_.on_unacknowledged(chunk.outgoing);
 }
 
-void Sender::open_paths(uint64_t token, size_t count, size_t packet, size_t buffer) {
+void Sender::open_paths(uint64_t token, size_t count, size_t packet_size, size_t buffer) {
   token_ = token;
   paths_.resize(count);
-  packet_ = std::clamp(packet, kSafePacket, kMaxPacketSize);
+  packet_size_ = std::clamp(packet_size, kSafePacket, kMaxPacketSize);
   max_in_flight_ = std::max(buffer, kMaxBatchSize);
   next_probes_ = Time();
 }
 
-void Sender::limit_packets(size_t size) { packet_ = std::clamp(size, kSafePacket, packet_); }
+void Sender::limit_packets(size_t size) { packet_size_ = std::clamp(size, kSafePacket, packet_size_); }
 
 Sender::Chunk* Sender::find(uint32_t number) {
   return number - first_chunk_ < chunks_.size() ? &chunks_[number - first_chunk_] : nullptr;
@@ -44,8 +38,7 @@ void Sender::detach(Transfer& transfer) {
   for (Chunk& chunk : chunks_) {
     if (chunk.outgoing.source != &transfer) continue;
     if (!chunk.own.data()) {
-      chunk.own = Buffer(chunk.outgoing.frame.size);
-      std::copy_n(chunk.data, chunk.own.size(), chunk.own.data());
+      chunk.own = copy_of({chunk.data, chunk.outgoing.frame.size});
       chunk.data = chunk.own.data();
     }
     chunk.outgoing.source = nullptr;
@@ -54,7 +47,7 @@ void Sender::detach(Transfer& transfer) {
 
 // ---- Sending
 
-Header Sender::begin(Transmission transmission) {
+Header Sender::add_to_log(Transmission transmission) {
   const uint32_t number = first_logged_ + log_.size();
   log_.push_back(transmission);
   // A peer that is stopped for long would otherwise make the log grow for ever.
@@ -75,7 +68,8 @@ void Sender::transmit(uint32_t number, uint64_t segments, int path, Time now) {
   const Frame frame = chunk.outgoing.frame;
   const size_t count = std::popcount(segments);
   const uint32_t bytes = std::min<size_t>(count * chunk.unit, frame.size) + count * sizeof(Header);
-  Header header = begin({.path = path, .chunk = number, .bytes = bytes, .segments = segments, .sent = now});
+  Header header =
+      add_to_log({.path = path, .chunk = number, .bytes = bytes, .segments = segments, .sent = now});
   header.kind = static_cast<uint8_t>(frame.kind);
   header.chunk = number;
   header.size = frame.size;
@@ -90,7 +84,7 @@ void Sender::transmit(uint32_t number, uint64_t segments, int path, Time now) {
   Array<ConstBytes> parts(2 * count);
   for (size_t index = 0; index < count; ++index, segments &= segments - 1) {
     header.segment = std::countr_zero(segments);
-    header.flags |= (index + 1 == count) * kCloses;
+    header.flags |= (index + 1 == count) * kLastPacket;
     const size_t start = header.segment * chunk.unit;
     parts[2 * index] = bytes_of(headers[index] = header);
     parts[2 * index + 1] = {chunk.data + start, std::min<size_t>(chunk.unit, frame.size - start)};
@@ -98,7 +92,7 @@ void Sender::transmit(uint32_t number, uint64_t segments, int path, Time now) {
   sink_.transmit(path, parts.span());
 }
 
-void Sender::repeat(uint32_t number, Chunk& chunk, Time now) {
+void Sender::retransmit(uint32_t number, Chunk& chunk, Time now) {
   const int earlier = chunk.unanswered_resends++;
   // If the MTU shrinks silently, short probes keep the paths alive, but a chunk cannot be cut again. So some
   // resends go through the tunnel. Only some do, since the tunnel's own path may be the broken one.
@@ -117,9 +111,10 @@ void Sender::repeat(uint32_t number, Chunk& chunk, Time now) {
 
 void Sender::probe(int path, size_t size, Time now) {
   static constexpr std::byte kPadding[kMaxPacketSize] = {};
-  Header header = begin({.is_probe = true, .path = path, .bytes = static_cast<uint32_t>(size), .sent = now});
+  Header header =
+      add_to_log({.is_probe = true, .path = path, .bytes = static_cast<uint32_t>(size), .sent = now});
   header.type = PacketType::probe;
-  header.flags |= kCloses;
+  header.flags |= kLastPacket;
   const ConstBytes parts[] = {bytes_of(header), {kPadding, size - sizeof header}};
   sink_.transmit(path, parts);
 }
@@ -136,22 +131,23 @@ bool Sender::send_next(Time now) {
   const auto room = paths_.any_alive() ? congestion_->room({in_flight_, ahead(granted_, spent_)})
                     : is_blocked()     ? Congestion::Room{in_flight_ < 4 * MiB, kMaxBatchSize}
                                        : Congestion::Room{in_flight_ < kMaxBatchSize, kMaxBatchSize};
-  if (!room.is_open) latest_limited_ = now;
+  if (!room.is_open) window_full_at_ = now;
   if (!room.is_open || (paths_.any_alive() && in_flight_ >= max_in_flight_)) return false;
   if (!resends_.empty()) {
     const uint32_t number = resends_.front();
     resends_.pop_front();
     Chunk* chunk = find(number);
-    if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing) repeat(number, *chunk, now);
+    if (chunk && std::exchange(chunk->awaits_resend, false) && chunk->missing)
+      retransmit(number, *chunk, now);
     return true;
   }
-  if (chunks_.size() == kMaxChunksAhead || held_ >= kMaxBytesAhead) return false;
+  if (chunks_.size() == kMaxChunksAhead || undelivered_bytes_ >= kMaxBytesAhead) return false;
 
   // A segment holds whole 16-byte words, so that NCCL's flagged words are never torn.
-  const size_t unit = (packet_ - sizeof(Header)) / 16 * 16;
+  const size_t unit = (packet_size_ - sizeof(Header)) / 16 * 16;
   const size_t segments =
       std::min({ceil_div(room.burst + 1, unit), kMaxBatchSize / (unit + sizeof(Header)), kMaxSegments});
-  Chunk& chunk = chunks_.emplace_back(session_.take(segments * unit));
+  Chunk& chunk = chunks_.emplace_back(session_.take_frame(segments * unit));
   const size_t size = chunk.outgoing.frame.size;
   chunk.outgoing.for_each_part(
       [&](ConstBytes part) { chunk.data = part.size() == size ? part.data() : nullptr; });
@@ -162,7 +158,7 @@ bool Sender::send_next(Time now) {
   }
   chunk.unit = unit;
   chunk.missing = all_segments(size, unit);
-  held_ += size;
+  undelivered_bytes_ += size;
   transmit(first_chunk_ + chunks_.size() - 1, chunk.missing, paths_.choose(now), now);
   return true;
 }
@@ -177,7 +173,7 @@ bool Sender::probe_dead_paths(Time now) {
     Path& path = paths_[index];
     if (path.alive) continue;
     if (path.probe_at <= now && probes < (paths_.any_alive() ? 1 : kProbesAtOnce)) {
-      probe(index, silent_rounds_ >= 2 && ++sizes_tried_ % 2 ? kSafePacket : packet_, now);
+      probe(index, silent_rounds_ >= 2 && ++sizes_tried_ % 2 ? kSafePacket : packet_size_, now);
       path.probe_at = now + path.probe_interval;
       path.probe_interval = std::min(2 * path.probe_interval, kMaxProbeInterval);
       ++probes;
@@ -206,7 +202,7 @@ void Sender::settle(Transmission& transmission, Transmission::State state) {
   transmission.state = state;
 }
 
-void Sender::resend(const Transmission& transmission, uint32_t number, Time now) {
+void Sender::queue_resend(const Transmission& transmission, uint32_t number, Time now) {
   Chunk* chunk = find(transmission.chunk);
   if (!chunk || !chunk->missing || chunk->latest != number || std::exchange(chunk->awaits_resend, true))
     return;
@@ -231,16 +227,16 @@ void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
   if (was_only_late && !(transmission.segments & ~receipt.segments))
     congestion_->on_false_loss(transmission.sent);
   const Duration overtaken =
-      transmission.sent < latest_answered_sent_ ? now - transmission.sent - latest_answer_ : Duration();
+      transmission.sent < latest_answered_sent_ ? now - transmission.sent - latest_rtt_ : Duration();
   reordering_ = std::max(reordering_ - reordering_ / 256, std::min(overtaken, 2 * delay_.smooth + 2ms));
   const Duration delay = std::max<Duration>(arrival - transmission.sent - receipt.held_us * 1us, 1us);
   if (transmission.sent >= latest_answered_sent_) {
     latest_answered_sent_ = transmission.sent;
-    latest_answer_ = now - transmission.sent;
+    latest_rtt_ = now - transmission.sent;
   }
   if (transmission.path != kTunnel) {
     if (transmission.is_probe && transmission.bytes == kSafePacket && !paths_.any_alive())
-      packet_ = kSafePacket;
+      packet_size_ = kSafePacket;
     unanswered_since_ = Time::max();
     silent_rounds_ = 0;
     // The sample is capped, so that one slow path does not look like a queue on all of them.
@@ -251,20 +247,20 @@ void Sender::on_receipt(const Receipt& receipt, Time arrival, Time now) {
   } else if (transmission.is_probe && transmission.sent - kSilenceOfAllPaths > unanswered_since_) {
     paths_.give_up_all(next_probes_ = now);
   }
-  answer_.add(std::min(now - transmission.sent, 4 * answer_.smooth + 1ms));
+  rtt_.add(std::min(now - transmission.sent, 4 * rtt_.smooth + 1ms));
   paths_.on_answer(transmission.path, delay, delay_.smooth, now);
   if (transmission.is_probe) return;
   if (Chunk* chunk = find(transmission.chunk)) {
     chunk->missing &= ~receipt.segments;
     chunk->unanswered_resends = 0;
   }
-  resend(transmission, receipt.transmission, now);
+  queue_resend(transmission, receipt.transmission, now);
   data_answered_ = now;
   const float lost = std::popcount(transmission.segments & ~receipt.segments);
   paths_[transmission.path].loss += lost / std::popcount(transmission.segments) / 8;
   if (transmission.path == kTunnel) return;
   saw_congestion_ |= std::min(delay, delay_.smooth) > delay_.min + kCongestedQueueDelay;
-  congestion_->on_ack(transmission.bytes, delay_, latest_limited_ >= transmission.sent, now);
+  congestion_->on_ack(transmission.bytes, delay_, window_full_at_ >= transmission.sent, now);
 }
 
 void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
@@ -272,8 +268,8 @@ void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
   for (const Receipt& receipt : std::span(ack.receipts, ack.count)) on_receipt(receipt, arrival, now);
   if (ahead(ack.granted, granted_) > 0) granted_ = ack.granted;
   for (; ahead(ack.delivered, first_chunk_) > 0; ++first_chunk_) {
-    held_ -= chunks_.front().outgoing.frame.size;
-    session_.sent(chunks_.front().outgoing);
+    undelivered_bytes_ -= chunks_.front().outgoing.frame.size;
+    session_.on_sent(chunks_.front().outgoing);
     chunks_.pop_front();
   }
   timer_start_ = now;
@@ -284,10 +280,9 @@ void Sender::on_ack(const Ack& ack, Time arrival, Time now) {
 // ---- Timers
 
 void Sender::find_losses(Time now) {
-  const Duration loss_delay =
-      latest_answer_ + std::max(reordering_ * 5 / 4 + 2 * delay_.deviation, kMinMargin);
-  for (loss_check_ = Time::max(); first_open_ - first_logged_ < log_.size(); ++first_open_) {
-    Transmission& oldest = log_[first_open_ - first_logged_];
+  const Duration loss_delay = latest_rtt_ + std::max(reordering_ * 5 / 4 + 2 * delay_.deviation, kMinMargin);
+  for (loss_check_ = Time::max(); first_in_flight_ - first_logged_ < log_.size(); ++first_in_flight_) {
+    Transmission& oldest = log_[first_in_flight_ - first_logged_];
     if (oldest.state != Transmission::State::in_flight) continue;
     if (oldest.sent > latest_answered_sent_) break;
     if (now < oldest.sent + loss_delay) {
@@ -297,29 +292,28 @@ void Sender::find_losses(Time now) {
     settle(oldest, Transmission::State::lost);
     const Chunk* chunk = oldest.is_probe ? nullptr : find(oldest.chunk);
     if (!chunk || !chunk->missing) continue;
-    resend(oldest, first_open_, now);
+    queue_resend(oldest, first_in_flight_, now);
     paths_.on_loss(oldest.path, delay_.smooth, now);
     if (!paths_[oldest.path].alive && oldest.path != kTunnel) next_probes_ = now;
   }
-  for (; log_.size() > kLogged && first_logged_ != first_open_; ++first_logged_) log_.pop_front();
+  for (; log_.size() > kLogged && first_logged_ != first_in_flight_; ++first_logged_) log_.pop_front();
 }
 
 void Sender::give_up_oldest(Time now) {
-  if (first_open_ == first_logged_) {
+  if (first_in_flight_ == first_logged_) {
     if (log_.front().state == Transmission::State::in_flight && !log_.front().is_probe)
-      resend(log_.front(), first_open_, now);
+      queue_resend(log_.front(), first_in_flight_, now);
     settle(log_.front(), Transmission::State::lost);
-    ++first_open_;
+    ++first_in_flight_;
   }
   log_.pop_front();
   ++first_logged_;
 }
 
 Duration Sender::timeout() const {
-  // The timeout is capped, because an answer's time includes earlier timeouts and would make it grow for
-  // ever.
+  // The timeout is capped, because round-trip times include earlier timeouts and would raise it for ever.
   const Duration limit = 2 * delay_.smooth + 4 * delay_.deviation + kMaxPeerPause;
-  const Duration first = std::clamp(2 * answer_.smooth + 4 * answer_.deviation, kMinTimeout, limit);
+  const Duration first = std::clamp(2 * rtt_.smooth + 4 * rtt_.deviation, kMinTimeout, limit);
   return std::max(first, std::min(first * (1 << std::min(timeouts_, 10)), kMaxBackoff));
 }
 

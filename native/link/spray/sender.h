@@ -1,9 +1,9 @@
 // The sending half of a flow. It sends a session's frames as chunks, and resends the segments that are lost.
 //
 // Paths overtake each other, so the order of acknowledgements does not prove a loss. As in RACK (RFC 8985), a
-// transmission counts as lost once a later one has been acknowledged, and it has had as much time as that one
-// plus a margin. Silence does not prove a loss either, since the peer may be busy or stopped. So a timeout
-// only sends a probe, which the peer will acknowledge.
+// transmission counts as lost once a later one has been acknowledged, and the later one's round-trip time
+// plus a margin has passed. Silence does not prove a loss either, since the peer may be busy or stopped. So a
+// timeout only sends a probe, which the peer will acknowledge.
 #pragma once
 
 #include <deque>
@@ -25,7 +25,7 @@ class Sender {
   ~Sender();
 
   // Until this is called, everything goes through the tunnel. `buffer` is what the peer's sockets can hold.
-  void open_paths(uint64_t token, size_t count, size_t packet, size_t buffer);
+  void open_paths(uint64_t token, size_t count, size_t packet_size, size_t buffer);
   void limit_packets(size_t size);
   // Sends what is due, and returns whether that was anything.
   bool pump(Time now);
@@ -48,8 +48,8 @@ class Sender {
     Buffer own;  // a copy of the data, unless that is contiguous in the caller's memory
     const std::byte* data = nullptr;
     uint16_t unit = 0;
-    uint64_t missing = 0;
-    uint32_t latest = 0;  // the number of its latest transmission
+    uint64_t missing = 0;  // a bit for each segment that has not been acknowledged
+    uint32_t latest = 0;   // the number of its latest transmission
     int unanswered_resends = 0;
     bool awaits_resend = false;
   };
@@ -64,15 +64,15 @@ class Sender {
 
   Chunk* find(uint32_t number);
   bool wants_more() const { return !resends_.empty() || session_.has_output(); }
-  Header begin(Transmission transmission);
+  Header add_to_log(Transmission transmission);
   void transmit(uint32_t number, uint64_t segments, int path, Time now);
-  void repeat(uint32_t number, Chunk& chunk, Time now);
+  void retransmit(uint32_t number, Chunk& chunk, Time now);
   void probe(int path, size_t size, Time now);
   bool send_next(Time now);
   bool probe_dead_paths(Time now);
   void on_receipt(const Receipt& receipt, Time arrival, Time now);
   void settle(Transmission& transmission, Transmission::State state);
-  void resend(const Transmission& transmission, uint32_t number, Time now);
+  void queue_resend(const Transmission& transmission, uint32_t number, Time now);
   void find_losses(Time now);
   void give_up_oldest(Time now);
   Duration timeout() const;
@@ -84,21 +84,21 @@ class Sender {
   const std::unique_ptr<Congestion> congestion_;
   Paths paths_;
   uint64_t token_ = 0;
-  size_t packet_ = kSafePacket, max_in_flight_ = kMaxBytesAhead;
+  size_t packet_size_ = kSafePacket, max_in_flight_ = kMaxBytesAhead;
 
-  std::deque<Chunk> chunks_;
+  std::deque<Chunk> chunks_;  // not yet delivered, and numbered from `first_chunk_`
   uint32_t first_chunk_ = kFirstNumber;
-  size_t held_ = 0, in_flight_ = 0;
+  size_t undelivered_bytes_ = 0, in_flight_ = 0;
   std::deque<uint32_t> resends_;
-  std::deque<Transmission> log_;
-  uint32_t first_logged_ = kFirstNumber, first_open_ = kFirstNumber;
+  std::deque<Transmission> log_;  // numbered from `first_logged_`
+  uint32_t first_logged_ = kFirstNumber, first_in_flight_ = kFirstNumber;
   uint32_t spent_ = kFirstNumber, granted_ = kFirstNumber;
   bool saw_congestion_ = false;
 
-  RoundTrip delay_, answer_;  // in the network alone, and with the time that the hosts take
-  Time latest_answered_sent_, latest_limited_, loss_check_ = Time::max(), timer_start_;
-  Duration latest_answer_{}, reordering_{};  // how far transmissions have lately been overtaken
-  int timeouts_ = 0, silent_rounds_ = 0;
+  RoundTrip delay_, rtt_;  // `delay_` leaves out the time that packets wait in the hosts
+  Time latest_answered_sent_, window_full_at_, loss_check_ = Time::max(), timer_start_;
+  Duration latest_rtt_{}, reordering_{};  // `reordering_`: how late overtaken transmissions have been
+  int timeouts_ = 0, silent_rounds_ = 0;  // A silent round is one in which only the tunnel answered probes.
   unsigned sizes_tried_ = 0;
   Time last_round_, data_answered_;
   Time next_probes_ = Time::max(), unanswered_since_ = Time::max();

@@ -56,10 +56,7 @@ class SprayLink::PeerState final : public FrameWriter,
     link.by_token_[token] = this;
   }
 
-  ~PeerState() override {
-    link_.by_token_.erase(token);
-    link_.by_connection_.erase(&connection);
-  }
+  ~PeerState() override { link_.by_token_.erase(token); }
 
   void transmit(int path, std::span<const ConstBytes> parts) override {
     if (path == kTunnel) return tunnel.add(parts);
@@ -70,7 +67,8 @@ class SprayLink::PeerState final : public FrameWriter,
   bool on_readable() override {
     const Time now = Clock::now();
     const bool is_open = tunnel.read(connection.in_socket.number(), [&](ConstBytes packet) {
-      std::exchange(is_greeted_, true) ? flow.on_packet(packet, true, now, now) : on_greeting(packet);
+      std::exchange(is_greeted_, true) ? flow.on_packet(packet, /*through_the_tunnel=*/true, now, now)
+                                       : on_greeting(packet);
     });
     // What the peer sent just before its exit may still be in a UDP socket.
     for (Port& port : link_.ports_) {
@@ -120,21 +118,21 @@ class SprayLink::PeerState final : public FrameWriter,
     size_t remote;
   };
 
-  // Interfaces pair up in order, and then each port of one with each port of the other.
+  // Pairs the i-th local interface with the peer's i-th. Each pair of their ports is a path.
   void on_greeting(ConstBytes packet) {
     Greeting greeting;
     if (packet.size() == sizeof greeting) std::memcpy(&greeting, packet.data(), sizeof greeting);
     if (packet.size() != sizeof greeting || greeting.count > kMaxPorts) {
       throw Error(Fault::peer, "it does not speak the spray link's protocol");
     }
-    size_t theirs = 1, largest = kMaxPacketSize;
+    size_t their_interfaces = 1, largest = kMaxPacketSize;
     for (const auto& port : std::span(greeting.ports, greeting.count)) {
       remote_.push_back(ip_socket_address({.ip = port.ip, .family = port.family, .port = port.port}));
-      if (remote_.size() == 1 || port.interface >= theirs)
+      if (remote_.size() == 1 || port.interface >= their_interfaces)
         largest = std::min(largest, max_packet_size(remote_.back()));
-      theirs = std::max<size_t>(theirs, port.interface + 1);
+      their_interfaces = std::max<size_t>(their_interfaces, port.interface + 1);
     }
-    const size_t common = std::min(theirs, link_.options_.ips.size());
+    const size_t common = std::min(their_interfaces, link_.options_.ips.size());
     for (Port& port : link_.ports_) {
       for (size_t remote = 0; remote < remote_.size() && !port.is_retired; ++remote) {
         const auto& other = greeting.ports[remote];
@@ -150,10 +148,10 @@ class SprayLink::PeerState final : public FrameWriter,
                            greeting.buffer);
   }
 
-  // TCP has learnt the other end's MTU, and that of routers which clamp it.
+  // The packet size that TCP's MSS implies. The MSS reflects the peer's MTU, and routers that clamp it.
   size_t packet_by_tcp() const {
     const int segment = get_option(connection.in_socket.number(), IPPROTO_TCP, TCP_MAXSEG);
-    constexpr size_t kLongerHeader = 24;  // TCP's, with timestamps, against UDP's
+    constexpr size_t kLongerHeader = 24;  // TCP's header with timestamps is this much longer than UDP's.
     return segment > 0 ? segment + kLongerHeader : kMaxPacketSize;
   }
 
@@ -163,9 +161,7 @@ class SprayLink::PeerState final : public FrameWriter,
   std::vector<PortPair> pairs_;
 };
 
-SprayLink::SprayLink() = default;
-
-SprayLink::~SprayLink() { lose_all(); }
+SprayLink::~SprayLink() { disconnect_all(); }
 
 Address SprayLink::listen(const LinkOptions& options) {
   if (options.ips.empty() || options.ips.size() > kMaxInterfaces) {
@@ -184,13 +180,13 @@ Address SprayLink::listen(const LinkOptions& options) {
   return address;
 }
 
-// SHOAL_PORT_RANGE has one UDP port for each rank. With it, only that port receives, and the others just vary
-// the source port. A port that cannot be opened is skipped, since TCP remains as the fallback.
+// SHOAL_PORT_RANGE allows one UDP port for each rank. If it is set, only that port receives, and the others
+// only vary the source port. A port that cannot be opened is skipped, since TCP remains as the fallback.
 void SprayLink::open_ports(const Address& listening) {
   const bool has_range = options_.last_port != 0;
-  const double each = std::ceil(1.0 * options_.paths / options_.ips.size());
-  const size_t count =
-      std::min<size_t>(has_range ? each : std::ceil(std::sqrt(each)), kMaxPorts / options_.ips.size());
+  const double paths_each = std::ceil(1.0 * options_.paths / options_.ips.size());
+  const size_t count = std::min<size_t>(has_range ? paths_each : std::ceil(std::sqrt(paths_each)),
+                                        kMaxPorts / options_.ips.size());
   for (size_t interface = 0; interface < options_.ips.size(); ++interface) {
     for (size_t index = 0; index < count; ++index) {
       Address address = parse_ip(options_.ips[interface]);
@@ -209,11 +205,12 @@ void SprayLink::open_ports(const Address& listening) {
   }
 }
 
+// One PeerState is both the writer and the reader, and either may be made first.
 std::shared_ptr<SprayLink::PeerState> SprayLink::state_of(Connection& connection) {
-  std::shared_ptr<PeerState> state = by_connection_[&connection].lock();
-  if (!state) by_connection_[&connection] = state = std::make_shared<PeerState>(*this, connection);
   mark_unflushed(connection);
-  return state;
+  if (connection.writer) return std::static_pointer_cast<PeerState>(connection.writer);
+  if (connection.reader) return std::static_pointer_cast<PeerState>(connection.reader);
+  return std::make_shared<PeerState>(*this, connection);
 }
 
 std::shared_ptr<FrameWriter> SprayLink::make_writer(Connection& connection) {
@@ -236,7 +233,7 @@ void SprayLink::on_readable(Port& port) {
       if (!state) return;
       touched_.push(*state);
     }
-    state->flow.on_packet(packet, false, arrival, now);
+    state->flow.on_packet(packet, /*through_the_tunnel=*/false, arrival, now);
   });
 }
 
@@ -253,7 +250,7 @@ bool SprayLink::poll(std::vector<Event>& events) {
       if (state->flow.receiver.owes_ack()) mark_unflushed(state->connection);
     }
   }
-  report(events);
+  take_events(events);
   return true;
 }
 

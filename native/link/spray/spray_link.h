@@ -18,7 +18,6 @@ struct PathCounters {
 
 class SprayLink final : public TcpLink {
  public:
-  SprayLink();
   ~SprayLink() override;
 
   // The counters of the paths to all peers. A peer's TCP connection is the path from "tcp".
@@ -37,7 +36,8 @@ class SprayLink final : public TcpLink {
     spray::UdpSocket socket;
     Address address;
     size_t interface = 0;
-    bool is_announced = true, is_retired = false;
+    bool is_announced = true;  // whether new peers are told to send to this port
+    bool is_retired = false;   // whether only earlier peers use this port
   };
 
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
@@ -51,8 +51,7 @@ class SprayLink final : public TcpLink {
   std::list<Port> ports_;
   spray::CreditScheduler scheduler_;
   std::unordered_map<uint64_t, PeerState*> by_token_;
-  std::unordered_map<const Connection*, std::weak_ptr<PeerState>> by_connection_;
-  List<PeerState, PeerState> touched_;
+  List<PeerState> touched_;  // the peers that packets have come from in this poll
   std::optional<Timer> timer_;
   bool has_warned_ = false;
 };

@@ -1,7 +1,6 @@
 // Swift (Kumar et al., SIGCOMM 2020). Below a target delay the window grows by a step per round trip. Above
-// it, it shrinks in proportion to the excess, at most once per round trip. The target rises as the window
-// falls, so that many flows share a queue fairly. The constants suit kernel sockets, which send 64 KiB at a
-// time.
+// the target, the window shrinks in proportion to the excess, at most once per round trip. The target rises
+// as the window falls, so that many flows share a queue fairly. The constants suit bursts of 64 KiB.
 #include <cmath>
 
 #include "link/spray/congestion.h"
@@ -22,7 +21,7 @@ class Swift final : public Congestion {
     if (excess > 0) {
       if (now - last_cut_ > delay.smooth) cut(std::min(kBeta * excess, kDeepestCut), now);
     } else if (is_limiting) {
-      // Until the first cut it doubles, since the link's speed is not known.
+      // Until the first cut the window doubles, since the network's speed is not known.
       const double step = last_cut_ == Time() ? window_ : std::min(kStep, window_ / 8);
       window_ = std::min(window_ + step * bytes / window_, kMaxWindow);
     }
@@ -32,12 +31,12 @@ class Swift final : public Congestion {
     if (sent <= last_cut_) return;
     const double before = window_;
     cut(kCutOnLoss, now);
-    cause_ = sent;
+    lost_packet_sent_ = sent;
     before_cut_ = before;
   }
 
   void on_false_loss(Time sent) override {
-    if (sent == cause_) window_ = std::max(window_, before_cut_);
+    if (sent == lost_packet_sent_) window_ = std::max(window_, before_cut_);
   }
 
  private:
@@ -50,11 +49,11 @@ class Swift final : public Congestion {
   void cut(double share, Time now) {
     window_ = std::max(window_ * (1 - share), kMinWindow);
     last_cut_ = now;
-    cause_ = {};
+    lost_packet_sent_ = {};
   }
 
   double window_ = kFirstWindow, before_cut_ = 0;
-  Time last_cut_, cause_;
+  Time last_cut_, lost_packet_sent_;
 };
 
 }  // namespace

@@ -2,9 +2,8 @@
 // through. Each record holds its length, the size of its packets, and the packets.
 #pragma once
 
-#include <sys/socket.h>
-
 #include "link/spray/packet.h"
+#include "link/stream/socket.h"
 
 namespace shoal::spray {
 
@@ -15,30 +14,28 @@ class Tunnel {
     if (out_.size() - written_ > kMaxQueued) return;
     Record record{0, static_cast<uint32_t>(parts[0].size() + parts[1].size())};
     for (ConstBytes part : parts) record.length += part.size();
-    append(bytes_of(record));
-    for (ConstBytes part : parts) append(part);
+    out_ += as_chars(bytes_of(record));
+    for (ConstBytes part : parts) out_ += as_chars(part);
   }
 
   bool has_unsent() const { return !out_.empty(); }
 
-  // Returns whether it wrote anything. A dead socket is shut down, and the link notices when it reads from
-  // it.
+  // Returns whether it wrote anything.
   bool write(int socket) {
     if (out_.empty()) return false;
     const ssize_t sent = send(socket, out_.data() + written_, out_.size() - written_, MSG_NOSIGNAL);
-    if (sent < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS) shutdown(socket, SHUT_RDWR);
+    if (sent < 0) on_send_error(socket);
     written_ += std::max<ssize_t>(sent, 0);
     if (written_ >= out_.size() / 2) out_.erase(0, std::exchange(written_, 0));
     return sent > 0;
   }
 
   // Hands each packet to `sink`. It returns false once the peer has closed the socket.
-  template <class Sink>
-  bool read(int socket, Sink sink) {
+  bool read(int socket, auto sink) {
     const Buffer buffer(kReadSize);
     std::copy(in_.begin(), in_.end(), buffer.data());
     const ssize_t got = recv(socket, buffer.data() + in_.size(), kReadSize - in_.size(), 0);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR)) return true;
+    if (would_block(got)) return true;
     if (got < 0 && errno != ECONNRESET) throw Error(Fault::peer, errno_text(errno));
     if (got <= 0) return false;
     Bytes rest = buffer.span().first(in_.size() + got);
@@ -58,8 +55,6 @@ class Tunnel {
   struct Record {
     uint32_t length, packet;
   };
-
-  void append(ConstBytes bytes) { out_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size()); }
 
   std::string out_;
   size_t written_ = 0;

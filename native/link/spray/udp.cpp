@@ -9,20 +9,13 @@ namespace {
 constexpr int kWantedBuffer = 4 * MiB;
 constexpr size_t kBatch = 16, kSlot = 64 * KiB;
 
-Descriptor open_udp(int family) {
-  return Descriptor([=] { return socket(family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-}
-
 }  // namespace
 
-UdpSocket::UdpSocket(const SocketAddress& own, bool offloads) : socket_(open_udp(own.storage.ss_family)) {
-  if (socket_ && bind(number(), own.get(), own.size) != 0) {
-    const int error = errno;
-    socket_.close();
-    errno = error;
-  }
-  has_gso_ = socket_ && offloads && set_option(number(), SOL_UDP, UDP_SEGMENT, 0);
+UdpSocket::UdpSocket(const SocketAddress& own, bool offloads)
+    : socket_(open_socket(own.storage.ss_family, SOCK_DGRAM)) {
+  if (socket_ && bind(number(), own.get(), own.size) != 0) socket_.close();
   if (!socket_) return;
+  has_gso_ = offloads && set_option(number(), SOL_UDP, UDP_SEGMENT, 0);
   if (offloads) set_option(number(), SOL_UDP, UDP_GRO, 1);
   set_option(number(), SOL_SOCKET, SO_RCVBUF, kWantedBuffer);
   set_option(number(), SOL_SOCKET, SO_SNDBUF, kWantedBuffer);
@@ -42,18 +35,9 @@ bool UdpSocket::send(const SocketAddress& to, std::span<const ConstBytes> parts)
   const msghdr whole{const_cast<sockaddr*>(to.get()), to.size, pieces.data(), pieces.size()};
   bool fits = true;
   if (count > 1 && has_gso_) {
-    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(uint16_t))] = {};
-    msghdr message = whole;
-    message.msg_control = control;
-    message.msg_controllen = sizeof control;
-    cmsghdr* option = CMSG_FIRSTHDR(&message);
-    option->cmsg_len = CMSG_LEN(sizeof(uint16_t));
-    option->cmsg_level = SOL_UDP;
-    option->cmsg_type = UDP_SEGMENT;
-    const uint16_t size = parts[0].size() + parts[1].size();
-    std::memcpy(CMSG_DATA(option), &size, sizeof size);
-    if (sendmsg(number(), &message, 0) >= 0) return true;
-    // EIO: the device cannot compute checksums. Any other error is a lost packet.
+    const uint16_t packet_size = parts[0].size() + parts[1].size();
+    if (send_with(number(), whole, SOL_UDP, UDP_SEGMENT, packet_size) >= 0) return true;
+    // EIO means that the network card cannot compute checksums. An unknown error counts as a lost packet.
     has_gso_ = errno != EIO;
     fits = errno != EINVAL && errno != EMSGSIZE;
     if (has_gso_ && fits) return true;
@@ -100,11 +84,11 @@ void UdpSocket::receive(const Sink& sink) {
 
 size_t max_packet_size(const SocketAddress& to) {
   const bool is_v4 = to.storage.ss_family == AF_INET;
-  const Descriptor socket = open_udp(to.storage.ss_family);
+  const Descriptor socket = open_socket(to.storage.ss_family, SOCK_DGRAM);
   if (!socket || connect(socket.number(), to.get(), to.size) != 0) return kSafePacket;
   const int mtu = is_v4 ? get_option(socket.number(), IPPROTO_IP, IP_MTU)
                         : get_option(socket.number(), IPPROTO_IPV6, IPV6_MTU);
-  return std::max(mtu - (is_v4 ? 28 : 48), 0);
+  return std::max(mtu - (is_v4 ? 28 : 48), 0);  // less the IP and UDP headers
 }
 
 }  // namespace shoal::spray

@@ -12,8 +12,7 @@ class UdpSocket {
  public:
   using Sink = std::function<void(ConstBytes packet, Time arrival, Time now)>;
 
-  // The socket is empty, with errno set, if it cannot be bound. Without `offloads` it uses neither GSO nor
-  // GRO.
+  // The socket converts to false if it cannot be bound. Without `offloads` it uses neither GSO nor GRO.
   UdpSocket(const SocketAddress& own, bool offloads);
   explicit operator bool() const { return static_cast<bool>(socket_); }
   int number() const { return socket_.number(); }
@@ -30,7 +29,7 @@ class UdpSocket {
 
  private:
   Descriptor socket_;
-  bool has_gso_;
+  bool has_gso_ = false;
 };
 
 // The largest UDP payload that the kernel believes to reach `to` whole.

@@ -14,10 +14,10 @@ namespace shoal {
 static_assert(std::endian::native == std::endian::little, "frames travel in host byte order");
 
 enum class FrameKind : uint32_t {
-  more = 1,  // part of a message
-  last,      // its final part
-  abandon,   // the rest of it was cancelled
-  credit,    // payload: how far into the channel the sender may go
+  more = 1,  // a part of a message that is not its last
+  last,      // the last part of a message
+  abandon,   // the sender has cancelled the rest of the message
+  credit,    // payload: the channel's new `send_limit`
   control,
 };
 
@@ -36,7 +36,7 @@ inline void append(Slot& to, ConstBytes bytes) {
   to.data += bytes.size();
 }
 
-// A frame on its way out. The payload is `owned`, or lies in the parts of `source` from the given position.
+// A frame to be sent. Its payload is in `source->parts` from `part` and `part_offset` on, or else in `owned`.
 struct Outgoing {
   Frame frame;
   std::string owned;
@@ -47,8 +47,7 @@ struct Outgoing {
   uint32_t message = 0;
   uint64_t offset = 0;
 
-  template <class Function>
-  void for_each_part(Function function) const {
+  void for_each_part(auto function) const {
     if (!source) return function(std::as_bytes(std::span(owned)));
     size_t left = frame.size;
     for (size_t index = part, offset = part_offset; left > 0; ++index, offset = 0) {

@@ -1,9 +1,6 @@
 #include "link/stream/handshake.h"
 
-#include <sys/socket.h>
-
-#include <cerrno>
-#include <cstring>
+#include "link/stream/socket.h"
 
 namespace shoal {
 namespace {
@@ -20,26 +17,20 @@ uint64_t sign(const Secret& secret, Purpose purpose, const Hello& hello, const C
   return keyed_hash(secret, words);
 }
 
+// Encrypts or decrypts the secret within `address`.
 void toggle_mask(Address& address, const Secret& secret, const Hello& hello, const Challenge& challenge) {
   address.secret[0] ^= sign(secret, kMaskLow, hello, challenge);
   address.secret[1] ^= sign(secret, kMaskHigh, hello, challenge);
 }
 
-// The messages are far smaller than any socket buffer, so each leaves whole or not at all.
+// `attachment` is a descriptor to pass, or -1. A message is far smaller than a socket buffer, so it leaves
+// whole or not at all.
 bool write_message(int socket, Bytes bytes, int attachment = -1) {
   iovec part{bytes.data(), bytes.size()};
-  msghdr message{.msg_iov = &part, .msg_iovlen = 1};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  if (attachment >= 0) {
-    message.msg_control = control;
-    message.msg_controllen = sizeof control;
-    cmsghdr* header = CMSG_FIRSTHDR(&message);
-    header->cmsg_len = CMSG_LEN(sizeof(int));
-    header->cmsg_level = SOL_SOCKET;
-    header->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(header), &attachment, sizeof(int));
-  }
-  return sendmsg(socket, &message, MSG_NOSIGNAL) == static_cast<ssize_t>(bytes.size());
+  const msghdr message{.msg_iov = &part, .msg_iovlen = 1};
+  const ssize_t sent = attachment < 0 ? sendmsg(socket, &message, MSG_NOSIGNAL)
+                                      : send_with(socket, message, SOL_SOCKET, SCM_RIGHTS, attachment);
+  return sent == std::ssize(bytes);
 }
 
 Handshake read_message(int socket, Bytes bytes, size_t& filled, Descriptor* attachment = nullptr) {

@@ -3,7 +3,7 @@
 //
 //   client: Hello      the version, both sides' ids, a nonce
 //   server: Challenge  the version, a nonce, a signature over both nonces
-//   client: Proof      its own address (with that secret masked), a signature, perhaps a descriptor
+//   client: Proof      its own Address, whose secret is encrypted; a signature; for shm, a descriptor
 #pragma once
 
 #include "base/descriptor.h"
@@ -59,7 +59,7 @@ class ServerHandshake {
   uint64_t claimed_id() const { return challenged_ ? hello_.from : 0; }
   const Address& client_address() const { return proof_.address; }
 
-  Descriptor attachment;
+  Descriptor attachment;  // the descriptor that came with the Proof
 
  private:
   Address own_;

@@ -1,5 +1,4 @@
-// A wrapper of epoll. It calls a handler for each descriptor that is ready, and is itself one descriptor to
-// sleep on.
+// Wraps epoll. A Poller calls a handler for each ready descriptor, and is itself a descriptor to sleep on.
 #pragma once
 
 #include <sys/epoll.h>
@@ -13,7 +12,7 @@ namespace shoal {
 
 class Poller {
  public:
-  // Watches a descriptor for as long as it lives. Its handler may destroy any Watch, itself too.
+  // The Poller watches a descriptor while its Watch exists. A handler may destroy any Watch, even its own.
   class Watch {
    public:
     Watch(Poller& poller, int number, uint32_t events, std::function<void()> handler)
@@ -41,10 +40,6 @@ class Poller {
     const std::function<void()> handler_;
   };
 
-  Poller() : epoll_([] { return epoll_create1(EPOLL_CLOEXEC); }) {
-    if (!epoll_) throw_errno("create an epoll descriptor");
-  }
-
   int number() const { return epoll_.number(); }
 
   // Calls the handlers of the descriptors that are ready now, and says whether there were any.
@@ -57,7 +52,7 @@ class Poller {
   }
 
  private:
-  Descriptor epoll_;
+  Descriptor epoll_{"create an epoll descriptor", [] { return epoll_create1(EPOLL_CLOEXEC); }};
   epoll_event ready_[64];
   int ready_count_ = 0;
 };

@@ -5,23 +5,24 @@
 namespace shoal {
 namespace {
 
-void start(Transfer& transfer, SessionChannel& channel, bool sending) {
+SessionChannel& start(Transfer& transfer, Channel& channel, bool sending) {
   transfer.status = Status::pending;
   transfer.size = transfer.part = transfer.part_offset = 0;
   transfer.loan.reset();
   transfer.channel = &channel;
   transfer.sending = sending;
+  return static_cast<SessionChannel&>(channel);
 }
 
 // Returns the next unfilled part of a receive, or an empty span once the receive is full.
 Bytes room(Transfer& transfer) {
-  if (transfer.lent && !transfer.loan) {
-    auto piece = std::make_unique<ReceivedFrame>();
-    piece->storage = Buffer(transfer.capacity);
-    piece->data = piece->storage.data();
-    transfer.only_part = piece->storage.span();
+  if (transfer.wants_loan && !transfer.loan) {
+    auto received = std::make_unique<ReceivedFrame>();
+    received->storage = Buffer(transfer.capacity);
+    received->data = received->storage.data();
+    transfer.only_part = received->storage.span();
     transfer.parts = {&transfer.only_part, 1};
-    transfer.loan = std::move(piece);
+    transfer.loan = std::move(received);
   }
   for (; transfer.part < transfer.parts.size(); ++transfer.part) {
     const Bytes part = transfer.parts[transfer.part];
@@ -32,16 +33,10 @@ Bytes room(Transfer& transfer) {
 }
 
 bool takes_as_loan(const Transfer& transfer, FrameKind kind, size_t size) {
-  return transfer.lent && !transfer.loan && kind == FrameKind::last && size <= transfer.capacity;
+  return transfer.wants_loan && !transfer.loan && kind == FrameKind::last && size <= transfer.capacity;
 }
 
 }  // namespace
-
-void ReceivedFrame::own() {
-  storage = Buffer(size);
-  std::copy_n(data, size, storage.data());
-  data = storage.data();
-}
 
 SessionChannel::~SessionChannel() {
   while (!backlog.empty()) delete &backlog.pop();
@@ -56,7 +51,8 @@ SessionChannel* Session::find(uint64_t id) {
   return closed_.contains(id) ? nullptr : &open(id);
 }
 
-void Session::close(SessionChannel& channel) {
+void Session::close(Channel& closing) {
+  auto& channel = static_cast<SessionChannel&>(closing);
   if (loopback_ && !std::exchange(channel.half_closed, true)) return;
   const uint64_t id = channel.id;
   closed_.add(id);
@@ -71,8 +67,8 @@ void Session::update_sendable(SessionChannel& channel) {
   }
 }
 
-void Session::send(SessionChannel& channel, Transfer& transfer) {
-  start(transfer, channel, true);
+void Session::send(Channel& to, Transfer& transfer) {
+  SessionChannel& channel = start(transfer, to, /*sending=*/true);
   if (loss) {
     transfer.status = Status::peer_lost;
     return;
@@ -81,13 +77,13 @@ void Session::send(SessionChannel& channel, Transfer& transfer) {
   update_sendable(channel);
 }
 
-void Session::receive(SessionChannel& channel, Transfer& transfer) {
-  start(transfer, channel, false);
+void Session::receive(Channel& from, Transfer& transfer) {
+  SessionChannel& channel = start(transfer, from, /*sending=*/false);
   channel.receives.push(transfer);
   channel.posted_cost += transfer.capacity;
   drain_backlog(channel);
   if (loss && transfer.status == Status::pending) end_receive(channel, transfer, Status::peer_lost);
-  grant(channel);
+  grant_credit(channel);
 }
 
 void Session::cancel(Transfer& transfer) {
@@ -124,7 +120,7 @@ void Session::lose(Loss why) {
   }
 }
 
-Outgoing Session::take(size_t limit) {
+Outgoing Session::take_frame(size_t limit) {
   if (!priority_frames_.empty()) {
     Outgoing next = std::move(priority_frames_.front());
     priority_frames_.pop_front();
@@ -156,10 +152,15 @@ Outgoing Session::take(size_t limit) {
   return next;
 }
 
-void Session::sent(const Outgoing& outgoing) {
+void Session::on_sent(const Outgoing& outgoing) {
   if (outgoing.frame.kind == FrameKind::control || outgoing.frame.kind == FrameKind::abandon)
     --unsent_in_order_;
   if (outgoing.frame.kind == FrameKind::last && outgoing.source) outgoing.source->status = Status::done;
+}
+
+void Session::on_unacknowledged(const Outgoing& outgoing) {
+  if (outgoing.frame.kind != FrameKind::last || !outgoing.source) return;
+  outgoing.source->status = loss && loss->exited ? Status::done : Status::peer_lost;
 }
 
 bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
@@ -183,15 +184,15 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
   if (wanted && !as_loan) {
     consume(*channel, frame.kind, {payload, frame.size});
   } else {
-    std::unique_ptr<ReceivedFrame> piece = lender ? lender->lend() : std::make_unique<ReceivedFrame>();
-    piece->kind = frame.kind;
-    piece->data = payload;
-    piece->size = frame.size;
-    if (!lender) piece->own();
-    channel->backlog.push(*piece.release());
+    std::unique_ptr<ReceivedFrame> received = lender ? lender->lend() : std::make_unique<ReceivedFrame>();
+    received->kind = frame.kind;
+    received->data = payload;
+    received->size = frame.size;
+    if (!lender) received->copy_to_storage();
+    channel->backlog.push(*received.release());
     drain_backlog(*channel);
   }
-  grant(*channel);
+  grant_credit(*channel);
   return true;
 }
 
@@ -213,14 +214,14 @@ size_t Session::destinations(uint64_t id, size_t size, std::span<Bytes> parts) {
   return count;
 }
 
-std::byte* Session::destination(uint64_t id, uint32_t message, uint64_t offset, size_t size) {
+std::byte* Session::destination_at(uint64_t id, uint32_t message, uint64_t offset, size_t size) {
   const auto found = channels_.find(id);
   if (found == channels_.end() || size == 0) return nullptr;
   SessionChannel& channel = found->second;
   uint32_t later = message - channel.received_messages - channel.discarding;
   for (Transfer& transfer : channel.receives) {
     if (later-- > 0) continue;
-    room(transfer);
+    room(transfer);  // This allocates the storage of a loan.
     for (Bytes part : transfer.parts) {
       if (offset < part.size()) return size <= part.size() - offset ? part.data() + offset : nullptr;
       offset -= part.size();
@@ -230,23 +231,23 @@ std::byte* Session::destination(uint64_t id, uint32_t message, uint64_t offset, 
   return nullptr;
 }
 
-void Session::placed(Frame frame) {
+void Session::on_placed(Frame frame) {
   SessionChannel& channel = open(frame.channel);
   channel.received_messages += frame.kind != FrameKind::more;
   channel.receives.front().part_offset += frame.size;
-  account(channel, frame.kind, frame.size);
-  grant(channel);
+  count_received(channel, frame.kind, frame.size);
+  grant_credit(channel);
 }
 
 void Session::drain_backlog(SessionChannel& channel) {
   while (!channel.backlog.empty() && (channel.discarding || !channel.receives.empty())) {
-    std::unique_ptr<ReceivedFrame> piece(&channel.backlog.pop());
-    const size_t size = piece->size;
-    if (!channel.discarding && takes_as_loan(channel.receives.front(), piece->kind, size)) {
-      channel.receives.front().loan = std::move(piece);
-      account(channel, FrameKind::last, size);
+    std::unique_ptr<ReceivedFrame> received(&channel.backlog.pop());
+    const size_t size = received->size;
+    if (!channel.discarding && takes_as_loan(channel.receives.front(), received->kind, size)) {
+      channel.receives.front().loan = std::move(received);
+      count_received(channel, FrameKind::last, size);
     } else {
-      consume(channel, piece->kind, {piece->data, size});
+      consume(channel, received->kind, {received->data, size});
     }
   }
 }
@@ -266,11 +267,11 @@ void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes)
     transfer.part_offset += size;
     rest = rest.subspan(size);
   }
-  account(channel, kind, bytes.size());
+  count_received(channel, kind, bytes.size());
 }
 
 // Records that `size` more bytes have reached the channel's first receive.
-void Session::account(SessionChannel& channel, FrameKind kind, size_t size) {
+void Session::count_received(SessionChannel& channel, FrameKind kind, size_t size) {
   Transfer& transfer = channel.receives.front();
   channel.received_cost += cost(kind, size);
   if (transfer.size < transfer.capacity) {
@@ -279,7 +280,7 @@ void Session::account(SessionChannel& channel, FrameKind kind, size_t size) {
   transfer.size += size;
   if (kind == FrameKind::more) return;
   if (kind == FrameKind::abandon) return end_receive(channel, transfer, Status::cancelled);
-  if (transfer.lent) {
+  if (transfer.wants_loan) {
     if (!transfer.loan) transfer.loan = std::make_unique<ReceivedFrame>();
     transfer.loan->size = std::min(transfer.size, transfer.capacity);
   }
@@ -292,12 +293,12 @@ void Session::end_receive(SessionChannel& channel, Transfer& transfer, Status st
   transfer.status = status;
 }
 
-void Session::grant(SessionChannel& channel) {
+void Session::grant_credit(SessionChannel& channel) {
   const uint64_t limit = channel.received_cost + channel.posted_cost + window_;
   if (limit < channel.granted + window_ / 2 || loss) return;
   channel.granted = limit;
   priority_frames_.push_back({.frame = {FrameKind::credit, sizeof limit, channel.id},
-                              .owned = std::string(reinterpret_cast<const char*>(&limit), sizeof limit)});
+                              .owned = std::string(as_chars(bytes_of(limit)))});
 }
 
 }  // namespace shoal

@@ -1,9 +1,9 @@
 // Channels, matching and credits between two processes, over anything that carries frames in order. A session
 // does no I/O: it is handed the frames that have arrived, and asked for the next one to send.
 //
-// A channel's `cost` is the bytes sent on it so far, plus a fixed charge for each message, so that empty
-// messages are bounded too. The receiver lets the cost run one `window` past the receives that it has posted.
-// A frame that arrives before its receive waits in the `backlog`.
+// Credit is counted in `cost`: the bytes sent on a channel so far, plus a fixed charge for each message, so
+// that empty messages are bounded too. The receiver lets the sender run `window` bytes ahead of the posted
+// receives. A frame that arrives before its receive waits in the `backlog`.
 #pragma once
 
 #include <deque>
@@ -15,8 +15,10 @@
 namespace shoal {
 
 struct ReceivedFrame : Loan, Listed<ReceivedFrame> {
-  // Copies the data into the frame's own storage.
-  void own();
+  void copy_to_storage() {
+    storage = copy_of({data, size});
+    data = storage.data();
+  }
 
   FrameKind kind = FrameKind::last;
   Buffer storage;
@@ -41,18 +43,18 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
   Session& session;
   const uint64_t id;
 
-  List<Transfer, Transfer> sends;
+  List<Transfer> sends;
   uint32_t sent_messages = 0, received_messages = 0;  // counted at their last frames
   uint64_t sent_cost = 0;
-  uint64_t send_limit;
+  uint64_t send_limit;  // the `sent_cost` up to which the receiver has given credit
 
-  List<Transfer, Transfer> receives;
-  List<ReceivedFrame, ReceivedFrame> backlog;  // owned
+  List<Transfer> receives;
+  List<ReceivedFrame> backlog;  // owned
   uint64_t received_cost = 0;
-  uint64_t posted_cost = 0;
-  uint64_t granted;
-  bool discarding = false;  // the rest of a message whose receive was cancelled
-  bool half_closed = false;
+  uint64_t posted_cost = 0;  // the unfilled bytes of `receives`
+  uint64_t granted;          // the latest `send_limit` that this side gave to the peer
+  bool discarding = false;   // set until the end of a message whose receive was cancelled
+  bool half_closed = false;  // in a loopback session, where both sides close this object
 };
 
 class Session : public Peer {
@@ -62,9 +64,9 @@ class Session : public Peer {
 
   SessionChannel& open(uint64_t id);
   // The channel's transfers must have ended.
-  void close(SessionChannel& channel);
-  void send(SessionChannel& channel, Transfer& transfer);
-  void receive(SessionChannel& channel, Transfer& transfer);
+  void close(Channel& channel);
+  void send(Channel& channel, Transfer& transfer);
+  void receive(Channel& channel, Transfer& transfer);
   void cancel(Transfer& transfer);
   void send_control(std::string message, Urgency urgency);
   // Ends all pending transfers, except the sends whose last frame has been taken.
@@ -73,29 +75,31 @@ class Session : public Peer {
   bool has_output() const { return !priority_frames_.empty() || !sendable_.empty(); }
   bool control_sent() const { return unsent_in_order_ == 0 || loss; }
   // Returns the next frame, with at most `limit` bytes of a message. Call it only if has_output().
-  Outgoing take(size_t limit);
-  // Reports that a frame from take() has left the process.
-  void sent(const Outgoing& outgoing);
+  Outgoing take_frame(size_t limit);
+  // Reports that a frame from take_frame() has left the process.
+  void on_sent(const Outgoing& outgoing);
+  // Reports that the lost peer never acknowledged a frame. If the peer exited, the send is done, as over TCP.
+  void on_unacknowledged(const Outgoing& outgoing);
 
-  // A link may send a whole message past the queue if may_send_now(), and must then call count_sent().
+  // If may_send_now(), a link may write a whole message without send(). It must then call count_sent().
   bool may_send_now(const SessionChannel& channel) const {
     return channel.sends.empty() && channel.sent_cost < channel.send_limit && unsent_in_order_ == 0;
   }
   void count_sent(SessionChannel& channel, size_t size) { channel.sent_cost += size + kMessageCost; }
 
-  // Takes a frame that has arrived, and returns false if it is malformed. A data frame may be split into
-  // several.
+  // Handles a frame that has arrived, and returns false if it is malformed. A data frame may come in parts.
   bool deliver(Frame frame, const std::byte* payload, Lender* lender = nullptr);
-  // Returns where the channel's next bytes belong, if a receive waits for them. Report them with placed().
+  // Returns where the channel's next bytes belong, or an empty span if no receive waits for them. A reader
+  // that writes them there calls on_placed() instead of deliver().
   Bytes destination(uint64_t channel);
-  // Does the same for up to `size` bytes of a scatter list, and returns how many of `parts` it has filled.
+  // Fills `parts` with the destinations of the next `size` bytes, and returns how many parts it has filled.
   size_t destinations(uint64_t channel, size_t size, std::span<Bytes> parts);
-  void placed(Frame frame);
-  // Does the same for bytes that arrive out of order, or returns null unless their place is contiguous. The
-  // place stays valid until a receive is cancelled.
-  std::byte* destination(uint64_t channel, uint32_t message, uint64_t offset, size_t size);
+  void on_placed(Frame frame);
+  // Returns the destination of bytes that arrive out of order, or null if they have no contiguous one. It
+  // stays valid until a receive is cancelled.
+  std::byte* destination_at(uint64_t channel, uint32_t message, uint64_t offset, size_t size);
 
-  std::vector<std::string> control_received;
+  std::vector<std::string> control_received;  // The link empties this.
 
  private:
   static constexpr size_t kMessageCost = 64;
@@ -106,16 +110,16 @@ class Session : public Peer {
   SessionChannel* find(uint64_t id);
   void update_sendable(SessionChannel& channel);
   void consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes);
-  void account(SessionChannel& channel, FrameKind kind, size_t size);
+  void count_received(SessionChannel& channel, FrameKind kind, size_t size);
   void end_receive(SessionChannel& channel, Transfer& transfer, Status status);
   void drain_backlog(SessionChannel& channel);
-  void grant(SessionChannel& channel);
+  void grant_credit(SessionChannel& channel);
 
   const size_t window_;
   const bool loopback_;
   std::unordered_map<uint64_t, SessionChannel> channels_;
   RecentSet closed_;
-  List<SessionChannel, SessionChannel> sendable_;
+  List<SessionChannel> sendable_;
   std::deque<Outgoing> priority_frames_;
   size_t unsent_in_order_ = 0;  // control and abandon frames, which data must not overtake
 };

@@ -4,10 +4,9 @@ namespace shoal {
 namespace {
 
 constexpr Duration kRetryInterval = 50ms;
-// An unreachable host may be a brief partition. If it lasts this long, the interface is probably wrong.
+// A host may be unreachable during a brief partition. After this long, the interface is probably wrong.
 constexpr Duration kUnreachableTimeout = 15s;
-// How long a peer that no longer takes data may stay silent on its own socket. It covers three
-// retransmissions.
+// After sending to a peer has failed, the peer is lost if it is silent this long: three TCP retransmissions.
 constexpr Duration kHalfOpenTimeout = 1600ms;
 constexpr int kMaxBrokenHandshakes = 5;
 constexpr size_t kMaxUnidentified = 128;
@@ -22,39 +21,24 @@ void hang_up(Connection& connection) {
 
 StreamLink::StreamLink(size_t window) : window_(window), timer_(poller_, [this] { on_timer(); }) {}
 
-StreamLink::~StreamLink() { lose_all(); }
+StreamLink::~StreamLink() { disconnect_all(); }
 
-void StreamLink::lose_all() {
-  while (!live_.empty()) lose(*live_.back(), {false, "the link was closed"});
-}
-
-Descriptor StreamLink::open_socket(int family) {
-  return Descriptor([=] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+void StreamLink::disconnect_all() {
+  while (!live_.empty()) lose(*live_.back(), cut_off("the link was closed"));
 }
 
 // ---- The Link interface
 
-std::shared_ptr<Peer> StreamLink::add_peer(const Address& address) { return connect(address); }
-
-void StreamLink::remove_peer(Peer& peer) { lose(static_cast<Connection&>(peer), {false, "it was removed"}); }
-
-Channel& StreamLink::open(Peer& peer, uint64_t id) { return static_cast<Connection&>(peer).open(id); }
-
-void StreamLink::close(Channel& channel) {
-  auto& closing = static_cast<SessionChannel&>(channel);
-  closing.session.close(closing);
-}
-
 void StreamLink::send(Channel& channel, Transfer& transfer) {
   Connection& connection = connection_of(channel);
-  connection.send(static_cast<SessionChannel&>(channel), transfer);
-  collect(connection);
+  connection.send(channel, transfer);
+  queue_output_and_events(connection);
 }
 
 void StreamLink::receive(Channel& channel, Transfer& transfer) {
   Connection& connection = connection_of(channel);
-  connection.receive(static_cast<SessionChannel&>(channel), transfer);
-  collect(connection);
+  connection.receive(channel, transfer);
+  queue_output_and_events(connection);
 }
 
 void StreamLink::cancel(Transfer& transfer) {
@@ -64,14 +48,14 @@ void StreamLink::cancel(Transfer& transfer) {
   if (!transfer.sending && connection.reader)
     connection.reader->detach_receives(static_cast<SessionChannel&>(*transfer.channel));
   connection.cancel(transfer);
-  collect(connection);
+  queue_output_and_events(connection);
 }
 
 void StreamLink::send_control(Peer& peer, std::string message, Urgency urgency) {
   if (message.size() > kMaxControlSize) throw Error(Fault::usage, "a control message is limited to 32 KiB");
-  auto& connection = static_cast<Connection&>(peer);
+  Connection& connection = connection_of(peer);
   connection.send_control(std::move(message), urgency);
-  collect(connection);
+  queue_output_and_events(connection);
 }
 
 bool StreamLink::control_sent(const Peer& peer) const {
@@ -95,15 +79,14 @@ bool StreamLink::flush() {
   return moved;
 }
 
-bool StreamLink::report(std::vector<Event>& events) {
+bool StreamLink::take_events(std::vector<Event>& events) {
   if (events_.empty()) return false;
   std::move(events_.begin(), events_.end(), std::back_inserter(events));
   events_.clear();
   return true;
 }
 
-// Queues the output and the events that a call into the session has produced.
-void StreamLink::collect(Connection& connection) {
+void StreamLink::queue_output_and_events(Connection& connection) {
   if (connection.has_output()) unflushed_.push(connection);
   for (std::string& message : connection.control_received) {
     events_.push_back({Event::Kind::control, connection.shared_from_this(), std::move(message)});
@@ -123,7 +106,7 @@ std::shared_ptr<Connection> StreamLink::connect(const Address& address) {
 }
 
 void StreamLink::dial(Connection& connection) {
-  const SocketAddress target = locate(connection.address);
+  const SocketAddress target = socket_address(connection.address);
   connection.redial = false;
   connection.out_socket = open_socket(target.storage.ss_family);
   const int socket = connection.out_socket.number();
@@ -135,14 +118,14 @@ void StreamLink::dial(Connection& connection) {
 }
 
 void StreamLink::on_dial_error(Connection& connection, int error) {
-  const std::string where = locate(connection.address).text;
+  const std::string where = socket_address(connection.address).text;
   if (error == ECONNREFUSED) {
-    return stop_sending(connection, {true, where.empty() ? "" : where + " refuses connections"});
+    return stop_sending(connection, peer_exited(where.empty() ? "" : where + " refuses connections"));
   }
   // ETOOMANYREFS: the user has too many descriptors on their way to other processes just now.
   bool retry = error == EAGAIN || error == ETIMEDOUT || error == EINTR || error == ETOOMANYREFS;
   if (error == ECONNRESET) {
-    if (++connection.broken_handshakes > kMaxBrokenHandshakes) return stop_sending(connection, {});
+    if (++connection.broken_handshakes > kMaxBrokenHandshakes) return stop_sending(connection, peer_exited());
     retry = true;
   } else if (error == EHOSTUNREACH || error == ENETUNREACH) {
     if (!connection.unreachable_since) connection.unreachable_since = Clock::now();
@@ -150,7 +133,7 @@ void StreamLink::on_dial_error(Connection& connection, int error) {
   }
   if (!retry) {
     const std::string to = where.empty() ? "" : " to " + where;
-    return stop_sending(connection, {false, "could not connect" + to + ": " + errno_text(error)});
+    return stop_sending(connection, cut_off("could not connect" + to + ": " + errno_text(error)));
   }
   hang_up(connection);
   connection.redial = true;
@@ -159,9 +142,7 @@ void StreamLink::on_dial_error(Connection& connection, int error) {
 
 void StreamLink::continue_dialling(Connection& connection) {
   const int socket = connection.out_socket.number();
-  int error = 0;
-  socklen_t size = sizeof error;
-  getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
+  const int error = get_option(socket, SOL_SOCKET, SO_ERROR);
   if (error != 0) return on_dial_error(connection, error == EPIPE ? ECONNRESET : error);
   connection.out_watch->change(EPOLLIN);
   switch (connection.handshake->advance(socket)) {
@@ -170,12 +151,12 @@ void StreamLink::continue_dialling(Connection& connection) {
     case Handshake::broken:
       return on_dial_error(connection, ECONNRESET);
     case Handshake::wrong_peer:
-      return stop_sending(connection, {true, "another program answers at its address"});
+      return stop_sending(connection, peer_exited("another program answers at its address"));
     case Handshake::other_version:
-      return stop_sending(
-          connection, {false, "it speaks protocol " + std::to_string(connection.handshake->their_version()) +
-                                  " and this process speaks " + std::to_string(kProtocolVersion) +
-                                  "; install the same version of Shoal everywhere"});
+      return stop_sending(connection,
+                          cut_off(concat("it speaks protocol ", connection.handshake->their_version(),
+                                         " and this process speaks ", kProtocolVersion,
+                                         "; install the same version of Shoal everywhere")));
     case Handshake::complete:
       break;
   }
@@ -187,7 +168,7 @@ void StreamLink::continue_dialling(Connection& connection) {
     connection.writer = std::move(writer);
     connection.handshake.reset();
   } catch (const Error& failure) {
-    stop_sending(connection, {false, failure.what()});
+    stop_sending(connection, cut_off(failure.what()));
   }
 }
 
@@ -196,9 +177,9 @@ void StreamLink::on_out_socket(Connection& connection) {
   // Only wake-up bytes and the end of the connection arrive on this socket.
   char wake_ups[64];
   const ssize_t got = recv(connection.out_socket.number(), wake_ups, sizeof wake_ups, 0);
-  if (got > 0 || (got < 0 && (errno == EAGAIN || errno == EINTR))) return;
+  if (got > 0 || would_block(got)) return;
   const bool closed = got == 0 || errno == ECONNRESET || errno == EPIPE;
-  stop_sending(connection, closed ? Loss{} : Loss{false, errno_text(errno)});
+  stop_sending(connection, closed ? peer_exited() : cut_off(errno_text(errno)));
 }
 
 void StreamLink::stop_sending(Connection& connection, Loss why) {
@@ -228,7 +209,7 @@ void StreamLink::accept(Listener& listener) {
   if (unidentified >= (exhausted ? 1 : kMaxUnidentified)) {
     incoming_.erase(std::ranges::find_if(incoming_, unknown));
   } else if (exhausted) {
-    const Loss why{false, "could not accept its connection: " + errno_text(EMFILE)};
+    const Loss why = cut_off("could not accept its connection: " + errno_text(EMFILE));
     for (Connection* connection : std::vector(live_)) {
       if (!connection->reader && !is_being_admitted(*connection)) lose(*connection, why);
     }
@@ -247,7 +228,7 @@ void StreamLink::admit(std::list<Incoming>::iterator incoming) {
   if (state == Handshake::complete) {
     const Address& address = incoming->handshake.client_address();
     if (auto old = by_id_.find(address.id); old != by_id_.end() && old->second->reader) {
-      lose(*old->second, {false, "it connected anew"});
+      lose(*old->second, cut_off("it connected anew"));
     }
     const std::shared_ptr<Connection> connection = connect(address);
     connection->in_socket = std::move(incoming->socket);
@@ -256,7 +237,7 @@ void StreamLink::admit(std::list<Incoming>::iterator incoming) {
       connection->in_watch.emplace(poller_, connection->in_socket.number(), EPOLLIN,
                                    [this, admitted = connection.get()] { on_in_socket(*admitted); });
     } catch (const Error& failure) {
-      lose(*connection, {false, failure.what()});
+      lose(*connection, cut_off(failure.what()));
     }
   }
   incoming_.erase(incoming);
@@ -273,9 +254,9 @@ bool StreamLink::is_being_admitted(const Connection& connection) const {
 bool StreamLink::read_from(Connection& connection) {
   try {
     if (!connection.reader->pump_in()) return false;
-    collect(connection);
+    queue_output_and_events(connection);
   } catch (const Error& failure) {
-    lose(connection, {false, failure.what()});
+    lose(connection, cut_off(failure.what()));
   }
   return true;
 }
@@ -283,16 +264,17 @@ bool StreamLink::read_from(Connection& connection) {
 void StreamLink::on_in_socket(Connection& connection) {
   if (connection.send_failure) connection.last_heard = Clock::now();
   try {
-    if (!connection.reader->on_readable()) return lose(connection, connection.send_failure.value_or(Loss{}));
-    collect(connection);
+    if (!connection.reader->on_readable())
+      return lose(connection, connection.send_failure.value_or(peer_exited()));
+    queue_output_and_events(connection);
   } catch (const Error& failure) {
-    lose(connection, {false, failure.what()});
+    lose(connection, cut_off(failure.what()));
   }
 }
 
 void StreamLink::lose(Connection& connection, Loss why) {
   if (connection.loss) return;
-  collect(connection);
+  queue_output_and_events(connection);
   events_.push_back({Event::Kind::lost, connection.shared_from_this(), {}});
   connection.lose(std::move(why));
   hang_up(connection);

@@ -6,23 +6,14 @@
 // and drop what was still to be sent.
 #pragma once
 
-#include <sys/socket.h>
-
 #include <list>
 
 #include "link/stream/handshake.h"
 #include "link/stream/session.h"
+#include "link/stream/socket.h"
 #include "link/stream/timer.h"
 
 namespace shoal {
-
-struct SocketAddress {
-  sockaddr_storage storage{};
-  socklen_t size = 0;
-  std::string text;
-
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
-};
 
 // Writes a session's frames.
 class FrameWriter {
@@ -34,9 +25,9 @@ class FrameWriter {
   virtual bool pump_out() = 0;
   // Whether the writer has taken frames from the session that it has not sent yet.
   virtual bool has_unsent() const { return false; }
-  // Whether it can only go on once its socket is writable.
+  // Whether the writer must wait until its socket is writable.
   virtual bool blocked() const { return false; }
-  // Called before a send is cancelled. The writer must not touch its memory after it.
+  // Called before a send is cancelled. Afterwards the writer must not touch the memory of that send.
   virtual void detach(Transfer&) {}
 };
 
@@ -48,8 +39,7 @@ class FrameReader {
   virtual bool pump_in() = 0;
   // Called when the socket is readable. It returns false once the peer has closed it and all is delivered.
   virtual bool on_readable() = 0;
-  // Called before one of the channel's receives is cancelled. The reader must not touch their memory after
-  // it.
+  // Called before one of the channel's receives is cancelled. The reader must forget the memory of them all.
   virtual void detach_receives(SessionChannel&) {}
 };
 
@@ -68,17 +58,17 @@ struct Connection : Session, Listed<Connection>, std::enable_shared_from_this<Co
   bool redial = false;
   int broken_handshakes = 0;
   std::optional<Time> unreachable_since;
-  // Why sending failed. The peer is lost only once what it sent has been read.
+  // Why sending failed. The peer counts as lost only after all its frames have been read.
   std::optional<Loss> send_failure;
   Time last_heard;
 };
 
 class StreamLink : public Link {
  public:
-  std::shared_ptr<Peer> add_peer(const Address& address) override;
-  void remove_peer(Peer& peer) override;
-  Channel& open(Peer& peer, uint64_t id) override;
-  void close(Channel& channel) override;
+  std::shared_ptr<Peer> add_peer(const Address& address) override { return connect(address); }
+  void remove_peer(Peer& peer) override { lose(connection_of(peer), cut_off("it was removed")); }
+  Channel& open(Peer& peer, uint64_t id) override { return connection_of(peer).open(id); }
+  void close(Channel& channel) override { connection_of(channel).close(channel); }
   void send(Channel& channel, Transfer& transfer) override;
   void receive(Channel& channel, Transfer& transfer) override;
   void cancel(Transfer& transfer) override;
@@ -87,12 +77,14 @@ class StreamLink : public Link {
   bool flush() override;
   bool busy() const override { return !unflushed_.empty(); }
   int descriptor() const override { return poller_.number(); }
+  bool prepare_sleep(bool) override { return events_.empty(); }
+  void end_sleep() override { polls_until_sockets_ = 0; }
 
  protected:
   explicit StreamLink(size_t window);
   ~StreamLink() override;
 
-  virtual SocketAddress locate(const Address& address) const = 0;
+  virtual SocketAddress socket_address(const Address& address) const = 0;
   // The address at which the peer at the other end of `socket` can call back.
   virtual Address return_address(int socket) const = 0;
   virtual std::shared_ptr<FrameWriter> make_writer(Connection& connection) = 0;
@@ -100,28 +92,37 @@ class StreamLink : public Link {
   // Called after a lost connection's writer and reader have been destroyed.
   virtual void on_lost(Connection&) {}
 
-  static Descriptor open_socket(int family);
+  static Connection& connection_of(Peer& peer) { return static_cast<Connection&>(peer); }
   static Connection& connection_of(Channel& channel) {
     return static_cast<Connection&>(static_cast<SessionChannel&>(channel).session);
   }
   void accept_on(Descriptor listener);
-  void lose_all();
+  void disconnect_all();
   Poller& poller() { return poller_; }
-  bool service_sockets() { return poller_.dispatch(); }
-  // Pumps the connection's reader. That may lose the peer, and so remove it from connections().
+  // Polling costs a system call, so while the sockets are quiet, most calls do nothing unless `always` is
+  // set.
+  bool poll_sockets(bool always) {
+    if (!always && polls_until_sockets_-- > 0) return false;
+    const bool moved = poller_.dispatch();
+    polls_until_sockets_ = moved ? 0 : kPollsPerSocketCheck;
+    return moved;
+  }
+  // Calls the reader's pump_in(). An error disconnects the peer, which removes it from connections().
   bool read_from(Connection& connection);
-  bool report(std::vector<Event>& events);
-  bool has_events() const { return !events_.empty(); }
+  bool take_events(std::vector<Event>& events);
   void mark_unflushed(Connection& connection) { unflushed_.push(connection); }
   const std::vector<Connection*>& connections() const { return live_; }
 
-  const Address identity_ = Address::random();
+  const Address identity_ = Address::random();  // this link's id and secret
 
  private:
+  static constexpr unsigned kPollsPerSocketCheck = 1024;
+
   struct Listener {
     Descriptor socket;
     std::optional<Poller::Watch> watch;
   };
+  // An accepted socket whose handshake has not ended.
   struct Incoming {
     Descriptor socket;
     ServerHandshake handshake;
@@ -138,7 +139,7 @@ class StreamLink : public Link {
   void admit(std::list<Incoming>::iterator incoming);
   bool is_being_admitted(const Connection& connection) const;
   void on_in_socket(Connection& connection);
-  void collect(Connection& connection);
+  void queue_output_and_events(Connection& connection);
   void lose(Connection& connection, Loss why);
   void arm_timer();
   void on_timer();
@@ -150,8 +151,9 @@ class StreamLink : public Link {
   std::list<Incoming> incoming_;
   std::unordered_map<uint64_t, std::shared_ptr<Connection>> by_id_;
   std::vector<Connection*> live_;
-  List<Connection, Connection> unflushed_;
+  List<Connection> unflushed_;  // the connections with something to send
   std::vector<Event> events_;
+  unsigned polls_until_sockets_ = 0;
 };
 
 }  // namespace shoal

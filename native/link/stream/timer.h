@@ -11,9 +11,9 @@ namespace shoal {
 class Timer {
  public:
   Timer(Poller& poller, std::function<void()> handler)
-      : descriptor_(create()), watch_(poller, descriptor_.number(), EPOLLIN, [this, handler] {
+      : watch_(poller, descriptor_.number(), EPOLLIN, [this, handler] {
           expiry_ = Time::max();
-          set({});
+          set(0s);  // This disarms the timer.
           handler();
         }) {}
 
@@ -25,18 +25,13 @@ class Timer {
   }
 
  private:
-  static Descriptor create() {
-    Descriptor timer([] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
-    if (!timer) throw_errno("create a timer");
-    return timer;
-  }
-
   void set(Duration since_epoch) {
     const itimerspec once{.it_value = as_timespec(since_epoch)};
     timerfd_settime(descriptor_.number(), TFD_TIMER_ABSTIME, &once, nullptr);
   }
 
-  Descriptor descriptor_;
+  Descriptor descriptor_{"create a timer",
+                         [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); }};
   Poller::Watch watch_;
   Time expiry_ = Time::max();
 };

@@ -8,7 +8,7 @@ Address parse_ip(const std::string& ip) {
   Address address;
   address.family = ip.find(':') == std::string::npos ? AF_INET : AF_INET6;
   if (inet_pton(address.family, ip.c_str(), address.ip.data()) != 1) {
-    throw Error(Fault::usage, "\"" + ip + "\" is not an IP address");
+    throw Error(Fault::usage, "\"", ip, "\" is not an IP address");
   }
   return address;
 }

@@ -1,21 +1,9 @@
-// Helpers for IP sockets: their options, and addresses as text, as a link's Address and as the kernel's.
+// Converts IP addresses between text, a link's Address and the kernel's sockaddr.
 #pragma once
 
 #include "link/stream/stream_link.h"
 
 namespace shoal {
-
-inline bool set_option(int socket, int level, int option, int value) {
-  return setsockopt(socket, level, option, &value, sizeof value) == 0;
-}
-
-// Returns 0 if the option cannot be read.
-inline int get_option(int socket, int level, int option) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  getsockopt(socket, level, option, &value, &size);
-  return value;
-}
 
 Address parse_ip(const std::string& ip);
 Address address_of(const sockaddr& name);

@@ -10,8 +10,8 @@ constexpr size_t kBatchBytes = 512 * KiB;
 constexpr size_t kBatchParts = 256;
 constexpr size_t kReadBudget = 1 * MiB;
 constexpr size_t kStagingSize = 64 * KiB;
-// A read goes this far past a known destination, which covers one page and its headers. More would be copied
-// twice if a long payload follows.
+// Each read also asks for this many bytes after the known destination, which fits a 4 KiB message and its
+// headers. They land in the staging buffer and are copied twice, so the number is small.
 constexpr size_t kLookAhead = 5 * KiB;
 
 }  // namespace
@@ -24,7 +24,7 @@ SocketWriter::~SocketWriter() {
 
 bool SocketWriter::pump_out() {
   while (connection_.has_output() && batch_bytes_ < kBatchBytes && batch_.size() < kBatchParts / 2) {
-    batch_.push_back(connection_.take(kMaxPayloadSize));
+    batch_.push_back(connection_.take_frame(kMaxPayloadSize));
     batch_bytes_ += batch_.back().frame.size;
   }
   if (batch_.empty()) return false;
@@ -45,17 +45,14 @@ bool SocketWriter::pump_out() {
   const ssize_t sent = sendmsg(connection_.out_socket.number(), &message, MSG_NOSIGNAL);
   blocked_ = sent < 0;
   if (sent < 0) {
-    // The link notices the dead socket when it next reads from it.
-    if (errno != EAGAIN && errno != EINTR && errno != ENOBUFS) {
-      shutdown(connection_.out_socket.number(), SHUT_RDWR);
-    }
+    on_send_error(connection_.out_socket.number());
     return false;
   }
   written_ += sent;
   while (!batch_.empty() && written_ >= sizeof(Frame) + batch_.front().frame.size) {
     written_ -= sizeof(Frame) + batch_.front().frame.size;
     batch_bytes_ -= batch_.front().frame.size;
-    connection_.sent(batch_.front());
+    connection_.on_sent(batch_.front());
     batch_.pop_front();
   }
   return true;
@@ -84,13 +81,13 @@ bool SocketReader::pump_in() {
     parts[count] = {staging.data(), staged};
     msghdr message{.msg_iov = parts, .msg_iovlen = count + 1};
     const ssize_t got = recvmsg(connection_.in_socket.number(), &message, 0);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR)) break;
+    if (would_block(got)) break;
     if (got < 0 && errno != ECONNRESET) throw Error(Fault::peer, errno_text(errno));
     ended_ = got <= 0;
     if (ended_) break;
     total += got;
     const size_t placed = std::min<size_t>(got, direct);
-    if (placed > 0) connection_.placed(cut(placed));
+    if (placed > 0) connection_.on_placed(cut(placed));
     parse({staging.data(), got - placed});
     if (static_cast<size_t>(got) < direct + staged) break;
   }
@@ -107,7 +104,7 @@ Frame SocketReader::cut(size_t size) {
 void SocketReader::parse(ConstBytes bytes) {
   auto gather = [&](size_t wanted) {
     const size_t size = std::min(wanted - partial_.size(), bytes.size());
-    partial_.append(reinterpret_cast<const char*>(bytes.data()), size);
+    partial_.append(as_chars(bytes.first(size)));
     bytes = bytes.subspan(size);
     return partial_.size() == wanted;
   };

@@ -20,7 +20,7 @@ class SocketWriter final : public FrameWriter {
   Connection& connection_;
   std::deque<Outgoing> batch_;
   size_t batch_bytes_ = 0;
-  size_t written_ = 0;  // of the batch's first frame
+  size_t written_ = 0;  // the bytes of the batch's first frame that have been sent
   bool blocked_ = false;
 };
 
@@ -41,7 +41,7 @@ class SocketReader final : public FrameReader {
 
   Connection& connection_;
   std::string partial_;  // an incomplete header, or an incomplete payload of a frame without data
-  Frame frame_{};        // its size counts down
+  Frame frame_{};        // the current frame; its `size` counts the bytes still to come
   bool in_payload_ = false;
   bool ended_ = false;
 };

@@ -9,8 +9,6 @@ namespace shoal {
 namespace {
 
 constexpr size_t kWindow = 1 * MiB;
-// Without peers the sockets can bring only a first connection, so they are seldom checked.
-constexpr unsigned kPollsPerIdleCheck = 1024;
 
 bool same_ip(const Address& a, const Address& b) { return a.family == b.family && a.ip == b.ip; }
 
@@ -34,7 +32,7 @@ Address TcpLink::listen(const LinkOptions& options) {
   for (address.port = first_port; address.port <= last_port; ++address.port) {
     Descriptor socket = open_socket(address.family);
     if (!socket) throw_errno("open a socket on " + ip);
-    const SocketAddress own = locate(address);
+    const SocketAddress own = socket_address(address);
     set_option(socket.number(), SOL_SOCKET, SO_REUSEADDR, 1);
     // Two processes may bind one port at once; only one of them gets to listen.
     if (bind(socket.number(), own.get(), own.size) == 0 && ::listen(socket.number(), SOMAXCONN) == 0) {
@@ -44,9 +42,8 @@ Address TcpLink::listen(const LinkOptions& options) {
     }
     if (errno != EADDRINUSE) throw_errno("listen on " + own.text);
   }
-  throw Error(Fault::system, "no port from " + std::to_string(first_port) + " to " +
-                                 std::to_string(last_port) + " is free on " + ip +
-                                 "; widen SHOAL_PORT_RANGE to two ports per rank");
+  throw Error(Fault::system, "no port from ", first_port, " to ", last_port, " is free on ", ip,
+              "; widen SHOAL_PORT_RANGE to two ports per rank");
 }
 
 Address TcpLink::return_address(int socket) const {
@@ -67,14 +64,9 @@ std::shared_ptr<FrameReader> TcpLink::make_reader(Connection& connection, Descri
 }
 
 bool TcpLink::poll(std::vector<Event>& events) {
-  bool moved = false;
-  if (!connections().empty() || polls_until_sockets_-- == 0) {
-    moved = !listening_.empty() && service_sockets();
-    polls_until_sockets_ = moved ? 0 : kPollsPerIdleCheck;
-  }
-  return report(events) || moved;
+  // Without peers, the sockets can bring only a first connection, which is not urgent.
+  const bool moved = !listening_.empty() && poll_sockets(/*always=*/!connections().empty());
+  return take_events(events) || moved;
 }
-
-bool TcpLink::prepare_sleep(bool) { return !has_events(); }
 
 }  // namespace shoal

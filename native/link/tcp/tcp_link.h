@@ -12,20 +12,17 @@ class TcpLink : public StreamLink {
   // Listens on the first IP address alone, at the first free port of the range.
   Address listen(const LinkOptions& options) override;
   bool poll(std::vector<Event>& events) override;
-  bool prepare_sleep(bool expecting) override;
-  void end_sleep() override { polls_until_sockets_ = 0; }
 
  protected:
   static void disable_nagle(int socket);
 
  private:
-  SocketAddress locate(const Address& address) const override { return ip_socket_address(address); }
+  SocketAddress socket_address(const Address& address) const override { return ip_socket_address(address); }
   Address return_address(int socket) const override;
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
 
   std::vector<Address> listening_;
-  unsigned polls_until_sockets_ = 0;
 };
 
 }  // namespace shoal
