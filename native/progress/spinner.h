@@ -18,6 +18,8 @@ inline void relax() {
 
 class Spinner {
  public:
+  // `budget` is how long to poll; with zero, never. If ranks outnumber cores, the thread yields a few times
+  // instead.
   Spinner(Duration budget, bool oversubscribed) : budget_(budget), oversubscribed_(oversubscribed) {}
 
   void reset() {
@@ -35,8 +37,8 @@ class Spinner {
       const Time before = Clock::now();
       if (polls_ == kPollsPerYield) since_ = before;
       sched_yield();
-      // A long yield means that the core is shared, perhaps with the awaited rank. A thread that sleeps can
-      // wake on a free core.
+      // A long yield means that the core is shared, perhaps with the awaited rank. Then it is better to
+      // sleep, since the kernel may wake this thread on a free core.
       must_sleep_ = before - since_ > budget_ || Clock::now() - before > kLongYield;
     } else {
       relax();

@@ -21,7 +21,7 @@ class Timer {
   void expire_by(Time time) {
     if (time >= expiry_) return;
     expiry_ = time;
-    set(std::max(time.time_since_epoch(), Duration(1)));
+    set(std::max(time.time_since_epoch(), Duration(1)));  // 0 would disarm it
   }
 
  private:

@@ -22,7 +22,7 @@ class Fact(BaseModel):
 
     ranks: list[int]
     text: str
-    site: Frame | None = None
+    site: Frame | None = None  # the call site, as (file, line, function)
     waits_for: list[int] = []
     stack: list[Frame] = []  # innermost first
 
@@ -36,11 +36,11 @@ class Finding(BaseModel):
     sites: list[Site] = []
     facts: list[Fact] = []
     fix: str = ""
-    unmatched: list[Fact] = []
+    unmatched: list[Fact] = []  # calls that no other rank has matched
     notes: list[str] = []
 
     def as_json(self) -> str:
-        """pydantic's own method would refuse file names that are not UTF-8."""
+        """Returns the JSON text. model_dump_json would refuse file names that are not UTF-8."""
         return json.dumps(self.model_dump(), indent=1) + "\n"
 
 
@@ -58,7 +58,7 @@ def merge_facts(facts: list[Fact]) -> list[Fact]:
 def make_finding(
     verdict: Verdict, summary: str, culprits: Iterable[int], facts: list[Fact], fix: str
 ) -> Finding:
-    """Lists the culprits' sites first. A site that many ranks share is listed for only 16 of them."""
+    """Builds a Finding, whose `sites` has the culprits first, and at most 16 ranks for each fact."""
     found = Finding(verdict=verdict, summary=summary, facts=merge_facts(facts), fix=fix)
     for fact in found.facts:
         if fact.site:

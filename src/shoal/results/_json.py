@@ -27,7 +27,7 @@ def read(file: InputFile) -> list[Results]:
     except ValueError as error:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UsageError(f'{path}: not a file of Shoal results, which has "format": "{FORMAT}"')
+        raise UsageError(f'{path}: not a file of Shoal results: expected "format": "{FORMAT}"')
     check_version(path, content.get("version"), VERSION)
     try:
         return [Results.model_validate(content | {"source": path.name})]
