@@ -53,7 +53,8 @@ class Context {
     const Route route = attach(message, rank);
     route.link->receive(*route.in, message);
   }
-  // Receives without a copy: `message.loan` then points into the link's memory.
+  // Receives without a copy: `message.loan` then points into the link's memory. Any later call to the link
+  // may move the data, so read the pointer just before use, and reset the loan afterwards to free the room.
   void receive_loan(Message& message, int rank, size_t size) {
     message.use_loan(size);
     const Route route = attach(message, rank);
