@@ -82,7 +82,7 @@ void bind_group(nb::module_& module) {
   type.def("_taken", [](GroupHandle& group, std::string_view operation) {
     const size_t index = index_of(operation_named(operation));
     const Choice choice = with_engine_lock(group.engine, [&] { return group.group().last_used[index]; });
-    return std::tuple(name_of(choice.up), name_of(choice.out));
+    return std::tuple(name_of(choice.scale_up), name_of(choice.scale_out));
   });
   bind_calls(type);
   bind_experts(module, type);

@@ -22,14 +22,15 @@ inline constexpr const char* kAlgorithmNames[] = {
 
 constexpr const char* name_of(Algorithm algorithm) { return kAlgorithmNames[static_cast<size_t>(algorithm)]; }
 
-// How a collective moves data within a host (`up`, for scale-up) and between hosts (`out`, for scale-out).
-// Before a call it holds the user's request. Afterwards it holds what ran, or `automatic` if nothing did.
+// How a collective moves data within a host (`scale_up`, for scale-up) and between hosts (`scale_out`, for
+// scale-out). Before a call it holds the user's request. Afterwards it holds what ran, or `automatic` if
+// nothing did.
 struct Choice {
-  Algorithm up = Algorithm::automatic, out = Algorithm::automatic;
+  Algorithm scale_up = Algorithm::automatic, scale_out = Algorithm::automatic;
 };
 
 // Replaces `automatic` with `preferred`, and returns the result.
-constexpr Algorithm choose(Algorithm& requested, Algorithm preferred) {
+constexpr Algorithm set_default(Algorithm& requested, Algorithm preferred) {
   return requested = requested == Algorithm::automatic ? preferred : requested;
 }
 

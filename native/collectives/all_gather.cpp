@@ -59,10 +59,11 @@ Task all_gather(Context& context, const Topology& topology, const Call& call, Ch
   Array<Bytes> blocks(topology.size());
   const bool one_host = topology.host_count() == 1;
   const bool all_pairs = topology.size() == 2 || (one_host && (few || !is_short));
-  const Algorithm algorithm = choose(one_host ? choice.up : choice.out, all_pairs  ? Algorithm::direct
-                                                                        : is_short ? Algorithm::bruck
-                                                                                   : Algorithm::ring);
-  if (!one_host && topology.max_per_host > 1) choice.up = algorithm;  // one algorithm spans both levels
+  const Algorithm algorithm =
+      set_default(one_host ? choice.scale_up : choice.scale_out, all_pairs  ? Algorithm::direct
+                                                                 : is_short ? Algorithm::bruck
+                                                                            : Algorithm::ring);
+  if (!one_host && topology.max_per_host > 1) choice.scale_up = algorithm;  // one algorithm spans both levels
   if (algorithm == Algorithm::direct) {
     std::ranges::fill(blocks, input);
     co_await exchange(context, topology.everyone, blocks.span(), outputs);

@@ -66,33 +66,33 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
   const bool one_host = topology.host_count() == 1;
   const size_t rails = std::clamp<size_t>(buffer.size() / kMinShard, 1, topology.rails);
   // Chunks keep the steps within a host in the cache. With one rank per host there are no such steps.
-  const bool is_one_chunk =
-      topology.max_per_host == 1 && (choice.out == Algorithm::ring || choice.out == Algorithm::automatic);
+  const bool is_one_chunk = topology.max_per_host == 1 &&
+                            (choice.scale_out == Algorithm::ring || choice.scale_out == Algorithm::automatic);
   const size_t chunk =
       is_one_chunk ? buffer.size() : rails * (one_host ? kLocalShard : topology.host_count() * kShardPerHost);
   const size_t max_bytes_for_doubling =
       std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
-  const Algorithm requested = choice.out;
-  if (topology.max_per_host > 1) choose(choice.up, Algorithm::scatter);
+  const Algorithm requested = choice.scale_out;
+  if (topology.max_per_host > 1) set_default(choice.scale_up, Algorithm::scatter);
   Array<Bytes> shards(local.size());
   for (size_t offset = 0; offset < buffer.size(); offset += chunk) {
     const Bytes whole = clip(buffer, offset, chunk);
     split(whole, rails, shards);
     const Bytes shard = shards[local.me];
     const Reducer within = one_host ? reducer : reducer.partial();
-    if (local.size() > 1 && choice.up == Algorithm::direct) {
+    if (local.size() > 1 && choice.scale_up == Algorithm::direct) {
       co_await in_one_exchange(context, local, whole, within);
     } else if (local.size() > 1) {
-      co_await reduce_shards(context, local, shards.span(), within, choice.up);
+      co_await reduce_shards(context, local, shards.span(), within, choice.scale_up);
     }
     if (!one_host) {
       Algorithm across = requested;
-      choose(across,
-             shards[0].size() <= max_bytes_for_doubling ? Algorithm::recursive_doubling : Algorithm::ring);
-      if (offset == 0) choice.out = across;
+      set_default(across, shards[0].size() <= max_bytes_for_doubling ? Algorithm::recursive_doubling
+                                                                     : Algorithm::ring);
+      if (offset == 0) choice.scale_out = across;
       if (!shard.empty()) co_await across_hosts(context, topology, shard, reducer, across);
     }
-    if (local.size() > 1) co_await gather_shards(context, local, shards.span(), choice.up);
+    if (local.size() > 1) co_await gather_shards(context, local, shards.span(), choice.scale_up);
   }
 }
 
@@ -104,7 +104,7 @@ Task all_reduce(Context& context, const Topology& topology, const Call& call, Ch
   const bool few_and_short =
       ranks <= Topology::kMaxRanksForAllPairs && call.buffer.size() <= kMaxBytesForOneExchange;
   const Algorithm preferred = ranks == 2 || few_and_short ? Algorithm::direct : Algorithm::scatter;
-  if (topology.host_count() == 1 && choose(choice.up, preferred) == Algorithm::direct) {
+  if (topology.host_count() == 1 && set_default(choice.scale_up, preferred) == Algorithm::direct) {
     return in_one_exchange(context, topology.local, call.buffer, call.reducer);
   }
   return in_two_levels(context, topology, call.buffer, call.reducer, choice);

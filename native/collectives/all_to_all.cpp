@@ -5,8 +5,8 @@
 namespace shoal {
 
 Task all_to_all(Context& context, const Topology& topology, const Call& call, Choice& choice) {
-  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
-  if (topology.host_count() > 1) choice.out = Algorithm::direct;
+  if (topology.max_per_host > 1) choice.scale_up = Algorithm::direct;
+  if (topology.host_count() > 1) choice.scale_out = Algorithm::direct;
   return exchange(context, topology.everyone, call.inputs.span(), call.outputs.span());
 }
 

@@ -4,8 +4,8 @@
 namespace shoal {
 
 Task barrier(Context&, const Topology& topology, const Call&, Choice& choice) {
-  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
-  if (topology.host_count() > 1) choice.out = Algorithm::recursive_doubling;
+  if (topology.max_per_host > 1) choice.scale_up = Algorithm::direct;
+  if (topology.host_count() > 1) choice.scale_out = Algorithm::recursive_doubling;
   return {};
 }
 

@@ -69,9 +69,9 @@ class TileCombiner {
 
   bool send(RowSender& out) {
     if (layout_.fanout <= 1 && !exchange_.row_weights && !exchange_.sends_float32)
-      return out.gather(
+      return out.send_in_place(
           [&](size_t received) { return row(layout_.fanout ? layout_.row_indices[received] : received); });
-    return out.build([&](size_t received, Slot to) {
+    return out.send_filled([&](size_t received, Slot to) {
       terms_.clear();
       add_rows_of(received, /*weight=*/1);
       sum(to, exchange_.sends_float32);

@@ -72,7 +72,7 @@ Task dispatch_tile(Context& context, const Team& team, DispatchLayout& layout, M
   }
   auto send = [&] {
     bool progressed = false;
-    for (RowSender& sender : senders) progressed |= sender.gather(token);
+    for (RowSender& sender : senders) progressed |= sender.send_in_place(token);
     return progressed;
   };
   while (!maps.complete(layout)) co_await context.yield_or_wait(send());

@@ -11,7 +11,7 @@ Task reduce(Context& context, const Topology& topology, const Call& call, Choice
   const int root = call.signature.root;
   constexpr size_t kChunk = 512 * KiB;
   if (topology.size() == 1) co_return;
-  if (topology.max_per_host > 1) choice.up = Algorithm::direct;
+  if (topology.max_per_host > 1) choice.scale_up = Algorithm::direct;
   const Team& local = topology.local;
   const int leader = std::max(local.index_of(root), 0);
   Array<Bytes> to_leader(local.size());
@@ -22,7 +22,7 @@ Task reduce(Context& context, const Topology& topology, const Call& call, Choice
   }
 
   const bool leads = local.me == leader, is_root = topology.rank == root;
-  const int fanout = choose(choice.out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
+  const int fanout = set_default(choice.scale_out, Algorithm::tree) == Algorithm::ring ? 1 : 2;
   const TreeNode node =
       leads ? tree_node(topology.leaders_with(root), topology.host_of[root], fanout) : TreeNode();
   const Buffer scratch(leads && !is_root ? std::min(kChunk, buffer.size()) : 0);

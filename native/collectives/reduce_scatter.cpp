@@ -70,17 +70,18 @@ Task reduce_scatter(Context& context, const Topology& topology, const Call& call
   const Reducer& reducer = call.reducer;
   if (topology.size() == 1) return copy(context, output, inputs[0]);
   if (topology.host_count() == 1) {
-    const bool round_a_ring = choose(choice.up, Algorithm::direct) == Algorithm::ring;
+    const bool round_a_ring = set_default(choice.scale_up, Algorithm::direct) == Algorithm::ring;
     return (round_a_ring ? ring_reduce : direct_reduce)(context, topology.everyone, inputs, output, reducer);
   }
   size_t total = 0;
   for (Bytes block : inputs) total += block.size();
-  choose(choice.out,
-         total <= kMaxBytesToPack && topology.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
-  if (topology.max_per_host > 1) choice.up = choice.out == Algorithm::ring ? Algorithm::direct : choice.out;
-  if (choice.out == Algorithm::all_reduce)
+  set_default(choice.scale_out,
+              total <= kMaxBytesToPack && topology.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
+  if (topology.max_per_host > 1)
+    choice.scale_up = choice.scale_out == Algorithm::ring ? Algorithm::direct : choice.scale_out;
+  if (choice.scale_out == Algorithm::all_reduce)
     return by_all_reduce(context, topology, output, inputs, total, reducer);
-  if (choice.out == Algorithm::direct)
+  if (choice.scale_out == Algorithm::direct)
     return direct_reduce(context, topology.everyone, inputs, output, reducer);
   if (topology.max_per_host == 1) return ring_reduce(context, topology.everyone, inputs, output, reducer);
   return in_two_levels(context, topology, output, inputs, reducer);

@@ -1,5 +1,6 @@
-// Sends and receives streams of equal rows, packed into messages. Only a few messages per peer are in flight,
-// so memory is bounded, and a rank that receives many tokens slows its senders down.
+// Streams rows of equal size (the tokens of a dispatch or combine) to or from one peer, packed into messages.
+// Only a few messages per peer are in flight, so memory is bounded, and a rank that receives many tokens
+// slows its senders down.
 #pragma once
 
 #include <cstring>
@@ -8,14 +9,14 @@
 
 namespace shoal {
 
-// Wider rows move in several passes. Each pass moves one tile, which is a range of columns of every row.
+// Callers split rows that are wider than this into ranges of columns (tiles), and use one stream for each.
 constexpr size_t kMaxTileBytes = 32 * KiB;
 
 class RowStream {
  public:
   static constexpr size_t kMessageBytes = 64 * KiB, kMaxInFlight = 4;
 
-  // `first` is the index that the caller uses for the stream's first row.
+  // `rank` is the peer, `first` the caller's index of the first row, and `width` the bytes in a row.
   RowStream(Context& context, int rank, size_t first, size_t rows, size_t width)
       : context_(context),
         rank_(rank),
@@ -42,8 +43,9 @@ class RowSender : RowStream {
     return posted_ == messages_ && std::ranges::all_of(sends_, &Message::ok, &PendingSend::message);
   }
 
-  // Posts the next message if there is room, and returns whether it did. `fill(row, slot)` writes one row.
-  bool build(auto fill) {
+  // Posts the next message if there is room, and returns whether it did. `fill(row, slot)` writes one row to
+  // `slot.data`, with non-temporal stores if `slot.streaming` is set.
+  bool send_filled(auto fill) {
     PendingSend* send = next();
     if (!send) return false;
     const size_t count = rows_in(posted_), size = count * width_, first = first_ + posted_++ * per_message_;
@@ -55,10 +57,11 @@ class RowSender : RowStream {
     return true;
   }
 
-  // As build(), but the link reads each row in place, at `address_of(row)`. Short rows are still copied.
-  bool gather(auto address_of) {
+  // As send_filled(), but the link reads each row in place, at `address_of(row)`. Short rows are still
+  // copied.
+  bool send_in_place(auto address_of) {
     if (width_ < KiB)
-      return build([&](size_t row, Slot to) { std::memcpy(to.data, address_of(row), width_); });
+      return send_filled([&](size_t row, Slot to) { std::memcpy(to.data, address_of(row), width_); });
     PendingSend* send = next();
     if (!send) return false;
     const size_t count = rows_in(posted_), first = first_ + posted_++ * per_message_;
@@ -103,7 +106,8 @@ class RowReceiver : RowStream {
     return posted_ > before;
   }
 
-  // Returns null if the row has not arrived. The address is valid until the link is next used.
+  // Returns null if the row has not arrived. A row may move at any send, poll() or co_await, so call this
+  // again afterwards.
   const std::byte* find(size_t row) const {
     const size_t index = (row - first_) / per_message_;
     if (index >= arrived_ || row - first_ >= rows_) return nullptr;

@@ -68,11 +68,11 @@ Error mismatch(const Membership& members, const Collective& collective, const Mi
 }
 
 Error timeout(const Membership& members, Duration limit, const std::string& activity,
-              const std::string& who) {
+              const std::string& cause) {
   char seconds[32];
   std::snprintf(seconds, sizeof seconds, "%g", std::chrono::duration<double>(limit).count());
   return Error(Fault::timeout, members.name(members.rank()), " hit its ", seconds, " s timeout in ", activity,
-               ": ", who);
+               ": ", cause);
 }
 
 std::string missing(const Membership& members, const StragglerSearch& search, const std::set<int>& awaited) {

@@ -18,7 +18,8 @@ std::string reason_for_leaving(std::string_view earlier_error);
 Error departure(const Membership& members, int rank, std::string_view reason, const std::string& activity);
 
 Error mismatch(const Membership& members, const Collective& collective, const Mismatch& mismatch);
-Error timeout(const Membership& members, Duration limit, const std::string& activity, const std::string& who);
+Error timeout(const Membership& members, Duration limit, const std::string& activity,
+              const std::string& cause);
 std::string missing(const Membership& members, const StragglerSearch& search, const std::set<int>& awaited);
 std::string missing(const Membership& members, const SendRecv& op);
 

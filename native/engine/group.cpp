@@ -79,8 +79,8 @@ void Group::begin(Collective& collective) {
   check_.start(check_signature(check_, topology_, collective.call, mismatch_));
   const Operation operation = collective.call.signature.operation;
   Choice& choice = last_used[index_of(operation)] = requested[index_of(operation)];
-  if (topology_.host_count() == 1) choice.out = Algorithm::automatic;
-  if (topology_.max_per_host == 1) choice.up = Algorithm::automatic;
+  if (topology_.host_count() == 1) choice.scale_out = Algorithm::automatic;
+  if (topology_.max_per_host == 1) choice.scale_up = Algorithm::automatic;
   data_.start(info(operation).run(data_, topology_, collective.call, choice));
 }
 

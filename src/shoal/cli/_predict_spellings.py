@@ -22,7 +22,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[tuple[str, list[str]]]
             words.append(argument)
         else:
             name = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
-            is_value_next = name == argument and name not in ("--mix", "--help")
+            is_value_next = name == argument and name not in ("--mix", "--help")  # All others take a value.
             value = list(islice(remaining, is_value_next))
             new_name = "--system" if name == "--backend" else name
             options.append((new_name, [new_name + argument[len(name) :], *value]))
@@ -42,8 +42,8 @@ def _choose_subcommand(words: list[str], has_model: bool) -> tuple[str, list[str
             raise UsageError(
                 f"{quoted(first)} is a file; give a table with --table, and a trace as its folder"
             )
-        resizes_a_job = not has_model and any(word.startswith(("dp=", "group=")) for word in rest)
-        if os.path.isdir(first) or ("=" not in first and ("/" in first or resizes_a_job)):
+        rescales_a_trace = not has_model and any(word.startswith(("dp=", "group=")) for word in rest)
+        if os.path.isdir(first) or ("=" not in first and ("/" in first or rescales_a_trace)):
             return "job", words
     return "step" if has_model or any("=" in word for word in words) else "collective", words
 
@@ -63,7 +63,7 @@ class PredictGroup(TyperGroup):
             ]
             if not owners or chosen in owners:
                 kept += arguments
-            elif name != "--top":  # Every subcommand accepts --top, though only `plan` uses it.
+            elif name != "--top":  # The other subcommands ignore `plan`'s --top.
                 hint = (
                     "; write dtype=NAME" if name in ("-d", "--dtype") and chosen in ("step", "plan") else ""
                 )

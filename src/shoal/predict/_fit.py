@@ -15,7 +15,7 @@ from shoal.predict._systems import Point
 
 # These operations make the best fallbacks, in this order.
 _PREFERRED = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce", "send_recv")
-# The uncertainty that is added by falling back to another operation, and to a dtype of another width.
+# The relative uncertainty (0.4 is about 40%) of falling back to another operation, or to a dtype of another width.
 FALLBACK_UNCERTAINTY, _DTYPE_UNCERTAINTY = 0.4, 0.06
 
 
@@ -26,18 +26,18 @@ def fallbacks_for(operation: str) -> list[str]:
 
 
 def _noise_of(points: Iterable[Point]) -> float:
-    """The larger of the spread between repeated rows and the spread between the iterations of a row."""
+    """The relative noise of one point: the larger of the variation between runs and that within a run."""
     repeats, spreads = defaultdict(list), []
     for point in points:
         repeats[point.ranks, point.dtype, point.size_bytes].append(point.seconds)
         spreads.append(point.spread)
     differences = [np.log(times[0] / times[-1]) for times in repeats.values() if len(times) > 1]
     between_runs = float(np.quantile(np.abs(differences), 0.8)) if len(differences) >= 5 else 0.0
-    return max(between_runs / 2**0.5, min(median(spreads), 0.5))
+    return max(between_runs / 2**0.5, min(median(spreads), 0.5))  # A difference has the noise of two runs.
 
 
 def _closest_dtype(points: Sequence[Point], dtype: str | None) -> str:
-    """Picks one measured dtype, since some devices reduce int8 more slowly. None asks for a 16-bit dtype."""
+    """Picks the closest measured dtype; None asks for 16 bits. Dtypes differ in speed, so they are not pooled."""
     counts, width = Counter(point.dtype for point in points), ELEMENT_BYTES.get(dtype or "", 2)
     return max(
         counts,
@@ -59,28 +59,32 @@ def _curve_of(points: Sequence[Point], dtype: str | None, noise: float) -> Curve
     return Curve(sizes, [median(by_size[size]) for size in sizes], noise)
 
 
-def _bottleneck_traffic(operation: str, ranks: int, per_node: float | None) -> float:
-    """The bytes on the slowest link per byte of size. Across nodes that link is a NIC, and a ring uses all NICs."""
-    if per_node is None:
+def _bottleneck_traffic(operation: str, ranks: int, ranks_per_node: float | None) -> float:
+    """The bytes on the slowest link per byte of size. Across nodes, that link is a rank's NIC."""
+    if ranks_per_node is None:  # within one node
         return float(traffic(operation, ranks))
-    leaving = inter_node_traffic(operation, ranks, max(ranks / per_node, 2))
-    return float(leaving if operation in PAIRWISE else leaving / per_node)
+    leaving = inter_node_traffic(operation, ranks, max(ranks / ranks_per_node, 2))
+    return float(leaving if operation in PAIRWISE else leaving / ranks_per_node)
 
 
-def _convert(curve: Curve, measured: str, wanted: str, ranks: int, per_node: float | None) -> Curve:
+def _convert(curve: Curve, measured: str, wanted: str, ranks: int, ranks_per_node: float | None) -> Curve:
     """Turns the curve of the `measured` operation into one of the `wanted` operation."""
     if TABLE[wanted].buffers == "none":
         return Curve([0], [curve.latency], curve.noise)
-    times = curve.trend(curve.sizes) / curve.bumps(curve.sizes)  # A bump must not scale with the traffic.
-    bandwidth_term = bandwidth_term_of(times, curve.latency) * _bottleneck_traffic(wanted, ranks, per_node)
-    bandwidth_term /= _bottleneck_traffic(measured, ranks, per_node)
-    # An operation that goes round the ring twice has 1.5 times the latency.
+    times = curve.trend(curve.sizes) / curve.bumps(curve.sizes)  # Local slowdowns do not carry over.
+    bandwidth_term = bandwidth_term_of(times, curve.latency) * _bottleneck_traffic(
+        wanted, ranks, ranks_per_node
+    )
+    bandwidth_term /= _bottleneck_traffic(measured, ranks, ranks_per_node)
+    # The model gives an operation that goes round the ring twice 1.5 times the latency, and not twice as much.
     factors = [1.5 if TABLE[operation].ring_passes == 2 else 1 for operation in (wanted, measured)]
     latency = curve.latency * factors[0] / factors[1]
     return Curve(curve.sizes, total_time(latency, bandwidth_term), curve.noise)
 
 
-def fit(points: Sequence[Point], operation: str, dtype: str | None, per_node: float | None) -> ScalingModel:
+def fit(
+    points: Sequence[Point], operation: str, dtype: str | None, ranks_per_node: float | None
+) -> ScalingModel:
     """The `points` are all of one operation, which is `operation` or a fallback for it."""
     by_ranks, noise, measured = defaultdict(list), _noise_of(points), points[0].operation
     for point in points:
@@ -88,6 +92,7 @@ def fit(points: Sequence[Point], operation: str, dtype: str | None, per_node: fl
     curves = {ranks: _curve_of(selected, dtype, noise) for ranks, selected in by_ranks.items()}
     if measured != operation:
         curves = {
-            ranks: _convert(curve, measured, operation, ranks, per_node) for ranks, curve in curves.items()
+            ranks: _convert(curve, measured, operation, ranks, ranks_per_node)
+            for ranks, curve in curves.items()
         }
-    return ScalingModel(operation, curves, per_node)
+    return ScalingModel(operation, curves, ranks_per_node)

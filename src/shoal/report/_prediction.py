@@ -47,7 +47,7 @@ def ranking_table(system: str, ranking: Ranking) -> Table:
         shares = f"{step.compute_seconds / step.seconds:.0%}", f"{step.bubble_seconds / step.seconds:.0%}"
         rows.append([each.settings, *times, throughput, *shares, format_size(each.memory_bytes)])
     title = f"{ranking.model} on {ranking.devices} devices, {ranking.global_batch} sequences a step, with {system}"
-    footer = f"{ranking.fitting} of {ranking.valid} layouts fit in memory. The table has the fastest."
+    footer = f"{ranking.fitting} of {ranking.valid} layouts fit in memory. The fastest are shown."
     header = ["layout", "step", "80% interval", "tokens/s", "compute", "bubble", "memory"]
     return Table(title, header, rows, [footer])
 
