@@ -25,7 +25,7 @@ def test_a_new_format_takes_one_file_and_one_row(tmp_path, monkeypatch):
     monkeypatch.setattr(_readers, "FORMATS", [*_readers.FORMATS, row])
     assert read_files([path]) == [Results(notes=["toy: 1"])]
     path.write_text("something else")
-    with pytest.raises(UsageError, match=r"nccl-tests log, or a toy$"):
+    with pytest.raises(UsageError, match=r"nccl-tests log or a toy$"):
         read_files([path])
 
 
