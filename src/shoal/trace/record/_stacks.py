@@ -1,6 +1,7 @@
 """Samples the stacks of this process's threads, even when one of them holds the GIL."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,19 @@ def stack_of(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
     return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in innermost]
 
 
+def _current_stacks() -> tuple[dict[int, FrameType], dict[int, list[Frame]]]:
+    """The innermost frame and the stack of each thread."""
+    # On Python 3.11, reading a frame can start a garbage collection, whose finalizers may let the frame's thread
+    # run on and free it. That crashes the process. Jobs switch gc.disable() themselves, so this uses the threshold.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        frames = sys._current_frames()
+        return frames, {ident: stack_of(walk_stack(frame)) for ident, frame in frames.items()}
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _thread_wait(innermost: FrameType) -> dict[str, Any]:
     """Says whether a thread is joining another, or waiting on a condition, with no timeout."""
     for frame in (innermost, innermost.f_back):
@@ -81,12 +95,11 @@ def _cpu_ticks(thread: threading.Thread) -> str:
     return ""
 
 
-def _running_callbacks(frames: dict[int, FrameType]) -> list[dict[str, Any]]:
+def _running_callbacks(stacks: dict[int, list[Frame]]) -> list[dict[str, Any]]:
     """Describes the threads that run user code as callbacks of futures, and so may yet make a missing call.
 
     A callback that is already inside a call is left out, because its calls count as the main thread's.
     """
-    stacks = {ident: stack_of(walk_stack(frame)) for ident, frame in frames.items()}
     return [
         {"number": -ident, "name": "a callback", "frames": stack}
         for ident, stack in stacks.items()
@@ -100,16 +113,16 @@ class StackSampler:
 
     def sample(self) -> list[dict[str, Any]]:
         """A thread counts as asleep if it has not run since the previous sample."""
-        frames, before, self._before = sys._current_frames(), self._before, {}
+        (frames, stacks), before, self._before = _current_stacks(), self._before, {}
         described = []
         for thread in threading.enumerate():
             if (state := state_of(thread)).acts_for_main:
                 continue
-            if (frame := frames.pop(thread.ident or 0, None)) is None or thread.name == _THREAD_NAME:
+            if (stack := stacks.pop(ident := thread.ident or 0, None)) is None or thread.name == _THREAD_NAME:
                 continue
-            stack, ticks = stack_of(walk_stack(frame)), _cpu_ticks(thread)
+            ticks = _cpu_ticks(thread)
             self._before[state.number] = ticks, stack, state.last
             asleep = bool(ticks) and before.get(state.number) == self._before[state.number]
             entry = {"number": state.number, "name": thread.name, "frames": stack, "asleep": asleep}
-            described.append(entry | {"is_users": state.is_users} | _thread_wait(frame))
-        return described + _running_callbacks(frames)
+            described.append(entry | {"is_users": state.is_users} | _thread_wait(frames[ident]))
+        return described + _running_callbacks(stacks)
