@@ -20,6 +20,7 @@ OPERATIONS = (
     "barrier",
 )
 _POISON = -1
+_SUM = dist.ReduceOp.SUM
 
 
 def values_of(rank: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -33,12 +34,16 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 class Case:
-    """The buffers of one operation and size, shared by all contenders. The root is rank 0."""
+    """The buffers of one operation and size, shared by all contenders. The root is rank 0.
 
-    def __init__(self, operation: str, nbytes: int, dtype: torch.dtype) -> None:
-        self.operation = operation
+    Each call of a batch has its own buffers. With `repeats`, a batch instead makes that many calls one by one on
+    the same buffers.
+    """
+
+    def __init__(self, operation: str, nbytes: int, dtype: torch.dtype, repeats: int = 0) -> None:
+        self.operation, self.repeats = operation, repeats
         self.rank, self.ranks = rank, ranks = dist.get_rank(), dist.get_world_size()
-        calls, count = batch_length(nbytes), nbytes // dtype.itemsize
+        calls, count = 1 if repeats else batch_length(nbytes), nbytes // dtype.itemsize
         inputs = [values_of(other, calls * count, dtype).view(calls, count) for other in range(ranks)]
         own, total = inputs[rank], sum(inputs[1:], inputs[0])
 
@@ -50,11 +55,14 @@ class Case:
             expected = torch.cat([whole.chunk(ranks, dim=1)[other] for other, whole in enumerate(inputs)], 1)
         else:
             expected = {
+                "all_reduce": lambda: total * float(ranks) ** max(repeats - 1, 0),
+                "reduce": lambda: inputs[0] + (total - inputs[0]) * max(repeats, 1),
                 "broadcast": lambda: inputs[0],
                 "reduce_scatter": lambda: block(total),
                 "scatter": lambda: block(inputs[0]),
                 "all_to_all": lambda: torch.cat([block(whole) for whole in inputs], 1),
                 "send_recv": lambda: inputs[rank ^ 1],
+                "ping_pong": lambda: inputs[rank ^ 1],
             }.get(operation, lambda: total)()
         self.input, self.expected = own.contiguous(), expected.contiguous()
         self.output = torch.empty_like(self.expected)
@@ -71,7 +79,11 @@ class Case:
 
     def batch(self, call_for: Callable[[Tensor, Tensor], Action], barrier: Action) -> Batch:
         calls = [call_for(output, input) for output, input in zip(self.output, self.input, strict=True)]
-        return Batch(calls, self.refill, self.is_correct, barrier)
+        return Batch(calls * (self.repeats or 1), self.refill, self.is_correct, barrier, self.repeats > 0)
+
+    def ping_pong(self, send: Action, recv: Action) -> Action:
+        first, second = (recv, send) if self.rank % 2 else (send, recv)
+        return lambda: (first(), second())
 
     def on(self, group: dist.ProcessGroup) -> Batch:
         return self.batch(partial(self._torch_call, group), partial(dist.barrier, group))
@@ -86,14 +98,17 @@ class Case:
                 work.wait()
 
         return {
-            "all_reduce": partial(dist.all_reduce, output, group=group),
-            "reduce": partial(dist.reduce, output, 0, group=group),
+            "all_reduce": partial(dist.all_reduce, output, _SUM, group),
+            "reduce": partial(dist.reduce, output, 0, _SUM, group),
             "broadcast": partial(dist.broadcast, output, 0, group),
             "all_gather": partial(dist.all_gather_single, output, input, group),
-            "reduce_scatter": partial(dist.reduce_scatter_single, output, input, group=group),
+            "reduce_scatter": partial(dist.reduce_scatter_single, output, input, _SUM, group),
             "gather": partial(dist.gather, input, blocks(output), 0, group),
             "scatter": partial(dist.scatter, output, blocks(input), 0, group),
-            "all_to_all": partial(dist.all_to_all_single, output, input, group=group),
+            "all_to_all": partial(dist.all_to_all_single, output, input, None, None, group),
             "send_recv": swap,
+            "ping_pong": self.ping_pong(
+                partial(dist.send, input, self.rank ^ 1, group), partial(dist.recv, output, self.rank ^ 1, group)
+            ),
             "barrier": partial(dist.barrier, group),
         }[self.operation]

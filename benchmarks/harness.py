@@ -15,27 +15,33 @@ Action = Callable[[], object]
 
 @dataclass
 class Batch:
-    """Calls that run back to back, each on buffers of its own."""
+    """Calls that run back to back, or, if `one_by_one`, each after a barrier and with a time of its own."""
 
     calls: Sequence[Action]
     refill: Action
     is_correct: Callable[[], bool]
     barrier: Action
+    one_by_one: bool = False
 
 
 def batch_length(nbytes: int) -> int:
     return min(max(8 * MIB // nbytes, 1), 50)
 
 
-def _run(batch: Batch) -> float:
-    batch.refill()
-    # Two barriers: the first absorbs the wake-up after another contender's turn.
-    batch.barrier()
-    batch.barrier()
-    start = time.perf_counter()
-    for call in batch.calls:
+def _time(calls: Sequence[Action], barrier: Action) -> float:
+    remaining, clock = iter(calls), time.perf_counter
+    barrier()
+    start = clock()
+    for call in remaining:
         call()
-    seconds = (time.perf_counter() - start) / len(batch.calls)
+    return (clock() - start) / len(calls)
+
+
+def _run(batch: Batch) -> list[float]:
+    batch.refill()
+    batch.barrier()  # This one absorbs the wake-up after another contender's turn.
+    parts = [[call] for call in batch.calls] if batch.one_by_one else [batch.calls]
+    seconds = [_time(calls, batch.barrier) for calls in parts]
     batch.barrier()
     if not batch.is_correct():
         raise SystemExit("a result was wrong")
@@ -48,18 +54,19 @@ def slowest_rank(values: object) -> torch.Tensor:
     return worst
 
 
-def race(batches: dict[str, Batch], seconds: float = 2.0) -> dict[str, float]:
-    """Each contender's median time per call, where a round counts with its slowest rank."""
+def race(batches: dict[str, Batch], seconds: float = 2.0, min_rounds: int = 11) -> dict[str, float]:
+    """Each contender's median time per call, where every time is that of the slowest rank."""
     start = time.perf_counter()
     for batch in batches.values():
         _run(batch)
-    count = min(max(int(seconds / slowest_rank(time.perf_counter() - start)), 11), 101)
+    count = min(max(int(seconds / slowest_rank(time.perf_counter() - start)), min_rounds), 101)
     rounds = slowest_rank([[_run(batch) for batch in batches.values()] for _ in range(count)])
-    return {name: statistics.median(times) for name, times in zip(batches, rounds.T.tolist(), strict=True)}
+    by_contender = rounds.transpose(0, 1).flatten(1).tolist()
+    return {name: statistics.median(times) for name, times in zip(batches, by_contender, strict=True)}
 
 
 def say(text: str = "") -> None:
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         print(text, flush=True)
 
 

@@ -18,6 +18,22 @@ struct Recycled {
   static void operator delete(void* block, size_t size) { give_block(block, size); }
 };
 
+template <class T>
+struct RecyclingAllocator {
+  using value_type = T;
+  RecyclingAllocator() = default;
+  template <class U>
+  RecyclingAllocator(const RecyclingAllocator<U>&) {}
+  T* allocate(size_t count) { return static_cast<T*>(take_block(count * sizeof(T))); }
+  void deallocate(T* block, size_t count) { give_block(block, count * sizeof(T)); }
+  bool operator==(const RecyclingAllocator&) const = default;
+};
+
+template <class T>
+std::shared_ptr<T> make_recycled(auto&&... arguments) {
+  return std::allocate_shared<T>(RecyclingAllocator<T>(), std::forward<decltype(arguments)>(arguments)...);
+}
+
 // A fixed number of default-initialised items in a recycled block.
 template <class T>
 class Array {

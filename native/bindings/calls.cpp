@@ -136,7 +136,7 @@ nb::object send_or_recv(bool sending, GroupHandle& group, nb::handle buffer, int
                         bool async_op) {
   Operands operands(group.raw);
   const Bytes bytes = operands.one(buffer, sending ? read : write);
-  return group.issue(std::make_shared<SendRecv>(sending, bytes, operands.dtype(), peer, tag), operands,
+  return group.issue(make_recycled<SendRecv>(sending, bytes, operands.dtype(), peer, tag), operands,
                      async_op);
 }
 

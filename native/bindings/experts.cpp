@@ -53,7 +53,7 @@ std::shared_ptr<RowExchange> make_exchange(const nb::tuple& layout, const std::v
 nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExchange> exchange,
                  nb::handle keep, bool async_op) {
   Operands operands(/*raw=*/true);
-  operands.one(nb::make_tuple(0, 0, 0, keep), Access::read);  // an empty buffer whose owner is `keep`
+  operands.keep(keep);
   Call call{.signature = {.operation = operation, .dtype = exchange->dtype}};
   for (const TensorPair& pair : exchange->pairs) call.signature.count += pair.width;
   call.signature.shape = mix(exchange->maps.sent.size(), exchange->sends_float32);

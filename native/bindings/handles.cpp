@@ -25,16 +25,6 @@ void release_orphans(bool always = false) {
   }
 }
 
-template <class T>
-struct RecyclingAllocator {
-  using value_type = T;
-  RecyclingAllocator() = default;
-  template <class U>
-  RecyclingAllocator(const RecyclingAllocator<U>&) {}
-  T* allocate(size_t count) { return static_cast<T*>(take_block(count * sizeof(T))); }
-  void deallocate(T* block, size_t count) { give_block(block, count * sizeof(T)); }
-};
-
 }  // namespace
 
 Runtime& Runtime::current() {
@@ -89,7 +79,7 @@ nb::object GroupHandle::submit(auto request, Operands& operands) {
 }
 
 nb::object GroupHandle::issue(Call call, Operands& operands, bool async_op, std::optional<double> timeout) {
-  auto collective = std::allocate_shared<Collective>(RecyclingAllocator<Collective>(), std::move(call));
+  auto collective = make_recycled<Collective>(std::move(call));
   if (timeout) collective->timeout = from_seconds(*timeout);
   if (async_op) return submit(std::move(collective), operands);
   run(collective, operands);

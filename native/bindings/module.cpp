@@ -12,7 +12,6 @@
 #include "base/table.h"
 #include "bindings/interrupt.h"
 #include "bindings/links.h"
-#include "bindings/tensor.h"
 
 namespace shoal {
 namespace {
@@ -110,10 +109,6 @@ NB_MODULE(_core, module) {
   module.def("stop_spinning", [] { Runtime::current().engine.stop_spinning(); });
   bind_links(module);
 
-  nb::class_<TensorReader>(module, "TensorReader")
-      .def(nb::init<nb::handle>())
-      .def("read", &TensorReader::read);
-
   nb::class_<CompletionQueue>(module, "CompletionQueue")
       .def(nb::init<>())
       .def("push", &CompletionQueue::push)
@@ -133,5 +128,6 @@ NB_MODULE(_core, module) {
       .def("_watch", &RequestHandle::watch);
 
   bind_group(module);
+  bind_fast_paths(module);
   bind_p2p(module);
 }

@@ -9,6 +9,7 @@ namespace shoal {
 void bind_calls(nb::class_<GroupHandle>& type);
 void bind_event_log(nb::module_& module);
 void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type);
+void bind_fast_paths(nb::module_& module);
 void bind_links(nb::module_& module);
 void bind_p2p(nb::module_& module);
 

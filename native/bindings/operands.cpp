@@ -167,7 +167,7 @@ struct Operands::Held : Recycled {
   }
 
   Held* earlier;  // The buffers of a call form a linked list.
-  bool written;
+  bool written = false;
   Bytes bytes;
   Dtype dtype;
   size_t rows;
@@ -199,6 +199,13 @@ Operands::Held& Operands::hold(nb::handle buffer, Access access) {
   }
   dtype_ = held.dtype;
   return held;
+}
+
+void Operands::keep(nb::handle owner) {
+  if (!owner.is_valid()) return;
+  Held& held = *new Held;
+  held.earlier = std::exchange(last_, &held);
+  held.owner = nb::borrow(owner);
 }
 
 Bytes Operands::one(nb::handle buffer, Access access) { return hold(buffer, access).bytes; }

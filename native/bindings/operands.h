@@ -25,6 +25,8 @@ class Operands {
   // Returns a block for each rank, from a list of buffers or from one buffer. Rank i gets `splits[i]` rows of
   // a single buffer, or an equal share if there are no splits.
   Array<Bytes> blocks(nb::handle buffers, Access access, int ranks, nb::handle splits = nb::none());
+  // Keeps `owner` alive too.
+  void keep(nb::handle owner);
   Dtype dtype() const { return *dtype_; }
   // Makes `request` copy its results into the buffers that are not contiguous. The request must end before
   // this object is destroyed.

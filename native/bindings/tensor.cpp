@@ -15,7 +15,8 @@ struct TensorReader::Tensor {
   uint64_t offset;
 };
 
-TensorReader::TensorReader(nb::handle capsule) {
+TensorReader::TensorReader(nb::tuple types) : types_(types), is_neg_(types[0].attr("is_neg")) {
+  const nb::object capsule = nb::getattr(types[0], "__dlpack_c_exchange_api__", nb::none());
   struct Api {
     uint32_t major, minor;
     void *older, *allocate, *export_owned, *import_owned;
@@ -26,22 +27,34 @@ TensorReader::TensorReader(nb::handle capsule) {
   describe_ = api && api->major == 1 ? api->describe : nullptr;
 }
 
-nb::object TensorReader::read(nb::handle object) const {
+std::optional<TensorView> TensorReader::view(nb::handle object) const {
+  bool is_plain = false;
+  for (nb::handle type : types_) is_plain |= object.type().is(type);
+  if (!describe_ || !is_plain) return std::nullopt;
+  if (ask(is_neg_, object.ptr())) return std::nullopt;  // DLPack cannot describe a lazily negated view.
   Tensor tensor;
-  if (!describe_ || describe_(object.ptr(), &tensor) != 0) {
+  if (describe_(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
-    return nb::none();
+    return std::nullopt;
   }
   const std::optional<Dtype> dtype = dtype_of(tensor.dtype);
   const bool complex = dtype >= Dtype::complex32 && dtype <= Dtype::complex128;  // may be lazily conjugated
-  if (!dtype || complex || !tensor.data || tensor.device_type != nb::device::cpu::value) return nb::none();
+  if (!dtype || complex || tensor.device_type != nb::device::cpu::value) return std::nullopt;
   int64_t count = 1;
   for (int axis = tensor.axes - 1; axis >= 0; --axis) {
-    if (tensor.strides && tensor.shape[axis] != 1 && tensor.strides[axis] != count) return nb::none();
+    if (tensor.strides && tensor.shape[axis] != 1 && tensor.strides[axis] != count) return std::nullopt;
     count *= tensor.shape[axis];
   }
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data + tensor.offset), count,
-                        static_cast<int>(*dtype), object);
+  if (!tensor.data && count > 0) return std::nullopt;
+  const Bytes bytes = count > 0 ? Bytes(tensor.data + tensor.offset, count * info(*dtype).size) : Bytes();
+  return TensorView{bytes, *dtype, static_cast<size_t>(tensor.axes > 0 ? tensor.shape[0] : 1)};
+}
+
+nb::object TensorReader::read(nb::handle object) const {
+  const std::optional<TensorView> found = view(object);
+  if (!found) return nb::none();
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(found->bytes.data()), found->bytes.size() / info(found->dtype).size,
+                        static_cast<int>(found->dtype), object);
 }
 
 }  // namespace shoal

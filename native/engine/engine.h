@@ -29,6 +29,7 @@ class Engine final : private ProgressLoop::Owner {
   bool run(Group& group, const auto& request, Duration timeout) {
     ProgressLoop::Lock lock(loop_);
     start(group, request);
+    loop_.flush();  // Peers can then work on the first messages while this rank polls.
     return loop_.drive(request->finished, timeout);
   }
   // Returns false if `timeout` ran out, or a signal came.

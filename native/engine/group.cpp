@@ -203,7 +203,10 @@ void Group::on_control(const ControlHeader& header, std::string_view body, std::
       if (!failure_) matcher_.on_offer(header, body);
       break;
     case ControlKind::accept:
-      return matcher_.on_accept(header);
+      if (!failure_) matcher_.on_accept(header);
+      break;
+    case ControlKind::payload:
+      return matcher_.on_payload(header);
   }
   report_send_recv_errors();
 }
@@ -302,7 +305,7 @@ void Group::close(std::string_view earlier_error) {
     if (op->message.status == Status::pending) fail_during(*op);
   }
   for (int rank : members_.connected_ranks()) {
-    members_.send_control(rank, {ControlKind::left, 0, finished_, matcher_.long_messages_sent(rank)}, reason);
+    members_.send_control(rank, {ControlKind::left, 0, finished_, matcher_.payloads_expected(rank)}, reason);
   }
   failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end", members_.on_group())};
   matcher_.fail_all(failure_->error);

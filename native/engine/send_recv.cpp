@@ -10,27 +10,24 @@ std::string amount(size_t size, Dtype dtype) {
   return std::to_string(size / info(dtype).size) + " x " + info(dtype).name;
 }
 
+ControlHeader describe(const SendRecv& op) {
+  return {op.sending ? ControlKind::offer : ControlKind::accept, static_cast<int32_t>(op.dtype), op.send_id,
+          op.buffer.size(), op.tag};
+}
+
+bool has_valid_dtype(const ControlHeader& header) { return static_cast<size_t>(header.detail) < std::size(kDtypes); }
+
+template <class Map>
+std::optional<typename Map::mapped_type> take_oldest(Map& map, const typename Map::key_type& key) {
+  const auto entry = map.lower_bound(key);
+  if (entry == map.end() || entry->first != key) return std::nullopt;
+  return std::move(map.extract(entry).mapped());
+}
+
 }  // namespace
 
 void SendRecvMatcher::post(std::shared_ptr<SendRecv> op) {
-  const Bytes buffer = op->buffer;
-  if (op->sending) {
-    const ControlHeader offer{ControlKind::offer, static_cast<int32_t>(op->dtype),
-                              op->send_id = next_send_id_++, buffer.size(), op->tag};
-    size_t& unmatched = counters_[op->rank].eager_bytes;
-    op->is_eager = buffer.size() <= std::min(kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
-    const size_t eager_bytes = op->is_eager ? buffer.size() : 0;
-    unmatched += eager_bytes;
-    members_.send_control(op->rank, offer, as_chars(buffer.first(eager_bytes)));
-    return check_reachable(sends_[offer.number] = std::move(op));
-  }
-  for (auto [entry, end] = offers_.equal_range(op->tag); entry != end; ++entry) {
-    if (op->rank != kAnySource && op->rank != entry->second.header.from) continue;
-    const Offer offer = std::move(entry->second);
-    offers_.erase(entry);
-    return match(std::move(op), offer.header, offer.data);
-  }
-  check_reachable(receives_.emplace(op->tag, op)->second);
+  op->sending ? post_send(std::move(op)) : post_receive(std::move(op));
 }
 
 // Connects to a rank that could match `op`, so that its exit is noticed. If none is left, `op` gets an error.
@@ -45,8 +42,91 @@ void SendRecvMatcher::check_reachable(const std::shared_ptr<SendRecv>& op) {
   errors.push_back({op});
 }
 
+// `other` describes the offer or the acceptance that `op` has been paired with.
+bool SendRecvMatcher::check_fit(const std::shared_ptr<SendRecv>& op, const ControlHeader& other) {
+  ControlHeader own = describe(*op);
+  own.from = members_.rank();
+  const ControlHeader &sent = op->sending ? own : other, &received = op->sending ? other : own;
+  const auto sent_dtype = static_cast<Dtype>(sent.detail), received_dtype = static_cast<Dtype>(received.detail);
+  const bool as_bytes = sent_dtype == Dtype::uint8 || received_dtype == Dtype::uint8;
+  if (sent.size <= received.size && (sent_dtype == received_dtype || as_bytes)) return true;
+  op->message.status = Status::cancelled;
+  errors.push_back({op, members_.full_name(sent.from) + " sends " + amount(sent.size, sent_dtype) + ", but " +
+                            members_.full_name(received.from) + " receives " +
+                            amount(received.size, received_dtype)});
+  return false;
+}
+
+// ---- Sending
+
+void SendRecvMatcher::post_send(std::shared_ptr<SendRecv> send) {
+  const Bytes buffer = send->buffer;
+  size_t& unmatched = counters_[send->rank].eager_bytes;
+  send->send_id = next_send_id_++;
+  send->is_eager = buffer.size() <= std::min(kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
+  const size_t eager_bytes = send->is_eager ? buffer.size() : 0;
+  unmatched += eager_bytes;
+  members_.send_control(send->rank, describe(*send), as_chars(buffer.first(eager_bytes)));
+  const RankAndTag key{send->rank, send->tag};
+  if (const auto acceptance = take_oldest(acceptances_, key)) return finish_send(std::move(send), *acceptance);
+  check_reachable(sends_.emplace(key, std::move(send))->second);
+}
+
+void SendRecvMatcher::on_accept(const ControlHeader& header) {
+  if (!has_valid_dtype(header)) return;
+  const RankAndTag key{header.from, header.tag};
+  if (auto send = take_oldest(sends_, key)) return finish_send(std::move(*send), header);
+  acceptances_.emplace(key, header);
+}
+
+void SendRecvMatcher::finish_send(std::shared_ptr<SendRecv> send, const ControlHeader& acceptance) {
+  SendRecv& op = *in_flight_.emplace_back(send);
+  if (!check_fit(send, acceptance)) return;
+  bytes_sent += op.buffer.size();
+  PeerCounters& counters = counters_[op.rank];
+  if (op.is_eager) {
+    counters.eager_bytes -= op.buffer.size();
+    return;
+  }
+  op.position = ++counters.payloads_sent;
+  members_.send_control(op.rank, {.kind = ControlKind::payload, .number = op.send_id});
+  const Route route = members_.route(op.rank, kSendRecvChannel);
+  op.message.link = route.link;
+  op.message.use(op.buffer);
+  route.link->send(*route.out, op.message);
+}
+
+// ---- Receiving
+
+void SendRecvMatcher::post_receive(std::shared_ptr<SendRecv> receive) {
+  for (auto [entry, end] = offers_.equal_range(receive->tag); entry != end; ++entry) {
+    if (receive->rank != kAnySource && receive->rank != entry->second.header.from) continue;
+    const Offer offer = std::move(entry->second);
+    offers_.erase(entry);
+    return match(std::move(receive), offer.header, offer.data);
+  }
+  if (may_accept_ahead(*receive)) accept(*receive);
+  const int64_t tag = receive->tag;
+  check_reachable(receives_.emplace(tag, std::move(receive))->second);
+}
+
+// Acceptances must leave in the order of the offers. So a receive cannot accept ahead while an earlier one,
+// which may get the same rank's next offer, has not.
+bool SendRecvMatcher::may_accept_ahead(const SendRecv& receive) const {
+  if (receive.rank == kAnySource) return false;
+  for (auto [first, entry] = receives_.equal_range(receive.tag); entry != first;) {
+    const SendRecv& earlier = *(--entry)->second;
+    if (earlier.rank == kAnySource || earlier.rank == receive.rank) return earlier.has_accepted;
+  }
+  return true;
+}
+
+void SendRecvMatcher::accept(SendRecv& receive) {
+  if (!std::exchange(receive.has_accepted, true)) members_.send_control(receive.rank, describe(receive));
+}
+
 void SendRecvMatcher::on_offer(const ControlHeader& header, std::string_view data) {
-  if (static_cast<size_t>(header.detail) >= std::size(kDtypes)) return;
+  if (!has_valid_dtype(header)) return;
   for (auto [entry, end] = receives_.equal_range(header.tag); entry != end; ++entry) {
     if (entry->second->rank != kAnySource && entry->second->rank != header.from) continue;
     std::shared_ptr<SendRecv> receive = std::move(entry->second);
@@ -60,61 +140,48 @@ void SendRecvMatcher::match(std::shared_ptr<SendRecv> receive, const ControlHead
                             std::string_view data) {
   SendRecv& op = *in_flight_.emplace_back(receive);
   op.rank = op.source = offer.from;
-  const auto dtype = static_cast<Dtype>(offer.detail);
-  const bool as_bytes = dtype == Dtype::uint8 || op.dtype == Dtype::uint8;
-  if (offer.size > op.buffer.size() || (dtype != op.dtype && !as_bytes)) {
-    op.message.status = Status::cancelled;
-    errors.push_back({receive, members_.full_name(offer.from) + " sends " + amount(offer.size, dtype) +
-                                   ", but " + members_.full_name(members_.rank()) + " receives " +
-                                   amount(op.buffer.size(), op.dtype)});
-    return;
-  }
+  if (!check_fit(receive, offer)) return;
   if (data.size() == offer.size) {
     std::ranges::copy(std::as_bytes(std::span(data)), op.buffer.data());
   } else {
-    const Route route = members_.route(offer.from, kSendRecvChannel);
-    op.position = ++counters_[offer.from].accepted;
-    op.message.link = route.link;
+    op.awaits_payload = true;
+    op.send_id = offer.number;
     op.message.use(op.buffer.first(offer.size));
-    route.link->receive(*route.in, op.message);
   }
-  members_.send_control(offer.from, {.kind = ControlKind::accept, .number = offer.number});
+  accept(op);
 }
 
-void SendRecvMatcher::on_accept(const ControlHeader& header) {
-  auto entry = sends_.extract(header.number);
-  if (!entry) return;
-  SendRecv& op = *entry.mapped();
-  bytes_sent += op.buffer.size();
-  if (op.is_eager) {
-    counters_[op.rank].eager_bytes -= op.buffer.size();
-    return tracker_.finish(op);
+void SendRecvMatcher::on_payload(const ControlHeader& header) {
+  for (const auto& op : in_flight_) {
+    if (!op->awaits_payload || op->rank != header.from || op->send_id != header.number) continue;
+    op->awaits_payload = false;
+    ++counters_[op->rank].payloads_expected;
+    const Route route = members_.route(op->rank, kSendRecvChannel);
+    op->message.link = route.link;
+    return route.link->receive(*route.in, op->message);
   }
-  const Route route = members_.route(op.rank, kSendRecvChannel);
-  ++counters_[op.rank].sent;
-  op.message.link = route.link;
-  op.message.use(op.buffer);
-  route.link->send(*route.out, op.message);
-  in_flight_.push_back(std::move(entry.mapped()));
 }
 
-void SendRecvMatcher::on_gone(int rank, uint64_t delivered) {
+// ---- Ending
+
+void SendRecvMatcher::on_gone(int rank, uint64_t expected) {
   gone_.insert(rank);
   std::erase_if(offers_, [&](const auto& entry) {
     return entry.second.header.from == rank && entry.second.data.size() != entry.second.header.size;
   });
-  for (const auto& [send_id, op] : sends_) check_reachable(op);
+  std::erase_if(acceptances_, [&](const auto& entry) { return entry.second.from == rank; });
+  for (const auto& [key, op] : sends_) check_reachable(op);
   for (const auto& [tag, op] : receives_) check_reachable(op);
   for (const auto& op : in_flight_) {
-    if (op->rank == rank && op->position > delivered) errors.push_back({op});
+    if (op->rank == rank && (op->awaits_payload || op->position > expected)) errors.push_back({op});
   }
 }
 
 bool SendRecvMatcher::advance() {
   return std::erase_if(in_flight_, [&](const std::shared_ptr<SendRecv>& op) {
     if (op->message.status == Status::peer_lost) errors.push_back({op});
-    // A receive is not done before its acceptance has left, since the process may exit right after.
-    if (!op->message.ok() || !(op->sending || members_.control_sent(op->rank))) return false;
+    // The offer or the acceptance must have left too, since the process may exit right after.
+    if (op->awaits_payload || !op->message.ok() || !members_.control_sent(op->rank)) return false;
     tracker_.finish(*op);
     return true;
   });
@@ -122,13 +189,13 @@ bool SendRecvMatcher::advance() {
 
 std::vector<std::shared_ptr<SendRecv>> SendRecvMatcher::pending() const {
   std::vector<std::shared_ptr<SendRecv>> all(in_flight_.begin(), in_flight_.end());
-  for (const auto& [send_id, op] : sends_) all.push_back(op);
+  for (const auto& [key, op] : sends_) all.push_back(op);
   for (const auto& [tag, op] : receives_) all.push_back(op);
   return all;
 }
 
 uint64_t SendRecvMatcher::progress(const SendRecv& op) const {
-  if (op.message.status != Status::pending) return 0;
+  if (op.message.status != Status::pending && !op.awaits_payload) return 0;
   uint64_t moved = 0;
   for (const auto& other : in_flight_) {
     if (other->rank == op.rank && other->sending == op.sending) moved = mix(moved, other->message.size);
@@ -138,7 +205,7 @@ uint64_t SendRecvMatcher::progress(const SendRecv& op) const {
 
 bool SendRecvMatcher::fail_unmatched(SendRecv& op, const Error& error) {
   auto is_op = [&](const auto& entry) { return entry.second.get() == &op; };
-  if (op.sending ? !sends_.erase(op.send_id) : !std::erase_if(receives_, is_op)) return false;
+  if (!(op.sending ? std::erase_if(sends_, is_op) : std::erase_if(receives_, is_op))) return false;
   tracker_.finish(op, error);
   return true;
 }
@@ -146,11 +213,12 @@ bool SendRecvMatcher::fail_unmatched(SendRecv& op, const Error& error) {
 void SendRecvMatcher::fail_all(const Error& error) {
   for (const auto& op : in_flight_) {
     if (op->message.status == Status::pending) op->message.link->cancel(op->message);
-    tracker_.finish(*op, op->message.ok() ? std::nullopt : std::optional(error));
+    tracker_.finish(*op, op->message.ok() && !op->awaits_payload ? std::nullopt : std::optional(error));
   }
   in_flight_.clear();
   for (const auto& op : pending()) tracker_.finish(*op, error);
   sends_.clear();
+  acceptances_.clear();
   receives_.clear();
   offers_.clear();
   errors.clear();

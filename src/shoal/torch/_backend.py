@@ -56,8 +56,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
                 options.global_ranks_in_group = list(global_ranks)
         self._options, self._group_name = options, group_name
         self._global_ranks = global_ranks or range(size)
-        # _observers.py sets these two flags, which decide whether a call may take a fast path.
-        self._has_hooks = self._serves_all_devices = False
+        self._has_hooks = False  # _observers.py sets this, and it turns the fast paths off.
         watch_interrupts()
         self._native = _core.Group.__new__(_core.Group)
         label = group_name if description in (None, "", "undefined") else str(description)

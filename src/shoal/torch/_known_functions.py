@@ -15,25 +15,39 @@ Function = Callable[..., Any]
 
 # The digests of torch 2.11 to 2.16. CONTRIBUTING.md says how to add one.
 KNOWN: dict[str, tuple[str, ...]] = {
+    "all_gather": ("e8160c07", "a094270a", "f774b689"),
     "all_gather_into_tensor": ("8164f1a5",),
     "all_gather_single": ("cc3c16e5", "d125f764", "ec1a7008"),
     "all_reduce": ("65eae0f6", "53acc2ec", "00ad0e91"),
+    "all_to_all": ("06db7777", "803b7afd", "41cde05c"),
     "all_to_all_single": ("57172490", "4828d887", "b458cd11", "8d08ef0f"),
     "barrier": ("f70423e2", "9fee7b82", "e60455b8"),
     "broadcast": ("2fb63207", "d974f370", "f8974b84", "47ec031e"),
+    "gather": ("a151a0a0", "7df63b4a", "4ba67430", "f6a01728", "f126f8ea"),
+    "recv": ("db5cf090", "ad772d17"),
+    "reduce": ("465aaf94", "910a044e", "9e274c04", "f69f8b11"),
+    "reduce_scatter": ("9d46fa18", "43ece240", "89d5dfb9", "5f10ce36"),
     "reduce_scatter_single": ("b6a42379", "46787479", "feac29bd"),
     "reduce_scatter_tensor": ("dff5410a",),
+    "scatter": ("1a9c004c", "04b54d59", "4e542b32"),
+    "send": ("7a3a413d", "6599f16b"),
 }
+# The functions that do most of another function's work, and so count in its digest.
+_CALLEES = {"send": ("isend",), "recv": ("irecv",)}
 
 
-def digest_of(function: Function) -> str:
-    """A checksum of the function's source, without its docstring and comment lines."""
+def _code_lines(function: Function) -> list[str]:
     source = inspect.getsource(function)
     definition: Any = ast.parse(source).body[0]
     lines = source.splitlines()
     if ast.get_docstring(definition):
         del lines[definition.body[0].lineno - 1 : definition.body[0].end_lineno]
-    code = [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+    return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+
+
+def digest_of(*functions: Function) -> str:
+    """A checksum of the functions' source, without their docstrings and comment lines."""
+    code = [line for function in functions for line in _code_lines(function)]
     return format(zlib.crc32("\n".join(code).encode()), "08x")
 
 
@@ -47,8 +61,8 @@ def _cell_with_body(function: Any) -> CellType | None:
     return None
 
 
-def swap_body(name: str, make_fast_path: Callable[[Function, Any], Function]) -> str | None:
-    """Replaces the body with `make_fast_path(body, its keyword-only defaults)`, or returns why it cannot.
+def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str | None:
+    """Replaces the body with `make_fast_path(body)`, or returns why it cannot.
 
     The function stays the same object, for modules that have imported it and for torch.compile, which
     recognizes it by identity.
@@ -56,10 +70,10 @@ def swap_body(name: str, make_fast_path: Callable[[Function, Any], Function]) ->
     try:
         if (cell := _cell_with_body(getattr(distributed_c10d, name, None))) is None:
             return "it is not torch's own, or has lost its decorator"
-        if (digest := digest_of(cell.cell_contents)) not in KNOWN[name]:
+        callees = [getattr(distributed_c10d, callee) for callee in _CALLEES.get(name, ())]
+        if (digest := digest_of(cell.cell_contents, *callees)) not in KNOWN[name]:
             return f"torch has changed it, to digest {digest}"
-    except (OSError, SyntaxError, TypeError, ValueError):
+    except (AttributeError, OSError, SyntaxError, TypeError, ValueError):
         return "its source cannot be read"
-    original = cell.cell_contents
-    cell.cell_contents = never_compiled(make_fast_path(original, original.__kwdefaults__))
+    cell.cell_contents = never_compiled(make_fast_path(cell.cell_contents))
     return None

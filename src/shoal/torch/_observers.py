@@ -1,7 +1,10 @@
 """Tells whether a profiler, hook, mode or tracer observes a group's calls, which must then use the dispatcher."""
 
+import functools
 import os
+import sys
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,61 +13,60 @@ from torch.autograd import profiler
 from torch.distributed import distributed_c10d
 from torch.utils import _python_dispatch
 
+from shoal import _core
 from shoal.settings import wants_fast_paths
 from shoal.torch._backend import ShoalBackend, backend_of
+from shoal.torch._collectives import REDUCTION_NAMES
 from shoal.torch._known_functions import Function
 from shoal.torch._patching import replace_method
+from shoal.torch._staging import TENSOR_READER
 
 # The recorder's hooks have this id. They leave the fast paths on, since the fast paths call the recorder directly.
 RECORDER_HOOK = 0x53484F414C
 
-# These functions tell whether a mode, a transform or a tracer is active on this thread.
-_function_modes: Any = getattr(torch._C, "_is_torch_function_mode_enabled", None)
-_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
-_transforms: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
-_tracing: Any = getattr(torch._C, "_is_tracing", None)
-# This one tells whether a compiled graph may wait for an eager call, whose Work torch must then register.
-_graphs_may_wait: Any = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", None)
-_by_group: dict[int, ShoalBackend | None] = {}  # by each live group's id; None if it has no fast paths
+# Each of these functions tells whether a mode, a transform or a tracer is active on this thread.
+_CHECKS = [
+    getattr(torch._C, name, None)
+    for name in ("_is_torch_function_mode_enabled", "_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+]
+# These global variables do the same. torch.export's mode is on no thread's stack.
+_FLAGS = [(profiler, "_is_profiler_enabled"), (_python_dispatch, "_is_in_torch_dispatch_mode")]
+# This function tells whether a compiled graph may wait for an eager call, whose Work torch must then register.
+_graphs_may_wait = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", None)
+
+# A backend, its group in the core, and whether it serves all devices of its process group.
+Served = tuple[ShoalBackend, _core.Group, bool]
+_by_group: dict[int, Served | None] = {}  # by each live group's id; None if it has no fast paths
 
 
-def _look_up(group: Any) -> ShoalBackend | None:
-    backend = backend_of(group)
-    if backend is None and not isinstance(group, dist.ProcessGroup):
+def _look_up(group: Any) -> Served | None:
+    if not isinstance(group, dist.ProcessGroup):
         return None
+    backend, served = backend_of(group), None
     # A subclass may do anything in its methods, and the debug wrapper must see every call.
     is_plain = type(group) is dist.ProcessGroup or type(group).__module__.startswith("shoal.")
-    if backend and is_plain and group._get_backend(torch.device("cpu")) is backend and not fast_paths_off():
-        backend._serves_all_devices = all(backend_of(group, device.type) for device in group._device_types)
-    else:
-        backend = None
-    _by_group[id(group)] = backend
+    if backend and is_plain and group._get_backend(torch.device("cpu")) is backend:
+        if not backend._has_hooks and not fast_paths_off():
+            serves_all = all(backend_of(group, device.type) for device in group._device_types)
+            served = backend, backend._native, serves_all
+    _by_group[id(group)] = served
     weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
-    return backend
+    return served
 
 
-def fast_path_backend(group: Any, async_op: bool) -> Any:
-    """Returns Shoal's backend for the group's host tensors, or None if the call must use the dispatcher."""
-    if group is None:
-        group = distributed_c10d._world.default_pg
-    try:
-        backend = _by_group[id(group)]
-    except KeyError:
-        backend = _look_up(group)
-    if (
-        backend is None
-        or backend._has_hooks
-        or profiler._is_profiler_enabled
-        or distributed_c10d._world._pg_coalesce_state
-        or _python_dispatch._is_in_torch_dispatch_mode  # torch.export's mode is on no thread's stack.
-        or _function_modes()
-        or _dispatch_modes()
-        or _transforms()
-        or _tracing()
-        or (async_op and _graphs_may_wait())
-    ):
-        return None
-    return backend
+@functools.cache
+def torch_state() -> _core.TorchState:
+    parts = SimpleNamespace(
+        tensors=TENSOR_READER,
+        c10d_globals=vars(distributed_c10d),
+        groups=_by_group,
+        look_up_group=_look_up,
+        graphs_may_wait=_graphs_may_wait,
+        flags=[(vars(module), sys.intern(name)) for module, name in _FLAGS],
+        checks=_CHECKS,
+        reductions={name: getattr(dist.ReduceOp, name.upper()) for name in REDUCTION_NAMES},
+    )
+    return _core.TorchState(parts)
 
 
 def watch_hook_registration() -> None:
@@ -75,6 +77,7 @@ def watch_hook_registration() -> None:
             group = kwargs.pop("pg", group)
             if RECORDER_HOOK not in (*args, *kwargs.values()) and (backend := backend_of(group)):
                 backend._has_hooks = True
+                _by_group.clear()
             return original(group, *args, **kwargs)
 
         return register
@@ -101,10 +104,5 @@ def fast_paths_off() -> str | None:
 
 
 def can_detect_observers() -> bool:
-    needed = [
-        *(_function_modes, _dispatch_modes, _transforms, _tracing, _graphs_may_wait),
-        getattr(profiler, "_is_profiler_enabled", None),
-        getattr(distributed_c10d._world, "_pg_coalesce_state", None),
-        getattr(_python_dispatch, "_is_in_torch_dispatch_mode", None),
-    ]
-    return all(part is not None for part in needed)
+    variables = [*_FLAGS, (distributed_c10d._world, "_pg_coalesce_state")]
+    return all((*_CHECKS, _graphs_may_wait)) and all(hasattr(*variable) for variable in variables)

@@ -15,15 +15,16 @@ Raw = tuple[int, int, int, Tensor]
 DTYPES = {getattr(torch, name): index for index, name in enumerate(_core.DTYPES) if hasattr(torch, name)}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
-_read_quickly = _core.TensorReader(getattr(Tensor, "__dlpack_c_exchange_api__", False)).read
+TENSOR_READER = _core.TensorReader(PLAIN_TYPES)
+_read_quickly = TENSOR_READER.read
 
 
 def as_raw(tensor: Tensor) -> Raw | None:
     """Returns None unless the tensor's values lie contiguously in host memory."""
-    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
-        return None
     if raw := _read_quickly(tensor):
         return raw
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+        return None
     if tensor.is_cpu and tensor.layout is _STRIDED and tensor.is_contiguous() and not tensor.is_conj():
         address, count = tensor.data_ptr(), tensor.numel()
         if (address or not count) and tensor.dtype in DTYPES:

@@ -82,7 +82,7 @@ class Call(Staging):
         if self.timeout:
             for request in requests:
                 request._set_timeout(self.timeout)
-        work = Work(self, outputs, requests)
+        work = Work(self.group, outputs, requests, self if self.needs_finalizing else None)
         if self._is_blocking:
             work.wait()
         return work
@@ -156,22 +156,23 @@ class _ShoalWork(dist.Work):
 
 @methods_never_compiled
 class Work(_ShoalWork):
-    def __init__(self, call: Call, outputs: list[Tensor], requests: Sequence[_core.Request]) -> None:
+    # These defaults spare each call the time to set them.
+    _ended = _watched = False
+    _error: Exception | None = None
+    _trigger: torch.futures.Future[None] | None = None  # Setting it completes `_future`.
+    _future: torch.futures.Future[list[Tensor]] | None = None
+    _result_future: torch.futures.Future[int] | None = None
+
+    def __init__(
+        self, group: _core.Group, outputs: list[Tensor], requests: Sequence[_core.Request], to_finalize: Call | None = None
+    ) -> None:
         dist.Work.__init__(self)
-        self._call = call
-        self._outputs = outputs
-        self._requests = requests
+        self._group, self._outputs, self._requests, self._to_finalize = group, outputs, requests, to_finalize
         self._lock = threading.Lock()
-        self._ended = False
-        self._error: Exception | None = None
-        self._trigger: torch.futures.Future[None] | None = None  # Setting it completes `_future`.
-        self._future: torch.futures.Future[list[Tensor]] | None = None
-        self._result_future: torch.futures.Future[int] | None = None
-        self._watched = False
         self._on_start()
         if not requests:
             self._end()
-        elif call.needs_finalizing:
+        elif to_finalize:
             self._watch()
 
     def _watch(self) -> None:
@@ -179,7 +180,7 @@ class Work(_ShoalWork):
         with self._lock:
             first, self._watched = not self._watched, True
         if first:
-            when_done(self._call.group, self._requests[-1], self._end)
+            when_done(self._group, self._requests[-1], self._end)
 
     # The recorder replaces these two methods, so that it can also time the calls that C++ waits for.
     def _on_start(self) -> None:
@@ -199,7 +200,8 @@ class Work(_ShoalWork):
             except Exception as error:
                 self._error = error.with_traceback(None)
             try:
-                self._call.end(succeeded=self._error is None)
+                if self._to_finalize:
+                    self._to_finalize.end(succeeded=self._error is None)
             except Exception as error:
                 self._error = error
             self._ended = True
@@ -242,6 +244,8 @@ class Work(_ShoalWork):
         return super()._source_rank() if source is None else source
 
     def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+        if not self._ended and not self._to_finalize and self._requests[-1].done():
+            self._end()  # Then no thread has to wake for the future.
         devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
         with self._lock:
             if self._future is not None:
@@ -266,7 +270,7 @@ class Work(_ShoalWork):
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """The flight recorder asks for this on every call, so it must not wake a thread."""
-        if not self._ended and not self._call.needs_finalizing and self._requests[-1].done():
+        if not self._ended and not self._to_finalize and self._requests[-1].done():
             self._end()
         with self._lock:
             if self._result_future is None:

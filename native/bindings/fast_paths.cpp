@@ -1,0 +1,107 @@
+// A fast path takes the arguments of a function of torch.distributed, and makes the call without torch.
+// src/shoal/torch/_fast_paths.py has the table of those functions.
+#include <nanobind/stl/string_view.h>
+
+#include "base/table.h"
+#include "bindings/module.h"
+#include "bindings/torch_call.h"
+#include "collectives/operations.h"
+
+namespace shoal {
+namespace {
+
+using Field = nb::handle TorchArguments::*;
+
+struct Role {
+  const char* name;
+  Field field;
+};
+
+constexpr Role kRoles[] = {
+    {"group", &TorchArguments::group},
+    {"async_op", &TorchArguments::async_op},
+    {"op", &TorchArguments::op},
+    {"tag", &TorchArguments::tag},
+    {"rank", &TorchArguments::rank},
+    {"group_rank", &TorchArguments::group_rank},
+    {"output", &TorchArguments::output},
+    {"input", &TorchArguments::input},
+    {"outputs", &TorchArguments::outputs},
+    {"inputs", &TorchArguments::inputs},
+    {"output_splits", &TorchArguments::output_splits},
+    {"input_splits", &TorchArguments::input_splits},
+};
+
+class FastPath {
+ public:
+  // `roles` has the role of each positional parameter. `keywords` maps the names of those parameters to their
+  // positions, and `defaults` maps the names of all other parameters to their default values.
+  FastPath(const TorchState& state, std::string_view operation, nb::list roles, nb::dict keywords,
+           nb::dict defaults, bool always_async, nb::object make_work)
+      : state_(state), keywords_(keywords), defaults_(defaults), always_async_(always_async), make_work_(make_work) {
+    sends_ = operation == "send";
+    if (!sends_ && operation != "recv") collective_ = operation_named(operation);
+    for (nb::handle role : roles)
+      fields_.push_back(kRoles[index_named(kRoles, nb::cast<std::string_view>(role), "role")].field);
+  }
+
+  // Returns NotImplemented, and has then done nothing, if torch's own function must make the call.
+  nb::object call(nb::tuple positional, nb::dict named, nb::handle observer) const {
+    TorchArguments arguments;
+    const auto fall_back = [] { return nb::borrow(Py_NotImplemented); };
+    // The recorder finds sends and receives at torch's dispatcher, together with their waits.
+    if (!bind(positional, named, arguments) || (!collective_ && !observer.is_none())) return fall_back();
+    if (arguments.async_op.is_valid() && !PyBool_Check(arguments.async_op.ptr())) return fall_back();
+    const bool is_async = always_async_ || arguments.async_op.is(Py_True);
+    std::optional<TorchGroup> group = state_.find_group(arguments.group.is_valid() ? arguments.group : nb::none(), is_async);
+    if (!group) return fall_back();
+    TorchCall call(state_, std::move(*group), is_async, make_work_);
+    if (!(collective_ ? call.prepare_collective(*collective_, arguments) : call.prepare_send_recv(sends_, arguments)))
+      return fall_back();
+    if (observer.is_none()) return call.run();
+    const nb::object backend = nb::borrow(call.backend()), description = call.describe();
+    return observer(backend, is_async, description, nb::cast(std::move(call)), nb::tuple());
+  }
+
+ private:
+  bool bind(const nb::tuple& positional, const nb::dict& named, TorchArguments& arguments) const {
+    if (positional.size() > fields_.size() || (always_async_ && positional.size() < fields_.size())) return false;
+    for (size_t index = 0; index < positional.size(); ++index)
+      arguments.*fields_[index] = PyTuple_GET_ITEM(positional.ptr(), index);
+    PyObject *name, *value;
+    for (Py_ssize_t next = 0; PyDict_Next(named.ptr(), &next, &name, &value);) {
+      if (PyObject* position = PyDict_GetItem(keywords_.ptr(), name)) {
+        if (std::exchange(arguments.*fields_[PyLong_AsSize_t(position)], value).is_valid()) return false;
+      } else if (PyDict_GetItem(defaults_.ptr(), name) != value) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const TorchState& state_;
+  std::optional<Operation> collective_;
+  bool sends_;
+  std::vector<Field> fields_;
+  nb::dict keywords_, defaults_;
+  bool always_async_;
+  nb::object make_work_;
+};
+
+}  // namespace
+
+void bind_fast_paths(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def(nb::init<nb::tuple>())
+      .def_prop_ro("is_available", &TensorReader::is_available)
+      .def("read", &TensorReader::read, "tensor"_a.none());
+  nb::class_<TorchState>(module, "TorchState").def(nb::init<nb::handle>());
+  nb::class_<TorchCall>(module, "TorchCall").def("__call__", &TorchCall::run);
+  nb::class_<FastPath>(module, "FastPath")
+      .def(nb::init<const TorchState&, std::string_view, nb::list, nb::dict, nb::dict, bool, nb::object>(),
+           nb::keep_alive<1, 2>())
+      .def("call", &FastPath::call, "positional"_a, "named"_a, "observer"_a.none());
+}
+
+}  // namespace shoal
