@@ -14,6 +14,8 @@ if(SHOAL_SANITIZE)
   add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${SHOAL_SANITIZE})
 endif()
+# Calls into Python and the C library then skip a jump, which shows in the shortest collectives.
+add_compile_options(-fno-plt)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-restrict)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)

@@ -72,6 +72,32 @@ class Array {
   size_t size_ = 0;
 };
 
+// An Array for a coroutine's locals. It holds a few items itself, which spares short calls an allocation.
+template <class T, size_t kInline>
+class SmallArray {
+ public:
+  explicit SmallArray(size_t size) : size_(size) {
+    items_ = static_cast<T*>(size <= kInline ? storage_ : take_block(size * sizeof(T)));
+    std::uninitialized_default_construct_n(items_, size);
+  }
+  SmallArray(const SmallArray&) = delete;
+  ~SmallArray() {
+    std::destroy_n(items_, size_);
+    if (size_ > kInline) give_block(items_, size_ * sizeof(T));
+  }
+
+  T* data() const { return items_; }
+  T& operator[](size_t index) const { return items_[index]; }
+  T* begin() const { return items_; }
+  T* end() const { return items_ + size_; }
+  std::span<T> span() const { return {items_, size_}; }
+
+ private:
+  alignas(T) std::byte storage_[kInline * sizeof(T)];
+  T* items_;
+  const size_t size_;
+};
+
 using Buffer = Array<std::byte>;
 
 inline Buffer copy_of(ConstBytes bytes) {

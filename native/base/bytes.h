@@ -1,5 +1,6 @@
 // Spans of bytes, sizes, and a hash function.
 #pragma once
+#include "base/knob.h"
 
 #include <algorithm>
 #include <cstddef>

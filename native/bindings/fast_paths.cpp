@@ -37,39 +37,56 @@ class FastPath {
   // `roles` has the role of each positional parameter. `keywords` maps the names of those parameters to their
   // positions, and `defaults` maps the names of all other parameters to their default values.
   FastPath(const TorchState& state, std::string_view operation, nb::list roles, nb::dict keywords,
-           nb::dict defaults, bool always_async, nb::object make_work)
-      : state_(state), keywords_(keywords), defaults_(defaults), always_async_(always_async), make_work_(make_work) {
+           nb::dict defaults, bool always_async, nb::object fallback)
+      : state_(state), keywords_(keywords), defaults_(defaults), always_async_(always_async), fallback_(fallback) {
     sends_ = operation == "send";
     if (!sends_ && operation != "recv") collective_ = operation_named(operation);
     for (nb::handle role : roles)
       fields_.push_back(kRoles[index_named(kRoles, nb::cast<std::string_view>(role), "role")].field);
   }
 
-  // Returns NotImplemented, and has then done nothing, if torch's own function must make the call.
-  nb::object call(nb::tuple positional, nb::dict named, nb::handle observer) const {
+  // This is Python's slot for calls, which is quicker than a bound method. `named` may be null.
+  static PyObject* call(PyObject* self, PyObject* positional, PyObject* named) noexcept {
+    const FastPath& path = *nb::inst_ptr<FastPath>(self);
+    try {
+      nb::object result = path.try_call(positional, named);
+      return result.is_valid() ? result.release().ptr() : PyObject_Call(path.fallback_.ptr(), positional, named);
+    } catch (nb::python_error& error) {
+      error.restore();
+    } catch (const Error& error) {
+      set_python_error(error);
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  }
+
+ private:
+  // Returns no object, and has then done nothing, if torch's own function must make the call.
+  nb::object try_call(PyObject* positional, PyObject* named) const {
+    const nb::handle observer = state_.observer;
     TorchArguments arguments;
-    const auto fall_back = [] { return nb::borrow(Py_NotImplemented); };
     // The recorder finds sends and receives at torch's dispatcher, together with their waits.
-    if (!bind(positional, named, arguments) || (!collective_ && !observer.is_none())) return fall_back();
-    if (arguments.async_op.is_valid() && !PyBool_Check(arguments.async_op.ptr())) return fall_back();
+    if (!bind(positional, named, arguments) || (!collective_ && !observer.is_none())) return {};
+    if (arguments.async_op.is_valid() && !PyBool_Check(arguments.async_op.ptr())) return {};
     const bool is_async = always_async_ || arguments.async_op.is(Py_True);
     std::optional<TorchGroup> group = state_.find_group(arguments.group.is_valid() ? arguments.group : nb::none(), is_async);
-    if (!group) return fall_back();
-    TorchCall call(state_, std::move(*group), is_async, make_work_);
+    if (!group) return {};
+    TorchCall call(state_, std::move(*group), is_async);
     if (!(collective_ ? call.prepare_collective(*collective_, arguments) : call.prepare_send_recv(sends_, arguments)))
-      return fall_back();
+      return {};
     if (observer.is_none()) return call.run();
     const nb::object backend = nb::borrow(call.backend()), description = call.describe();
     return observer(backend, is_async, description, nb::cast(std::move(call)), nb::tuple());
   }
 
- private:
-  bool bind(const nb::tuple& positional, const nb::dict& named, TorchArguments& arguments) const {
-    if (positional.size() > fields_.size() || (always_async_ && positional.size() < fields_.size())) return false;
-    for (size_t index = 0; index < positional.size(); ++index)
-      arguments.*fields_[index] = PyTuple_GET_ITEM(positional.ptr(), index);
+  bool bind(PyObject* positional, PyObject* named, TorchArguments& arguments) const {
+    const size_t count = PyTuple_GET_SIZE(positional);
+    if (count > fields_.size() || (always_async_ && count < fields_.size())) return false;
+    for (size_t index = 0; index < count; ++index)
+      arguments.*fields_[index] = PyTuple_GET_ITEM(positional, index);
     PyObject *name, *value;
-    for (Py_ssize_t next = 0; PyDict_Next(named.ptr(), &next, &name, &value);) {
+    for (Py_ssize_t next = 0; named && PyDict_Next(named, &next, &name, &value);) {
       if (PyObject* position = PyDict_GetItem(keywords_.ptr(), name)) {
         if (std::exchange(arguments.*fields_[PyLong_AsSize_t(position)], value).is_valid()) return false;
       } else if (PyDict_GetItem(defaults_.ptr(), name) != value) {
@@ -85,7 +102,7 @@ class FastPath {
   std::vector<Field> fields_;
   nb::dict keywords_, defaults_;
   bool always_async_;
-  nb::object make_work_;
+  nb::object fallback_;
 };
 
 }  // namespace
@@ -96,12 +113,12 @@ void bind_fast_paths(nb::module_& module) {
       .def(nb::init<nb::tuple>())
       .def_prop_ro("is_available", &TensorReader::is_available)
       .def("read", &TensorReader::read, "tensor"_a.none());
-  nb::class_<TorchState>(module, "TorchState").def(nb::init<nb::handle>());
+  nb::class_<TorchState>(module, "TorchState").def(nb::init<nb::handle>()).def_rw("observer", &TorchState::observer, "observer"_a.none());
   nb::class_<TorchCall>(module, "TorchCall").def("__call__", &TorchCall::run);
-  nb::class_<FastPath>(module, "FastPath")
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(FastPath::call)}, {0, nullptr}};
+  nb::class_<FastPath>(module, "FastPath", nb::type_slots(slots), nb::dynamic_attr())
       .def(nb::init<const TorchState&, std::string_view, nb::list, nb::dict, nb::dict, bool, nb::object>(),
-           nb::keep_alive<1, 2>())
-      .def("call", &FastPath::call, "positional"_a, "named"_a, "observer"_a.none());
+           nb::keep_alive<1, 2>());
 }
 
 }  // namespace shoal

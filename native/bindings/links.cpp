@@ -14,13 +14,14 @@ namespace shoal {
 namespace {
 
 // What Settings.link_options() returns.
-using OptionsRow = std::tuple<std::vector<std::string>, uint16_t, uint16_t, size_t, std::string, bool>;
+using OptionsRow = std::tuple<std::vector<std::string>, uint16_t, uint16_t, bool, size_t, std::string, bool>;
 
 LinkOptions options_from_python(const OptionsRow& row) {
-  const auto& [ips, first_port, last_port, paths, controller, offloads] = row;
+  const auto& [ips, first_port, last_port, single_copy, paths, controller, offloads] = row;
   return {ips,
           first_port,
           last_port,
+          LinkOptions::SingleCopy(single_copy ? KNOB(K_SC, 1) : 0),
           paths,
           index_named(spray::kControllers, controller, "congestion controller"),
           offloads};

@@ -26,10 +26,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const size_t fault = std::min(static_cast<size_t>(error.fault()), std::size(kErrorClasses) - 1);
-    const nb::object text =
-        nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
-    PyErr_SetObject(nb::module_::import_("shoal.errors").attr(kErrorClasses[fault]).ptr(), text.ptr());
+    set_python_error(error);
   }
 }
 
@@ -88,6 +85,13 @@ void bind_group(nb::module_& module) {
 }
 
 }  // namespace
+
+void set_python_error(const Error& error) {
+  const size_t fault = std::min(static_cast<size_t>(error.fault()), std::size(kErrorClasses) - 1);
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
+  PyErr_SetObject(nb::module_::import_("shoal.errors").attr(kErrorClasses[fault]).ptr(), text.ptr());
+}
+
 }  // namespace shoal
 
 NB_MODULE(_core, module) {

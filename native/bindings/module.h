@@ -5,6 +5,8 @@
 
 namespace shoal {
 
+void set_python_error(const Error& error);
+
 // Adds a method for each row of kOperations, and send and recv.
 void bind_calls(nb::class_<GroupHandle>& type);
 void bind_event_log(nb::module_& module);

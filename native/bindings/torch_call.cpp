@@ -167,7 +167,7 @@ nb::object TorchCall::run() {
   GroupHandle& group = *group_.native;
   const nb::object request = send_recv_ ? group.issue(std::move(send_recv_), operands, is_async_)
                                         : group.issue(std::move(call_), operands, is_async_);
-  if (is_async_) return make_work_(nb::find(group), as_list(output_), nb::make_tuple(request));
+  if (is_async_) return state_.make_work(nb::find(group), as_list(output_), nb::make_tuple(request));
   return global_source_ >= 0 ? nb::cast(global_source_) : nb::none();
 }
 

@@ -16,9 +16,8 @@ struct TorchArguments {
 
 class TorchCall {
  public:
-  // `make_work` turns the native group, the output tensors and the requests of a call into torch's Work.
-  TorchCall(const TorchState& state, TorchGroup group, bool is_async, nb::handle make_work)
-      : state_(state), group_(std::move(group)), is_async_(is_async), make_work_(make_work) {}
+  TorchCall(const TorchState& state, TorchGroup group, bool is_async)
+      : state_(state), group_(std::move(group)), is_async_(is_async) {}
 
   // These return false for anything unusual or wrong, which is left to torch's own function.
   bool prepare_collective(Operation operation, const TorchArguments& arguments);
@@ -40,7 +39,6 @@ class TorchCall {
   const TorchState& state_;
   TorchGroup group_;
   bool is_async_;
-  nb::handle make_work_;
 
   Call call_;
   std::shared_ptr<SendRecv> send_recv_;  // in place of `call_`

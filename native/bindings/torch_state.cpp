@@ -1,5 +1,6 @@
 #include "bindings/torch_state.h"
 
+#include <dlfcn.h>
 #include <nanobind/stl/string_view.h>
 
 #include "base/table.h"
@@ -7,10 +8,14 @@
 namespace shoal {
 namespace {
 
+// c10::impl::raw_local_dispatch_key_set, a thread-local variable with the included and the excluded keys.
+constexpr const char* kDispatchKeysSymbol = "_ZN3c104impl26raw_local_dispatch_key_setE";
+using DispatchKeys = std::array<uint64_t, 2>;
+
 // Interned names spare each look-up the making and hashing of a string.
 struct Names {
   PyObject* world = PyUnicode_InternFromString("_world");
-  PyObject* default_group = PyUnicode_InternFromString("default_pg");
+  PyObject* default_group = PyUnicode_InternFromString("_default_pg");
   PyObject* group_ranks = PyUnicode_InternFromString("pg_group_ranks");
   PyObject* coalescing = PyUnicode_InternFromString("_pg_coalesce_state");
 };
@@ -28,12 +33,15 @@ bool is_true(nb::handle value) { return !value.is_valid() || PyObject_IsTrue(val
 
 TorchState::TorchState(nb::handle parts)
     : tensors(nb::cast<TensorReader>(parts.attr("tensors"))),
+      make_work(parts.attr("make_work")),
       c10d_globals_(parts.attr("c10d_globals")),
       groups_(parts.attr("groups")),
       look_up_group_(parts.attr("look_up_group")),
-      graphs_may_wait_(parts.attr("graphs_may_wait")) {
+      has_function_mode_(parts.attr("has_function_mode")),
+      graphs_may_wait_(parts.attr("graphs_may_wait")),
+      c10_(nb::cast<bool>(parts.attr("is_tested")) ? dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD) : nullptr) {
   for (nb::handle flag : parts.attr("flags")) flags_.emplace_back(flag[0], flag[1]);
-  for (nb::handle check : parts.attr("checks")) checks_.push_back(nb::borrow(check));
+  for (nb::handle check : parts.attr("dispatch_checks")) dispatch_checks_.push_back(nb::borrow(check));
   for (const auto [name, op] : nb::cast<nb::dict>(parts.attr("reductions"))) {
     const size_t index = index_named(kReductionNames, nb::cast<std::string_view>(name), "reduction");
     reductions_.emplace_back(nb::borrow(op), Reduction(index));
@@ -45,18 +53,30 @@ nb::handle TorchState::world() const {
   return found.is_valid() ? found : nb::none();
 }
 
+// Asking torch three questions takes a tenth of a short call. But the answers can change only together with the
+// thread's dispatch keys, so a thread remembers the last keys under which all were no.
+bool TorchState::is_dispatch_redirected() const {
+  static thread_local struct {
+    const DispatchKeys* current = nullptr;
+    std::optional<DispatchKeys> plain;
+  } keys;
+  if (keys.current && keys.plain == *keys.current) return false;
+  if (std::ranges::any_of(dispatch_checks_, [](nb::handle check) { return ask(check); })) return true;
+  if (!keys.current && c10_) keys.current = static_cast<const DispatchKeys*>(dlsym(c10_, kDispatchKeysSymbol));
+  if (keys.current) keys.plain = *keys.current;
+  return false;
+}
+
 bool TorchState::is_observed(bool is_async) const {
   for (const auto& [globals, name] : flags_) {
     if (is_true(item(globals, name))) return true;
   }
-  for (const nb::object& check : checks_) {
-    if (ask(check)) return true;
-  }
-  return is_true(nb::getattr(world(), names().coalescing, nb::handle())) || (is_async && ask(graphs_may_wait_));
+  return ask(has_function_mode_) || is_dispatch_redirected() ||
+         is_true(nb::getattr(world(), names().coalescing, nb::handle())) || (is_async && ask(graphs_may_wait_));
 }
 
 std::optional<TorchGroup> TorchState::find_group(nb::handle given, bool is_async) const {
-  nb::object group = given.is_none() ? nb::getattr(world(), names().default_group) : nb::borrow(given);
+  nb::object group = given.is_none() ? nb::getattr(world(), names().default_group, nb::none()) : nb::borrow(given);
   nb::object entry = nb::borrow(item(groups_, nb::steal(PyLong_FromVoidPtr(group.ptr()))));
   if (!entry.is_valid()) entry = look_up_group_(group);
   if (entry.is_none() || is_observed(is_async)) return std::nullopt;
@@ -66,7 +86,7 @@ std::optional<TorchGroup> TorchState::find_group(nb::handle given, bool is_async
 }
 
 nb::object TorchState::group_ranks(nb::handle group) const {
-  if (group.is(nb::getattr(world(), names().default_group))) return nb::none();
+  if (group.is(nb::getattr(world(), names().default_group, nb::none()))) return nb::none();
   const nb::handle ranks = item(nb::getattr(world(), names().group_ranks), group);
   return ranks.is_valid() ? nb::borrow(ranks) : nb::dict();
 }

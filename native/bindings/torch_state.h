@@ -26,16 +26,21 @@ class TorchState {
   std::optional<Reduction> reduction(nb::handle op) const;
 
   const TensorReader tensors;
+  // Turns a native group, and the output tensors and requests of a call, into torch's Work.
+  const nb::object make_work;
+  nb::object observer = nb::none();  // the recorder's; see observe_fast_paths()
 
  private:
   nb::handle world() const;
   // Returns None for the default group, whose ranks are the job's.
   nb::object group_ranks(nb::handle group) const;
+  bool is_dispatch_redirected() const;
   bool is_observed(bool is_async) const;
 
-  nb::object c10d_globals_, groups_, look_up_group_, graphs_may_wait_;
+  nb::object c10d_globals_, groups_, look_up_group_, has_function_mode_, graphs_may_wait_;
+  void* const c10_;  // torch's base library, or null if this torch is too new to be read directly
   std::vector<std::pair<nb::object, nb::object>> flags_;
-  std::vector<nb::object> checks_;
+  std::vector<nb::object> dispatch_checks_;
   std::vector<std::pair<nb::object, Reduction>> reductions_;
 };
 

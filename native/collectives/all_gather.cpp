@@ -56,7 +56,7 @@ Task all_gather(Context& context, const Topology& topology, const Call& call, Ch
   const Blocks outputs = call.outputs.span();
   const bool is_short = max_size(outputs) <= kShortBlock;
   const bool few = topology.size() <= Topology::kMaxRanksForAllPairs;
-  Array<Bytes> blocks(topology.size());
+  SmallArray<Bytes, 8> blocks(topology.size());
   const bool one_host = topology.host_count() == 1;
   const bool all_pairs = topology.size() == 2 || (one_host && (few || !is_short));
   const Algorithm algorithm =

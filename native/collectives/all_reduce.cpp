@@ -24,7 +24,7 @@ void split(Bytes whole, size_t parts, Array<Bytes>& blocks) {
 }
 
 Task in_one_exchange(Context& context, const Team& team, Bytes buffer, Reducer reducer) {
-  Array<Bytes> whole(team.size());
+  SmallArray<Bytes, 8> whole(team.size());
   std::ranges::fill(whole, buffer);
   co_await direct_reduce(context, team, whole.span(), buffer, reducer);
 }

@@ -15,12 +15,12 @@ struct Pair {
 
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Topology::kMaxRanksForAllPairs ? 64 * KiB : 16 * KiB;
+  const size_t slice = members <= Topology::kMaxRanksForAllPairs ? KNOB(K_SL, 64 * KiB) : 16 * KiB;
   const size_t slices = ceil_div(max_size(inputs), slice);
   // No reduction overlaps the copies of the first `depth` slices, so two ranks with short blocks use few.
-  const size_t depth = std::min<size_t>(slices, members > 2 ? 4 : slices > 16 ? 2 : 1);
-  Array<Pair> pairs(depth * (members - 1));
-  Array<const std::byte*> sources(members);
+  const size_t depth = std::min<size_t>(slices, KNOB(K_D, 0) ? KNOB(K_D, 0) : members > 2 ? 4 : slices > 16 ? 2 : 1);
+  SmallArray<Pair, 2> pairs(depth * (members - 1));
+  SmallArray<const std::byte*, 8> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {
     return pairs[index % depth * (members - 1) + member - (member > me)];
   };

@@ -15,10 +15,11 @@ Task copy(Context& context, Bytes to, Bytes from) {
 }
 
 Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs) {
-  Array<Message> messages(2 * (team.size() - 1));
+  SmallArray<Message, 2> messages(2 * (team.size() - 1));
   Message* next = messages.data();
   for (int distance = 1; distance < team.size(); ++distance) {
     const int to = team.shifted(distance), from = team.shifted(-distance);
+    if (!inputs[to].empty()) next->is_awaited = outputs[to].empty();
     if (!inputs[to].empty()) context.send(*next++, team.ranks[to], inputs[to]);
     if (!outputs[from].empty()) context.receive(*next++, team.ranks[from], outputs[from]);
   }

@@ -14,7 +14,7 @@ Task reduce(Context& context, const Topology& topology, const Call& call, Choice
   if (topology.max_per_host > 1) choice.scale_up = Algorithm::direct;
   const Team& local = topology.local;
   const int leader = std::max(local.index_of(root), 0);
-  Array<Bytes> to_leader(local.size());
+  SmallArray<Bytes, 8> to_leader(local.size());
   if (topology.host_count() == 1) {
     to_leader[leader] = buffer;
     co_await direct_reduce(context, local, to_leader.span(), buffer, reducer);

@@ -51,7 +51,7 @@ Task find_mismatched_split(Context& context, const Call& call, std::optional<Mis
 Task check_signature(Context& context, const Topology& topology, const Call& call,
                      std::optional<Mismatch>& mismatch) {
   const std::vector<Step>& steps = topology.check_steps;
-  Array<Exchange> exchanges(steps.size());
+  SmallArray<Exchange, 4> exchanges(steps.size());
   Summary total{call.signature, call.balance};
   bool receives_posted = false;
   for (size_t index = 0; index < steps.size(); ++index) {

@@ -14,7 +14,12 @@ struct Team {
 
   int size() const { return static_cast<int>(ranks.size()); }
   // The index `distance` places after this rank's, round the ring.
-  int shifted(int distance) const { return ((me + distance) % size() + size()) % size(); }
+  int shifted(int distance) const {
+    int index = me + distance;  // Short calls would notice a division.
+    while (index < 0) index += size();
+    while (index >= size()) index -= size();
+    return index;
+  }
   int index_of(int rank) const;
 };
 

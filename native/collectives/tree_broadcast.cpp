@@ -8,7 +8,7 @@ Task tree_broadcast(Context& context, const TreeNode& node, Bytes buffer, size_t
   constexpr size_t kDepth = 8;
   const size_t slices = ceil_div(buffer.size(), slice), depth = std::min(slices, kDepth);
   const size_t children = node.children.size();
-  Array<Message> in(depth), out(depth * children);
+  SmallArray<Message, 1> in(depth), out(depth * children);
   auto expect = [&](size_t index) {
     if (node.parent < 0 || index >= slices) return;
     context.receive(in[index % depth], node.parent, clip(buffer, index * slice, slice));
@@ -20,6 +20,7 @@ Task tree_broadcast(Context& context, const TreeNode& node, Bytes buffer, size_t
     for (size_t child = 0; child < children; ++child) {
       Message& message = out[index % depth * children + child];
       co_await context.wait(message);
+      message.is_awaited = true;
       context.send(message, node.children[child], clip(buffer, index * slice, slice));
     }
   }

@@ -4,6 +4,8 @@ namespace shoal {
 namespace {
 
 constexpr size_t kMaxEagerSize = 16 * KiB;
+// A control message is copied more often than a payload, which pays only where it saves a round trip.
+constexpr size_t kMaxEagerSizeIfAccepted = 2 * KiB;
 constexpr size_t kMaxEagerBytesPerPeer = 1 * MiB;
 
 std::string amount(size_t size, Dtype dtype) {
@@ -63,12 +65,13 @@ void SendRecvMatcher::post_send(std::shared_ptr<SendRecv> send) {
   const Bytes buffer = send->buffer;
   size_t& unmatched = counters_[send->rank].eager_bytes;
   send->send_id = next_send_id_++;
-  send->is_eager = buffer.size() <= std::min(kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
+  const RankAndTag key{send->rank, send->tag};
+  const std::optional<ControlHeader> acceptance = take_oldest(acceptances_, key);
+  send->is_eager = buffer.size() <= std::min(acceptance ? kMaxEagerSizeIfAccepted : kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
   const size_t eager_bytes = send->is_eager ? buffer.size() : 0;
   unmatched += eager_bytes;
   members_.send_control(send->rank, describe(*send), as_chars(buffer.first(eager_bytes)));
-  const RankAndTag key{send->rank, send->tag};
-  if (const auto acceptance = take_oldest(acceptances_, key)) return finish_send(std::move(send), *acceptance);
+  if (acceptance) return finish_send(std::move(send), *acceptance);
   check_reachable(sends_.emplace(key, std::move(send))->second);
 }
 
@@ -93,6 +96,7 @@ void SendRecvMatcher::finish_send(std::shared_ptr<SendRecv> send, const ControlH
   const Route route = members_.route(op.rank, kSendRecvChannel);
   op.message.link = route.link;
   op.message.use(op.buffer);
+  op.message.is_awaited = true;
   route.link->send(*route.out, op.message);
 }
 

@@ -91,6 +91,8 @@ struct Transfer : Listed<Transfer> {
   size_t capacity = 0;  // the total size of `parts`, or the limit of a loan
   const Registration* registration = nullptr;
   bool wants_loan = false;
+  // A hint that the receiver has nothing to do but copy this send, so that it gains from an early first part.
+  bool is_awaited = false;
 
   Status status = Status::idle;
   size_t size = 0;  // bytes moved so far; a receive may end with fewer than its `capacity`
@@ -140,6 +142,9 @@ struct LinkOptions {
 
   std::vector<std::string> ips;            // one for each interface; most links use only the first
   uint16_t first_port = 0, last_port = 0;  // 0 to 0 means any port
+
+  // For the shm link: whether long messages may go straight between the processes' memories.
+  enum class SingleCopy : uint8_t { never, if_faster, always } single_copy = SingleCopy::if_faster;
 
   // For the spray link.
   size_t paths = 64;
@@ -208,6 +213,7 @@ class Link {
   virtual void end_sleep() = 0;
 
   std::string_view name;  // from the table of links
+  bool is_in_use = true;  // While this is false, the link needs no poll() or flush().
 };
 
 using Links = std::vector<std::unique_ptr<Link>>;

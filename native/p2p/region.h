@@ -10,7 +10,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "link/link.h"
-#include "p2p/cross_memory.h"
+#include "base/cross_memory.h"
 
 namespace shoal::p2p {
 

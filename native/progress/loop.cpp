@@ -48,6 +48,7 @@ bool ProgressLoop::poll() {
   if (links_armed_) disarm_links();
   bool moved = false;
   for (Link* link : links_) {
+    if (!link->is_in_use) continue;
     guarded(*link, [&] { moved |= link->poll(events_); });
     for (Event& event : events_) guarded(*link, [&] { owner_.on_event(*link, event); });
     events_.clear();
@@ -57,7 +58,9 @@ bool ProgressLoop::poll() {
 
 bool ProgressLoop::flush() {
   bool moved = false;
-  for (Link* link : links_) guarded(*link, [&] { moved |= link->flush(); });
+  for (Link* link : links_) {
+    if (link->is_in_use) guarded(*link, [&] { moved |= link->flush(); });
+  }
   owner_.after_flush();
   if (std::ranges::any_of(followers_, [](auto* done) { return done->load(); })) followers_wake_.notify_all();
   return moved;
@@ -69,7 +72,7 @@ bool ProgressLoop::step() {
   return flush() || moved;
 }
 
-bool ProgressLoop::has_unsent() const { return std::ranges::any_of(links_, &Link::busy); }
+bool ProgressLoop::has_unsent() const { return std::ranges::any_of(links_, [](Link* link) { return link->is_in_use && link->busy(); }); }
 
 // ---- Sleeping
 

@@ -1,6 +1,6 @@
 """Type stubs of the native core, which native/bindings/ defines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.ops import Reduction
@@ -38,7 +38,7 @@ class LinkType:
 LINKS: dict[str, LinkType]
 CONGESTION_CONTROLLERS: tuple[str, ...]
 MAX_PATHS: int
-_LinkOptions = tuple[list[str], int, int, int, str, bool]
+_LinkOptions = tuple[list[str], int, int, bool, int, str, bool]
 
 def listen(link: str, options: _LinkOptions, /) -> bytes: ...
 def path_counters() -> list[tuple[str, str, bool, int, int, float]]: ...
@@ -56,13 +56,14 @@ class TensorReader:
     def read(self, tensor: object) -> tuple[int, int, int, Any] | None: ...
 
 class TorchState:
+    observer: Callable[..., Any] | None
     def __init__(self, parts: object, /) -> None: ...
 
 class FastPath:
     def __init__(
-        self, state: TorchState, operation: str, roles: list[str], keywords: dict[str, int], defaults: dict[str, Any], always_async: bool, make_work: object, /
+        self, state: TorchState, operation: str, roles: list[str], keywords: dict[str, int], defaults: dict[str, Any], always_async: bool, fallback: object, /
     ) -> None: ...
-    def call(self, positional: tuple[Any, ...], named: dict[str, Any], observer: object) -> Any: ...
+    def __call__(self, *positional: Any, **named: Any) -> Any: ...
 
 class CompletionQueue:
     def push(self, token: int, /) -> None: ...

@@ -55,9 +55,9 @@ class Settings:
     scale_up: dict[str, str]  # algorithms, by operation
     scale_out: dict[str, str]
 
-    def link_options(self, ips: list[str]) -> tuple[list[str], int, int, int, str, bool]:
+    def link_options(self, ips: list[str]) -> tuple[list[str], int, int, bool, int, str, bool]:
         """What the core needs to make a link listen on `ips`."""
-        return ips, *self.ports, self.paths, self.congestion, self.udp_offload
+        return ips, *self.ports, self.single_copy, self.paths, self.congestion, self.udp_offload
 
     @classmethod
     def from_environment(cls) -> "Settings":

@@ -10,7 +10,7 @@
 #include <atomic>
 
 #include "base/descriptor.h"
-#include "link/stream/frame.h"
+#include "link/shm/single_copy.h"
 
 namespace shoal {
 
@@ -27,6 +27,7 @@ class Ring {
     alignas(128) std::atomic<uint64_t> tail;
     alignas(128) std::atomic<bool> reader_asleep;
     alignas(128) std::atomic<bool> writer_asleep;
+    alignas(128) SharedCopy copy;
   };
 
   static Descriptor create(size_t capacity);

@@ -30,8 +30,8 @@ void set_flag(std::atomic<bool>& flag) {
 
 }  // namespace
 
-RingWriter::RingWriter(Connection& connection, size_t capacity)
-    : connection_(connection), memory_(Ring::create(capacity)), ring_(memory_) {}
+RingWriter::RingWriter(Connection& connection, size_t capacity, std::optional<CrossMemory> own_memory)
+    : connection_(connection), memory_(Ring::create(capacity)), ring_(memory_), single_copy_(connection, ring_.shared().copy, own_memory) {}
 
 bool RingWriter::has_headroom() {
   if (head_ + Ring::kHeadroom <= known_tail_ + ring_.capacity()) return true;
@@ -65,7 +65,13 @@ bool RingWriter::pump_out() {
   const uint64_t start = head_;
   bool urgent = false;
   while (connection_.has_output() && head_ - start < kPumpBudget && has_headroom()) {
-    const Outgoing next = connection_.take_frame(Ring::kMaxPayloadSize);
+    SessionChannel* channel = connection_.next_channel();
+    if (channel && single_copy_.offer(*channel)) {
+      reserve(0);
+      publish({FrameKind::offer, 0, channel->id});
+      continue;
+    }
+    const Outgoing next = connection_.take_frame(channel ? frame_limit(channel->sends.front()) : 0);
     next.copy_payload(reserve(next.frame.size));
     publish(next.frame);
     connection_.on_sent(next);
@@ -76,10 +82,18 @@ bool RingWriter::pump_out() {
   return true;
 }
 
+bool RingWriter::advance_offer(bool may_write) {
+  if (!single_copy_.advance(may_write)) return false;
+  if (clear_flag(ring_.shared().reader_asleep)) send_wake_up(connection_.out_socket);
+  return true;
+}
+
 bool RingWriter::prepare_sleep() {
-  if (!connection_.has_output()) return true;
+  if (!connection_.has_output() && !has_offer()) return true;
   set_flag(ring_.shared().writer_asleep);
   flag_is_set_ = true;
+  if (single_copy_.has_work()) return false;
+  if (!connection_.has_output()) return true;
   if (has_headroom()) return false;
   // A reader that expects nothing does not look at the ring, so it would never make room.
   if (std::exchange(woken_at_, head_) != head_) send_wake_up(connection_.out_socket);
@@ -112,7 +126,26 @@ void RingReader::free_room() {
   if (oldest_needed() < tail_ + kTailStep) return;
   tail_ = oldest_needed();
   ring_.shared().tail.store(tail_, std::memory_order_release);
+  wake_writer();
+}
+
+void RingReader::wake_writer() {
   if (clear_flag(ring_.shared().writer_asleep)) send_wake_up(connection_.in_socket);
+}
+
+void RingReader::detach_receives(SessionChannel& channel) {
+  single_copy_.detach_receives(channel);
+  wake_writer();
+}
+
+bool RingReader::deliver(Frame frame) {
+  if (frame.kind == FrameKind::offer) return single_copy_.on_offer(frame.channel), true;
+  const std::byte* payload = ring_.at(head_) + Ring::payload_offset(frame.size);
+  if (!frame.carries_data() || !single_copy_.tuner.times_frames_of(frame.channel)) return connection_.deliver(frame, payload, this);
+  const Time start = Clock::now();
+  connection_.deliver(frame, payload, this);
+  single_copy_.tuner.on_frame(frame.size, Clock::now() - start);
+  return true;
 }
 
 bool RingReader::pump_in() {
@@ -121,6 +154,8 @@ bool RingReader::pump_in() {
   while (head_ - start < kPumpBudget) {
     const uint64_t word = ring_.first_word(head_).load(std::memory_order_acquire);
     if (word == 0) break;
+    // The next lines are probably in the writer's cache too, and their misses can overlap.
+    for (size_t line : {1, 2}) __builtin_prefetch(ring_.at(head_ + line * Ring::kLine));
     const size_t to_end = ring_.capacity() - ring_.offset(head_);
     if (word == Ring::kWrap) {
       head_ += to_end;
@@ -129,12 +164,14 @@ bool RingReader::pump_in() {
     Frame frame{static_cast<FrameKind>(word), static_cast<uint32_t>(word >> 32), 0};
     std::memcpy(&frame.channel, ring_.at(head_) + offsetof(Frame, channel), sizeof frame.channel);
     if (frame.size > Ring::kMaxPayloadSize || Ring::footprint(frame.size) > to_end ||
-        !connection_.deliver(frame, ring_.at(head_) + Ring::payload_offset(frame.size), this)) {
+        !deliver(frame)) {
       throw Error(Fault::peer, "its shared memory holds a malformed frame");
     }
     head_ += Ring::footprint(frame.size);
   }
-  return head_ != start;
+  if (!single_copy_.is_active() || !single_copy_.advance()) return head_ != start;
+  wake_writer();
+  return true;
 }
 
 bool RingReader::on_readable() {
@@ -152,7 +189,7 @@ bool RingReader::prepare_sleep(bool expecting) {
     set_flag(ring_.shared().reader_asleep);
     flag_is_set_ = true;
   }
-  return ring_.first_word(head_).load(std::memory_order_acquire) == 0;
+  return ring_.first_word(head_).load(std::memory_order_acquire) == 0 && !single_copy_.has_work();
 }
 
 void RingReader::end_sleep() {

@@ -11,12 +11,21 @@
 
 namespace shoal {
 
+// The longest frame for `send`. Shorter frames let a waiting receiver copy one while the sender copies the next.
+inline size_t frame_limit(const Transfer& send) {
+  return send.is_awaited && send.capacity <= 128 * KiB ? StoreTuner::kMinTimedSize : Ring::kMaxPayloadSize;
+}
+
 class RingWriter final : public FrameWriter {
  public:
-  RingWriter(Connection& connection, size_t capacity);
+  RingWriter(Connection& connection, size_t capacity, std::optional<CrossMemory> own_memory);
 
   int attachment() const override { return memory_.number(); }
   bool pump_out() override;
+  void detach(Transfer& transfer) override { single_copy_.detach(transfer); }
+  bool has_offer() const { return single_copy_.is_active(); }
+  // Call it only if has_offer(). An idle link `may_write` a part of the offered message.
+  bool advance_offer(bool may_write);
 
   // Returns where the payload of the next frame goes, or an empty slot if the ring is full.
   Slot reserve(size_t size);
@@ -31,6 +40,7 @@ class RingWriter final : public FrameWriter {
   Connection& connection_;
   Descriptor memory_;
   Ring ring_;
+  CopySender single_copy_;
   StoreTuner tuner_;
   uint64_t head_ = 0;
   uint64_t known_tail_ = 0;
@@ -41,11 +51,13 @@ class RingWriter final : public FrameWriter {
 
 class RingReader final : public FrameReader, private Lender {
  public:
-  RingReader(Connection& connection, const Descriptor& memory) : connection_(connection), ring_(memory) {}
+  RingReader(Connection& connection, const Descriptor& memory, std::optional<CrossMemory> own_memory, bool forces_single_copy)
+ : connection_(connection), ring_(memory), single_copy_(connection, ring_.shared().copy, own_memory, forces_single_copy) {}
   ~RingReader() override;
 
   bool pump_in() override;
   bool on_readable() override;
+  void detach_receives(SessionChannel& channel) override;
 
   bool prepare_sleep(bool expecting);
   void end_sleep();
@@ -60,9 +72,12 @@ class RingReader final : public FrameReader, private Lender {
   uint64_t oldest_needed() const { return held_.empty() ? head_ : held_.front().position; }
   void copy_oldest_to_heap();
   void free_room();
+  void wake_writer();
+  bool deliver(Frame frame);
 
   Connection& connection_;
   Ring ring_;
+  CopyReceiver single_copy_;
   uint64_t head_ = 0;
   uint64_t tail_ = 0;
   List<Held> held_;

@@ -1,6 +1,7 @@
 #include "link/shm/shm_link.h"
 
 #include <sys/un.h>
+#include <unistd.h>
 
 #include "link/shm/ring_io.h"
 
@@ -30,6 +31,16 @@ ShmLink::ShmLink() : StreamLink(kWindow) {
   accept_on(std::move(listener));
 }
 
+Address ShmLink::listen(const LinkOptions& options) {
+  single_copy_ = options.single_copy;
+  return identity_;
+}
+
+std::optional<CrossMemory> ShmLink::own_memory() const {
+  if (single_copy_ == LinkOptions::SingleCopy::never) return std::nullopt;
+  return CrossMemory{getpid(), reinterpret_cast<uintptr_t>(&identity_.id), identity_.id};
+}
+
 bool ShmLink::is_listening(const Address& address) {
   const SocketAddress target = socket_of(address);
   const Descriptor probe = open_socket(AF_UNIX);
@@ -49,20 +60,31 @@ SocketAddress ShmLink::socket_of(const Address& address) {
 std::shared_ptr<FrameWriter> ShmLink::make_writer(Connection& connection) {
   const size_t rings =
       std::ranges::count_if(connections(), [](Connection* other) { return !!other->writer; });
-  return std::make_shared<RingWriter>(connection, rings < kLargeRings ? kLargeRing : kSmallRing);
+  return std::make_shared<RingWriter>(connection, rings < kLargeRings ? KNOB(K_RING, kLargeRing) : kSmallRing, own_memory());
 }
 
 std::shared_ptr<FrameReader> ShmLink::make_reader(Connection& connection, Descriptor attachment) {
-  return std::make_shared<RingReader>(connection, attachment);
+  return std::make_shared<RingReader>(connection, attachment, own_memory(), single_copy_ == LinkOptions::SingleCopy::always);
 }
 
 void ShmLink::send(Channel& channel, Transfer& transfer) {
-  Slot slot = borrow(channel, transfer.capacity);
+  Slot slot = transfer.capacity <= frame_limit(transfer) ? borrow(channel, transfer.capacity) : Slot();
   if (!slot.data) return StreamLink::send(channel, transfer);
   for (Bytes part : transfer.parts) append(slot, part);
   commit(channel, transfer.capacity);
   transfer.size = transfer.capacity;
   transfer.status = Status::done;
+}
+
+void ShmLink::send_control(Peer& peer, std::string message, Urgency urgency) {
+  Connection& connection = connection_of(peer);
+  RingWriter* writer = writer_of(connection);
+  const bool may_send_now = writer && connection.control_sent() && urgency == Urgency::when_expected && message.size() <= kMaxControlSize;
+  Slot slot = may_send_now ? writer->reserve(message.size()) : Slot();
+  if (!slot.data) return StreamLink::send_control(peer, std::move(message), urgency);
+  append(slot, std::as_bytes(std::span(message)));
+  writer->publish({FrameKind::control, static_cast<uint32_t>(message.size()), 0});
+  mark_unflushed(connection);
 }
 
 Slot ShmLink::borrow(Channel& channel, size_t size) {
@@ -86,7 +108,19 @@ bool ShmLink::poll(std::vector<Event>& events) {
   for (size_t index = 0; index < connections().size(); ++index) {
     if (connections()[index]->reader) moved |= read_from(*connections()[index]);
   }
+  for (Connection* connection : connections()) {
+    RingWriter* writer = writer_of(*connection);
+    if (!writer || !writer->has_offer() || !writer->advance_offer(/*may_write=*/!moved)) continue;
+    mark_unflushed(*connection);
+    moved = true;
+  }
   return take_events(events) || moved;
+}
+
+bool ShmLink::busy() const {
+  return StreamLink::busy() || std::ranges::any_of(connections(), [](Connection* connection) {
+           return writer_of(*connection) && writer_of(*connection)->has_offer();
+         });
 }
 
 bool ShmLink::prepare_sleep(bool expecting) {

@@ -2,6 +2,7 @@
 // leaves no file behind.
 #pragma once
 
+#include "base/cross_memory.h"
 #include "link/stream/stream_link.h"
 
 namespace shoal {
@@ -12,11 +13,13 @@ class ShmLink final : public StreamLink {
   // Whether the link at `address` is on this host. Host names and boot ids cannot tell, as clones share them.
   static bool is_listening(const Address& address);
 
-  Address listen(const LinkOptions&) override { return identity_; }
+  Address listen(const LinkOptions& options) override;
   void send(Channel& channel, Transfer& transfer) override;
+  void send_control(Peer& peer, std::string message, Urgency urgency) override;
   Slot borrow(Channel& channel, size_t size) override;
   void commit(Channel& channel, size_t size) override;
   bool poll(std::vector<Event>& events) override;
+  bool busy() const override;
   bool prepare_sleep(bool expecting) override;
   void end_sleep() override;
 
@@ -26,6 +29,9 @@ class ShmLink final : public StreamLink {
   Address return_address(int) const override { return identity_; }
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
+  std::optional<CrossMemory> own_memory() const;
+
+  LinkOptions::SingleCopy single_copy_ = LinkOptions::SingleCopy::never;
 };
 
 }  // namespace shoal

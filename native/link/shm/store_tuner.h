@@ -15,6 +15,8 @@ namespace shoal {
 // are timed with the current kind of store, and the next kSamples with the other kind.
 class StoreTuner {
  public:
+  static constexpr size_t kMinTimedSize = 16 * KiB;
+
   // Whether to stream the write that starts now.
   bool begin(size_t size) {
     if (size < kMinTimedSize) return false;
@@ -31,7 +33,6 @@ class StoreTuner {
   }
 
  private:
-  static constexpr size_t kMinTimedSize = 16 * KiB;
   static constexpr unsigned kSamples = 3, kTimed = 2 * kSamples, kPeriod = 383;
 
   void decide() {

@@ -19,6 +19,7 @@ enum class FrameKind : uint32_t {
   abandon,   // the sender has cancelled the rest of the message
   credit,    // payload: the channel's new `send_limit`
   control,
+  offer,  // only in a ring; see shm/single_copy.h
 };
 
 struct Frame {

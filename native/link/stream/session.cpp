@@ -47,7 +47,9 @@ SessionChannel& Session::open(uint64_t id) {
 }
 
 SessionChannel* Session::find(uint64_t id) {
-  if (auto found = channels_.find(id); found != channels_.end()) return &found->second;
+  SessionChannel*& recent = recent_[id % recent_.size()];
+  if (recent && recent->id == id) return recent;
+  if (auto found = channels_.find(id); found != channels_.end()) return recent = &found->second;
   return closed_.contains(id) ? nullptr : &open(id);
 }
 
@@ -56,11 +58,12 @@ void Session::close(Channel& closing) {
   if (loopback_ && !std::exchange(channel.half_closed, true)) return;
   const uint64_t id = channel.id;
   closed_.add(id);
+  recent_[id % recent_.size()] = nullptr;
   channels_.erase(id);
 }
 
 void Session::update_sendable(SessionChannel& channel) {
-  if (!channel.sends.empty() && channel.sent_cost < channel.send_limit) {
+  if (!channel.sends.empty() && !channel.is_held && channel.sent_cost < channel.send_limit) {
     sendable_.push(channel);
   } else {
     channel.unlist();
@@ -81,7 +84,7 @@ void Session::receive(Channel& from, Transfer& transfer) {
   SessionChannel& channel = start(transfer, from, /*sending=*/false);
   channel.receives.push(transfer);
   channel.posted_cost += transfer.capacity;
-  drain_backlog(channel);
+  if (!channel.backlog.empty()) drain_backlog(channel);
   if (loss && transfer.status == Status::pending) end_receive(channel, transfer, Status::peer_lost);
   grant_credit(channel);
 }
@@ -96,6 +99,7 @@ void Session::cancel(Transfer& transfer) {
     priority_frames_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
     ++unsent_in_order_;
     ++channel.sent_messages;
+    channel.was_held = false;
     channel.sent_cost += kMessageCost;
   }
   transfer.unlist();
@@ -140,6 +144,7 @@ Outgoing Session::take_frame(size_t limit) {
                 .offset = transfer.size - size};
   if (kind == FrameKind::last) {
     ++channel.sent_messages;
+    channel.was_held = false;
     transfer.unlist();
   } else {
     transfer.part_offset += size;
@@ -150,6 +155,23 @@ Outgoing Session::take_frame(size_t limit) {
   channel.sent_cost += cost(kind, size);
   update_sendable(channel);
   return next;
+}
+
+void Session::hold(SessionChannel& channel) {
+  channel.is_held = channel.was_held = true;
+  update_sendable(channel);
+}
+
+void Session::skip(SessionChannel& channel, size_t size) {
+  Transfer& transfer = channel.sends.front();
+  transfer.size += size;
+  transfer.part_offset += size;
+  channel.sent_cost += size;
+}
+
+void Session::release(SessionChannel& channel) {
+  channel.is_held = false;
+  update_sendable(channel);
 }
 
 void Session::on_sent(const Outgoing& outgoing) {

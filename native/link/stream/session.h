@@ -6,6 +6,7 @@
 // receives. A frame that arrives before its receive waits in the `backlog`.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <unordered_map>
 
@@ -47,6 +48,7 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
   uint32_t sent_messages = 0, received_messages = 0;  // counted at their last frames
   uint64_t sent_cost = 0;
   uint64_t send_limit;  // the `sent_cost` up to which the receiver has given credit
+  bool is_held = false, was_held = false;  // whether the link has held the first of `sends`
 
   List<Transfer> receives;
   List<ReceivedFrame> backlog;  // owned
@@ -81,6 +83,14 @@ class Session : public Peer {
   // Reports that the lost peer never acknowledged a frame. If the peer exited, the send is done, as over TCP.
   void on_unacknowledged(const Outgoing& outgoing);
 
+  // The channel from which take_frame() would take its frame, if any.
+  SessionChannel* next_channel() const { return priority_frames_.empty() && !sendable_.empty() ? &sendable_.front() : nullptr; }
+  // A link may hold a channel while it moves the start of its next message by other means. It reports those
+  // bytes with skip(). After release(), the rest of the message leaves in frames.
+  void hold(SessionChannel& channel);
+  void skip(SessionChannel& channel, size_t size);
+  void release(SessionChannel& channel);
+
   // If may_send_now(), a link may write a whole message without send(). It must then call count_sent().
   bool may_send_now(const SessionChannel& channel) const {
     return channel.sends.empty() && channel.sent_cost < channel.send_limit && unsent_in_order_ == 0;
@@ -92,6 +102,8 @@ class Session : public Peer {
   // Returns where the channel's next bytes belong, or an empty span if no receive waits for them. A reader
   // that writes them there calls on_placed() instead of deliver().
   Bytes destination(uint64_t channel);
+  bool is_closed(uint64_t channel) { return !find(channel); }
+  bool has_no_receive(uint64_t channel) { return open(channel).receives.empty(); }
   // Fills `parts` with the destinations of the next `size` bytes, and returns how many parts it has filled.
   size_t destinations(uint64_t channel, size_t size, std::span<Bytes> parts);
   void on_placed(Frame frame);
@@ -118,6 +130,7 @@ class Session : public Peer {
   const size_t window_;
   const bool loopback_;
   std::unordered_map<uint64_t, SessionChannel> channels_;
+  std::array<SessionChannel*, 32> recent_{};  // a cache of `channels_`
   RecentSet closed_;
   List<SessionChannel> sendable_;
   std::deque<Outgoing> priority_frames_;

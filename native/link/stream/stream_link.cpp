@@ -88,6 +88,7 @@ bool StreamLink::take_events(std::vector<Event>& events) {
 
 void StreamLink::queue_output_and_events(Connection& connection) {
   if (connection.has_output()) unflushed_.push(connection);
+  if (connection.control_received.empty()) return;
   for (std::string& message : connection.control_received) {
     events_.push_back({Event::Kind::control, connection.shared_from_this(), std::move(message)});
   }

@@ -14,7 +14,7 @@ bool same_ip(const Address& a, const Address& b) { return a.family == b.family &
 
 }  // namespace
 
-TcpLink::TcpLink() : StreamLink(kWindow) {}
+TcpLink::TcpLink() : StreamLink(kWindow) { is_in_use = false; }
 
 void TcpLink::disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
@@ -38,6 +38,7 @@ Address TcpLink::listen(const LinkOptions& options) {
     if (bind(socket.number(), own.get(), own.size) == 0 && ::listen(socket.number(), SOMAXCONN) == 0) {
       address.port = local_address(socket.number()).port;
       accept_on(std::move(socket));
+      is_in_use = true;
       return listening_.emplace_back(address);
     }
     if (errno != EADDRINUSE) throw_errno("listen on " + own.text);
@@ -65,7 +66,7 @@ std::shared_ptr<FrameReader> TcpLink::make_reader(Connection& connection, Descri
 
 bool TcpLink::poll(std::vector<Event>& events) {
   // Without peers, the sockets can bring only a first connection, which is not urgent.
-  const bool moved = !listening_.empty() && poll_sockets(/*always=*/!connections().empty());
+  const bool moved = poll_sockets(/*always=*/!connections().empty());
   return take_events(events) || moved;
 }
 

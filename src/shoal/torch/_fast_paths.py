@@ -16,11 +16,11 @@ from torch.distributed import distributed_c10d
 
 from shoal import _core
 from shoal.torch._known_functions import Function, swap_body
+from shoal.torch._no_compile import never_compiled
 from shoal.torch._observers import can_detect_observers, fast_paths_off, torch_state, watch_hook_registration
 from shoal.torch._patching import replace_method
 from shoal.torch._staging import TENSOR_READER
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, NEWEST_TESTED, TORCH
-from shoal.torch._work import Work
 
 
 def _current_name(name: str, before_2_13: str) -> str:
@@ -57,37 +57,31 @@ _METHODS = _METHODS if HAS_PYTHON_BACKENDS else {}
 _NAMES = [*_FUNCTIONS, *(f"ProcessGroup.{name}" for name in _METHODS)]
 _lock = threading.Lock()
 
-# While a job is traced, the recorder sets this, and the fast paths call it instead of the core. It gets the
-# backend, `async_op`, the call's description, and a function with its arguments, which it then runs.
-observer: Function | None = None
-
 
 def observe_fast_paths(function: Function) -> None:
-    global observer
-    observer = function
+    """While a job is traced, the fast paths call the recorder's `function` instead of the core.
+
+    It gets the backend, `async_op`, the call's description, and a function with its arguments, which it then runs.
+    """
+    torch_state().observer = function
 
 
 def fast_path_observer() -> Function | None:
-    return observer
-
-
-def _with_fallback(path: _core.FastPath, original: Function) -> Function:
-    call = path.call
-
-    def fast_path(*positional: Any, **named: Any) -> Any:
-        result = call(positional, named, observer)
-        return original(*positional, **named) if result is NotImplemented else result
-
-    fast_path.__name__ = original.__name__  # torch logs it with an error.
-    return fast_path
+    return torch_state().observer
 
 
 def _for_function(operation: str, roles: str, original: Function) -> Function:
     parameters, count = list(inspect.signature(original).parameters.values()), len(roles.split())
     keywords = {parameter.name: position for position, parameter in enumerate(parameters[:count])}
     defaults = {parameter.name: parameter.default for parameter in parameters[count:]}
-    path = _core.FastPath(torch_state(), operation, roles.split(), keywords, defaults, False, Work)
-    return _with_fallback(path, original)
+
+    @never_compiled
+    def fall_back(*positional: Any, **named: Any) -> Any:
+        return original(*positional, **named)
+
+    path = _core.FastPath(torch_state(), operation, roles.split(), keywords, defaults, False, fall_back)
+    vars(path).update(__name__=original.__name__, _torchdynamo_disable=True)
+    return path
 
 
 def _wrap_method(name: str, operation: str, roles: str) -> str | None:
@@ -95,8 +89,12 @@ def _wrap_method(name: str, operation: str, roles: str) -> str | None:
     original = getattr(dist.ProcessGroup, name)
     if TORCH > NEWEST_TESTED or not inspect.isbuiltin(original):
         return "torch's method is not one that Shoal knows"
-    path = _core.FastPath(torch_state(), operation, roles.split(), {}, {}, True, Work)
-    replace_method(dist.ProcessGroup, name, _with_fallback(path, original))
+    path = _core.FastPath(torch_state(), operation, roles.split(), {}, {}, True, original)
+
+    def method(*positional: Any, **named: Any) -> Any:
+        return path(*positional, **named)
+
+    replace_method(dist.ProcessGroup, name, method)
     return None
 
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from shoal.torch._no_compile import never_compiled
-
 Function = Callable[..., Any]
 
 # The digests of torch 2.11 to 2.16. CONTRIBUTING.md says how to add one.
@@ -75,5 +73,5 @@ def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str 
             return f"torch has changed it, to digest {digest}"
     except (AttributeError, OSError, SyntaxError, TypeError, ValueError):
         return "its source cannot be read"
-    cell.cell_contents = never_compiled(make_fast_path(cell.cell_contents))
+    cell.cell_contents = make_fast_path(cell.cell_contents)
     return None

@@ -20,14 +20,17 @@ from shoal.torch._collectives import REDUCTION_NAMES
 from shoal.torch._known_functions import Function
 from shoal.torch._patching import replace_method
 from shoal.torch._staging import TENSOR_READER
+from shoal.torch._versions import NEWEST_TESTED, TORCH
+from shoal.torch._work import Work
 
 # The recorder's hooks have this id. They leave the fast paths on, since the fast paths call the recorder directly.
 RECORDER_HOOK = 0x53484F414C
 
-# Each of these functions tells whether a mode, a transform or a tracer is active on this thread.
-_CHECKS = [
+# These functions tell whether a mode, a transform or a tracer is active on this thread.
+_has_function_mode = getattr(torch._C, "_is_torch_function_mode_enabled", None)
+_DISPATCH_CHECKS = [
     getattr(torch._C, name, None)
-    for name in ("_is_torch_function_mode_enabled", "_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+    for name in ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
 ]
 # These global variables do the same. torch.export's mode is on no thread's stack.
 _FLAGS = [(profiler, "_is_profiler_enabled"), (_python_dispatch, "_is_in_torch_dispatch_mode")]
@@ -58,12 +61,15 @@ def _look_up(group: Any) -> Served | None:
 def torch_state() -> _core.TorchState:
     parts = SimpleNamespace(
         tensors=TENSOR_READER,
+        make_work=Work,
         c10d_globals=vars(distributed_c10d),
         groups=_by_group,
         look_up_group=_look_up,
         graphs_may_wait=_graphs_may_wait,
         flags=[(vars(module), sys.intern(name)) for module, name in _FLAGS],
-        checks=_CHECKS,
+        has_function_mode=_has_function_mode,
+        dispatch_checks=_DISPATCH_CHECKS,
+        is_tested=TORCH <= NEWEST_TESTED,
         reductions={name: getattr(dist.ReduceOp, name.upper()) for name in REDUCTION_NAMES},
     )
     return _core.TorchState(parts)
@@ -104,5 +110,5 @@ def fast_paths_off() -> str | None:
 
 
 def can_detect_observers() -> bool:
-    variables = [*_FLAGS, (distributed_c10d._world, "_pg_coalesce_state")]
-    return all((*_CHECKS, _graphs_may_wait)) and all(hasattr(*variable) for variable in variables)
+    variables = [*_FLAGS, *((distributed_c10d._world, name) for name in ("_pg_coalesce_state", "_default_pg"))]
+    return all((_has_function_mode, *_DISPATCH_CHECKS, _graphs_may_wait)) and all(hasattr(*variable) for variable in variables)

@@ -1,9 +1,9 @@
-#include "p2p/cross_memory.h"
+#include "base/cross_memory.h"
 
 #include <atomic>
 #include <cerrno>
 
-namespace shoal::p2p {
+namespace shoal {
 namespace {
 
 // A probe costs as much as a short copy, and no process id is reused this quickly.
@@ -32,4 +32,4 @@ int CrossMemory::copy(bool is_write, std::span<const iovec> local, std::span<con
   return probe() == ESRCH ? ESRCH : error;
 }
 
-}  // namespace shoal::p2p
+}  // namespace shoal

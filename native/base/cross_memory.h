@@ -8,14 +8,14 @@
 
 #include "base/clock.h"
 
-namespace shoal::p2p {
+namespace shoal {
 
-// A process id may belong to another namespace, or have been reused by another program. So each agent keeps a
+// A process id may belong to another namespace, or have been reused by another program. So each process keeps a
 // random `mark` in its memory. A peer reads it before a copy, unless it has only just done so.
 struct CrossMemory {
   static constexpr size_t kMaxParts = 1024;  // IOV_MAX
 
-  // probe() and copy() return an errno, or 0. ESRCH means that the agent is not there.
+  // probe() and copy() return an errno, or 0. ESRCH means that the process is not there.
   int probe() const;
   // The two lists have the same total size.
   int copy(bool is_write, std::span<const iovec> local, std::span<const iovec> remote) const;
@@ -25,4 +25,4 @@ struct CrossMemory {
   mutable Time seen{};  // when the mark was last read; used atomically
 };
 
-}  // namespace shoal::p2p
+}  // namespace shoal
