@@ -11,7 +11,16 @@ from mpi_peers import PEERS
 
 from shoal.units import KIB, MIB, format_seconds, format_size
 
-OPERATIONS = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather ping_pong".split()
+OPERATIONS = [
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "gather",
+    "ping_pong",
+]
 SHORT, LONG = (8, KIB), (32 * KIB, MIB, 16 * MIB, 128 * MIB)
 
 Cell = tuple[str, int]
@@ -24,7 +33,9 @@ def measure(ranks: int, transport: str, cells: list[Cell], contenders: list[str]
         with tempfile.TemporaryDirectory() as folder:
             script = str(Path(__file__).with_name("mpi_rank.py"))
             command = [sys.executable, script, f"{folder}/store", json.dumps([cells, ["mpi", *contenders]])]
-            lines = [line for line in peer.run(ranks, transport, command).splitlines() if line.startswith("{")]
+            lines = [
+                line for line in peer.run(ranks, transport, command).splitlines() if line.startswith("{")
+            ]
         for cell, line in zip(cells, lines, strict=True):
             times[cell][peer.name] = json.loads(line)
     return times
@@ -35,7 +46,9 @@ def speed_up(times: Times, contender: str) -> tuple[float, str]:
     return min((seconds["mpi"] / seconds[contender], peer) for peer, seconds in times.items())
 
 
-def report(title: str, times: dict[Cell, Times], contender: str, sizes: tuple[int, ...], target: float) -> None:
+def report(
+    title: str, times: dict[Cell, Times], contender: str, sizes: tuple[int, ...], target: float
+) -> None:
     def cell(by_peer: Times) -> str:
         value, peer = speed_up(by_peer, contender)
         return f"{format_seconds(by_peer[peer][contender])}, {ratio(value)} {peer}"
@@ -44,7 +57,9 @@ def report(title: str, times: dict[Cell, Times], contender: str, sizes: tuple[in
     for operation in OPERATIONS:
         row([operation, *(cell(times[operation, size]) for size in sizes)])
     values = [speed_up(by_peer, contender)[0] for by_peer in times.values()]
-    say(f"\nThe geometric mean is {ratio(geometric_mean(values), target)}, and the lowest is {ratio(min(values))}.")
+    say(
+        f"\nThe geometric mean is {ratio(geometric_mean(values), target)}, and the lowest is {ratio(min(values))}."
+    )
 
 
 def cells_of(sizes: tuple[int, ...]) -> list[Cell]:
@@ -55,7 +70,9 @@ def on_one_host() -> None:
     short = measure(2, "shm", cells_of(SHORT), ["torch", "communicator"])
     report("Short calls through torch", short, "torch", SHORT, target=0.65)
     report("Short calls through a Communicator", short, "communicator", SHORT, target=1.2)
-    report("Long calls through torch", measure(2, "shm", cells_of(LONG), ["torch"]), "torch", LONG, target=1.35)
+    report(
+        "Long calls through torch", measure(2, "shm", cells_of(LONG), ["torch"]), "torch", LONG, target=1.35
+    )
 
 
 def over_tcp() -> None:
@@ -65,7 +82,9 @@ def over_tcp() -> None:
 
 def crowded() -> None:
     [times] = measure(4, "shm", [("all_reduce", 16 * MIB)], ["torch", "gloo"]).values()
-    heading("all_reduce of 16 MiB, 4 ranks on 2 cores", ["MPI", "its time", "Shoal", "gloo", "vs MPI", "vs gloo"])
+    heading(
+        "all_reduce of 16 MiB, 4 ranks on 2 cores", ["MPI", "its time", "Shoal", "gloo", "vs MPI", "vs gloo"]
+    )
     for peer, seconds in times.items():
         speed_ups = ratio(seconds["mpi"] / seconds["torch"], 1), ratio(seconds["gloo"] / seconds["torch"], 4)
         row([peer, *map(format_seconds, seconds.values()), *speed_ups])

@@ -108,7 +108,8 @@ class Case:
             "all_to_all": partial(dist.all_to_all_single, output, input, None, None, group),
             "send_recv": swap,
             "ping_pong": self.ping_pong(
-                partial(dist.send, input, self.rank ^ 1, group), partial(dist.recv, output, self.rank ^ 1, group)
+                partial(dist.send, input, self.rank ^ 1, group),
+                partial(dist.recv, output, self.rank ^ 1, group),
             ),
             "barrier": partial(dist.barrier, group),
         }[self.operation]

@@ -31,7 +31,9 @@ class Peer:
         folder = self.folder
         if not (folder / self.library).exists():
             subprocess.run([part.format(folder) for part in self.install], check=True, stdout=sys.stderr)
-        variables = self.transports[transport] | (self.crowded if ranks > len(os.sched_getaffinity(0)) else {})
+        variables = self.transports[transport] | (
+            self.crowded if ranks > len(os.sched_getaffinity(0)) else {}
+        )
         environment = os.environ | {name: value.format(folder) for name, value in variables.items()}
         environment["MPI4PY_LIBMPI"] = str(folder / self.library)
         environment["SHOAL_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
@@ -41,7 +43,7 @@ class Peer:
         ).stdout
 
 
-_INTEL = {"I_MPI_ROOT": "{}", "I_MPI_PIN": "0", "LD_LIBRARY_PATH": "{0}/lib:{0}/lib/libfabric"}
+_INTEL = {"I_MPI_ROOT": "{}", "I_MPI_PIN": "0", "LD_LIBRARY_PATH": "{}/lib"}
 _OFI_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 # No rank is pinned, as under torchrun.
@@ -53,7 +55,8 @@ PEERS = [
         launcher="{}/bin/mpiexec.hydra",
         transports={
             "shm": _INTEL | {"I_MPI_FABRICS": "shm"},
-            "tcp": _INTEL | _OFI_TCP | {"I_MPI_FABRICS": "ofi", "FI_PROVIDER_PATH": "{}/lib/libfabric"},
+            # Its wheel has no libfabric, so it uses the system's.
+            "tcp": _INTEL | _OFI_TCP | {"I_MPI_FABRICS": "ofi", "I_MPI_OFI_LIBRARY_INTERNAL": "0"},
         },
         crowded={"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"},
     ),

@@ -33,7 +33,9 @@ def mpi_call(case: Case, output_tensor: Tensor, input_tensor: Tensor) -> Action:
     }[case.operation]
 
 
-def communicator_call(comm: shoal.Communicator, case: Case, output_tensor: Tensor, input_tensor: Tensor) -> Action:
+def communicator_call(
+    comm: shoal.Communicator, case: Case, output_tensor: Tensor, input_tensor: Tensor
+) -> Action:
     output, input = output_tensor.numpy(), input_tensor.numpy()
     return {
         "all_reduce": partial(comm.all_reduce, output),
@@ -54,7 +56,9 @@ def main(store_path: str, cells: list[tuple[str, int]], contenders: list[str]) -
     gloo = dist.new_group(backend="gloo") if "gloo" in contenders else None
     for operation, nbytes in cells:
         # A barrier before every call keeps a root from running ahead.
-        case = Case(operation, nbytes, torch.float32, repeats=20 if nbytes <= MIB else 3 if nbytes <= 16 * MIB else 1)
+        case = Case(
+            operation, nbytes, torch.float32, repeats=20 if nbytes <= MIB else 3 if nbytes <= 16 * MIB else 1
+        )
         batches = {
             "torch": case.on(dist.group.WORLD),
             "mpi": case.batch(partial(mpi_call, case), WORLD.Barrier),

@@ -64,11 +64,20 @@ def race(network: Network, *backends: str, nbytes: int = SIZE, **environment: st
         return [rate(seconds, nbytes) for seconds in answer(first).values()]
 
 
-def iperf(network: Network, *options: str) -> float:
+def iperf(network: Network, *options: str, warm_up: int = 1, seconds: int = 4) -> float:
     with running([*network.inside("host1"), "iperf3", "--server", "--one-off", "--forceflush"]) as server:
         server.stdout.readline()
         with running(
-            [*network.inside("host0"), "iperf3", "-c", "10.0.1.1", "-J", "-t", "4", "-O", "1", *options]
+            [
+                *network.inside("host0"),
+                "iperf3",
+                "-c",
+                "10.0.1.1",
+                "-J",
+                f"-t{seconds}",
+                f"-O{warm_up}",
+                *options,
+            ]
         ) as client:
             return float(answer(client)["end"]["sum_received"]["bits_per_second"] / 1e6)
 
@@ -132,11 +141,11 @@ def incast() -> str:
 
 
 def sharing() -> str:
-    with routed(1) as network, ranks(network, "series", 7) as first:
+    with routed(1) as network, ranks(network, "series", 16) as first:
         first.stdout.readline()
-        start, tcp = time.time(), iperf(network, "-C", "cubic")
+        start, tcp = time.time(), iperf(network, "-C", "cubic", warm_up=3, seconds=12)
         end, times = time.time(), answer(first)
-    shoal = rate(statistics.median(length for at, length in times if at < end and at + length > start + 1))
+    shoal = rate(statistics.median(length for at, length in times if at < end and at > start + 3))
     return f"TCP keeps {tcp / 500:.0%} of the link, and Shoal gets {shoal / 500:.0%}"
 
 

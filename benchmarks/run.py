@@ -22,7 +22,10 @@ def main(names: list[str]) -> None:
         mpirun = ["mpirun", "-n", "2", "--bind-to", "none", *(["--allow-run-as-root"] * (os.geteuid() == 0))]
         commands = {
             "all_reduce": [*mpirun, sys.executable, str(HERE / "all_reduce.py"), f"{folder}/store"],
-            **{name: [sys.executable, str(HERE / "beside_mpi.py"), name] for name in ("mpi", "mpi_tcp", "mpi_crowded")},
+            **{
+                name: [sys.executable, str(HERE / "beside_mpi.py"), name]
+                for name in ("mpi", "mpi_tcp", "mpi_crowded")
+            },
             "collectives": torchrun(2, "beside_gloo.py", "collectives"),
             "routes": torchrun(1, "routes.py"),
             "crowded": torchrun(4, "beside_gloo.py", "crowded"),

@@ -1,6 +1,5 @@
 // Spans of bytes, sizes, and a hash function.
 #pragma once
-#include "base/knob.h"
 
 #include <algorithm>
 #include <cstddef>

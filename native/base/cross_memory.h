@@ -10,8 +10,8 @@
 
 namespace shoal {
 
-// A process id may belong to another namespace, or have been reused by another program. So each process keeps a
-// random `mark` in its memory. A peer reads it before a copy, unless it has only just done so.
+// A process id may belong to another namespace, or have been reused by another program. So each process keeps
+// a random `mark` in its memory. A peer reads it before a copy, unless it has only just done so.
 struct CrossMemory {
   static constexpr size_t kMaxParts = 1024;  // IOV_MAX
 

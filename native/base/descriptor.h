@@ -1,6 +1,7 @@
 // File descriptors, and what happens to them in a forked child.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <utility>
 
@@ -42,6 +43,22 @@ class ForkGuard {
  private:
   const unsigned generation_;
 };
+
+// Returns this process's T, which is never destroyed. A forked child gets a new one.
+template <class T>
+T& one_per_process() {
+  struct Guarded {
+    ForkGuard guard;
+    T value;
+  };
+  static std::atomic<Guarded*> current = nullptr;
+  Guarded* seen = current;
+  if (seen && !seen->guard.is_inherited()) return seen->value;
+  auto* made = new Guarded;
+  if (current.compare_exchange_strong(seen, made)) return made->value;
+  delete made;
+  return seen->value;
+}
 
 // A descriptor that one thread makes readable to wake another.
 class Doorbell {

@@ -63,12 +63,21 @@ nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExc
 
 void bind_indices(nb::module_& module) {
   using Numbers = nb::handle;  // a NumPy array
+  module.def("narrow_experts", [](Numbers given, int64_t num_experts, Numbers experts) {
+    return narrow_experts(span_of(given), num_experts, span_of<int32_t>(experts));
+  });
+  module.def("pack_metadata",
+             [](Numbers experts, Numbers weights, size_t width, size_t top_k, Numbers metadata) {
+               pack_metadata(span_of<int32_t>(experts), span_of<int32_t>(weights), width, top_k,
+                             span_of<int32_t>(metadata));
+             });
   module.def("list_sends", [](Numbers experts, size_t top_k, int32_t local, Numbers sent, Numbers counts) {
     return list_sends(span_of<int32_t>(experts), top_k, local, span_of(sent), span_of(counts));
   });
   module.def("localize_experts", [](Numbers metadata, size_t width, size_t top_k, int64_t first, Numbers own,
-                                    Numbers counts) {
-    localize_experts(span_of<int32_t>(metadata), width, top_k, first, span_of(own), span_of(counts));
+                                    Numbers counts, Numbers weights) {
+    localize_experts(span_of<int32_t>(metadata), width, top_k, first, span_of(own), span_of(counts),
+                     span_of<int32_t>(weights));
   });
   module.def("assign_rows", [](Numbers experts, Numbers next, Numbers row_indices) {
     assign_rows(span_of(experts), span_of(next), span_of(row_indices));

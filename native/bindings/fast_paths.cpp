@@ -38,7 +38,11 @@ class FastPath {
   // positions, and `defaults` maps the names of all other parameters to their default values.
   FastPath(const TorchState& state, std::string_view operation, nb::list roles, nb::dict keywords,
            nb::dict defaults, bool always_async, nb::object fallback)
-      : state_(state), keywords_(keywords), defaults_(defaults), always_async_(always_async), fallback_(fallback) {
+      : state_(state),
+        keywords_(keywords),
+        defaults_(defaults),
+        always_async_(always_async),
+        fallback_(fallback) {
     sends_ = operation == "send";
     if (!sends_ && operation != "recv") collective_ = operation_named(operation);
     for (nb::handle role : roles)
@@ -50,7 +54,8 @@ class FastPath {
     const FastPath& path = *nb::inst_ptr<FastPath>(self);
     try {
       nb::object result = path.try_call(positional, named);
-      return result.is_valid() ? result.release().ptr() : PyObject_Call(path.fallback_.ptr(), positional, named);
+      return result.is_valid() ? result.release().ptr()
+                               : PyObject_Call(path.fallback_.ptr(), positional, named);
     } catch (nb::python_error& error) {
       error.restore();
     } catch (const Error& error) {
@@ -70,10 +75,12 @@ class FastPath {
     if (!bind(positional, named, arguments) || (!collective_ && !observer.is_none())) return {};
     if (arguments.async_op.is_valid() && !PyBool_Check(arguments.async_op.ptr())) return {};
     const bool is_async = always_async_ || arguments.async_op.is(Py_True);
-    std::optional<TorchGroup> group = state_.find_group(arguments.group.is_valid() ? arguments.group : nb::none(), is_async);
+    std::optional<TorchGroup> group =
+        state_.find_group(arguments.group.is_valid() ? arguments.group : nb::none(), is_async);
     if (!group) return {};
     TorchCall call(state_, std::move(*group), is_async);
-    if (!(collective_ ? call.prepare_collective(*collective_, arguments) : call.prepare_send_recv(sends_, arguments)))
+    if (!(collective_ ? call.prepare_collective(*collective_, arguments)
+                      : call.prepare_send_recv(sends_, arguments)))
       return {};
     if (observer.is_none()) return call.run();
     const nb::object backend = nb::borrow(call.backend()), description = call.describe();
@@ -113,7 +120,9 @@ void bind_fast_paths(nb::module_& module) {
       .def(nb::init<nb::tuple>())
       .def_prop_ro("is_available", &TensorReader::is_available)
       .def("read", &TensorReader::read, "tensor"_a.none());
-  nb::class_<TorchState>(module, "TorchState").def(nb::init<nb::handle>()).def_rw("observer", &TorchState::observer, "observer"_a.none());
+  nb::class_<TorchState>(module, "TorchState")
+      .def(nb::init<nb::handle>())
+      .def_rw("observer", &TorchState::observer, "observer"_a.none());
   nb::class_<TorchCall>(module, "TorchCall").def("__call__", &TorchCall::run);
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(FastPath::call)}, {0, nullptr}};
   nb::class_<FastPath>(module, "FastPath", nb::type_slots(slots), nb::dynamic_attr())

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/helpers.h"
 #include "base/table.h"
 #include "bindings/module.h"
 #include "link/shm/shm_link.h"
@@ -14,14 +15,16 @@ namespace shoal {
 namespace {
 
 // What Settings.link_options() returns.
-using OptionsRow = std::tuple<std::vector<std::string>, uint16_t, uint16_t, bool, size_t, std::string, bool>;
+using OptionsRow =
+    std::tuple<std::vector<std::string>, uint16_t, uint16_t, bool, size_t, size_t, std::string, bool>;
 
 LinkOptions options_from_python(const OptionsRow& row) {
-  const auto& [ips, first_port, last_port, single_copy, paths, controller, offloads] = row;
+  const auto& [ips, first_port, last_port, single_copy, threads, paths, controller, offloads] = row;
   return {ips,
           first_port,
           last_port,
-          LinkOptions::SingleCopy(single_copy ? KNOB(K_SC, 1) : 0),
+          single_copy ? LinkOptions::SingleCopy::if_faster : LinkOptions::SingleCopy::never,
+          threads,
           paths,
           index_named(spray::kControllers, controller, "congestion controller"),
           offloads};
@@ -71,6 +74,7 @@ void bind_links(nb::module_& module) {
   module.attr("LINKS") = links;
   module.attr("CONGESTION_CONTROLLERS") = names_to_python(spray::kControllers);
   module.attr("MAX_PATHS") = LinkOptions::kMaxPaths;
+  module.attr("MAX_THREADS") = kMaxThreads;
   module.def("listen", listen_for_groups);
   module.def("path_counters", path_counters);
   module.def("is_on_this_host",

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/alarm.h"
+#include "base/shared_memory.h"
 #include "base/table.h"
 #include "bindings/interrupt.h"
 #include "bindings/links.h"
@@ -75,6 +76,9 @@ void bind_group(nb::module_& module) {
                                  Algorithm(index_named(kAlgorithmNames, out, "algorithm"))};
              with_engine_lock(group.engine, [&] { group.group().requested[index] = choice; });
            });
+  type.def("_use_threads", [](GroupHandle& group, size_t count) {
+    with_engine_lock(group.engine, [&] { group.group().use_threads(count); });
+  });
   type.def("_taken", [](GroupHandle& group, std::string_view operation) {
     const size_t index = index_of(operation_named(operation));
     const Choice choice = with_engine_lock(group.engine, [&] { return group.group().last_used[index]; });
@@ -102,6 +106,13 @@ NB_MODULE(_core, module) {
   module.attr("DTYPES") = names_to_python(kDtypes);
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
 
+  module.def("allocate_shared_memory", [](size_t size) -> nb::object {
+    using Block = std::shared_ptr<std::byte>;
+    const Block block = allocate_shared_memory(size);
+    if (!block) return nb::none();
+    const nb::capsule owner(new Block(block), [](void* held) noexcept { delete static_cast<Block*>(held); });
+    return nb::ndarray<nb::numpy, uint8_t>(block.get(), {size}, owner).cast();
+  });
   module.def("simd_level", [] { return simd_level().name; });
   module.def("choose_simd_level", choose_simd_level);
   module.def("watch_interrupts", watch_interrupts);

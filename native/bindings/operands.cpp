@@ -32,6 +32,49 @@ std::optional<Dtype> dtype_of_format(std::string_view format, size_t size) {
   // clang-format on
 }
 
+// The start of NumPy's PyArrayObject, which is the same in NumPy 1 and 2. The buffer protocol would take a
+// tenth of a short call.
+struct NumpyArray {
+  static constexpr int kContiguous = 0x1, kWritable = 0x400;
+  struct Description {
+    PyObject head;
+    PyObject* scalar_type;
+    char kind, format, byte_order;
+  };
+
+  static const NumpyArray* from(nb::handle object) {
+    static const PyTypeObject* known = nullptr;
+    const PyTypeObject* type = Py_TYPE(object.ptr());
+    if (!known && !(type->tp_flags & Py_TPFLAGS_HEAPTYPE) &&
+        type->tp_name == std::string_view("numpy.ndarray"))
+      known = type;
+    return type == known ? reinterpret_cast<const NumpyArray*>(object.ptr()) : nullptr;
+  }
+
+  // Only for the common dtypes.
+  std::optional<Dtype> dtype() const {
+    if (description->byte_order != '=') return std::nullopt;
+    // clang-format off
+    switch (description->format) {
+      case 'e': return Dtype::float16;
+      case 'f': return Dtype::float32;
+      case 'd': return Dtype::float64;
+      case 'i': return Dtype::int32;
+      case 'l': return Dtype::int64;
+      default:  return std::nullopt;
+    }
+    // clang-format on
+  }
+
+  PyObject head;
+  std::byte* data;
+  int axes;
+  const Py_ssize_t *shape, *strides;
+  PyObject* base;
+  const Description* description;
+  int flags;
+};
+
 // Memory that is not contiguous, and its packed copy.
 struct Strided {
   struct Axis {
@@ -115,6 +158,20 @@ struct Operands::Held : Recycled {
     bytes = {reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(fields[0])), rows * info(dtype).size};
   }
 
+  bool take_numpy(nb::handle buffer) {
+    const NumpyArray* numpy = NumpyArray::from(buffer);
+    const int needed = NumpyArray::kContiguous | (written ? NumpyArray::kWritable : 0);
+    const std::optional<Dtype> type =
+        numpy && (numpy->flags & needed) == needed ? numpy->dtype() : std::nullopt;
+    if (!type) return false;
+    owner = nb::borrow(buffer);
+    dtype = *type;
+    rows = numpy->axes > 0 ? numpy->shape[0] : 1;
+    bytes = {numpy->data, std::accumulate(numpy->shape, numpy->shape + numpy->axes, size_t{info(dtype).size},
+                                          std::multiplies())};
+    return true;
+  }
+
   bool take_buffer(nb::handle buffer) {
     if (!PyObject_CheckBuffer(buffer.ptr())) return false;
     if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
@@ -190,7 +247,7 @@ Operands::Held& Operands::hold(nb::handle buffer, Access access) {
   held.written = access == Access::write;
   if (raw_) {
     held.take_raw(buffer);
-  } else if (!held.take_buffer(buffer)) {
+  } else if (!held.take_numpy(buffer) && !held.take_buffer(buffer)) {
     held.take_dlpack(buffer);
   }
   if (dtype_ && dtype_ != held.dtype) {

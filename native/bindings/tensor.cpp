@@ -53,8 +53,9 @@ std::optional<TensorView> TensorReader::view(nb::handle object) const {
 nb::object TensorReader::read(nb::handle object) const {
   const std::optional<TensorView> found = view(object);
   if (!found) return nb::none();
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(found->bytes.data()), found->bytes.size() / info(found->dtype).size,
-                        static_cast<int>(found->dtype), object);
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(found->bytes.data()),
+                        found->bytes.size() / info(found->dtype).size, static_cast<int>(found->dtype),
+                        object);
 }
 
 }  // namespace shoal

@@ -32,7 +32,8 @@ class TensorReader {
 
 // Calls `function`, and returns whether its result is true.
 inline bool ask(nb::handle function, PyObject* argument = nullptr) {
-  const nb::object result = nb::steal(PyObject_Vectorcall(function.ptr(), &argument, argument ? 1 : 0, nullptr));
+  const nb::object result =
+      nb::steal(PyObject_Vectorcall(function.ptr(), &argument, argument ? 1 : 0, nullptr));
   if (!result.is_valid()) throw nb::python_error();
   return PyObject_IsTrue(result.ptr());
 }

@@ -26,7 +26,8 @@ bool split_rows(const TensorView& whole, nb::handle splits, Array<Bytes>& blocks
   size_t used = 0;
   for (size_t rank = 0; rank < blocks.size(); ++rank) {
     size_t rows = whole.rows / blocks.size();
-    if (!is_even && !nb::try_cast(nb::handle(PyList_GET_ITEM(splits.ptr(), rank)), rows, /*convert=*/false)) return false;
+    if (!is_even && !nb::try_cast(nb::handle(PyList_GET_ITEM(splits.ptr(), rank)), rows, /*convert=*/false))
+      return false;
     if (rows > whole.rows - used) return false;
     blocks[rank] = whole.bytes.subspan(used * row, rows * row);
     used += rows;
@@ -40,15 +41,17 @@ bool split_rows(const TensorView& whole, nb::handle splits, Array<Bytes>& blocks
 int TorchCall::find_rank(const TorchArguments& arguments, int if_absent) const {
   const bool is_global = is_given(arguments.rank);
   if (is_global && is_given(arguments.group_rank)) return -1;
-  const int rank = is_global ? state_.to_group_rank(group_.group, arguments.rank)
-                   : is_given(arguments.group_rank) ? as_rank(arguments.group_rank) : if_absent;
+  const int rank = is_global                        ? state_.to_group_rank(group_.group, arguments.rank)
+                   : is_given(arguments.group_rank) ? as_rank(arguments.group_rank)
+                                                    : if_absent;
   return rank < group_.native->size ? rank : -1;
 }
 
 std::optional<TensorView> TorchCall::take(nb::handle tensor) {
   const std::optional<TensorView> view = tensor.is_valid() ? state_.tensors.view(tensor) : std::nullopt;
   // torch passes float8 to a backend as another dtype, and so does a rank that falls back.
-  if (!view || view->dtype >= Dtype::float8_e4m3fn || dtype_.value_or(view->dtype) != view->dtype) return std::nullopt;
+  if (!view || view->dtype >= Dtype::float8_e4m3fn || dtype_.value_or(view->dtype) != view->dtype)
+    return std::nullopt;
   dtype_ = view->dtype;
   return view;
 }
@@ -87,13 +90,18 @@ bool TorchCall::take_blocks(nb::handle tensor, nb::handle list, nb::handle split
 bool TorchCall::take_buffers(const TorchArguments& arguments) {
   const OperationInfo& operation = info(call_.signature.operation);
   const bool has_blocks = operation.root == Root::none || call_.signature.root == group_.native->rank;
-  auto blocks = [&](nb::handle tensor, nb::handle list, nb::handle splits, nb::object& kept, Array<Bytes>& to) {
+  auto blocks = [&](nb::handle tensor, nb::handle list, nb::handle splits, nb::object& kept,
+                    Array<Bytes>& to) {
     if (has_blocks) return take_blocks(tensor, list, splits, kept, to);
     to = Array<Bytes>(group_.native->size);
     return is_absent_or_empty(list);
   };
-  auto outputs = [&] { return blocks(arguments.output, arguments.outputs, arguments.output_splits, output_, call_.outputs); };
-  auto inputs = [&] { return blocks(arguments.input, arguments.inputs, arguments.input_splits, input_, call_.inputs); };
+  auto outputs = [&] {
+    return blocks(arguments.output, arguments.outputs, arguments.output_splits, output_, call_.outputs);
+  };
+  auto inputs = [&] {
+    return blocks(arguments.input, arguments.inputs, arguments.input_splits, input_, call_.inputs);
+  };
   switch (operation.buffers) {
     case Buffers::none:
       return group_.serves_all_devices;  // Otherwise torch must choose which backend runs the barrier.
@@ -151,7 +159,8 @@ bool TorchCall::prepare_send_recv(bool sending, const TorchArguments& arguments)
     return false;
   }
   if (!sending && !is_async_) {
-    global_source_ = is_given(arguments.rank) ? as_rank(arguments.rank) : state_.to_global_rank(group_.group, peer);
+    global_source_ =
+        is_given(arguments.rank) ? as_rank(arguments.rank) : state_.to_global_rank(group_.group, peer);
     if (global_source_ < 0) return false;
   }
   send_recv_ = make_recycled<SendRecv>(sending, bytes, *dtype_, peer, tag);
@@ -177,7 +186,8 @@ nb::tuple TorchCall::describe() const {
   const bool in_place = operation.buffers == Buffers::in_place;
   auto rows = [](nb::handle splits) { return is_given(splits) ? nb::borrow(splits) : nb::list(); };
   const bool has_splits = operation.buffers == Buffers::exchange && !PyTuple_CheckExact(input_.ptr());
-  return nb::make_tuple(operation.name, as_list(in_place ? output_ : input_), in_place ? nb::list() : as_list(output_),
+  return nb::make_tuple(operation.name, as_list(in_place ? output_ : input_),
+                        in_place ? nb::list() : as_list(output_),
                         operation.reduces ? name_of(signature.reduction) : "",
                         operation.root == Root::none ? nb::none() : nb::cast(signature.root), 0,
                         has_splits ? nb::make_tuple(rows(input_splits_), rows(output_splits_)) : nb::tuple());

@@ -33,7 +33,8 @@ class TorchCall {
   int find_rank(const TorchArguments& arguments, int if_absent) const;
   std::optional<TensorView> take(nb::handle tensor);
   bool take_one(nb::handle tensor, nb::object& kept, Bytes& bytes);
-  bool take_blocks(nb::handle tensor, nb::handle list, nb::handle splits, nb::object& kept, Array<Bytes>& blocks);
+  bool take_blocks(nb::handle tensor, nb::handle list, nb::handle splits, nb::object& kept,
+                   Array<Bytes>& blocks);
   bool take_buffers(const TorchArguments& arguments);
 
   const TorchState& state_;

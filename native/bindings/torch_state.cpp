@@ -53,8 +53,8 @@ nb::handle TorchState::world() const {
   return found.is_valid() ? found : nb::none();
 }
 
-// Asking torch three questions takes a tenth of a short call. But the answers can change only together with the
-// thread's dispatch keys, so a thread remembers the last keys under which all were no.
+// Asking torch three questions takes a tenth of a short call. But the answers can change only together with
+// the thread's dispatch keys, so a thread remembers the last keys under which all were no.
 bool TorchState::is_dispatch_redirected() const {
   static thread_local struct {
     const DispatchKeys* current = nullptr;
@@ -62,7 +62,8 @@ bool TorchState::is_dispatch_redirected() const {
   } keys;
   if (keys.current && keys.plain == *keys.current) return false;
   if (std::ranges::any_of(dispatch_checks_, [](nb::handle check) { return ask(check); })) return true;
-  if (!keys.current && c10_) keys.current = static_cast<const DispatchKeys*>(dlsym(c10_, kDispatchKeysSymbol));
+  if (!keys.current && c10_)
+    keys.current = static_cast<const DispatchKeys*>(dlsym(c10_, kDispatchKeysSymbol));
   if (keys.current) keys.plain = *keys.current;
   return false;
 }
@@ -72,11 +73,13 @@ bool TorchState::is_observed(bool is_async) const {
     if (is_true(item(globals, name))) return true;
   }
   return ask(has_function_mode_) || is_dispatch_redirected() ||
-         is_true(nb::getattr(world(), names().coalescing, nb::handle())) || (is_async && ask(graphs_may_wait_));
+         is_true(nb::getattr(world(), names().coalescing, nb::handle())) ||
+         (is_async && ask(graphs_may_wait_));
 }
 
 std::optional<TorchGroup> TorchState::find_group(nb::handle given, bool is_async) const {
-  nb::object group = given.is_none() ? nb::getattr(world(), names().default_group, nb::none()) : nb::borrow(given);
+  nb::object group =
+      given.is_none() ? nb::getattr(world(), names().default_group, nb::none()) : nb::borrow(given);
   nb::object entry = nb::borrow(item(groups_, nb::steal(PyLong_FromVoidPtr(group.ptr()))));
   if (!entry.is_valid()) entry = look_up_group_(group);
   if (entry.is_none() || is_observed(is_async)) return std::nullopt;

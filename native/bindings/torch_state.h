@@ -1,5 +1,5 @@
-// What the fast paths must know of torch at the time of a call: its groups, and whether anything observes calls.
-// src/shoal/torch/_observers.py supplies the Python objects, and says what each means.
+// What the fast paths must know of torch at the time of a call: its groups, and whether anything observes
+// calls. src/shoal/torch/_observers.py supplies the Python objects, and says what each means.
 #pragma once
 
 #include "bindings/handles.h"

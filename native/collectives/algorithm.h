@@ -14,11 +14,12 @@ enum class Algorithm : uint8_t {
   tree,
   recursive_doubling,
   bruck,
-  all_reduce
+  all_reduce,
+  zero_copy,  // This one runs by itself where it can, and cannot be requested.
 };
 
 inline constexpr const char* kAlgorithmNames[] = {
-    "default", "direct", "scatter", "ring", "tree", "recursive_doubling", "bruck", "all_reduce"};
+    "default", "direct", "scatter", "ring", "tree", "recursive_doubling", "bruck", "all_reduce", "zero_copy"};
 
 constexpr const char* name_of(Algorithm algorithm) { return kAlgorithmNames[static_cast<size_t>(algorithm)]; }
 

@@ -5,7 +5,7 @@
 // each step, a leader has the blocks of `held` hosts, and sends them to the leader `held` hosts before it. So
 // `held` doubles. Scatter/gather lists put every block straight into its place.
 #include "collectives/operations.h"
-#include "collectives/patterns.h"
+#include "collectives/zero_copy.h"
 
 namespace shoal {
 namespace {
@@ -49,9 +49,7 @@ Task through_leaders(Context& context, const Topology& topology, Blocks blocks) 
   for (Message& message : messages) co_await context.wait(message);
 }
 
-}  // namespace
-
-Task all_gather(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+Task with_messages(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Bytes input = call.buffer;
   const Blocks outputs = call.outputs.span();
   const bool is_short = max_size(outputs) <= kShortBlock;
@@ -77,6 +75,14 @@ Task all_gather(Context& context, const Topology& topology, const Call& call, Ch
   for (int index = 0; index < topology.size(); ++index)
     blocks[index] = outputs[topology.by_host.ranks[index]];
   co_await ring_gather(context, topology.by_host, blocks.span());
+}
+
+}  // namespace
+
+Task all_gather(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  if (may_be_zero_copy(topology, choice, total_size(call.outputs.span())))
+    return zero_copy_all_gather(context, topology, call, choice, with_messages);
+  return with_messages(context, topology, call, choice);
 }
 
 }  // namespace shoal

@@ -7,7 +7,7 @@
 //  2. Each rail all-reduces its shard across hosts, by recursive doubling (short) or on a ring (long).
 //  3. The ranks of each host gather all the shards.
 #include "collectives/operations.h"
-#include "collectives/patterns.h"
+#include "collectives/zero_copy.h"
 
 namespace shoal {
 namespace {
@@ -68,8 +68,10 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
   // Chunks keep the steps within a host in the cache. With one rank per host there are no such steps.
   const bool is_one_chunk = topology.max_per_host == 1 &&
                             (choice.scale_out == Algorithm::ring || choice.scale_out == Algorithm::automatic);
+  // On a ring, the size of a chunk decides the order of the sums, so threads must not change it.
+  const size_t local_shard = kLocalShard * (choice.scale_up == Algorithm::ring ? 1 : context.threads);
   const size_t chunk =
-      is_one_chunk ? buffer.size() : rails * (one_host ? kLocalShard : topology.host_count() * kShardPerHost);
+      is_one_chunk ? buffer.size() : rails * (one_host ? local_shard : topology.host_count() * kShardPerHost);
   const size_t max_bytes_for_doubling =
       std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
   const Algorithm requested = choice.scale_out;
@@ -96,9 +98,7 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
   }
 }
 
-}  // namespace
-
-Task all_reduce(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+Task with_messages(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const int ranks = topology.size();
   if (ranks == 1) return {};
   const bool few_and_short =
@@ -108,6 +108,14 @@ Task all_reduce(Context& context, const Topology& topology, const Call& call, Ch
     return in_one_exchange(context, topology.local, call.buffer, call.reducer);
   }
   return in_two_levels(context, topology, call.buffer, call.reducer, choice);
+}
+
+}  // namespace
+
+Task all_reduce(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  if (may_be_zero_copy(topology, choice, call.buffer.size()))
+    return zero_copy_all_reduce(context, topology, call, choice, with_messages);
+  return with_messages(context, topology, call, choice);
 }
 
 }  // namespace shoal

@@ -32,9 +32,9 @@ Task broadcast(Context& context, const Topology& topology, const Call& call, Cho
     node.parent = across.parent;
     node.children.insert(node.children.begin(), across.children.begin(), across.children.end());
   }
-  // Slices help only where ranks forward them. With up to 3 ranks on one host, no tree has a rank that does.
-  const bool one_level =
-      topology.host_count() == 1 && topology.size() <= 3 && choice.scale_up != Algorithm::ring;
+  // Slices help only where ranks forward them. With 2 ranks, or 3 on one host, no tree has a rank that does.
+  const bool one_level = topology.size() == 2 || (topology.host_count() == 1 && topology.size() == 3 &&
+                                                  choice.scale_up != Algorithm::ring);
   co_await tree_broadcast(context, node, buffer, one_level ? std::max<size_t>(buffer.size(), 1) : 512 * KiB);
 }
 

@@ -44,6 +44,7 @@ class Context {
   // `memory` is Bytes or a list of them.
   void send(Message& message, int rank, auto memory) {
     message.use(memory);
+    message.may_lend = true;
     const Route route = attach(message, rank);
     route.link->send(*route.out, message);
     bytes_sent += message.capacity;
@@ -131,6 +132,7 @@ class Context {
   }
 
   uint64_t bytes_sent = 0;
+  size_t threads = 1;  // for long copies and reductions; the same on all ranks
 
  private:
   size_t count_pending() const {

@@ -15,10 +15,14 @@ struct Pair {
 
 Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
   const int members = team.size(), me = team.me, next = team.shifted(1);
-  const size_t slice = members <= Topology::kMaxRanksForAllPairs ? KNOB(K_SL, 64 * KiB) : 16 * KiB;
+  // Several threads need long slices, which the link can copy with several threads too.
+  const bool is_parallel = context.threads > 1 && max_size(inputs) >= 512 * KiB;
+  const size_t slice = is_parallel                                 ? 256 * KiB * context.threads
+                       : members <= Topology::kMaxRanksForAllPairs ? 64 * KiB
+                                                                   : 16 * KiB;
   const size_t slices = ceil_div(max_size(inputs), slice);
   // No reduction overlaps the copies of the first `depth` slices, so two ranks with short blocks use few.
-  const size_t depth = std::min<size_t>(slices, KNOB(K_D, 0) ? KNOB(K_D, 0) : members > 2 ? 4 : slices > 16 ? 2 : 1);
+  const size_t depth = std::min<size_t>(slices, is_parallel ? 2 : members > 2 ? 4 : slices > 16 ? 2 : 1);
   SmallArray<Pair, 2> pairs(depth * (members - 1));
   SmallArray<const std::byte*, 8> sources(members);
   auto pair_with = [&](int member, size_t index) -> Pair& {
@@ -45,12 +49,18 @@ Task direct_reduce(Context& context, const Team& team, Blocks inputs, Bytes outp
     Slot slot;
     if (const Bytes own = clip(inputs[me], index * slice, slice); !own.empty()) {
       const Bytes later = members > 1 ? clip(inputs[next], (index + depth) * slice, slice) : Bytes();
-      if (own.size() == slice && later.size() == slice) slot = context.borrow(team.ranks[next], slice);
+      if (!is_parallel && own.size() == slice && later.size() == slice)
+        slot = context.borrow(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         sources[member] = member == me ? own.data() : pair_with(member, index).in.loan->data;
       }
-      reducer(output.data() + index * slice, sources.data(), members, own.size(),
-              {slot.data, later.data(), slot.streaming});
+      const Bytes result = output.subspan(index * slice, own.size());
+      if (is_parallel) {
+        reduce_in_parallel(context, reducer, result, sources.span());
+      } else {
+        reducer(result.data(), sources.data(), members, own.size(),
+                {slot.data, later.data(), slot.streaming});
+      }
       if (slot.data) context.commit(team.ranks[next], slice);
       for (int member = 0; member < members; ++member) {
         if (member != me) pair_with(member, index).in.loan.reset();

@@ -4,13 +4,16 @@
 
 namespace shoal {
 
-Task copy(Context& context, Bytes to, Bytes from) {
-  constexpr size_t kSlice = 256 * KiB;
+Task copy(Context& context, Bytes to, ConstBytes from) {
+  const size_t slice = 256 * KiB * context.threads;
   if (to.data() == from.data()) co_return;
-  for (size_t offset = 0; offset < from.size(); offset += kSlice) {
-    if (offset > 0) co_await context.yield();
-    const Bytes slice = clip(from, offset, kSlice);
-    copy_bytes(to.data() + offset, slice.data(), slice.size(), from.size() >= kMinNonTemporalBytes);
+  for (size_t start = 0; start < from.size(); start += slice) {
+    if (start > 0) co_await context.yield();
+    for_parts_in_parallel(context.threads, std::min(slice, from.size() - start),
+                          [&](size_t, size_t offset, size_t size) {
+                            copy_bytes(to.data() + start + offset, from.data() + start + offset, size,
+                                       from.size() >= kMinNonTemporalBytes);
+                          });
   }
 }
 
@@ -19,8 +22,10 @@ Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs)
   Message* next = messages.data();
   for (int distance = 1; distance < team.size(); ++distance) {
     const int to = team.shifted(distance), from = team.shifted(-distance);
-    if (!inputs[to].empty()) next->is_awaited = outputs[to].empty();
-    if (!inputs[to].empty()) context.send(*next++, team.ranks[to], inputs[to]);
+    if (!inputs[to].empty()) {
+      next->is_awaited = outputs[to].empty();
+      context.send(*next++, team.ranks[to], inputs[to]);
+    }
     if (!outputs[from].empty()) context.receive(*next++, team.ranks[from], outputs[from]);
   }
   // Unequal sizes are a mismatch, which the signature check reports.

@@ -2,6 +2,7 @@
 // outlive the task.
 #pragma once
 
+#include "base/helpers.h"
 #include "collectives/context.h"
 #include "collectives/topology.h"
 #include "reduce/reduce.h"
@@ -12,8 +13,24 @@ using Blocks = std::span<const Bytes>;
 
 inline size_t max_size(Blocks blocks) { return std::ranges::max(blocks, {}, &Bytes::size).size(); }
 
+inline size_t total_size(Blocks blocks) {
+  size_t total = 0;
+  for (Bytes block : blocks) total += block.size();
+  return total;
+}
+
+// Applies `reducer` on the context's threads.
+inline void reduce_in_parallel(const Context& context, const Reducer& reducer, Bytes to,
+                               std::span<const std::byte* const> sources) {
+  for_parts_in_parallel(context.threads, to.size(), [&](size_t, size_t offset, size_t size) {
+    SmallArray<const std::byte*, 8> parts(sources.size());
+    for (size_t index = 0; index < sources.size(); ++index) parts[index] = sources[index] + offset;
+    reducer(to.data() + offset, parts.data(), sources.size(), size);
+  });
+}
+
 // Copies in slices, so that a long copy does not stall other groups.
-Task copy(Context& context, Bytes to, Bytes from);
+Task copy(Context& context, Bytes to, ConstBytes from);
 
 // Sends `inputs[i]` to member i, and receives `outputs[i]` from it. Empty blocks cause no message.
 Task exchange(Context& context, const Team& team, Blocks inputs, Blocks outputs);

@@ -6,7 +6,7 @@
 // rank of that rail, and the rail then reduces on a ring. If hosts are equally large, `first_owner` stays 0,
 // and a rail's ranks are the owners. Otherwise further rounds serve the other owners.
 #include "collectives/operations.h"
-#include "collectives/patterns.h"
+#include "collectives/zero_copy.h"
 
 namespace shoal {
 namespace {
@@ -62,9 +62,7 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes output, Blo
   }
 }
 
-}  // namespace
-
-Task reduce_scatter(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+Task with_messages(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   const Blocks inputs = call.inputs.span();
   const Bytes output = call.buffer;
   const Reducer& reducer = call.reducer;
@@ -73,8 +71,7 @@ Task reduce_scatter(Context& context, const Topology& topology, const Call& call
     const bool round_a_ring = set_default(choice.scale_up, Algorithm::direct) == Algorithm::ring;
     return (round_a_ring ? ring_reduce : direct_reduce)(context, topology.everyone, inputs, output, reducer);
   }
-  size_t total = 0;
-  for (Bytes block : inputs) total += block.size();
+  const size_t total = total_size(inputs);
   set_default(choice.scale_out,
               total <= kMaxBytesToPack && topology.size() > 2 ? Algorithm::all_reduce : Algorithm::ring);
   if (topology.max_per_host > 1)
@@ -85,6 +82,14 @@ Task reduce_scatter(Context& context, const Topology& topology, const Call& call
     return direct_reduce(context, topology.everyone, inputs, output, reducer);
   if (topology.max_per_host == 1) return ring_reduce(context, topology.everyone, inputs, output, reducer);
   return in_two_levels(context, topology, output, inputs, reducer);
+}
+
+}  // namespace
+
+Task reduce_scatter(Context& context, const Topology& topology, const Call& call, Choice& choice) {
+  if (may_be_zero_copy(topology, choice, total_size(call.inputs.span())))
+    return zero_copy_reduce_scatter(context, topology, call, choice, with_messages);
+  return with_messages(context, topology, call, choice);
 }
 
 }  // namespace shoal

@@ -6,8 +6,7 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kSlice = 256 * KiB;
-constexpr size_t kDepth = 16;
+constexpr size_t kSlicePerThread = 256 * KiB, kDepth = 16;
 
 struct InFlight {
   Buffer partial;
@@ -15,30 +14,31 @@ struct InFlight {
 };
 
 struct Ring {
-  Ring(const Team& team, Blocks blocks)
+  Ring(const Context& context, const Team& team, Blocks blocks)
       : team(team),
         blocks(blocks),
         next(team.ranks[team.shifted(1)]),
         previous(team.ranks[team.shifted(-1)]),
-        slices(ceil_div(max_size(blocks), kSlice)),
+        slice_size(kSlicePerThread * context.threads),
+        slices(ceil_div(max_size(blocks), slice_size)),
         flights(std::min(slices, kDepth)) {}
 
   // A slice of the block of the member that is `behind` places before this one.
   Bytes slice(int behind, size_t index) const {
-    return clip(blocks[team.shifted(-behind)], index * kSlice, kSlice);
+    return clip(blocks[team.shifted(-behind)], index * slice_size, slice_size);
   }
 
   const Team& team;
   const Blocks blocks;
   const int next, previous;
-  const size_t slices;
+  const size_t slice_size, slices;
   Array<InFlight> flights;
 };
 
 }  // namespace
 
 Task ring_reduce(Context& context, const Team& team, Blocks inputs, Bytes output, Reducer reducer) {
-  Ring ring(team, inputs);
+  Ring ring(context, team, inputs);
   auto expect = [&](InFlight& flight, Bytes like) {
     if (!like.empty()) context.receive_loan(flight.in, ring.previous, like.size());
   };
@@ -59,9 +59,10 @@ Task ring_reduce(Context& context, const Team& team, Blocks inputs, Bytes output
           if (!last && flight.partial.size() < own.size()) flight.partial = Buffer(own.size());
           const std::byte* const sources[] = {flight.in.loan->data, own.data()};
           if (last) {
-            reducer(output.data() + index * kSlice, sources, 2, own.size());
+            reduce_in_parallel(context, reducer, output.subspan(index * ring.slice_size, own.size()),
+                               sources);
           } else {
-            reducer.partial()(flight.partial.data(), sources, 2, own.size());
+            reduce_in_parallel(context, reducer.partial(), flight.partial.span().first(own.size()), sources);
             context.send(flight.out, ring.next, flight.partial.span().first(own.size()));
           }
           flight.in.loan.reset();
@@ -80,7 +81,7 @@ Task ring_reduce(Context& context, const Team& team, Blocks inputs, Bytes output
 }
 
 Task ring_gather(Context& context, const Team& team, Blocks blocks) {
-  Ring ring(team, blocks);
+  Ring ring(context, team, blocks);
   for (size_t round = 0; round < ring.slices; round += kDepth) {
     const size_t end = std::min(round + kDepth, ring.slices);
     for (int behind = 0; behind + 1 < team.size(); ++behind) {

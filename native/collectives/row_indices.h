@@ -13,6 +13,14 @@ namespace shoal {
 
 using Indices = std::span<int64_t>;
 
+// Copies `given` to `experts` up to the first entry that is no expert and not -1, and returns its index.
+inline size_t narrow_experts(std::span<const int64_t> given, int64_t num_experts,
+                             std::span<int32_t> experts) {
+  size_t at = 0;
+  for (; at < given.size() && given[at] >= -1 && given[at] < num_experts; ++at) experts[at] = given[at];
+  return at;
+}
+
 // Fills a layout's send indices and counts, and returns the number of indices. Each rank has `local` experts.
 inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t local, Indices send_indices,
                          Indices counts) {
@@ -34,15 +42,28 @@ inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t
   return next.back();
 }
 
-// A token's metadata is `width` numbers: its position, `top_k` experts, and any weights. This rank's experts
-// start at `first`. Writes each expert's local number, or -1 for another rank's, and counts the local ones.
+// A token's metadata is `width` numbers: its position, `top_k` experts, and the bits of any weights.
+inline void pack_metadata(std::span<const int32_t> experts, std::span<const int32_t> weights, size_t width,
+                          size_t top_k, std::span<int32_t> metadata) {
+  for (size_t token = 0; token < metadata.size() / width; ++token) {
+    int32_t* row = &metadata[token * width];
+    row[0] = token;
+    std::copy_n(experts.data() + token * top_k, top_k, row + 1);
+    if (!weights.empty()) std::copy_n(weights.data() + token * top_k, top_k, row + 1 + top_k);
+  }
+}
+
+// This rank's experts start at `first`. Writes the local number of each expert in `metadata`, or -1 for
+// another rank's, and counts the local ones. Unless `weights` is empty, it gets their weights, with 0 for the
+// others.
 inline void localize_experts(std::span<const int32_t> metadata, size_t width, size_t top_k, int64_t first,
-                             Indices localized, Indices counts) {
+                             Indices localized, Indices counts, std::span<int32_t> weights) {
   std::ranges::fill(counts, 0);
   for (size_t start = 0, at = 0; start < metadata.size(); start += width) {
-    for (int32_t expert : metadata.subspan(start + 1, top_k)) {
-      const size_t number = expert - first;
+    for (size_t slot = start + 1; slot <= start + top_k; ++slot) {
+      const size_t number = metadata[slot] - first;
       const bool is_own = number < counts.size();
+      if (!weights.empty()) weights[at] = is_own ? metadata[slot + top_k] : 0;
       localized[at++] = is_own ? number : -1;
       counts[is_own ? number : 0] += is_own;
     }

@@ -89,7 +89,8 @@ std::string missing(const Membership& members, const StragglerSearch& search, co
 
 std::string missing(const Membership& members, const SendRecv& op) {
   if (op.rank == kAnySource) return "no rank sent with that tag";
-  if (op.message.status != Status::idle || op.awaits_payload) return members.full_name(op.rank) + " stopped midway";
+  if (op.message.status != Status::idle || op.awaits_payload)
+    return members.full_name(op.rank) + " stopped midway";
   return members.full_name(op.rank) + " posted no matching " + (op.sending ? "recv" : "send");
 }
 

@@ -28,6 +28,7 @@ class Group : public Listed<Group> {
   bool idle() const { return queue_.empty() && matcher_.idle(); }
   std::shared_ptr<Request> last_collective() const { return queue_.empty() ? nullptr : queue_.back(); }
   uint64_t collectives_submitted() const { return submitted_; }
+  void use_threads(size_t count) { data_.threads = count; }
   uint64_t bytes_sent() const { return data_.bytes_sent + matcher_.bytes_sent; }
   const Error* failure() const { return failure_ ? &failure_->error : nullptr; }
 

@@ -38,7 +38,8 @@ void Membership::send_control(int rank, ControlHeader header, std::string_view b
   header.group = id_;
   header.from = rank_;
   header.to = rank;
-  const bool expected = header.kind == ControlKind::offer || header.kind == ControlKind::accept || header.kind == ControlKind::payload;
+  const bool expected = header.kind == ControlKind::offer || header.kind == ControlKind::accept ||
+                        header.kind == ControlKind::payload;
   members_[rank].link->send_control(*peers_[rank]->peer, encode(header, body),
                                     expected ? Urgency::when_expected : Urgency::wake);
 }

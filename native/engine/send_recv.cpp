@@ -3,9 +3,9 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kMaxEagerSize = 16 * KiB;
-// A control message is copied more often than a payload, which pays only where it saves a round trip.
-constexpr size_t kMaxEagerSizeIfAccepted = 2 * KiB;
+// Eager data is copied more often than a payload is. That pays where it saves a round trip, or a system call.
+constexpr size_t kMaxEagerSizeBetweenHosts = 32 * KiB, kMaxEagerSize = 16 * KiB,
+                 kMaxEagerSizeIfAccepted = 2 * KiB;
 constexpr size_t kMaxEagerBytesPerPeer = 1 * MiB;
 
 std::string amount(size_t size, Dtype dtype) {
@@ -17,7 +17,9 @@ ControlHeader describe(const SendRecv& op) {
           op.buffer.size(), op.tag};
 }
 
-bool has_valid_dtype(const ControlHeader& header) { return static_cast<size_t>(header.detail) < std::size(kDtypes); }
+bool has_valid_dtype(const ControlHeader& header) {
+  return static_cast<size_t>(header.detail) < std::size(kDtypes);
+}
 
 template <class Map>
 std::optional<typename Map::mapped_type> take_oldest(Map& map, const typename Map::key_type& key) {
@@ -49,7 +51,8 @@ bool SendRecvMatcher::check_fit(const std::shared_ptr<SendRecv>& op, const Contr
   ControlHeader own = describe(*op);
   own.from = members_.rank();
   const ControlHeader &sent = op->sending ? own : other, &received = op->sending ? other : own;
-  const auto sent_dtype = static_cast<Dtype>(sent.detail), received_dtype = static_cast<Dtype>(received.detail);
+  const auto sent_dtype = static_cast<Dtype>(sent.detail),
+             received_dtype = static_cast<Dtype>(received.detail);
   const bool as_bytes = sent_dtype == Dtype::uint8 || received_dtype == Dtype::uint8;
   if (sent.size <= received.size && (sent_dtype == received_dtype || as_bytes)) return true;
   op->message.status = Status::cancelled;
@@ -67,7 +70,11 @@ void SendRecvMatcher::post_send(std::shared_ptr<SendRecv> send) {
   send->send_id = next_send_id_++;
   const RankAndTag key{send->rank, send->tag};
   const std::optional<ControlHeader> acceptance = take_oldest(acceptances_, key);
-  send->is_eager = buffer.size() <= std::min(acceptance ? kMaxEagerSizeIfAccepted : kMaxEagerSize, kMaxEagerBytesPerPeer - unmatched);
+  const bool is_remote = members_.member(send->rank).host != members_.member(members_.rank()).host;
+  const size_t limit = is_remote    ? kMaxEagerSizeBetweenHosts
+                       : acceptance ? kMaxEagerSizeIfAccepted
+                                    : kMaxEagerSize;
+  send->is_eager = buffer.size() <= std::min(limit, kMaxEagerBytesPerPeer - unmatched);
   const size_t eager_bytes = send->is_eager ? buffer.size() : 0;
   unmatched += eager_bytes;
   members_.send_control(send->rank, describe(*send), as_chars(buffer.first(eager_bytes)));
@@ -96,7 +103,7 @@ void SendRecvMatcher::finish_send(std::shared_ptr<SendRecv> send, const ControlH
   const Route route = members_.route(op.rank, kSendRecvChannel);
   op.message.link = route.link;
   op.message.use(op.buffer);
-  op.message.is_awaited = true;
+  op.message.is_awaited = op.message.may_lend = true;
   route.link->send(*route.out, op.message);
 }
 

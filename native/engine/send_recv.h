@@ -35,7 +35,7 @@ struct SendRecv : Request {
   // The group's timeout runs only once somebody waits, so that a receive can be posted long ahead.
   std::atomic<int> waiters = 0;
   bool is_eager = false;
-  bool has_accepted = false;   // for a receive
+  bool has_accepted = false;    // for a receive
   bool awaits_payload = false;  // for a matched receive, until the sender announces its payload
   Message message;
   uint64_t send_id = 0;
@@ -99,9 +99,9 @@ class SendRecvMatcher {
   uint64_t next_send_id_ = 0;
   // Entries with equal keys are in order of age.
   std::multimap<RankAndTag, std::shared_ptr<SendRecv>> sends_;  // not accepted yet
-  std::multimap<RankAndTag, ControlHeader> acceptances_;  // those that have come ahead of their sends
+  std::multimap<RankAndTag, ControlHeader> acceptances_;        // those that have come ahead of their sends
   std::multimap<int64_t, std::shared_ptr<SendRecv>> receives_;  // unmatched, by tag
-  std::multimap<int64_t, Offer> offers_;  // other ranks' unmatched sends, by tag
+  std::multimap<int64_t, Offer> offers_;                        // other ranks' unmatched sends, by tag
   std::list<std::shared_ptr<SendRecv>> in_flight_;
   std::unordered_map<int, PeerCounters> counters_;
   std::set<int> gone_;

@@ -93,6 +93,9 @@ struct Transfer : Listed<Transfer> {
   bool wants_loan = false;
   // A hint that the receiver has nothing to do but copy this send, so that it gains from an early first part.
   bool is_awaited = false;
+  // Lets the link lend this send's pages to the kernel. If the send is cancelled, the memory may be changed
+  // or freed as always, but the kernel may still read its pages. The receive then ends as cancelled.
+  bool may_lend = false;
 
   Status status = Status::idle;
   size_t size = 0;  // bytes moved so far; a receive may end with fewer than its `capacity`
@@ -143,8 +146,9 @@ struct LinkOptions {
   std::vector<std::string> ips;            // one for each interface; most links use only the first
   uint16_t first_port = 0, last_port = 0;  // 0 to 0 means any port
 
-  // For the shm link: whether long messages may go straight between the processes' memories.
+  // For the shm and tcp links: whether long messages may skip their copy into a ring or a socket.
   enum class SingleCopy : uint8_t { never, if_faster, always } single_copy = SingleCopy::if_faster;
+  size_t threads = 1;  // that copy a long message; over TCP, each has a socket of its own
 
   // For the spray link.
   size_t paths = 64;
@@ -158,7 +162,7 @@ struct LinkOptions {
 
 class Link {
  public:
-  static constexpr size_t kMaxControlSize = 32 * KiB;
+  static constexpr size_t kMaxControlSize = 33 * KiB;
 
   virtual ~Link() = default;
 

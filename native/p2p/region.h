@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "base/cross_memory.h"
 #include "base/error.h"
 #include "link/link.h"
-#include "base/cross_memory.h"
 
 namespace shoal::p2p {
 

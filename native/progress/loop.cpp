@@ -72,7 +72,9 @@ bool ProgressLoop::step() {
   return flush() || moved;
 }
 
-bool ProgressLoop::has_unsent() const { return std::ranges::any_of(links_, [](Link* link) { return link->is_in_use && link->busy(); }); }
+bool ProgressLoop::has_unsent() const {
+  return std::ranges::any_of(links_, [](Link* link) { return link->is_in_use && link->busy(); });
+}
 
 // ---- Sleeping
 

@@ -32,7 +32,7 @@ class Spinner {
     ++polls_;
     if (oversubscribed_) {
       sched_yield();
-      must_sleep_ = polls_ == kOversubscribedYields;
+      must_sleep_ = polls_ >= kOversubscribedYields;
     } else if (polls_ % kPollsPerYield == 0) {
       const Time before = Clock::now();
       if (polls_ == kPollsPerYield) since_ = before;

@@ -32,11 +32,11 @@ def _port_range() -> tuple[int, int]:
     raise UsageError(f"SHOAL_PORT_RANGE={text} is not valid; give ports from 1 to 65535, like 40000-40100")
 
 
-def _paths(limit: int) -> int:
-    text = _getenv("SHOAL_PATHS") or "64"
+def _count(name: str, default: int, limit: int) -> int:
+    text = _getenv(name) or str(default)
     if text.isdecimal() and len(text) < 5 and 0 < int(text) <= limit:
         return int(text)
-    raise UsageError(f"SHOAL_PATHS={text} is not valid; give a number from 1 to {limit}")
+    raise UsageError(f"{name}={text} is not valid; give a number from 1 to {limit}")
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,22 @@ class Settings:
     paths: int
     udp_offload: bool
     single_copy: bool
+    threads: int
     host_id: str
     simd: str
     scale_up: dict[str, str]  # algorithms, by operation
     scale_out: dict[str, str]
 
-    def link_options(self, ips: list[str]) -> tuple[list[str], int, int, bool, int, str, bool]:
+    def link_options(
+        self, ips: list[str], threads: int = 1
+    ) -> tuple[list[str], int, int, bool, int, int, str, bool]:
         """What the core needs to make a link listen on `ips`."""
-        return ips, *self.ports, self.single_copy, self.paths, self.congestion, self.udp_offload
+        return ips, *self.ports, self.single_copy, threads, self.paths, self.congestion, self.udp_offload
 
     @classmethod
     def from_environment(cls) -> "Settings":
         # This import is late, so that `import torch` does not load the core.
-        from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_PATHS
+        from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_PATHS, MAX_THREADS
 
         links = [name for name, link in LINKS.items() if link.crosses_hosts]
         variable = "SHOAL_SOCKET_IFNAME" if _getenv("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
@@ -73,9 +76,10 @@ class Settings:
             interfaces=tuple(name.strip() for name in _getenv(variable).split(",") if name.strip()),
             ports=_port_range(),
             congestion=_choice("SHOAL_CONGESTION", CONGESTION_CONTROLLERS, CONGESTION_CONTROLLERS[0]),
-            paths=_paths(MAX_PATHS),
+            paths=_count("SHOAL_PATHS", 64, MAX_PATHS),
             udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
             single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
+            threads=_count("SHOAL_THREADS", 1, MAX_THREADS),
             host_id=_getenv("SHOAL_HOST_ID"),
             simd=_getenv("SHOAL_SIMD").lower(),
             scale_up=parse_choices(_getenv(VARIABLES["up"]), "up"),

@@ -8,9 +8,9 @@
 
 namespace shoal {
 
-// The ring takes two copies, but the kernel's single copy must first pin every page. Which is faster depends on
-// the page size, on the kernel, and on whether the two cores share a cache. So the receiver times its part of
-// both. Now and then it sends a short *sample* of a message the other way, to keep that figure current.
+// The ring takes two copies, but the kernel's single copy must first pin every page. Which is faster depends
+// on the page size, on the kernel, and on whether the two cores share a cache. So the receiver times its part
+// of both. Now and then it sends a short *sample* of a message the other way, to keep that figure current.
 class CopyTuner {
  public:
   explicit CopyTuner(bool is_forced) : is_forced_(is_forced) {}
@@ -24,7 +24,8 @@ class CopyTuner {
     const bool takes_sample = current_->bytes_until_sample <= size || current_->messages < kFirstSamples;
     current_->bytes_until_sample = takes_sample ? kSamplePeriod : current_->bytes_until_sample - size;
     ++current_->messages;
-    const size_t sample = takes_sample ? std::min(size >= kMinUncachedSize ? 4 * kSample : kSample, size / 2) : 0;
+    const size_t sample =
+        takes_sample ? std::min(size >= kMinUncachedSize ? 4 * kSample : kSample, size / 2) : 0;
     const size_t single = prefers_single ? size - sample : sample;
     timed_channel_ = channel;
     ring_bytes_to_time_ = std::min(size - single, 4 * kSample);
@@ -37,7 +38,9 @@ class CopyTuner {
     if (current_ && size >= kSample / 2) current_->single.add(size, time);
   }
 
-  bool times_frames_of(uint64_t channel) const { return ring_bytes_ < ring_bytes_to_time_ && channel == timed_channel_; }
+  bool times_frames_of(uint64_t channel) const {
+    return ring_bytes_ < ring_bytes_to_time_ && channel == timed_channel_;
+  }
   void on_frame(size_t size, Duration time) {
     ring_time_ += time;
     if ((ring_bytes_ += size) >= ring_bytes_to_time_) current_->ring.add(ring_bytes_, ring_time_);

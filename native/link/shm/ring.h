@@ -49,6 +49,7 @@ class Ring {
 
  private:
   static constexpr size_t kHeaderSize = 4 * KiB;
+  static_assert(sizeof(Shared) <= kHeaderSize);
   std::byte* mapping_;
   size_t capacity_;
 };

@@ -30,8 +30,11 @@ void set_flag(std::atomic<bool>& flag) {
 
 }  // namespace
 
-RingWriter::RingWriter(Connection& connection, size_t capacity, std::optional<CrossMemory> own_memory)
-    : connection_(connection), memory_(Ring::create(capacity)), ring_(memory_), single_copy_(connection, ring_.shared().copy, own_memory) {}
+RingWriter::RingWriter(Connection& connection, size_t capacity, const CopyOptions& options)
+    : connection_(connection),
+      memory_(Ring::create(capacity)),
+      ring_(memory_),
+      single_copy_(connection, ring_.shared().copy, options) {}
 
 bool RingWriter::has_headroom() {
   if (head_ + Ring::kHeadroom <= known_tail_ + ring_.capacity()) return true;
@@ -141,7 +144,8 @@ void RingReader::detach_receives(SessionChannel& channel) {
 bool RingReader::deliver(Frame frame) {
   if (frame.kind == FrameKind::offer) return single_copy_.on_offer(frame.channel), true;
   const std::byte* payload = ring_.at(head_) + Ring::payload_offset(frame.size);
-  if (!frame.carries_data() || !single_copy_.tuner.times_frames_of(frame.channel)) return connection_.deliver(frame, payload, this);
+  if (!frame.carries_data() || !single_copy_.tuner.times_frames_of(frame.channel))
+    return connection_.deliver(frame, payload, this);
   const Time start = Clock::now();
   connection_.deliver(frame, payload, this);
   single_copy_.tuner.on_frame(frame.size, Clock::now() - start);
@@ -163,8 +167,7 @@ bool RingReader::pump_in() {
     }
     Frame frame{static_cast<FrameKind>(word), static_cast<uint32_t>(word >> 32), 0};
     std::memcpy(&frame.channel, ring_.at(head_) + offsetof(Frame, channel), sizeof frame.channel);
-    if (frame.size > Ring::kMaxPayloadSize || Ring::footprint(frame.size) > to_end ||
-        !deliver(frame)) {
+    if (frame.size > Ring::kMaxPayloadSize || Ring::footprint(frame.size) > to_end || !deliver(frame)) {
       throw Error(Fault::peer, "its shared memory holds a malformed frame");
     }
     head_ += Ring::footprint(frame.size);

@@ -11,14 +11,15 @@
 
 namespace shoal {
 
-// The longest frame for `send`. Shorter frames let a waiting receiver copy one while the sender copies the next.
+// The longest frame for `send`. Shorter frames let a waiting receiver copy one while the sender copies the
+// next.
 inline size_t frame_limit(const Transfer& send) {
   return send.is_awaited && send.capacity <= 128 * KiB ? StoreTuner::kMinTimedSize : Ring::kMaxPayloadSize;
 }
 
 class RingWriter final : public FrameWriter {
  public:
-  RingWriter(Connection& connection, size_t capacity, std::optional<CrossMemory> own_memory);
+  RingWriter(Connection& connection, size_t capacity, const CopyOptions& options);
 
   int attachment() const override { return memory_.number(); }
   bool pump_out() override;
@@ -51,8 +52,8 @@ class RingWriter final : public FrameWriter {
 
 class RingReader final : public FrameReader, private Lender {
  public:
-  RingReader(Connection& connection, const Descriptor& memory, std::optional<CrossMemory> own_memory, bool forces_single_copy)
- : connection_(connection), ring_(memory), single_copy_(connection, ring_.shared().copy, own_memory, forces_single_copy) {}
+  RingReader(Connection& connection, const Descriptor& memory, const CopyOptions& options)
+      : connection_(connection), ring_(memory), single_copy_(connection, ring_.shared().copy, options) {}
   ~RingReader() override;
 
   bool pump_in() override;

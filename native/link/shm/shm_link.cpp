@@ -32,13 +32,11 @@ ShmLink::ShmLink() : StreamLink(kWindow) {
 }
 
 Address ShmLink::listen(const LinkOptions& options) {
-  single_copy_ = options.single_copy;
+  copy_options_ = {.is_forced = options.single_copy == LinkOptions::SingleCopy::always,
+                   .threads = options.threads};
+  if (options.single_copy != LinkOptions::SingleCopy::never)
+    copy_options_.own_memory = {getpid(), reinterpret_cast<uintptr_t>(&identity_.id), identity_.id};
   return identity_;
-}
-
-std::optional<CrossMemory> ShmLink::own_memory() const {
-  if (single_copy_ == LinkOptions::SingleCopy::never) return std::nullopt;
-  return CrossMemory{getpid(), reinterpret_cast<uintptr_t>(&identity_.id), identity_.id};
 }
 
 bool ShmLink::is_listening(const Address& address) {
@@ -60,11 +58,12 @@ SocketAddress ShmLink::socket_of(const Address& address) {
 std::shared_ptr<FrameWriter> ShmLink::make_writer(Connection& connection) {
   const size_t rings =
       std::ranges::count_if(connections(), [](Connection* other) { return !!other->writer; });
-  return std::make_shared<RingWriter>(connection, rings < kLargeRings ? KNOB(K_RING, kLargeRing) : kSmallRing, own_memory());
+  return std::make_shared<RingWriter>(connection, rings < kLargeRings ? kLargeRing : kSmallRing,
+                                      copy_options_);
 }
 
 std::shared_ptr<FrameReader> ShmLink::make_reader(Connection& connection, Descriptor attachment) {
-  return std::make_shared<RingReader>(connection, attachment, own_memory(), single_copy_ == LinkOptions::SingleCopy::always);
+  return std::make_shared<RingReader>(connection, attachment, copy_options_);
 }
 
 void ShmLink::send(Channel& channel, Transfer& transfer) {
@@ -79,7 +78,8 @@ void ShmLink::send(Channel& channel, Transfer& transfer) {
 void ShmLink::send_control(Peer& peer, std::string message, Urgency urgency) {
   Connection& connection = connection_of(peer);
   RingWriter* writer = writer_of(connection);
-  const bool may_send_now = writer && connection.control_sent() && urgency == Urgency::when_expected && message.size() <= kMaxControlSize;
+  const bool may_send_now = writer && connection.control_sent() && urgency == Urgency::when_expected &&
+                            message.size() <= kMaxControlSize;
   Slot slot = may_send_now ? writer->reserve(message.size()) : Slot();
   if (!slot.data) return StreamLink::send_control(peer, std::move(message), urgency);
   append(slot, std::as_bytes(std::span(message)));

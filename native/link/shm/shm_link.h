@@ -2,7 +2,7 @@
 // leaves no file behind.
 #pragma once
 
-#include "base/cross_memory.h"
+#include "link/shm/single_copy.h"
 #include "link/stream/stream_link.h"
 
 namespace shoal {
@@ -29,9 +29,8 @@ class ShmLink final : public StreamLink {
   Address return_address(int) const override { return identity_; }
   std::shared_ptr<FrameWriter> make_writer(Connection& connection) override;
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
-  std::optional<CrossMemory> own_memory() const;
 
-  LinkOptions::SingleCopy single_copy_ = LinkOptions::SingleCopy::never;
+  CopyOptions copy_options_;
 };
 
 }  // namespace shoal

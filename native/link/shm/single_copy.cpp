@@ -18,8 +18,6 @@ constexpr size_t kMinSize = 384 * KiB;
 // How long a thread that may be inside the kernel's copy, but is not running, is waited for.
 constexpr Duration kMaxBlockedCopy = 1s;
 
-size_t chunk_size(size_t size) { return size < 8 * MiB ? KNOB(K_CH, 256 * KiB) : 1 * MiB; }
-
 // Returns the index of the first or the last unclaimed chunk, which the caller must then copy.
 std::optional<uint32_t> claim(std::atomic<Unclaimed>& unclaimed, bool from_back) {
   for (Unclaimed seen = unclaimed; seen.front < seen.back;) {
@@ -34,23 +32,33 @@ bool is_all_claimed(const SharedCopy& shared) {
   return seen.front == seen.back;
 }
 
-// Marks one side as copying while it exists.
-struct Copying {
-  explicit Copying(SharedCopy::Side& side) : side(side) {
-    side.copying_thread = syscall(SYS_gettid);
-  }
-  ~Copying() { side.copying_thread = 0; }
+// Marks that one side may have a chunk, while it exists.
+struct Claiming {
+  explicit Claiming(SharedCopy::Side& side) : side(side) { side.has_claim = true; }
+  ~Claiming() { side.has_claim = false; }
   SharedCopy::Side& side;
 };
 
 // Returns an errno, or 0. The other side cancels the copy by making `may_copy` false, and calling revoke().
-int copy_chunk(SharedCopy& shared, bool is_write, uint32_t index, auto may_copy) {
-  SharedCopy::Side &own = is_write ? shared.sender : shared.receiver, &other = is_write ? shared.receiver : shared.sender;
-  const size_t offset = index * chunk_size(shared.size), size = std::min(chunk_size(shared.size), shared.size - offset);
-  const iovec local{reinterpret_cast<void*>(own.address + offset), size};
-  own.remote.iov_base = reinterpret_cast<void*>(other.address + offset);
-  std::atomic_ref(own.remote.iov_len).store(size);
-  return may_copy() ? other.memory.copy(is_write, {&local, 1}, {&own.remote, 1}) : ECANCELED;
+int copy_chunk(SharedCopy& shared, bool is_write, uint32_t chunk, size_t threads, auto may_copy) {
+  SharedCopy::Side &own = is_write ? shared.sender : shared.receiver,
+                   &other = is_write ? shared.receiver : shared.sender;
+  const size_t start = chunk * shared.chunk_size;
+  std::atomic<int> error = 0;
+  for_parts_in_parallel(
+      threads, std::min(shared.chunk_size, shared.size - start),
+      [&](size_t index, size_t offset, size_t size) {
+        SharedCopy::Copier& copier = own.copiers[index];
+        const iovec local{reinterpret_cast<void*>(own.address + start + offset), size};
+        copier.thread = syscall(SYS_gettid);
+        copier.remote.iov_base = reinterpret_cast<void*>(other.address + start + offset);
+        std::atomic_ref(copier.remote.iov_len).store(size);
+        if (const int result =
+                may_copy() ? other.memory.copy(is_write, {&local, 1}, {&copier.remote, 1}) : ECANCELED)
+          error = result;
+        copier.thread = 0;
+      });
+  return error;
 }
 
 // The letter for the thread's state in /proc, such as R for running. If that is unknown, it is D for blocked.
@@ -65,13 +73,15 @@ char state_of_thread(pid_t process, pid_t thread) {
 // has been stopped. So the range that it passes to the kernel is emptied, and only a system call that has
 // already read that range is waited for. A thread in such a call is neither stopped nor asleep.
 void revoke(SharedCopy::Side& other) {
-  std::atomic_ref(other.remote.iov_len).store(0);
+  for (SharedCopy::Copier& copier : other.copiers) std::atomic_ref(copier.remote.iov_len).store(0);
   const Time start = Clock::now();
-  while (const pid_t thread = other.copying_thread) {
-    if (other.memory.probe() == ESRCH) return;
-    const char state = state_of_thread(other.memory.pid, thread);
-    if (state != 'R' && (state != 'D' || Clock::now() - start > kMaxBlockedCopy)) return;
-    std::this_thread::sleep_for(50us);
+  for (SharedCopy::Copier& copier : other.copiers) {
+    while (const pid_t thread = copier.thread) {
+      if (other.memory.probe() == ESRCH) return;
+      const char state = state_of_thread(other.memory.pid, thread);
+      if (state != 'R' && (state != 'D' || Clock::now() - start > kMaxBlockedCopy)) break;
+      std::this_thread::sleep_for(50us);
+    }
   }
 }
 
@@ -79,15 +89,15 @@ void revoke(SharedCopy::Side& other) {
 
 // ---- The sender
 
-CopySender::CopySender(Session& session, SharedCopy& shared, std::optional<CrossMemory> own_memory)
-    : session_(session), shared_(shared), is_enabled_(own_memory) {
-  if (own_memory) shared_.sender.memory = *own_memory;
+CopySender::CopySender(Session& session, SharedCopy& shared, const CopyOptions& options)
+    : session_(session), shared_(shared), options_(options) {
+  if (options.own_memory) shared_.sender.memory = *options.own_memory;
 }
 
 bool CopySender::offer(SessionChannel& channel) {
   const Transfer& send = channel.sends.front();
   if (send.capacity < kMinSize || send.size > 0 || send.parts.size() != 1 || channel.was_held || channel_ ||
-      !is_enabled_ || shared_.is_refused || shared_.state != State::ended) {
+      !options_.own_memory || shared_.is_refused || shared_.state != State::ended) {
     return false;
   }
   shared_.sender.address = reinterpret_cast<uintptr_t>(send.parts[0].data());
@@ -117,14 +127,15 @@ bool CopySender::advance(bool may_write) {
 }
 
 bool CopySender::write_chunk() {
-  const Copying copying(shared_.sender);
+  const Claiming claiming(shared_.sender);
   const std::optional<uint32_t> index = claim(shared_.unclaimed, /*from_back=*/true);
   if (!index) return false;
   const auto is_accepted = [&] { return shared_.state == State::accepted; };
-  if (copy_chunk(shared_, /*is_write=*/true, *index, is_accepted) == 0) return true;
+  if (copy_chunk(shared_, /*is_write=*/true, *index, options_.threads, is_accepted) == 0) return true;
   // The kernel may allow only the other direction, so the receiver gets the chunk back.
   if (is_accepted()) can_write_ = false;
-  for (Unclaimed seen = shared_.unclaimed; !shared_.unclaimed.compare_exchange_weak(seen, {seen.front, seen.back + 1});) {
+  for (Unclaimed seen = shared_.unclaimed;
+       !shared_.unclaimed.compare_exchange_weak(seen, {seen.front, seen.back + 1});) {
   }
   return true;
 }
@@ -146,10 +157,10 @@ void CopySender::detach(Transfer& send) {
 
 // ---- The receiver
 
-CopyReceiver::CopyReceiver(Session& session, SharedCopy& shared, std::optional<CrossMemory> own_memory, bool is_forced)
-    : tuner(is_forced), session_(session), shared_(shared) {
-  if (own_memory) shared_.receiver.memory = *own_memory;
-  shared_.is_refused = !own_memory;
+CopyReceiver::CopyReceiver(Session& session, SharedCopy& shared, const CopyOptions& options)
+    : tuner(options.is_forced), session_(session), shared_(shared), threads_(options.threads) {
+  if (options.own_memory) shared_.receiver.memory = *options.own_memory;
+  shared_.is_refused = !options.own_memory;
 }
 
 void CopyReceiver::on_offer(uint64_t channel) { channel_ = channel; }
@@ -158,7 +169,7 @@ bool CopyReceiver::has_work() {
   if (!channel_) return false;
   if (shared_.is_withdrawn || session_.is_closed(*channel_)) return true;
   if (shared_.state == State::offered) return !session_.has_no_receive(*channel_);
-  return !is_all_claimed(shared_) || shared_.sender.copying_thread == 0;
+  return !is_all_claimed(shared_) || !shared_.sender.has_claim;
 }
 
 bool CopyReceiver::advance() {
@@ -175,7 +186,8 @@ bool CopyReceiver::accept() {
   shared_.size = tuner.begin(*channel_, destination.size());
   if (shared_.size == 0) return false;
   shared_.receiver.address = reinterpret_cast<uintptr_t>(destination.data());
-  shared_.unclaimed = {0, static_cast<uint32_t>(ceil_div(shared_.size, chunk_size(shared_.size)))};
+  shared_.chunk_size = threads_ * (shared_.size < 8 * MiB ? 256 * KiB : 1 * MiB);
+  shared_.unclaimed = {0, static_cast<uint32_t>(ceil_div(shared_.size, shared_.chunk_size))};
   shared_.state = State::accepted;
   return true;
 }
@@ -184,17 +196,18 @@ bool CopyReceiver::read_chunk() {
   const std::optional<uint32_t> index = claim(shared_.unclaimed, /*from_back=*/false);
   if (!index) {
     // The sender may still be writing its last chunk, or have just given it back.
-    if (shared_.sender.copying_thread != 0 || !is_all_claimed(shared_)) return true;
+    if (shared_.sender.has_claim || !is_all_claimed(shared_)) return true;
     place_up_to(shared_.size);
     return false;
   }
-  const Copying copying(shared_.receiver);
+  const Claiming claiming(shared_.receiver);
   const Time start = Clock::now();
-  if (const int error = copy_chunk(shared_, /*is_write=*/false, *index, [&] { return !shared_.is_withdrawn; })) {
+  if (const int error =
+          copy_chunk(shared_, /*is_write=*/false, *index, threads_, [&] { return !shared_.is_withdrawn; })) {
     if (error != EFAULT && error != ECANCELED) shared_.is_refused = true;
     return false;
   }
-  const uint64_t moved = std::min((*index + 1) * chunk_size(shared_.size), shared_.size);
+  const uint64_t moved = std::min((*index + 1) * shared_.chunk_size, shared_.size);
   tuner.on_read(moved - shared_.moved, Clock::now() - start);
   place_up_to(moved);
   return true;

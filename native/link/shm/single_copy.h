@@ -10,6 +10,7 @@
 #include <atomic>
 
 #include "base/cross_memory.h"
+#include "base/helpers.h"
 #include "link/shm/copy_tuner.h"
 #include "link/stream/session.h"
 
@@ -22,26 +23,38 @@ struct SharedCopy {
   struct alignas(8) Unclaimed {
     uint32_t front, back;
   };
+  // While a thread copies, these are its id and the part of the other side's memory that it uses.
+  struct Copier {
+    std::atomic<pid_t> thread;
+    iovec remote;
+  };
   struct Side {
     CrossMemory memory;
-    uint64_t address;  // of its buffer
-    // While this side copies, these are its thread's id and the part of the other's memory that it uses.
-    std::atomic<pid_t> copying_thread;
-    iovec remote;
+    uint64_t address;             // of its buffer
+    std::atomic<bool> has_claim;  // from before it claims a chunk until it has copied that chunk
+    std::array<Copier, kMaxThreads> copiers;
   };
 
   std::atomic<State> state;
   std::atomic<bool> is_withdrawn;  // by the sender
   std::atomic<bool> is_refused;    // for good, by the receiver
   uint64_t size;                   // of the message, and once accepted, of the prefix
+  uint64_t chunk_size;
   std::atomic<Unclaimed> unclaimed;
   std::atomic<uint64_t> moved;  // the length of the prefix that has arrived
   Side sender, receiver;
 };
 
+// What both sides of a link's single copies need to know.
+struct CopyOptions {
+  std::optional<CrossMemory> own_memory;  // empty if single copies are off
+  bool is_forced = false;
+  size_t threads = 1;
+};
+
 class CopySender {
  public:
-  CopySender(Session& session, SharedCopy& shared, std::optional<CrossMemory> own_memory);
+  CopySender(Session& session, SharedCopy& shared, const CopyOptions& options);
   ~CopySender() { withdraw(); }
 
   // Offers the channel's next message, if that is worthwhile. The caller must then send an `offer` frame.
@@ -59,14 +72,14 @@ class CopySender {
 
   Session& session_;
   SharedCopy& shared_;
-  const bool is_enabled_;
+  const CopyOptions options_;
   bool can_write_ = true;
   SessionChannel* channel_ = nullptr;  // the channel that is held
 };
 
 class CopyReceiver {
  public:
-  CopyReceiver(Session& session, SharedCopy& shared, std::optional<CrossMemory> own_memory, bool is_forced);
+  CopyReceiver(Session& session, SharedCopy& shared, const CopyOptions& options);
   ~CopyReceiver() { end(); }
 
   void on_offer(uint64_t channel);
@@ -86,6 +99,7 @@ class CopyReceiver {
 
   Session& session_;
   SharedCopy& shared_;
+  const size_t threads_;
   std::optional<uint64_t> channel_;  // the id of the channel with the offer
 };
 

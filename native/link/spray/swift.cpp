@@ -1,6 +1,10 @@
 // Swift (Kumar et al., SIGCOMM 2020). Below a target delay the window grows by a step per round trip. Above
 // the target, the window shrinks in proportion to the excess, at most once per round trip. The target rises
 // as the window falls, so that many flows share a queue fairly. The constants suit bursts of 64 KiB.
+//
+// A flow that backs off on delay loses to one that backs off only on loss, as most TCP flows do. Swift flows
+// alone leave room in a long queue, so an overflow shows that such a flow is there. From then until the queue
+// has drained, a CUBIC window runs beside Swift's, and the larger of the two applies.
 #include <cmath>
 
 #include "link/spray/congestion.h"
@@ -8,16 +12,22 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kQueue = 3ms, kScalingRange = 20ms;
+constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kScalingRange = 20ms;
 constexpr double kScalingFrom = 64 * KiB, kScalingTo = 1 * MiB;
 constexpr double kStep = 32 * KiB, kBeta = 0.8, kDeepestCut = 0.5, kCutOnLoss = 0.3;
 
 class Swift final : public Congestion {
  public:
-  Room room(Load load) const override { return room_in(window_, load); }
+  Room room(Load load) const override {
+    const Room own = room_in(window_, load);
+    return own.is_open || !competing_ ? own : competing_->room(load);
+  }
 
   void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
-    const double excess = (delay.smooth - delay.min - queue_allowed()) / (delay.smooth + 1.0ns);
+    queue_ = delay.smooth - delay.min;
+    if (queue_ < kDrainedQueue) competing_.reset();
+    if (competing_) competing_->on_ack(bytes, delay, is_limiting, now);
+    const double excess = (queue_ - queue_allowed()) / (delay.smooth + 1.0ns);
     if (excess > 0) {
       if (now - last_cut_ > delay.smooth) cut(std::min(kBeta * excess, kDeepestCut), now);
     } else if (is_limiting) {
@@ -28,6 +38,8 @@ class Swift final : public Congestion {
   }
 
   void on_loss(Time sent, Time now) override {
+    if (!competing_ && queue_ > kQueue) competing_ = make_cubic(), competing_since_ = now;
+    if (competing_ && sent > competing_since_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
     cut(kCutOnLoss, now);
@@ -36,6 +48,7 @@ class Swift final : public Congestion {
   }
 
   void on_false_loss(Time sent) override {
+    if (competing_) competing_->on_false_loss(sent);
     if (sent == lost_packet_sent_) window_ = std::max(window_, before_cut_);
   }
 
@@ -53,7 +66,9 @@ class Swift final : public Congestion {
   }
 
   double window_ = kFirstWindow, before_cut_ = 0;
-  Time last_cut_, lost_packet_sent_;
+  Time last_cut_, lost_packet_sent_, competing_since_;
+  Duration queue_{};  // the latest queueing delay
+  std::unique_ptr<Congestion> competing_;
 };
 
 }  // namespace

@@ -19,7 +19,12 @@ enum class FrameKind : uint32_t {
   abandon,   // the sender has cancelled the rest of the message
   credit,    // payload: the channel's new `send_limit`
   control,
-  offer,  // only in a ring; see shm/single_copy.h
+  // A message whose pages were lent to the kernel; see session.h.
+  last_lent,  // as `last`, but the message counts only once it is confirmed
+  receipt,    // the receiver has read the channel's oldest lent message
+  confirm,    // that message was intact
+  revoke,     // its send had been cancelled, so its pages may have changed
+  offer,      // only in a ring; see shm/single_copy.h
 };
 
 struct Frame {
@@ -27,7 +32,9 @@ struct Frame {
   uint32_t size;
   uint64_t channel;
 
-  bool carries_data() const { return kind == FrameKind::more || kind == FrameKind::last; }
+  bool carries_data() const {
+    return kind == FrameKind::more || kind == FrameKind::last || kind == FrameKind::last_lent;
+  }
 };
 
 [[noreturn]] inline void reject_frame() { throw Error(Fault::peer, "it sent a malformed frame"); }
@@ -44,6 +51,8 @@ struct Outgoing {
   Urgency urgency = Urgency::when_expected;
   Transfer* source = nullptr;
   size_t part = 0, part_offset = 0;
+  bool is_lent = false;     // whether the writer passes on the payload's pages instead of a copy
+  bool is_striped = false;  // whether the writer sends the payload over several sockets
   // Where the payload belongs, for a link that delivers out of order.
   uint32_t message = 0;
   uint64_t offset = 0;
@@ -68,6 +77,7 @@ struct Outgoing {
     copy_payload({reinterpret_cast<std::byte*>(copy.data())});
     owned = std::move(copy);
     source = nullptr;
+    is_lent = false;
   }
 };
 

@@ -71,8 +71,8 @@ Handshake ClientHandshake::advance(int socket) {
   return genuine ? Handshake::complete : Handshake::wrong_peer;
 }
 
-bool ClientHandshake::prove(int socket, const Address& own, int attachment) {
-  Proof proof{own, sign(target_.secret, kClient, hello_, challenge_, own)};
+bool ClientHandshake::prove(int socket, const Address& own, int attachment, uint64_t stripe) {
+  Proof proof{own, sign(target_.secret, kClient, hello_, challenge_, own), stripe};
   toggle_mask(proof.address, target_.secret, hello_, challenge_);
   return write_message(socket, bytes_of(proof), attachment);
 }

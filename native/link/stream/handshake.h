@@ -33,6 +33,7 @@ struct Challenge {
 struct Proof {
   Address address;
   uint64_t signature;
+  uint64_t stripe;  // 0 on a connection's main socket; see tcp/stripes.h
 };
 
 class ClientHandshake {
@@ -40,7 +41,7 @@ class ClientHandshake {
   ClientHandshake(const Address& target, uint64_t own_id);
   // Call this whenever the connected socket is ready. When it returns `complete`, finish with prove().
   Handshake advance(int socket);
-  bool prove(int socket, const Address& own, int attachment);
+  bool prove(int socket, const Address& own, int attachment, uint64_t stripe = 0);
   uint64_t their_version() const { return challenge_.version; }
 
  private:
@@ -58,6 +59,7 @@ class ServerHandshake {
   // The id that the client claims, or 0 until the client has shown that it knows this server's id.
   uint64_t claimed_id() const { return challenged_ ? hello_.from : 0; }
   const Address& client_address() const { return proof_.address; }
+  uint64_t stripe() const { return proof_.stripe; }
 
   Descriptor attachment;  // the descriptor that came with the Proof
 

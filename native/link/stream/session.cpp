@@ -32,6 +32,13 @@ Bytes room(Transfer& transfer) {
   return {};
 }
 
+template <class T>
+T take_first(std::vector<T>& items) {
+  const T first = items.front();
+  items.erase(items.begin());
+  return first;
+}
+
 bool takes_as_loan(const Transfer& transfer, FrameKind kind, size_t size) {
   return transfer.wants_loan && !transfer.loan && kind == FrameKind::last && size <= transfer.capacity;
 }
@@ -91,15 +98,23 @@ void Session::receive(Channel& from, Transfer& transfer) {
 
 void Session::cancel(Transfer& transfer) {
   auto& channel = static_cast<SessionChannel&>(*transfer.channel);
+  if (!transfer.listed()) {  // It may wait for a receipt or a confirmation.
+    std::ranges::replace(transfer.sending ? channel.lent : channel.unconfirmed, &transfer, nullptr);
+    for (Outgoing& outgoing : priority_frames_) {
+      if (outgoing.source == &transfer) outgoing.source = nullptr;
+    }
+    transfer.status = Status::cancelled;
+    return;
+  }
   if (!transfer.sending) {
     if (transfer.size > 0) channel.discarding = true;
     return end_receive(channel, transfer, Status::cancelled);
   }
-  if (transfer.listed() && transfer.size > 0) {
+  if (transfer.size > 0) {
     priority_frames_.push_back({.frame = {FrameKind::abandon, 0, channel.id}});
     ++unsent_in_order_;
     ++channel.sent_messages;
-    channel.was_held = false;
+    channel.was_held = channel.is_lending = false;
     channel.sent_cost += kMessageCost;
   }
   transfer.unlist();
@@ -116,15 +131,22 @@ void Session::send_control(std::string message, Urgency urgency) {
 
 void Session::lose(Loss why) {
   loss = std::move(why);
+  for (const Outgoing& outgoing : priority_frames_) {
+    if (outgoing.source) outgoing.source->status = Status::peer_lost;
+  }
   priority_frames_.clear();
   for (auto& [id, channel] : channels_) {
     channel.unlist();
     while (!channel.sends.empty()) channel.sends.pop().status = Status::peer_lost;
     while (!channel.receives.empty()) end_receive(channel, channel.receives.front(), Status::peer_lost);
+    for (Transfer* send : std::exchange(channel.lent, {})) {
+      if (send) send->status = Status::peer_lost;
+    }
+    settle_lent(channel);
   }
 }
 
-Outgoing Session::take_frame(size_t limit) {
+Outgoing Session::take_frame(size_t limit, bool lends) {
   if (!priority_frames_.empty()) {
     Outgoing next = std::move(priority_frames_.front());
     priority_frames_.pop_front();
@@ -135,16 +157,21 @@ Outgoing Session::take_frame(size_t limit) {
   Transfer& transfer = channel.sends.front();
   const size_t size = std::min(limit, transfer.capacity - transfer.size);
   transfer.size += size;
-  const FrameKind kind = transfer.size == transfer.capacity ? FrameKind::last : FrameKind::more;
+  channel.is_lending |= lends;
+  const FrameKind kind = transfer.size < transfer.capacity ? FrameKind::more
+                         : channel.is_lending              ? FrameKind::last_lent
+                                                           : FrameKind::last;
   Outgoing next{.frame = {kind, static_cast<uint32_t>(size), channel.id},
                 .source = &transfer,
                 .part = transfer.part,
                 .part_offset = transfer.part_offset,
+                .is_lent = lends,
                 .message = channel.sent_messages,
                 .offset = transfer.size - size};
-  if (kind == FrameKind::last) {
+  if (kind != FrameKind::more) {
+    if (channel.is_lending) channel.lent.push_back(&transfer);
     ++channel.sent_messages;
-    channel.was_held = false;
+    channel.was_held = channel.is_lending = false;
     transfer.unlist();
   } else {
     transfer.part_offset += size;
@@ -177,7 +204,8 @@ void Session::release(SessionChannel& channel) {
 void Session::on_sent(const Outgoing& outgoing) {
   if (outgoing.frame.kind == FrameKind::control || outgoing.frame.kind == FrameKind::abandon)
     --unsent_in_order_;
-  if (outgoing.frame.kind == FrameKind::last && outgoing.source) outgoing.source->status = Status::done;
+  const bool ends_send = outgoing.frame.kind == FrameKind::last || outgoing.frame.kind == FrameKind::confirm;
+  if (ends_send && outgoing.source) outgoing.source->status = Status::done;
 }
 
 void Session::on_unacknowledged(const Outgoing& outgoing) {
@@ -190,7 +218,7 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
     control_received.emplace_back(reinterpret_cast<const char*>(payload), frame.size);
     return true;
   }
-  if (frame.kind < FrameKind::more || frame.kind > FrameKind::credit) return false;
+  if (frame.kind < FrameKind::more || frame.kind > FrameKind::revoke) return false;
   SessionChannel* channel = find(frame.channel);
   if (!channel) return true;
   if (frame.kind == FrameKind::credit) {
@@ -199,7 +227,8 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
     update_sendable(*channel);
     return true;
   }
-  channel->received_messages += frame.kind != FrameKind::more;
+  if (frame.kind >= FrameKind::receipt) return on_confirmation_frame(*channel, frame.kind);
+  on_data_frame(*channel, frame.kind);
   const bool wanted = channel->discarding || !channel->receives.empty();
   const bool as_loan = lender && !channel->discarding && wanted &&
                        takes_as_loan(channel->receives.front(), frame.kind, frame.size);
@@ -216,6 +245,37 @@ bool Session::deliver(Frame frame, const std::byte* payload, Lender* lender) {
   }
   grant_credit(*channel);
   return true;
+}
+
+void Session::on_data_frame(SessionChannel& channel, FrameKind kind) {
+  channel.received_messages += kind != FrameKind::more;
+  if (kind == FrameKind::last_lent)
+    priority_frames_.push_back({.frame = {FrameKind::receipt, 0, channel.id}});
+}
+
+bool Session::on_confirmation_frame(SessionChannel& channel, FrameKind kind) {
+  if (kind != FrameKind::receipt) {
+    channel.confirmations.push_back(kind == FrameKind::confirm);
+    settle_lent(channel);
+    return true;
+  }
+  if (channel.lent.empty()) return false;
+  Transfer* send = take_first(channel.lent);
+  priority_frames_.push_back(
+      {.frame = {send ? FrameKind::confirm : FrameKind::revoke, 0, channel.id}, .source = send});
+  return true;
+}
+
+// Ends the receives of lent messages whose fate is known.
+void Session::settle_lent(SessionChannel& channel) {
+  while (!channel.unconfirmed.empty() && (!channel.confirmations.empty() || loss)) {
+    const Status status = channel.confirmations.empty()       ? Status::peer_lost
+                          : take_first(channel.confirmations) ? Status::done
+                                                              : Status::cancelled;
+    if (Transfer* receive = take_first(channel.unconfirmed))
+      receive->status =
+          status == Status::done && receive->size > receive->capacity ? Status::truncated : status;
+  }
 }
 
 Bytes Session::destination(uint64_t id) {
@@ -255,7 +315,7 @@ std::byte* Session::destination_at(uint64_t id, uint32_t message, uint64_t offse
 
 void Session::on_placed(Frame frame) {
   SessionChannel& channel = open(frame.channel);
-  channel.received_messages += frame.kind != FrameKind::more;
+  on_data_frame(channel, frame.kind);
   channel.receives.front().part_offset += frame.size;
   count_received(channel, frame.kind, frame.size);
   grant_credit(channel);
@@ -278,6 +338,8 @@ void Session::consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes)
   if (channel.discarding) {
     channel.received_cost += cost(kind, bytes.size());
     channel.discarding = kind == FrameKind::more;
+    if (kind == FrameKind::last_lent) channel.unconfirmed.push_back(nullptr);
+    settle_lent(channel);
     return;
   }
   Transfer& transfer = channel.receives.front();
@@ -306,7 +368,12 @@ void Session::count_received(SessionChannel& channel, FrameKind kind, size_t siz
     if (!transfer.loan) transfer.loan = std::make_unique<ReceivedFrame>();
     transfer.loan->size = std::min(transfer.size, transfer.capacity);
   }
-  end_receive(channel, transfer, transfer.size > transfer.capacity ? Status::truncated : Status::done);
+  if (kind == FrameKind::last)
+    return end_receive(channel, transfer,
+                       transfer.size > transfer.capacity ? Status::truncated : Status::done);
+  end_receive(channel, transfer, Status::pending);
+  channel.unconfirmed.push_back(&transfer);
+  settle_lent(channel);
 }
 
 void Session::end_receive(SessionChannel& channel, Transfer& transfer, Status status) {

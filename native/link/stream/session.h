@@ -4,6 +4,10 @@
 // Credit is counted in `cost`: the bytes sent on a channel so far, plus a fixed charge for each message, so
 // that empty messages are bounded too. The receiver lets the sender run `window` bytes ahead of the posted
 // receives. A frame that arrives before its receive waits in the `backlog`.
+//
+// A link may *lend* a message's pages to the kernel, which reads them at some later time. If the send is
+// cancelled meanwhile, they may have changed. So the receiver sends a *receipt* when it has read such a
+// message, and the receive is done only when the sender has answered that the send was still pending then.
 #pragma once
 
 #include <array>
@@ -47,16 +51,20 @@ struct SessionChannel final : Channel, Listed<SessionChannel> {
   List<Transfer> sends;
   uint32_t sent_messages = 0, received_messages = 0;  // counted at their last frames
   uint64_t sent_cost = 0;
-  uint64_t send_limit;  // the `sent_cost` up to which the receiver has given credit
+  uint64_t send_limit;                     // the `sent_cost` up to which the receiver has given credit
   bool is_held = false, was_held = false;  // whether the link has held the first of `sends`
+  bool is_lending = false;                 // whether some of the first send's pages have been lent
+  std::vector<Transfer*> lent;             // the sends that wait for their receipts; null if cancelled
 
   List<Transfer> receives;
   List<ReceivedFrame> backlog;  // owned
   uint64_t received_cost = 0;
-  uint64_t posted_cost = 0;  // the unfilled bytes of `receives`
-  uint64_t granted;          // the latest `send_limit` that this side gave to the peer
-  bool discarding = false;   // set until the end of a message whose receive was cancelled
-  bool half_closed = false;  // in a loopback session, where both sides close this object
+  uint64_t posted_cost = 0;            // the unfilled bytes of `receives`
+  uint64_t granted;                    // the latest `send_limit` that this side gave to the peer
+  std::vector<Transfer*> unconfirmed;  // the receives of lent messages; null if cancelled
+  std::vector<bool> confirmations;     // the answers that have come ahead of those receives
+  bool discarding = false;             // set until the end of a message whose receive was cancelled
+  bool half_closed = false;            // in a loopback session, where both sides close this object
 };
 
 class Session : public Peer {
@@ -77,14 +85,16 @@ class Session : public Peer {
   bool has_output() const { return !priority_frames_.empty() || !sendable_.empty(); }
   bool control_sent() const { return unsent_in_order_ == 0 || loss; }
   // Returns the next frame, with at most `limit` bytes of a message. Call it only if has_output().
-  Outgoing take_frame(size_t limit);
+  Outgoing take_frame(size_t limit, bool lends = false);
   // Reports that a frame from take_frame() has left the process.
   void on_sent(const Outgoing& outgoing);
   // Reports that the lost peer never acknowledged a frame. If the peer exited, the send is done, as over TCP.
   void on_unacknowledged(const Outgoing& outgoing);
 
   // The channel from which take_frame() would take its frame, if any.
-  SessionChannel* next_channel() const { return priority_frames_.empty() && !sendable_.empty() ? &sendable_.front() : nullptr; }
+  SessionChannel* next_channel() const {
+    return priority_frames_.empty() && !sendable_.empty() ? &sendable_.front() : nullptr;
+  }
   // A link may hold a channel while it moves the start of its next message by other means. It reports those
   // bytes with skip(). After release(), the rest of the message leaves in frames.
   void hold(SessionChannel& channel);
@@ -124,6 +134,9 @@ class Session : public Peer {
   void consume(SessionChannel& channel, FrameKind kind, ConstBytes bytes);
   void count_received(SessionChannel& channel, FrameKind kind, size_t size);
   void end_receive(SessionChannel& channel, Transfer& transfer, Status status);
+  bool on_confirmation_frame(SessionChannel& channel, FrameKind kind);
+  void settle_lent(SessionChannel& channel);
+  void on_data_frame(SessionChannel& channel, FrameKind kind);
   void drain_backlog(SessionChannel& channel);
   void grant_credit(SessionChannel& channel);
 

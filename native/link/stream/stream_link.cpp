@@ -1,5 +1,7 @@
 #include "link/stream/stream_link.h"
 
+#include "base/helpers.h"
+
 namespace shoal {
 namespace {
 
@@ -52,7 +54,7 @@ void StreamLink::cancel(Transfer& transfer) {
 }
 
 void StreamLink::send_control(Peer& peer, std::string message, Urgency urgency) {
-  if (message.size() > kMaxControlSize) throw Error(Fault::usage, "a control message is limited to 32 KiB");
+  if (message.size() > kMaxControlSize) throw Error(Fault::usage, "a control message is too long");
   Connection& connection = connection_of(peer);
   connection.send_control(std::move(message), urgency);
   queue_output_and_events(connection);
@@ -226,7 +228,9 @@ void StreamLink::admit(std::list<Incoming>::iterator incoming) {
   const Handshake state = incoming->handshake.advance(incoming->socket.number());
   if (state == Handshake::waiting) return;
   incoming->watch.reset();
-  if (state == Handshake::complete) {
+  if (state == Handshake::complete && incoming->handshake.stripe() > 0) {
+    admit_stripe(*incoming);
+  } else if (state == Handshake::complete) {
     const Address& address = incoming->handshake.client_address();
     if (auto old = by_id_.find(address.id); old != by_id_.end() && old->second->reader) {
       lose(*old->second, cut_off("it connected anew"));
@@ -242,6 +246,18 @@ void StreamLink::admit(std::list<Incoming>::iterator incoming) {
     }
   }
   incoming_.erase(incoming);
+}
+
+void StreamLink::admit_stripe(Incoming& incoming) {
+  const auto known = by_id_.find(incoming.handshake.client_address().id);
+  if (known == by_id_.end() || !known->second->reader || incoming.handshake.stripe() > kMaxThreads) return;
+  Connection& connection = *known->second;
+  auto& [socket, watch] = connection.in_stripes[incoming.handshake.stripe()];
+  watch.reset();
+  socket = std::move(incoming.socket);
+  watch.emplace(poller_, socket.number(), EPOLLIN | EPOLLET,
+                [this, &connection] { on_in_socket(connection); });
+  send_wake_up(socket);
 }
 
 bool StreamLink::is_being_admitted(const Connection& connection) const {
@@ -280,6 +296,7 @@ void StreamLink::lose(Connection& connection, Loss why) {
   connection.lose(std::move(why));
   hang_up(connection);
   connection.in_watch.reset();
+  connection.in_stripes.clear();
   connection.writer.reset();
   connection.reader.reset();
   on_lost(connection);

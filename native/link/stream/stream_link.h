@@ -7,6 +7,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "link/stream/handshake.h"
 #include "link/stream/session.h"
@@ -50,6 +51,8 @@ struct Connection : Session, Listed<Connection>, std::enable_shared_from_this<Co
   const Address address;
   Descriptor out_socket, in_socket;
   std::optional<Poller::Watch> out_watch, in_watch;
+  // The further sockets on which long payloads arrive, by the numbers of their stripes.
+  std::map<uint64_t, std::pair<Descriptor, std::optional<Poller::Watch>>> in_stripes;
   std::optional<ClientHandshake> handshake;
   std::shared_ptr<FrameWriter> writer;
   std::shared_ptr<FrameReader> reader;
@@ -137,6 +140,7 @@ class StreamLink : public Link {
   void stop_sending(Connection& connection, Loss why);
   void accept(Listener& listener);
   void admit(std::list<Incoming>::iterator incoming);
+  void admit_stripe(Incoming& incoming);
   bool is_being_admitted(const Connection& connection) const;
   void on_in_socket(Connection& connection);
   void queue_output_and_events(Connection& connection);

@@ -2,10 +2,12 @@
 
 #include <sys/uio.h>
 
+#include "base/helpers.h"
+
 namespace shoal {
 namespace {
 
-constexpr size_t kMaxPayloadSize = 256 * KiB;
+constexpr size_t kMaxPayloadSize = 256 * KiB, kMaxLentPayloadSize = 1 * MiB;
 constexpr size_t kBatchBytes = 512 * KiB;
 constexpr size_t kBatchParts = 256;
 constexpr size_t kReadBudget = 1 * MiB;
@@ -22,13 +24,55 @@ SocketWriter::~SocketWriter() {
   }
 }
 
-bool SocketWriter::pump_out() {
+bool SocketWriter::lends(const Transfer& send) {
+  if (!may_lend_ || !send.may_lend || send.parts.size() != 1 || send.capacity < PageLender::kMinSize)
+    return false;
+  if (min_lent_size_ == 0) min_lent_size_ = PageLender::min_size(connection_.out_socket.number());
+  if (send.capacity < min_lent_size_) return false;
+  if (!lender_) may_lend_ = (lender_ = PageLender::create()) != nullptr;
+  return may_lend_;
+}
+
+bool SocketWriter::stripes(const Transfer& send) {
+  if (!dial_ || send.parts.size() != 1 || send.capacity - send.size < kMaxStripeSize) return false;
+  if (!dialer_) dialer_ = dial_();
+  return dialer_->is_ready();
+}
+
+void SocketWriter::fill_batch() {
   while (connection_.has_output() && batch_bytes_ < kBatchBytes && batch_.size() < kBatchParts / 2) {
-    batch_.push_back(connection_.take_frame(kMaxPayloadSize));
+    const SessionChannel* channel = connection_.next_channel();
+    const bool is_striped = channel && stripes(channel->sends.front());
+    const bool is_lent = channel && !is_striped && lends(channel->sends.front());
+    const size_t limit = is_striped ? dialer_->sockets().size() * kMaxStripeSize
+                         : is_lent  ? kMaxLentPayloadSize
+                                    : kMaxPayloadSize;
+    batch_.push_back(connection_.take_frame(limit, is_lent));
+    batch_.back().is_striped = is_striped;
     batch_bytes_ += batch_.back().frame.size;
   }
-  if (batch_.empty()) return false;
+}
 
+// These two send more of the first frame's payload.
+ssize_t SocketWriter::send_striped() {
+  Bytes payload;
+  batch_.front().for_each_part(
+      [&](ConstBytes part) { payload = {const_cast<std::byte*>(part.data()), part.size()}; });
+  return stripes_.move(/*sending=*/true, payload, dialer_->sockets());
+}
+
+ssize_t SocketWriter::send_lent() {
+  Outgoing& first = batch_.front();
+  if (!lender_->is_loaded()) {
+    first.for_each_part([&](ConstBytes payload) {
+      first.is_lent = lender_->load(payload.subspan(written_ - sizeof(Frame)));
+    });
+  }
+  return lender_->is_loaded() ? lender_->send(connection_.out_socket.number()) : send_copies();
+}
+
+// Sends the batch as far as the next payload that is lent or striped.
+ssize_t SocketWriter::send_copies() {
   iovec parts[kBatchParts];
   size_t count = 0, skip = written_;
   auto add = [&](ConstBytes bytes) {
@@ -37,13 +81,35 @@ bool SocketWriter::pump_out() {
     if (skipped == bytes.size() || count == kBatchParts) return;
     parts[count++] = {const_cast<std::byte*>(bytes.data()) + skipped, bytes.size() - skipped};
   };
+  int flags = MSG_NOSIGNAL;
+  Frame marked;
   for (Outgoing& outgoing : batch_) {
+    if (outgoing.is_striped) {
+      marked = outgoing.frame;
+      marked.kind = FrameKind(static_cast<uint32_t>(marked.kind) | kStripedBit);
+      add(bytes_of(marked));
+      break;
+    }
     add(bytes_of(outgoing.frame));
+    if (outgoing.is_lent) {
+      flags |= MSG_MORE;
+      break;
+    }
     outgoing.for_each_part(add);
   }
   const msghdr message{.msg_iov = parts, .msg_iovlen = count};
-  const ssize_t sent = sendmsg(connection_.out_socket.number(), &message, MSG_NOSIGNAL);
-  blocked_ = sent < 0;
+  return sendmsg(connection_.out_socket.number(), &message, flags);
+}
+
+bool SocketWriter::pump_out() {
+  fill_batch();
+  if (batch_.empty()) return false;
+
+  const bool is_past_header = written_ >= sizeof(Frame);
+  const bool is_lending = lender_ && (lender_->is_loaded() || (batch_.front().is_lent && is_past_header));
+  const bool is_striping = batch_.front().is_striped && is_past_header;
+  const ssize_t sent = is_lending ? send_lent() : is_striping ? send_striped() : send_copies();
+  blocked_ = sent < 0 && !is_striping;
   if (sent < 0) {
     on_send_error(connection_.out_socket.number());
     return false;
@@ -55,6 +121,8 @@ bool SocketWriter::pump_out() {
     connection_.on_sent(batch_.front());
     batch_.pop_front();
   }
+  // A lent payload follows its header at once, since the kernel holds the header back.
+  if (!is_lending && !batch_.empty() && batch_.front().is_lent && written_ == sizeof(Frame)) pump_out();
   return true;
 }
 
@@ -65,9 +133,51 @@ void SocketWriter::detach(Transfer& transfer) {
 }
 
 bool SocketReader::pump_in() {
+  bool moved = !striped_ && read_main_socket();
+  while (striped_ && read_stripes()) moved = true;
+  return moved;
+}
+
+void SocketReader::begin_striped(ConstBytes unparsed) {
+  frame_.kind = FrameKind(static_cast<uint32_t>(frame_.kind) & ~kStripedBit);
+  if (!frame_.carries_data() || frame_.size == 0 ||
+      frame_.size > connection_.in_stripes.size() * kMaxStripeSize)
+    reject_frame();
+  Striped& striped = striped_.emplace(clip(connection_.destination(frame_.channel), 0, frame_.size));
+  if (striped.payload.size() < frame_.size) striped.payload = (striped.storage = Buffer(frame_.size)).span();
+  striped.unparsed = as_chars(unparsed);
+  connection_.in_watch->change(0);
+}
+
+bool SocketReader::read_stripes() {
+  std::vector<int> sockets;
+  for (const auto& [number, stripe] : connection_.in_stripes) sockets.push_back(stripe.first.number());
+  if (const ssize_t got = stripes_.move(/*sending=*/false, striped_->payload, sockets); got < 0) {
+    ended_ = !would_block(got);
+    return false;
+  }
+  if (!stripes_.is_done()) return true;
+  const Striped striped = *std::exchange(striped_, std::nullopt);
+  if (striped.storage.data()) {
+    connection_.deliver(cut(frame_.size), striped.storage.data());
+  } else {
+    connection_.on_placed(cut(frame_.size));
+  }
+  connection_.in_watch->change(EPOLLIN);
+  parse(std::as_bytes(std::span(striped.unparsed)));
+  return true;
+}
+
+void SocketReader::detach_receives(SessionChannel& channel) {
+  if (!striped_ || striped_->storage.data() || channel.id != frame_.channel) return;
+  striped_->storage = copy_of(striped_->payload);
+  striped_->payload = striped_->storage.span();
+}
+
+bool SocketReader::read_main_socket() {
   const Buffer staging(kStagingSize);
   size_t total = 0;
-  while (!ended_ && total < kReadBudget) {
+  while (!ended_ && !striped_ && total < kReadBudget) {
     const bool in_data = in_payload_ && frame_.carries_data();
     Bytes rooms[kBatchParts];
     const size_t count = in_data ? connection_.destinations(frame_.channel, frame_.size, rooms) : 0;
@@ -114,7 +224,8 @@ void SocketReader::parse(ConstBytes bytes) {
       std::memcpy(&frame_, partial_.data(), sizeof frame_);
       partial_.clear();
       in_payload_ = true;
-      if (frame_.size > kMaxPayloadSize) reject_frame();
+      if (static_cast<uint32_t>(frame_.kind) & kStripedBit) return begin_striped(bytes);
+      if (frame_.size > kMaxLentPayloadSize) reject_frame();
       if (frame_.size > 0 && bytes.empty()) return;
     }
     if (frame_.carries_data()) {

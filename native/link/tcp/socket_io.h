@@ -2,13 +2,19 @@
 #pragma once
 
 #include "link/stream/stream_link.h"
+#include "link/tcp/page_lender.h"
+#include "link/tcp/stripes.h"
 
 namespace shoal {
 
-// Sends many frames in one call, straight from the callers' memory.
+// Sends many frames in one call, straight from the callers' memory. The pages of a long message are lent to
+// the kernel instead, if its send allows that. With a `dial` function, long messages go in stripes.
 class SocketWriter final : public FrameWriter {
  public:
-  explicit SocketWriter(Connection& connection) : connection_(connection) {}
+  using Dial = std::function<std::unique_ptr<StripeDialer>()>;
+
+  SocketWriter(Connection& connection, bool may_lend, Dial dial)
+      : connection_(connection), may_lend_(may_lend), dial_(std::move(dial)) {}
   ~SocketWriter() override;
 
   bool pump_out() override;
@@ -17,7 +23,20 @@ class SocketWriter final : public FrameWriter {
   void detach(Transfer& transfer) override;
 
  private:
+  bool lends(const Transfer& send);
+  bool stripes(const Transfer& send);
+  void fill_batch();
+  ssize_t send_lent();
+  ssize_t send_striped();
+  ssize_t send_copies();
+
   Connection& connection_;
+  bool may_lend_;
+  std::unique_ptr<PageLender> lender_;
+  size_t min_lent_size_ = 0;  // 0 until the first long message
+  const Dial dial_;
+  std::unique_ptr<StripeDialer> dialer_;
+  Stripes stripes_;
   std::deque<Outgoing> batch_;
   size_t batch_bytes_ = 0;
   size_t written_ = 0;  // the bytes of the batch's first frame that have been sent
@@ -34,14 +53,27 @@ class SocketReader final : public FrameReader {
     pump_in();
     return !ended_;
   }
+  void detach_receives(SessionChannel& channel) override;
 
  private:
+  // A frame whose stripes are arriving. The main socket waits meanwhile.
+  struct Striped {
+    Bytes payload;
+    Buffer storage;        // if the payload has no receive to go to
+    std::string unparsed;  // what had been read of the main socket after the header
+  };
+
+  bool read_main_socket();
+  void begin_striped(ConstBytes unparsed);
+  bool read_stripes();
   void parse(ConstBytes bytes);
   Frame cut(size_t size);
 
   Connection& connection_;
   std::string partial_;  // an incomplete header, or an incomplete payload of a frame without data
   Frame frame_{};        // the current frame; its `size` counts the bytes still to come
+  std::optional<Striped> striped_;
+  Stripes stripes_;
   bool in_payload_ = false;
   bool ended_ = false;
 };

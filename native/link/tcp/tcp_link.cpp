@@ -19,6 +19,8 @@ TcpLink::TcpLink() : StreamLink(kWindow) { is_in_use = false; }
 void TcpLink::disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 Address TcpLink::listen(const LinkOptions& options) {
+  may_lend_ = options.single_copy != LinkOptions::SingleCopy::never;
+  threads_ = options.threads;
   const std::string& ip = options.ips.at(0);
   const uint16_t first_port = options.first_port, last_port = options.last_port;
   Address address = parse_ip(ip);
@@ -57,7 +59,10 @@ Address TcpLink::return_address(int socket) const {
 
 std::shared_ptr<FrameWriter> TcpLink::make_writer(Connection& connection) {
   disable_nagle(connection.out_socket.number());
-  return std::make_shared<SocketWriter>(connection);
+  const auto dial = [this, &connection, own = return_address(connection.out_socket.number())] {
+    return std::make_unique<StripeDialer>(poller(), own, connection.address, threads_);
+  };
+  return std::make_shared<SocketWriter>(connection, may_lend_, threads_ > 1 ? dial : SocketWriter::Dial());
 }
 
 std::shared_ptr<FrameReader> TcpLink::make_reader(Connection& connection, Descriptor) {

@@ -23,6 +23,8 @@ class TcpLink : public StreamLink {
   std::shared_ptr<FrameReader> make_reader(Connection& connection, Descriptor attachment) override;
 
   std::vector<Address> listening_;
+  bool may_lend_ = false;
+  size_t threads_ = 1;
 };
 
 }  // namespace shoal

@@ -56,10 +56,11 @@ def _own_info(rendezvous: str | None) -> RankInfo:
             ", ".join(map("=".join, level.items())) or "default"
             for level in (settings.scale_up, settings.scale_out)
         ),
+        "threads": settings.threads,
         "host_id": settings.host_id,
         "where": f"{socket.gethostname()}, pid {os.getpid()}",
         "cores": Cores.of_this_process(),
-        "shm": _core.listen("shm", settings.link_options([])).hex(),
+        "shm": _core.listen("shm", settings.link_options([], settings.threads)).hex(),
     }
     # The address is only a hint for other hosts. A job on one host needs no interface at all.
     with suppress(UsageError, OSError):
@@ -72,6 +73,7 @@ def _check_agreement(infos: list[RankInfo], global_ranks: Sequence[int]) -> None
         "protocol": "install the same version of Shoal everywhere",
         "transport": "set SHOAL_TRANSPORT alike on all ranks",
         "algorithms": "set SHOAL_SCALE_UP and SHOAL_SCALE_OUT alike on all ranks",
+        "threads": "set SHOAL_THREADS alike on all ranks",
     }
     for field, remedy in remedies.items():
         for global_rank, info in zip(global_ranks, infos, strict=True):
@@ -124,7 +126,7 @@ def _listen(
         network = ip_network(subnet)
         may_spray = bool(remote and ips[1:]) or any(ip_address(hint) not in network for hint in hints)
         for link in network_links(settings.transport, may_spray):
-            info[link] = _core.listen(link, settings.link_options(ips)).hex()
+            info[link] = _core.listen(link, settings.link_options(ips, settings.threads)).hex()
         return info
 
     for info, addition in zip(infos, exchange.next_round(listening_info), strict=True):
@@ -171,6 +173,7 @@ def join(
         sys.stderr.write("".join(f"{prefix}: {line}\n" for line in paths.describe()))
 
     _core.Group.__init__(group, int(exchange.epoch, 16), name, rank, members, timeout, raw)
+    group._use_threads(own["threads"])
     for operation in settings.scale_up | settings.scale_out:
         up, out = settings.scale_up.get(operation, "default"), settings.scale_out.get(operation, "default")
         group._request_algorithms(operation, up, out)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal import _core
 from shoal.ep._layout import Array
 from shoal.ep._routing import Routing
 from shoal.errors import UsageError
@@ -93,14 +94,15 @@ def check_tokens(x: Any, scales: Any, tokens: int | str = "tokens") -> None:
 def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = "experts") -> Array:
     """Checks the top-k expert indices, and returns a copy of them on the host as int32."""
     check_tensor(name, experts, (tokens, "top-k"), INDICES)
-    numbers: Array = on_host(experts)
-    if numbers.size and (numbers.min() < -1 or numbers.max() >= num_experts):
-        token, slot = np.argwhere((numbers < -1) | (numbers >= num_experts))[0]
+    numbers = np.ascontiguousarray(on_host(experts), np.int64)
+    narrow = np.empty(numbers.shape, np.int32)
+    if (valid := _core.narrow_experts(numbers, num_experts, narrow)) < numbers.size:
+        token, slot = divmod(valid, numbers.shape[1])
         raise UsageError(
             f"{name}[{token}, {slot}] is {numbers[token, slot]}, but the experts are 0 to {num_experts - 1}, "
             "and -1 for none"
         )
-    return numbers.astype(np.int32, "C")
+    return narrow
 
 
 def check_routing(routing: Any, kind: type[Kind], group: object) -> Kind:

@@ -18,6 +18,7 @@ class DispatchPlan(NamedTuple):
     routing: ThroughputRouting
     weights: Array | None  # [received, K]
     needs_gradient: bool  # whether any rank needs one
+    own_weights: Array | None = None  # `weights` with 0 for the experts of other ranks, if that is at hand
 
 
 def token_in_rank_mask(experts: Array, num_experts: int, ranks: int) -> Array:
@@ -64,8 +65,11 @@ def plan_dispatch(
     layouts = [DispatchLayout(tokens, *sends, recv_counts, sum(received), None, hosts.has_several)]
 
     # A token's metadata is its position, its experts and the bits of its weights.
-    parts = [np.arange(tokens, dtype=np.int32)[:, None], experts]
-    metadata = np.concatenate(parts if weights is None else [*parts, weights.view(np.int32)], 1)
+    width = 1 + top_k * (1 if weights is None else 2)
+    metadata = np.empty((tokens, width), np.int32)
+    _core.pack_metadata(
+        experts, b"" if weights is None else np.ascontiguousarray(weights), width, top_k, metadata
+    )
     if hosts.needs_relays and token_in_rank is not None:
         metadata = group.dispatch_array(layouts, metadata)
         packed_mask = group.dispatch_array(layouts, np.packbits(token_in_rank.T, 1))
@@ -73,10 +77,19 @@ def plan_dispatch(
     metadata = group.dispatch_array(layouts[-1:], metadata)
 
     local_experts, counts = np.empty((len(metadata), top_k), np.int64), np.empty(local, np.int64)
-    _core.localize_experts(metadata, metadata.shape[1], top_k, group.rank * local, local_experts, counts)
+    own_weights = None if weights is None else np.empty(local_experts.shape, np.float32)
+    _core.localize_experts(
+        metadata,
+        width,
+        top_k,
+        group.rank * local,
+        local_experts,
+        counts,
+        b"" if own_weights is None else own_weights,
+    )
     name, positions = group.new_name(), metadata[:, 0]
     routing = ThroughputRouting(
         group.process_group, name, tokens, layouts, source_counts, positions, local_experts, counts
     )
     weights = None if weights is None else metadata[:, 1 + top_k :].view(np.float32)
-    return DispatchPlan(routing, weights, any(gradient_flags))
+    return DispatchPlan(routing, weights, any(gradient_flags), own_weights)

@@ -75,7 +75,7 @@ class Throughput:
                 experts = routing.experts
             if weights is not None:
                 check_tensor("weights", weights, (len(x), experts.shape[1]), FLOATS, x)
-                weights = on_host(weights.float())
+                weights = on_host(weights if weights.dtype is torch.float32 else weights.float())
         signature = signature_of("dispatch", x, scales) | {"use of weights": weights is not None}
         if not is_new:
             signature["routing"] = routing._name
@@ -195,12 +195,13 @@ def experts_of_rows(routing: ThroughputRouting, like: Tensor) -> Tensor:
 
 
 def weights_of_rows(plan: DispatchPlan, like: Tensor, keep_remote: bool = False) -> Tensor | None:
-    routing, weights, _ = plan
+    routing, weights, _, own_weights = plan
     if weights is None:
         return None
     if grouping := routing.grouping:
         by_row = np.zeros(routing.used_rows + 1, np.float32)  # The index -1 writes to the extra element.
         by_row[grouping.row_indices] = weights
         return _pad_to_capacity(routing, by_row[:-1], 0, like)
-    weights = np.where(keep_remote or routing.experts >= 0, weights, np.float32(0))
-    return _pad_to_capacity(routing, weights, 0, like)
+    if keep_remote or own_weights is None:
+        own_weights = np.where(keep_remote or routing.experts >= 0, weights, np.float32(0))
+    return _pad_to_capacity(routing, own_weights, 0, like)

@@ -14,10 +14,12 @@ from shoal.comm import join, monitored_barrier
 from shoal.errors import PeerError, ShoalError, WaitTimeoutError
 from shoal.torch._collectives import Collectives
 from shoal.torch._interrupt import watch_interrupts
-from shoal.torch._no_compile import methods_never_compiled
+from shoal.torch._no_compile import is_traced, methods_never_compiled
 from shoal.torch._staging import as_raw
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+from shoal.units import KIB
 
+_MIN_SHARED_BYTES = 64 * KIB
 # Without Python backends this is a plain object, which _legacy.py wraps in a process group.
 _Base: Any = c10d.Backend if HAS_PYTHON_BACKENDS else object
 _Wrapper: Any = getattr(c10d, "_ProcessGroupWrapper", ())
@@ -98,14 +100,26 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
             return kinds.get(type(error), c10d.ErrorType.COMM_ERROR)
         return c10d.ErrorType.SUCCESS
 
-    def supports_tensor_alloc(self, device: object) -> bool:
-        return False
-
     def _nothing_to_do(self, *_: object) -> None:
         """Shoal always counts calls, connects on first use, and splits a group without its non-members."""
 
     _set_sequence_number_for_group = _enable_collectives_timing = _nothing_to_do
     eager_connect_single_device = perform_nocolor_split = _nothing_to_do
+
+    # ---- Allocating
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        """C++ passes only the device's index, which is -1 for the CPU."""
+        is_cpu = device == -1 if isinstance(device, int) else torch.device(device).type == "cpu"
+        return is_cpu and self._paths.hosts == 1 and self.size() > 1
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A flat tensor that the other ranks can read without a copy, or an ordinary one if that would not help."""
+        nbytes = size * dtype.itemsize
+        is_worthwhile = nbytes >= _MIN_SHARED_BYTES and self.supports_tensor_alloc(device) and not is_traced()
+        if not is_worthwhile or (memory := _core.allocate_shared_memory(nbytes)) is None:
+            return torch.empty(size, dtype=dtype, device=device)
+        return torch.frombuffer(memory, dtype=dtype)
 
     # ---- Splitting and merging
 

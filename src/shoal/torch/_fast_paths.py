@@ -105,7 +105,9 @@ def _swap_once() -> dict[str, str | None]:
     if not TENSOR_READER.is_available:
         return dict.fromkeys(_NAMES, "torch's tensors lack DLPack's C exchange API")
     watch_hook_registration()
-    functions = {name: swap_body(name, functools.partial(_for_function, *row)) for name, row in _FUNCTIONS.items()}
+    functions = {
+        name: swap_body(name, functools.partial(_for_function, *row)) for name, row in _FUNCTIONS.items()
+    }
     return functions | {f"ProcessGroup.{name}": _wrap_method(name, *row) for name, row in _METHODS.items()}
 
 

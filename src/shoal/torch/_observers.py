@@ -110,5 +110,10 @@ def fast_paths_off() -> str | None:
 
 
 def can_detect_observers() -> bool:
-    variables = [*_FLAGS, *((distributed_c10d._world, name) for name in ("_pg_coalesce_state", "_default_pg"))]
-    return all((_has_function_mode, *_DISPATCH_CHECKS, _graphs_may_wait)) and all(hasattr(*variable) for variable in variables)
+    variables = [
+        *_FLAGS,
+        *((distributed_c10d._world, name) for name in ("_pg_coalesce_state", "_default_pg")),
+    ]
+    return all((_has_function_mode, *_DISPATCH_CHECKS, _graphs_may_wait)) and all(
+        hasattr(*variable) for variable in variables
+    )

@@ -164,7 +164,11 @@ class Work(_ShoalWork):
     _result_future: torch.futures.Future[int] | None = None
 
     def __init__(
-        self, group: _core.Group, outputs: list[Tensor], requests: Sequence[_core.Request], to_finalize: Call | None = None
+        self,
+        group: _core.Group,
+        outputs: list[Tensor],
+        requests: Sequence[_core.Request],
+        to_finalize: Call | None = None,
     ) -> None:
         dist.Work.__init__(self)
         self._group, self._outputs, self._requests, self._to_finalize = group, outputs, requests, to_finalize
