@@ -64,9 +64,9 @@ test-aarch64:
 	cmake --build build/aarch64 --target native_tests --parallel $(JOBS) >/dev/null
 	timeout 600 qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/native_tests --gtest_brief=1 --gtest_filter=-*fabric*
 
-# Needs Open MPI; libibverbs, libnuma and libcurl for Mooncake; and root, nftables and iperf3 for the networks.
+# Needs micromamba and libfabric for the MPIs; libibverbs, libnuma and libcurl for Mooncake; and root, nftables and iperf3 for the networks.
 benchmarks: $(VENV)/installed
-	$(PIP) mpi4py
+	$(PIP) mpi4py transformers
 	$(PIP) --no-deps nixl-cu12 mooncake-transfer-engine-non-cuda
 	$(BIN)/python benchmarks/run.py
 

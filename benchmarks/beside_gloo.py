@@ -1,4 +1,4 @@
-"""Shoal beside gloo, under torchrun: `collectives`, `crowded` (4 ranks) or `tcp`."""
+"""Shoal beside gloo, under torchrun: `all_reduce`, `collectives`, `crowded` (4 ranks) or `tcp`."""
 
 import sys
 
@@ -12,6 +12,13 @@ from shoal.units import KIB, MIB, format_seconds, format_size
 SWEEP = (8, KIB, 32 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 128 * MIB)
 # Each suite's title, and its operations with a size and a target.
 SUITES = {
+    "all_reduce": (
+        "all_reduce",
+        [
+            ("all_reduce", nbytes, 25 if nbytes <= 32 * KIB else 10 if nbytes <= MIB else 5)
+            for nbytes in SWEEP
+        ],
+    ),
     "collectives": (
         "The other operations",
         [

@@ -149,7 +149,13 @@ def sharing() -> str:
     return f"TCP keeps {tcp / 500:.0%} of the link, and Shoal gets {shoal / 500:.0%}"
 
 
-CASES = {case.__name__: case for case in (equal, loss, slow, cut, clean, incast, sharing)}
+def stripes() -> str:
+    with routed() as network:
+        one, eight = (race(network, "shoal", SHOAL_TRANSPORT="tcp", SHOAL_THREADS=count)[0] for count in "18")
+    return f"the tcp link: {one:.0f} with one socket, {eight:.0f} with eight"
+
+
+CASES = {case.__name__: case for case in (equal, loss, slow, cut, clean, incast, sharing, stripes)}
 
 if __name__ == "__main__":
     if os.geteuid() != 0:

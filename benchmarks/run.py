@@ -18,14 +18,13 @@ def main(names: list[str]) -> None:
     environment = {name: value for name, value in os.environ.items() if name != "SHOAL_REPLACE"}
     environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
-        # Unpinned, as under torchrun: gloo's threads need more than their rank's core.
-        mpirun = ["mpirun", "-n", "2", "--bind-to", "none", *(["--allow-run-as-root"] * (os.geteuid() == 0))]
         commands = {
-            "all_reduce": [*mpirun, sys.executable, str(HERE / "all_reduce.py"), f"{folder}/store"],
             **{
                 name: [sys.executable, str(HERE / "beside_mpi.py"), name]
                 for name in ("mpi", "mpi_tcp", "mpi_crowded")
             },
+            "all_reduce": torchrun(2, "beside_gloo.py", "all_reduce"),
+            "shared_tensors": torchrun(2, "shared_tensors.py"),
             "collectives": torchrun(2, "beside_gloo.py", "collectives"),
             "routes": torchrun(1, "routes.py"),
             "crowded": torchrun(4, "beside_gloo.py", "crowded"),
@@ -37,6 +36,7 @@ def main(names: list[str]) -> None:
             "diagnosis": [sys.executable, str(HERE / "diagnosis.py")],
             "idle": torchrun(2, "idle.py"),
             "training": torchrun(2, "training.py"),
+            "decoding": torchrun(2, "decoding.py"),
             "multipath": [sys.executable, str(HERE / "multipath.py")],
             "transfers": [sys.executable, str(HERE / "transfers.py")],
             "predicted_steps": [sys.executable, str(HERE / "predicted_steps.py")],

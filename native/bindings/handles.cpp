@@ -62,6 +62,12 @@ void GroupHandle::run(const auto& request, Operands& operands) {
       done = without_gil([&] { return engine.wait(*request, kSignalCheckInterval); });
     }
   } catch (const nb::python_error&) {
+    // torch's send and recv go on, as they do when they are a wait for an isend or an irecv.
+    if (auto* op = dynamic_cast<SendRecv*>(static_cast<Request*>(request.get())); op && raw) {
+      --op->waiters;
+      orphans().emplace_back(*this, request, std::move(operands));
+      throw;
+    }
     // The caller gets its buffers back, so the call must end, and that fails the group.
     const Membership& members = group_->members();
     fail(Error(Fault::aborted, members.full_name(rank), " was interrupted in a call", members.on_group()));

@@ -169,7 +169,7 @@ bool TorchCall::prepare_send_recv(bool sending, const TorchArguments& arguments)
 
 nb::object TorchCall::run() {
   Operands operands(/*raw=*/true);
-  if (is_async_) {
+  if (is_async_ || send_recv_) {
     operands.keep(output_);
     operands.keep(input_);
   }

@@ -317,3 +317,28 @@ def test_one_host_opens_no_port_and_leaves_no_file():
     before = set(os.listdir("/dev/shm"))
     run_ranks(body, 2)  # which ends its ranks with SIGKILL
     assert set(os.listdir("/dev/shm")) <= before
+
+
+@pytest.mark.parametrize("layout", ["shm", "tcp"])
+def test_receives_that_are_posted_ahead_match_in_order(layout):
+    """A receive with a source accepts a send before it is offered, and one from any source cannot."""
+
+    def body(place):
+        group = place.communicator()
+        for seed in range(30):
+            random = np.random.default_rng(seed)
+            tags, sizes = random.integers(2, size=12), random.choice([1, 300, 3000, 70_000], 12)
+            sources, ahead = random.choice([0, 0, None], 12), random.integers(13)
+            buffers = [np.full(size, -1 if place.rank else index) for index, size in enumerate(sizes)]
+            requests = []
+            for index in range(13):
+                if index == (ahead if place.rank else 0):
+                    group.barrier()
+                if index < 12:
+                    call, peer = (group.recv, sources[index]) if place.rank else (group.send, 1)
+                    requests.append(call(buffers[index], peer, int(tags[index]), async_op=True))
+            for request in requests:
+                request.wait()
+            assert [set(buffer) for buffer in buffers] == [{index} for index in range(12)]
+
+    run_ranks(body, 2, layout)

@@ -10,6 +10,7 @@ from network import empty, routed
 
 import shoal
 from shoal import _core
+from shoal.settings import Settings
 from support.bench import shoal as command
 from support.commands import need_namespaces
 from support.ranks import DIED, run_ranks
@@ -135,7 +136,7 @@ def test_a_cut_tcp_path_does_not_end_the_job(network):
 def test_a_first_group_on_loopback_does_not_keep_udp_there(network):
     def body(place):
         enter(place, network)
-        _core.listen("spray", (["127.0.0.1"], 0, 0, 64, "swift", True))
+        _core.listen("spray", Settings.from_environment().link_options(["127.0.0.1"]))
         reduce_for(0.5, place.communicator())
         return total(paths(place)[0], "bytes")
 

@@ -24,6 +24,9 @@ struct Endpoint {
     // Each provider has other rules for registered memory. The basic ones are those of RDMA cards.
     if (kind == "fabric_shm") options.provider = "shm";
     options.basic_registration = kind == "fabric_basic";
+    if (kind == "shm_single" || kind == "shm_threads") options.single_copy = LinkOptions::SingleCopy::always;
+    if (kind.ends_with("_threads")) options.threads = threads = 3;
+    lends = kind == "tcp_lending";
     link = kind == "reordering" ? std::make_unique<ReorderingLink>(++seed)
                                 : link_type(kind.substr(0, kind.find('_'))).create();
     address = link->listen(options);
@@ -31,6 +34,8 @@ struct Endpoint {
 
   std::unique_ptr<Link> link;
   Address address;
+  size_t threads = 1;
+  bool lends = false;  // whether sends may lend their pages
 };
 
 enum class Rdma { included, excluded };

@@ -6,6 +6,7 @@
 #include <barrier>
 #include <numeric>
 
+#include "base/shared_memory.h"
 #include "collectives/rows.h"
 #include "endpoint.h"
 
@@ -43,6 +44,7 @@ struct Rank {
 
   std::shared_ptr<Group> group(uint64_t id, Duration timeout = 60s) {
     auto made = engine.create_group(id, "test", rank, members, timeout);
+    engine.with_lock([&] { made->use_threads(endpoint.threads); });
     EXPECT_EQ(run(*made, Call()), "");
     return made;
   }
@@ -131,6 +133,32 @@ TEST_P(Engines, CollectivesAreRightOnEveryLayout) {
       for (size_t block : {0, 1, 1001, 90'001}) check_collectives(me, *group, block);
     });
   }
+}
+
+class WithHelpers : public Engines {};
+INSTANTIATE_TEST_SUITE_P(, WithHelpers, testing::Values("shm_threads", "tcp_threads"), kNamedAfterLink);
+
+TEST_P(WithHelpers, CollectivesAreRight) {
+  for (const auto& hosts : {std::vector{0, 0}, {0, 0, 1}}) {
+    run_ranks(hosts, [](Rank& me) {
+      const auto group = me.group(1);
+      for (size_t block : {1001, 250'001}) check_collectives(me, *group, block);
+    });
+  }
+}
+
+TEST_P(WithHelpers, SharedBuffersAreReducedInPlace) {
+  run_ranks({0, 0, 0}, [](Rank& me) {
+    const auto group = me.group(1);
+    Values data = values_of(me.rank, 700'001);
+    const auto memory = allocate_shared_memory(bytes(data).size());
+    const Bytes shared(memory.get(), bytes(data).size());
+    std::ranges::copy(bytes(data), shared.begin());
+    ASSERT_EQ(me.run(*group, me.prepared("all_reduce", {.buffer = shared})), "");
+    data = sum_of(3, data.size());
+    EXPECT_TRUE(std::ranges::equal(shared, bytes(data)));
+    EXPECT_EQ(group->last_used[index_of(operation_named("all_reduce"))].scale_up, Algorithm::zero_copy);
+  });
 }
 
 TEST_P(Engines, CollectivesAreRightOnManyRanks) {

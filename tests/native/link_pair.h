@@ -13,6 +13,7 @@ class LinkPair : public testing::TestWithParam<const char*> {
     bool turn() { return link && (link->poll(events) | link->flush()); }
     void send(uint64_t id, Transfer& transfer, auto memory) {
       transfer.use(memory);
+      transfer.may_lend = lends;
       link->send(channel(id), transfer);
     }
     void receive(uint64_t id, Transfer& transfer, auto memory) {
@@ -27,6 +28,9 @@ class LinkPair : public testing::TestWithParam<const char*> {
   void connect() {
     a.peer = a.link->add_peer(b.address);
     b.peer = b.link->add_peer(a.address);
+    if (a.threads == 1) return;
+    expect_delivery(1, 1 * MiB);  // The first long message opens the sockets for the stripes.
+    run_briefly();
   }
 
   bool run_until(const std::function<bool()>& condition, Duration limit = std::chrono::seconds(20)) {

@@ -13,7 +13,8 @@ class Conformance : public LinkPair {
   void SetUp() override { connect(); }
 };
 INSTANTIATE_TEST_SUITE_P(, Conformance,
-                         every_link_and({"reordering", "spray_plain", "fabric_shm", "fabric_basic"}),
+                         every_link_and({"reordering", "spray_plain", "fabric_shm", "fabric_basic",
+                                         "shm_single", "shm_threads", "tcp_lending", "tcp_threads"}),
                          kNamedAfterLink);
 
 TEST_P(Conformance, DeliversEverySize) {
@@ -32,7 +33,7 @@ TEST_P(Conformance, KeepsEachChannelsOrderUnderRandomTraffic) {
   std::minstd_rand random(7);
   std::vector<Item> items(600);
   for (Item& item : items) {
-    item.sent = random_bytes(random() % (size_t{1} << random() % 19), random());
+    item.sent = random_bytes(random() % (size_t{1} << random() % 21), random());
     item.got.resize(item.sent.size());
     item.channel = 1 + random() % 12;
   }
@@ -130,7 +131,7 @@ TEST_P(Conformance, ACancelledSendIsNotReadAgain) {
   std::ranges::fill(*sent, std::byte{2});
   sent.reset();
   EXPECT_EQ(outcome(in), Status::cancelled);
-  EXPECT_TRUE(got == Data(kHuge, std::byte{1}));
+  EXPECT_TRUE(a.lends || got == Data(kHuge, std::byte{1}));
   expect_delivery(1, 1000);
 }
 
@@ -148,6 +149,24 @@ TEST_P(Conformance, ACancelledReceiveIsNotWrittenAgain) {
   EXPECT_EQ(outcome(out), Status::done);
   expect_delivery(1, 1000);
   EXPECT_TRUE(got == Data(kHuge));
+}
+
+// However far a send has got when it is cancelled, its receive never reports other bytes as done.
+TEST_P(Conformance, BytesThatChangeAfterACancelNeverArrive) {
+  expect_delivery(1, 10);
+  for (int turns = 0; turns < 8; ++turns) {
+    Data sent(700'000, std::byte{1}), got(sent.size());
+    Transfer out, in;
+    b.receive(2 + turns, in, Bytes(got));
+    a.send(2 + turns, out, Bytes(sent));
+    for (int turn = 0; turn <= turns; ++turn) turn % 4 == 3 ? b.turn() : a.turn();
+    a.link->cancel(out);
+    std::ranges::fill(sent, std::byte{2});
+    run_until([&] { return in.status != Status::pending; }, 100ms);
+    EXPECT_TRUE(in.status != Status::done || got == Data(got.size(), std::byte{1})) << turns;
+    b.link->cancel(in);
+    expect_delivery(1, 500'000);
+  }
 }
 
 TEST_P(Conformance, BuildsAMessageInABorrowedSlot) {

@@ -112,6 +112,29 @@ TEST(Spray, SwiftKeepsADeepQueueShort) {
   for (const Path& path : world.senders[0].flow.sender.paths().all()) EXPECT_LT(path.delay, 25ms);
 }
 
+TEST(Spray, SwiftStopsYieldingToAQueueThatAnotherFlowFills) {
+  for (const bool overflows : {false, true}) {
+    const auto swift = make_swift();
+    Time now = Time() + 1h;
+    const auto has_room_after = [&](Duration queue, Duration span) {
+      for (const Time end = now + span; now < end; now += 1ms)
+        swift->on_ack(16 * KiB, {.smooth = 1ms + queue, .min = 1ms}, /*is_limiting=*/true, now);
+      return swift->room({.in_flight = 512 * KiB}).is_open;
+    };
+    EXPECT_FALSE(has_room_after(15ms, 3s));
+    if (overflows) swift->on_loss(now, now);
+    EXPECT_TRUE(has_room_after(overflows ? 15ms : 80ms, 5s));
+    has_room_after(0ms, 1ms);
+    EXPECT_FALSE(has_room_after(15ms, 3s));
+  }
+}
+
+TEST(Spray, SwiftFlowsKeepADeepQueueShortAmongThemselves) {
+  Simulator world({.senders = 3, .links = 1, .queue = 4 * MiB});
+  EXPECT_GT(megabits(world, 6 * MiB), 425);
+  EXPECT_EQ(world.drops, 0u);
+}
+
 TEST(Spray, TakesTheTunnelWhileUdpIsBlockedEitherWay) {
   for (const int direction : {0, 1}) {
     Simulator world({});

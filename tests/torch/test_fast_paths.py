@@ -1,6 +1,8 @@
 """Common calls on plain tensors skip torch's dispatcher, and must not differ from those that do not."""
 
 import inspect
+import signal
+import threading
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -39,10 +41,32 @@ def calls(rank, dtype=torch.float32, group=None):
             [1, 4, 2, 3] * rank,
         ),
         (lambda _, **more: dist.barrier(**more), own[:0], []),
+        (lambda out, **more: dist.all_gather(list(out), own, **more), own.repeat(2, 1), [[1, 4], [2, 3]]),
+        (
+            lambda out, **more: dist.all_to_all(list(out), list(own[:, None]), **more),
+            tensor([0], [0]),
+            [[[1], [2]], [[4], [3]]][rank],
+        ),
+        (
+            lambda out, **more: dist.gather(own, list(out) if rank else None, last, **more),
+            tensor([0, 0], [0, 0]),
+            [[1, 4], [2, 3]] if rank else [[0, 0], [0, 0]],
+        ),
+        (
+            lambda out, **more: dist.scatter(out, None if rank else list(own[:, None]), group_src=0, **more),
+            tensor(0),
+            [[1], [4]][rank],
+        ),
     ]
     if not dtype.is_complex:
         cases += [
             (lambda out, **more: dist.all_reduce(out, low, **more), own.clone(), [1, 3]),
+            (lambda out, **more: dist.reduce(out, last, low, **more), own.clone(), [[1, 4], [1, 3]][rank]),
+            (
+                lambda out, **more: dist.reduce_scatter(out, list(own[:, None]), low, **more),
+                tensor(0),
+                [[1], [3]][rank],
+            ),
             (
                 lambda out, **more: dist.reduce_scatter_tensor(out, own, low, **more),
                 tensor(0),
@@ -52,10 +76,10 @@ def calls(rank, dtype=torch.float32, group=None):
     return [(partial(call, out, group=group), out, right) for call, out, right in cases]
 
 
-def one_rank_each_way(rank, dtype=torch.float32, group=None):
+def one_rank_each_way(rank, dtype=torch.float32, group=None, slow_rank=1):
     for async_op in (False, True):
         for call, output, right in calls(rank, dtype, group):
-            with torch.device("cpu") if rank else nullcontext():  # a function mode
+            with torch.device("cpu") if rank == slow_rank else nullcontext():  # a function mode
                 work = call(async_op=async_op)
             assert work.wait() if async_op else work is None
             assert output.to(torch.complex64).tolist() == right
@@ -81,28 +105,94 @@ def test_plain_calls_take_the_fast_path(backend):
                 call()
                 assert output.tolist() == right
             for call, output, right in calls(place.rank):
-                results = call(async_op=True).get_future().wait()
-                assert [result is output for result in results] in ([True], [] if not right else None)
+                call(async_op=True).get_future().wait()
                 assert output.tolist() == right
+            own = torch.tensor([place.rank + 1])
+            assert (dist.send(own, 0) if place.rank else dist.recv(own, 1)) == (None if place.rank else 1)
+            (dist.irecv(own, 0) if place.rank else dist.isend(2 * own, 1)).wait()
+            assert own == (4 if place.rank else 2)
 
     run_ranks(body, 2, "shm", {"SHOAL_REPLACE": "gloo"})
 
 
+def test_futures_hold_the_same_tensors_on_both_ways():
+    def values(place):
+        futures = [call(async_op=True).get_future() for call, *_ in calls(place.rank)]
+        return [[tensor.tolist() for tensor in future.wait()] for future in futures]
+
+    def body(place):
+        place.init()
+        with torch.device("cpu"):
+            right = values(place)
+        assert values(place) == right
+
+    run_ranks(body, 2)
+
+
+def test_bad_arguments_raise_what_they_raise_without_fast_paths():
+    def body(place):
+        place.init()
+        one, two, other = torch.ones(1), torch.ones(2), 1 - place.rank
+        outcomes = []
+        for call in (
+            lambda: dist.all_reduce([one]),
+            lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
+            lambda: dist.broadcast(one),
+            lambda: dist.broadcast(one, 2),
+            lambda: dist.broadcast(one, 0, group_src=0),
+            lambda: dist.reduce(one, -1),
+            lambda: dist.all_gather([one], one),
+            lambda: dist.all_gather([one, one.int()], one),
+            lambda: dist.all_gather_into_tensor(two, two),
+            lambda: dist.reduce_scatter_tensor(two, two),
+            lambda: dist.gather(one, None, place.rank),
+            lambda: dist.gather(one, [one, one], other),
+            lambda: dist.scatter(one, [one], place.rank),
+            lambda: dist.all_to_all_single(two, two, [1, 2], [1, 1]),
+            lambda: dist.all_to_all_single(two, two, [3, -1], [1, 1]),
+            lambda: dist.send(one),
+            lambda: dist.send(one, place.rank),
+            lambda: dist.send(one, other, tag=1 << 40),
+            lambda: dist.recv(one, 5),
+        ):
+            with pytest.raises(Exception) as caught:  # noqa: PT011
+                call()
+            outcomes.append((caught.type.__name__, str(caught.value)[:60]))
+        dist.barrier()
+        return outcomes
+
+    assert run_ranks(body, 2) == run_ranks(body, 2, "shm", {"SHOAL_FAST_PATHS": "0"})
+
+
+def test_an_interrupted_recv_goes_on():
+    def body(place):
+        place.init()
+        tensor = torch.tensor([place.rank])
+        if place.rank == 0:
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.recv(tensor, 1)
+        dist.barrier()
+        dist.send(tensor, 0) if place.rank else None
+        dist.barrier()
+        assert tensor == 1
+
+    run_ranks(body, 2)
+
+
 @pytest.mark.parametrize("backend", ["shoal", "cuda:gloo,cpu:shoal"])
 def test_both_ways_are_recorded_alike(backend, tmp_path):
-    assert watched(job(one_rank_each_way, backend), 2, tmp_path).verdict == "ok", (
+    def each_way_in_turn(rank):
+        for slow_rank in (0, 1):
+            one_rank_each_way(rank, slow_rank=slow_rank)
+
+    assert watched(job(each_way_in_turn, backend), 2, tmp_path).verdict == "ok", (
         tmp_path / "log"
     ).read_text()
-    short, long = (
-        [
-            (call.group, call.operation, call.dtype, call.inputs, call.reduction, call.peer, call.site)
-            for event in rank.events_at(slice(1, None))
-            if (call := event.call).role != "wait"
-        ]
-        for _, rank in sorted(open_trace([tmp_path / "trace"]).ranks.items())
-    )
-    assert len(short) == 16
-    assert short == long
+    for rank in open_trace([tmp_path / "trace"]).ranks.values():
+        recorded = [event.call for event in rank.events_at(slice(1, None)) if event.call.role != "wait"]
+        assert len(recorded) == 4 * len(calls(0))
+        assert recorded[: len(recorded) // 2] == recorded[len(recorded) // 2 :]
 
 
 def test_the_fast_path_yields_to_torch_function_modes():

@@ -2,9 +2,9 @@
 // the target, the window shrinks in proportion to the excess, at most once per round trip. The target rises
 // as the window falls, so that many flows share a queue fairly. The constants suit bursts of 64 KiB.
 //
-// A flow that backs off on delay loses to one that backs off only on loss, as most TCP flows do. Swift flows
-// alone leave room in a long queue, so an overflow shows that such a flow is there. From then until the queue
-// has drained, a CUBIC window runs beside Swift's, and the larger of the two applies.
+// A flow that backs off on delay loses to one that backs off only on loss, as most TCP flows do. Such a flow
+// shows when a long queue overflows, or stays long although the window is at its minimum. From then until the
+// queue has drained, a CUBIC window runs beside Swift's, and the larger of the two applies.
 #include <cmath>
 
 #include "link/spray/congestion.h"
@@ -29,6 +29,7 @@ class Swift final : public Congestion {
     if (competing_) competing_->on_ack(bytes, delay, is_limiting, now);
     const double excess = (queue_ - queue_allowed()) / (delay.smooth + 1.0ns);
     if (excess > 0) {
+      if (window_ == kMinWindow) compete(now);
       if (now - last_cut_ > delay.smooth) cut(std::min(kBeta * excess, kDeepestCut), now);
     } else if (is_limiting) {
       // Until the first cut the window doubles, since the network's speed is not known.
@@ -38,7 +39,7 @@ class Swift final : public Congestion {
   }
 
   void on_loss(Time sent, Time now) override {
-    if (!competing_ && queue_ > kQueue) competing_ = make_cubic(), competing_since_ = now;
+    if (queue_ > kQueue) compete(now);
     if (competing_ && sent > competing_since_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
@@ -57,6 +58,12 @@ class Swift final : public Congestion {
     const double to = 1 / std::sqrt(kScalingTo), from = 1 / std::sqrt(kScalingFrom);
     const double share = std::clamp((1 / std::sqrt(window_) - to) / (from - to), 0.0, 1.0);
     return kQueue + std::chrono::duration_cast<Duration>(kScalingRange * share);
+  }
+
+  void compete(Time now) {
+    if (competing_) return;
+    competing_ = make_cubic();
+    competing_since_ = now;
   }
 
   void cut(double share, Time now) {

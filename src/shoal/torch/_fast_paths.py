@@ -91,8 +91,8 @@ def _wrap_method(name: str, operation: str, roles: str) -> str | None:
         return "torch's method is not one that Shoal knows"
     path = _core.FastPath(torch_state(), operation, roles.split(), {}, {}, True, original)
 
-    def method(*positional: Any, **named: Any) -> Any:
-        return path(*positional, **named)
+    def method(self: Any, *positional: Any, **named: Any) -> Any:
+        return path(self, *positional, **named)
 
     replace_method(dist.ProcessGroup, name, method)
     return None

@@ -18,6 +18,7 @@ from shoal.settings import wants_fast_paths
 from shoal.torch._backend import ShoalBackend, backend_of
 from shoal.torch._collectives import REDUCTION_NAMES
 from shoal.torch._known_functions import Function
+from shoal.torch._no_compile import never_compiled
 from shoal.torch._patching import replace_method
 from shoal.torch._staging import TENSOR_READER
 from shoal.torch._versions import NEWEST_TESTED, TORCH
@@ -42,16 +43,17 @@ Served = tuple[ShoalBackend, _core.Group, bool]
 _by_group: dict[int, Served | None] = {}  # by each live group's id; None if it has no fast paths
 
 
+@never_compiled
 def _look_up(group: Any) -> Served | None:
     if not isinstance(group, dist.ProcessGroup):
         return None
     backend, served = backend_of(group), None
     # A subclass may do anything in its methods, and the debug wrapper must see every call.
     is_plain = type(group) is dist.ProcessGroup or type(group).__module__.startswith("shoal.")
-    if backend and is_plain and group._get_backend(torch.device("cpu")) is backend:
-        if not backend._has_hooks and not fast_paths_off():
-            serves_all = all(backend_of(group, device.type) for device in group._device_types)
-            served = backend, backend._native, serves_all
+    is_direct = backend and is_plain and group._get_backend(torch.device("cpu")) is backend
+    if backend and is_direct and not backend._has_hooks and not fast_paths_off():
+        serves_all = all(backend_of(group, device.type) for device in group._device_types)
+        served = backend, backend._native, serves_all
     _by_group[id(group)] = served
     weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
     return served

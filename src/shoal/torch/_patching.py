@@ -27,7 +27,7 @@ def patch_function(name: str, patch: Callable[..., Any]) -> None:
 def replace_method(owner: type, name: str, method: Any) -> None:
     """Replaces a method of a C++ class."""
     # On a Python subclass, pybind11 takes `method` for an override, and would call it again forever unless the
-    # running frame has the method's name.
+    # running frame has the method's name, and the object as its first parameter.
     method.__code__ = method.__code__.replace(co_name=name)
     setattr(owner, name, never_compiled(functools.wraps(getattr(owner, name))(method)))
 
