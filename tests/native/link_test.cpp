@@ -155,7 +155,7 @@ TEST_P(Conformance, ACancelledReceiveIsNotWrittenAgain) {
 TEST_P(Conformance, BytesThatChangeAfterACancelNeverArrive) {
   expect_delivery(1, 10);
   for (int turns = 0; turns < 8; ++turns) {
-    Data sent(700'000, std::byte{1}), got(sent.size());
+    Data sent(900'000, std::byte{1}), got(sent.size());
     Transfer out, in;
     b.receive(2 + turns, in, Bytes(got));
     a.send(2 + turns, out, Bytes(sent));
@@ -165,7 +165,7 @@ TEST_P(Conformance, BytesThatChangeAfterACancelNeverArrive) {
     run_until([&] { return in.status != Status::pending; }, 100ms);
     EXPECT_TRUE(in.status != Status::done || got == Data(got.size(), std::byte{1})) << turns;
     b.link->cancel(in);
-    expect_delivery(1, 500'000);
+    expect_delivery(1, 800'000);
   }
 }
 

@@ -11,7 +11,7 @@ namespace shoal {
 // The kernel reads the pages at some later time, so they must not change until the peer has received them.
 class PageLender {
  public:
-  static constexpr size_t kMinSize = 384 * KiB;
+  static constexpr size_t kMinSize = 768 * KiB;
 
   // Returns null if the process has its share of pipes already, or if the kernel refuses one.
   static std::unique_ptr<PageLender> create();
