@@ -19,7 +19,7 @@ namespace {
 
 // FSDP allocates for every call, and a new block's page faults take longer than the call. So free blocks and
 // the mappings of other processes' blocks are kept, until they have not been used for this long.
-constexpr Duration kKeepTime = 60s;
+constexpr Duration kKeepTime = 10s;
 constexpr size_t kMaxFreeBlocks = 16;
 constexpr size_t kGranularity = 64 * KiB;  // a multiple of every page size
 
@@ -28,8 +28,9 @@ std::string arena_name(uint64_t id) { return concat("shoal-arena-", id); }
 class Arena {
  public:
   std::shared_ptr<std::byte> allocate(size_t size) {
+    // The kernel would not refuse such a file, but kill the process once it fills the pages.
+    if (size / sysconf(_SC_PAGESIZE) > static_cast<size_t>(sysconf(_SC_PHYS_PAGES))) return nullptr;
     std::lock_guard lock(mutex_);
-    drop_unused();
     std::byte* data = reuse(size);
     if (!data) data = grow(round_up(size, kGranularity));
     if (!data) return nullptr;
@@ -38,7 +39,6 @@ class Arena {
 
   SharedAddress address_of(ConstBytes bytes) {
     std::lock_guard lock(mutex_);
-    drop_unused();
     auto found = blocks_.upper_bound(bytes.data());
     if (found == blocks_.begin()) return {};
     const auto& [data, block] = *--found;
@@ -55,6 +55,12 @@ class Arena {
     if (!mapping.data || address.offset > mapping.size || address.size > mapping.size - address.offset)
       return nullptr;
     return {mapping.data, mapping.data.get() + address.offset};
+  }
+
+  void release_unused(Time now) {
+    std::lock_guard lock(mutex_);
+    while (!free_.empty() && now - free_.front().since > kKeepTime) drop_oldest_free();
+    std::erase_if(mappings_, [&](const auto& entry) { return now - entry.second.used > kKeepTime; });
   }
 
  private:
@@ -97,21 +103,14 @@ class Arena {
     if (guard_.is_inherited()) return;  // The memory is the parent's.
     std::lock_guard lock(mutex_);
     free_.push_back({data, Clock::now()});
-    drop_unused();
+    if (free_.size() > kMaxFreeBlocks) drop_oldest_free();
   }
 
-  void drop_unused() {
-    if (free_.empty() && mappings_.empty()) return;
-    const Time now = Clock::now();
-    while (free_.size() > kMaxFreeBlocks || (!free_.empty() && now - free_.front().since > kKeepTime)) {
-      const Block block = blocks_.extract(free_.front().data).mapped();
-      munmap(free_.front().data, block.size);
-      fallocate(file_.number(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block.start, block.size);
-      free_.erase(free_.begin());
-    }
-    if (now < next_sweep_) return;
-    next_sweep_ = now + kKeepTime / 4;
-    std::erase_if(mappings_, [&](const auto& entry) { return now - entry.second.used > kKeepTime; });
+  void drop_oldest_free() {
+    const Block block = blocks_.extract(free_.front().data).mapped();
+    munmap(free_.front().data, block.size);
+    fallocate(file_.number(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block.start, block.size);
+    free_.erase(free_.begin());
   }
 
   static std::shared_ptr<const std::byte> map_block(const SharedAddress& address) {
@@ -139,7 +138,6 @@ class Arena {
   std::map<const std::byte*, Block> blocks_;
   std::vector<Free> free_;                                     // the oldest first
   std::map<std::pair<uint64_t, uint64_t>, Mapping> mappings_;  // by arena and start
-  Time next_sweep_;
 };
 
 }  // namespace
@@ -147,6 +145,8 @@ class Arena {
 std::shared_ptr<std::byte> allocate_shared_memory(size_t size) {
   return one_per_process<Arena>().allocate(size);
 }
+
+void release_unused_shared_memory(Time now) { one_per_process<Arena>().release_unused(now); }
 
 SharedAddress shared_address_of(ConstBytes bytes) { return one_per_process<Arena>().address_of(bytes); }
 

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/bytes.h"
+#include "base/clock.h"
 
 namespace shoal {
 
@@ -21,6 +22,9 @@ struct SharedAddress {
 
 // Returns null if the kernel refuses.
 std::shared_ptr<std::byte> allocate_shared_memory(size_t size);
+// Freed blocks, and the mappings of other processes' blocks, stay until a call of this finds them long
+// unused.
+void release_unused_shared_memory(Time now);
 SharedAddress shared_address_of(ConstBytes bytes);
 // Maps the bytes for reading. It returns null if their process is out of reach, as in another pid namespace.
 std::shared_ptr<const std::byte> map_shared_memory(const SharedAddress& address);

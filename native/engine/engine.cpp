@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include "base/shared_memory.h"
+
 namespace shoal {
 namespace {
 
@@ -71,6 +73,7 @@ void Engine::check_timeouts(Time now) {
   next_timeout_check_ = now + kTimeoutCheckInterval / 2;
   for (Group& group : groups_.active) group.check_timeouts(now);
   loop_.flush();
+  release_unused_shared_memory(now);
 }
 
 // ---- The loop's policy

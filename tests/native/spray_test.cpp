@@ -129,6 +129,23 @@ TEST(Spray, SwiftStopsYieldingToAQueueThatAnotherFlowFills) {
   }
 }
 
+TEST(Spray, SwiftFindsOutThatItFillsTheQueueItself) {
+  Simulator world({.links = 1, .megabits = 40, .queue = 1 * MiB});
+  std::deque<Message> messages;
+  messages.emplace_back(world.senders[0], 1, 30 * MiB, 1);
+  const auto queue_after = [&](Duration span) {
+    world.run_until([] { return false; }, span);
+    return world.lines[1][0].free - world.now;
+  };
+  queue_after(500ms);
+  world.lines[1][0].is_cut = true;
+  queue_after(5ms);
+  world.lines[1][0].is_cut = false;
+  EXPECT_GT(queue_after(2s), 50ms);
+  EXPECT_LT(queue_after(3s), 30ms);
+  finish(world, messages);
+}
+
 TEST(Spray, SwiftFlowsKeepADeepQueueShortAmongThemselves) {
   Simulator world({.senders = 3, .links = 1, .queue = 4 * MiB});
   EXPECT_GT(megabits(world, 6 * MiB), 425);

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,22 @@ def test_blocks_are_reused_and_their_memory_is_given_back():
         assert [tensor.unique().tolist() for tensor in many] == [[index] for index in range(40)]
         many.clear()
         assert arena_bytes() == 16 << 20
+        dist.all_reduce(shared(torch.ones(1 << 18)))
+        dist.destroy_process_group()
+        while "shoal-arena" in Path("/proc/self/maps").read_text():
+            time.sleep(0.2)
+        assert arena_bytes() == 0
+
+    run_ranks(body, 2, timeout=60)
+
+
+def test_impossible_sizes_are_refused():
+    def body(place):
+        allocate = partial(backend_of(place.init()).allocate_tensor, dtype=torch.float32, device=CPU)
+        with pytest.raises(shoal.UsageError, match="a number of elements"):
+            allocate((1024, 1024))
+        with pytest.raises(RuntimeError, match="allocate"):
+            allocate(1 << 50)
 
     run_ranks(body, 2)
 

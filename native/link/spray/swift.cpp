@@ -4,7 +4,8 @@
 //
 // A flow that backs off on delay loses to one that backs off only on loss, as most TCP flows do. Such a flow
 // shows when a long queue overflows, or stays long although the window is at its minimum. From then until the
-// queue has drained, a CUBIC window runs beside Swift's, and the larger of the two applies.
+// queue has drained, a CUBIC window runs beside Swift's, and the larger of the two applies. That window may
+// itself be what fills the queue, so now and then it pauses for a few round trips to find out.
 #include <cmath>
 
 #include "link/spray/congestion.h"
@@ -12,7 +13,7 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kScalingRange = 20ms;
+constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kScalingRange = 20ms, kBetweenPauses = 3s;
 constexpr double kScalingFrom = 64 * KiB, kScalingTo = 1 * MiB;
 constexpr double kStep = 32 * KiB, kBeta = 0.8, kDeepestCut = 0.5, kCutOnLoss = 0.3;
 
@@ -20,13 +21,13 @@ class Swift final : public Congestion {
  public:
   Room room(Load load) const override {
     const Room own = room_in(window_, load);
-    return own.is_open || !competing_ ? own : competing_->room(load);
+    return own.is_open || !competing_ || is_paused_ ? own : competing_->room(load);
   }
 
   void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
     queue_ = delay.smooth - delay.min;
-    if (queue_ < kDrainedQueue) competing_.reset();
-    if (competing_) competing_->on_ack(bytes, delay, is_limiting, now);
+    if (competing_) keep_competing(delay, now);
+    if (competing_ && !is_paused_) competing_->on_ack(bytes, delay, is_limiting, now);
     const double excess = (queue_ - queue_allowed()) / (delay.smooth + 1.0ns);
     if (excess > 0) {
       if (window_ == kMinWindow) compete(now);
@@ -63,7 +64,14 @@ class Swift final : public Congestion {
   void compete(Time now) {
     if (competing_) return;
     competing_ = make_cubic();
-    competing_since_ = now;
+    competing_since_ = pause_end_ = now;
+    is_paused_ = false;
+  }
+
+  void keep_competing(const RoundTrip& delay, Time now) {
+    if (now > pause_end_ + kBetweenPauses) pause_end_ = now + 3 * delay.smooth, queue_before_pause_ = queue_;
+    is_paused_ = now < pause_end_;
+    if (queue_ < kDrainedQueue || (is_paused_ && queue_ < queue_before_pause_ / 3)) competing_.reset();
   }
 
   void cut(double share, Time now) {
@@ -73,9 +81,12 @@ class Swift final : public Congestion {
   }
 
   double window_ = kFirstWindow, before_cut_ = 0;
-  Time last_cut_, lost_packet_sent_, competing_since_;
+  Time last_cut_, lost_packet_sent_;
   Duration queue_{};  // the latest queueing delay
   std::unique_ptr<Congestion> competing_;
+  Time competing_since_, pause_end_;
+  Duration queue_before_pause_{};
+  bool is_paused_ = false;
 };
 
 }  // namespace

@@ -59,8 +59,9 @@ Address TcpLink::return_address(int socket) const {
 
 std::shared_ptr<FrameWriter> TcpLink::make_writer(Connection& connection) {
   disable_nagle(connection.out_socket.number());
-  const auto dial = [this, &connection, own = return_address(connection.out_socket.number())] {
-    return std::make_unique<StripeDialer>(poller(), own, connection.address, threads_);
+  const auto dial = [this, &connection, count = threads_,
+                     own = return_address(connection.out_socket.number())] {
+    return std::make_unique<StripeDialer>(poller(), own, connection.address, count);
   };
   return std::make_shared<SocketWriter>(connection, may_lend_, threads_ > 1 ? dial : SocketWriter::Dial());
 }

@@ -11,7 +11,7 @@ from torch._C import _distributed_c10d as c10d
 
 from shoal import _core
 from shoal.comm import join, monitored_barrier
-from shoal.errors import PeerError, ShoalError, WaitTimeoutError
+from shoal.errors import PeerError, ShoalError, UsageError, WaitTimeoutError
 from shoal.torch._collectives import Collectives
 from shoal.torch._interrupt import watch_interrupts
 from shoal.torch._no_compile import is_traced, methods_never_compiled
@@ -115,8 +115,12 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A flat tensor that the other ranks can read without a copy, or an ordinary one if that would not help."""
+        if not isinstance(size, int | torch.SymInt):
+            raise UsageError(f"allocate_tensor needs a number of elements, not {size!r}")
         nbytes = size * dtype.itemsize
-        is_worthwhile = nbytes >= _MIN_SHARED_BYTES and self.supports_tensor_alloc(device) and not is_traced()
+        is_worthwhile = (
+            _MIN_SHARED_BYTES <= nbytes < 1 << 63 and self.supports_tensor_alloc(device) and not is_traced()
+        )
         if not is_worthwhile or (memory := _core.allocate_shared_memory(nbytes)) is None:
             return torch.empty(size, dtype=dtype, device=device)
         return torch.frombuffer(memory, dtype=dtype)

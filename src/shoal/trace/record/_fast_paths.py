@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from shoal.torch import never_compiled
 from shoal.trace._format import BLOCKS, DONE
 from shoal.trace.record._describe import describe, describe_rows
 from shoal.trace.record._recorder import CallSpec, Recorder
@@ -21,6 +22,7 @@ def fast_path_recorder(recorder: Recorder) -> Any:
             return CallSpec(info, describe_rows(*call[1:]), state, "native")
         return CallSpec(info, describe(*call), state)
 
+    @never_compiled
     def observe(backend: Any, is_async: bool, call: Any, method: Any, arguments: tuple[Any, ...]) -> Any:
         thread, event = current.state, None
         if recorder.is_on and not thread.in_call:
