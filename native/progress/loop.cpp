@@ -125,6 +125,8 @@ bool ProgressLoop::drive(const std::atomic<bool>& done, Duration timeout) {
 
   has_driver_.store(true, std::memory_order_relaxed);
   Spinner spinner(timeout > 0s ? options_.driver_spin : 0s, oversubscribed_);
+  // A caller waits in slices, to check for signals. Spinning anew for each would keep an idle rank busy.
+  if (std::exchange(slept_for_, nullptr) == &done) spinner.stop();
   for (unsigned rounds = 1; !done; ++rounds) {
     if (step()) {
       spinner.reset();
@@ -141,6 +143,7 @@ bool ProgressLoop::drive(const std::atomic<bool>& done, Duration timeout) {
     }
     mutex_.yield_to_waiters();
   }
+  if (!done && spinner.has_stopped()) slept_for_ = &done;
   has_driver_.store(false, std::memory_order_relaxed);
   if (!followers_.empty()) followers_wake_.notify_all();  // One of them becomes the driver.
   return done;

@@ -139,6 +139,7 @@ class ProgressLoop {
 
   std::atomic<bool> has_driver_ = false;  // written under the lock
   bool driver_asleep_ = false;
+  const void* slept_for_ = nullptr;  // the flag that the last driver slept for in vain
   Doorbell driver_doorbell_;
   std::vector<const std::atomic<bool>*> followers_;  // the flag that each waits for
   std::condition_variable_any followers_wake_;

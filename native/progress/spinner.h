@@ -27,6 +27,9 @@ class Spinner {
     must_sleep_ = false;
   }
 
+  void stop() { must_sleep_ = true; }
+  bool has_stopped() const { return must_sleep_; }
+
   bool keep_polling() {
     if (must_sleep_ || budget_ == Duration::zero()) return false;
     ++polls_;
