@@ -61,6 +61,7 @@ def main(store: str, rank: str, size: str, what: str, *more: str) -> None:
         result = race({"shoal": gathers()}) if what == "gather" else series(float(more[0]))
     dist.barrier()
     print(json.dumps(result), flush=True)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -49,13 +49,14 @@ class FastPath {
       fields_.push_back(kRoles[index_named(kRoles, nb::cast<std::string_view>(role), "role")].field);
   }
 
-  // This is Python's slot for calls, which is quicker than a bound method. `named` may be null.
-  static PyObject* call(PyObject* self, PyObject* positional, PyObject* named) noexcept {
+  // This is Python's slot for calls, which is quicker than a bound method. `named` may be null. It is not
+  // noexcept, because at its exit Python ends a daemon thread by unwinding the thread's stack.
+  static PyObject* call(PyObject* self, PyObject* positional, PyObject* named) {
     const FastPath& path = *nb::inst_ptr<FastPath>(self);
     try {
-      nb::object result = path.try_call(positional, named);
-      return result.is_valid() ? result.release().ptr()
-                               : PyObject_Call(path.fallback_.ptr(), positional, named);
+      if (nb::object result = path.try_call(positional, named); result.is_valid())
+        return result.release().ptr();
+      return PyObject_Call(path.fallback_.ptr(), positional, named);
     } catch (nb::python_error& error) {
       error.restore();
     } catch (const Error& error) {

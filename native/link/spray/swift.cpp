@@ -41,7 +41,7 @@ class Swift final : public Congestion {
 
   void on_loss(Time sent, Time now) override {
     if (queue_ > kQueue) compete(now);
-    if (competing_ && sent > competing_since_) competing_->on_loss(sent, now);
+    if (competing_ && sent > heeds_losses_from_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
     cut(kCutOnLoss, now);
@@ -64,7 +64,9 @@ class Swift final : public Congestion {
   void compete(Time now) {
     if (competing_) return;
     competing_ = make_cubic();
-    competing_since_ = pause_end_ = now;
+    // The queue is full now, and its losses would end the slow start before the other flow has noticed it.
+    heeds_losses_from_ = now + 2 * queue_;
+    pause_end_ = now;
     is_paused_ = false;
   }
 
@@ -84,7 +86,7 @@ class Swift final : public Congestion {
   Time last_cut_, lost_packet_sent_;
   Duration queue_{};  // the latest queueing delay
   std::unique_ptr<Congestion> competing_;
-  Time competing_since_, pause_end_;
+  Time heeds_losses_from_, pause_end_;
   Duration queue_before_pause_{};
   bool is_paused_ = false;
 };
