@@ -118,13 +118,14 @@ TEST(Spray, SwiftStopsYieldingToAQueueThatAnotherFlowFills) {
     Time now = Time() + 1h;
     const auto has_room_after = [&](Duration queue, Duration span) {
       for (const Time end = now + span; now < end; now += 1ms)
-        swift->on_ack(16 * KiB, {.smooth = 1ms + queue, .min = 1ms}, /*is_limiting=*/true, now);
+        swift->on_ack(16 * KiB, {.smooth = 1ms + queue, .min = 1ms, .latest = 1ms + queue},
+                      /*is_limiting=*/true, now);
       return swift->room({.in_flight = 512 * KiB}).is_open;
     };
     EXPECT_FALSE(has_room_after(15ms, 3s));
     if (overflows) swift->on_loss(now, now);
     EXPECT_TRUE(has_room_after(overflows ? 15ms : 80ms, 5s));
-    has_room_after(0ms, 1ms);
+    has_room_after(0ms, 100ms);
     EXPECT_FALSE(has_room_after(15ms, 3s));
   }
 }

@@ -11,12 +11,12 @@ namespace shoal::spray {
 struct RoundTrip {
   void add(Duration sample) {
     if (min == Duration::max()) smooth = sample, deviation = sample / 2;
-    min = std::min(min, sample);
+    min = std::min(min, latest = sample);
     deviation += (std::chrono::abs(sample - smooth) - deviation) / 4;
     smooth += (sample - smooth) / 8;
   }
 
-  Duration smooth = 10ms, deviation = 5ms, min = Duration::max();
+  Duration smooth = 10ms, deviation = 5ms, min = Duration::max(), latest = smooth;
 };
 
 }  // namespace shoal::spray

@@ -25,12 +25,16 @@ class Swift final : public Congestion {
   }
 
   void on_ack(size_t bytes, const RoundTrip& delay, bool is_limiting, Time now) override {
-    queue_ = delay.smooth - delay.min;
+    shortest_ = std::min(shortest_, delay.latest);
+    if (now >= round_end_) {
+      standing_queue_ = std::exchange(shortest_, Duration::max()) - delay.min;
+      round_end_ = now + delay.smooth;
+    }
     if (competing_) keep_competing(delay, now);
     if (competing_ && !is_paused_) competing_->on_ack(bytes, delay, is_limiting, now);
-    const double excess = (queue_ - queue_allowed()) / (delay.smooth + 1.0ns);
+    const double excess = (delay.smooth - delay.min - queue_allowed()) / (delay.smooth + 1.0ns);
     if (excess > 0) {
-      if (window_ == kMinWindow) compete(now);
+      if (window_ == kMinWindow && standing_queue_ > kQueue) compete(now);
       if (now - last_cut_ > delay.smooth) cut(std::min(kBeta * excess, kDeepestCut), now);
     } else if (is_limiting) {
       // Until the first cut the window doubles, since the network's speed is not known.
@@ -40,7 +44,7 @@ class Swift final : public Congestion {
   }
 
   void on_loss(Time sent, Time now) override {
-    if (queue_ > kQueue) compete(now);
+    if (standing_queue_ > kQueue) compete(now);
     if (competing_ && sent > heeds_losses_from_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
@@ -65,15 +69,16 @@ class Swift final : public Congestion {
     if (competing_) return;
     competing_ = make_cubic();
     // The queue is full now, and its losses would end the slow start before the other flow has noticed it.
-    heeds_losses_from_ = now + 2 * queue_;
+    heeds_losses_from_ = now + standing_queue_;
     pause_end_ = now;
     is_paused_ = false;
   }
 
   void keep_competing(const RoundTrip& delay, Time now) {
-    if (now > pause_end_ + kBetweenPauses) pause_end_ = now + 3 * delay.smooth, queue_before_pause_ = queue_;
+    const Duration queue = delay.smooth - delay.min;
+    if (now > pause_end_ + kBetweenPauses) pause_end_ = now + 3 * delay.smooth, queue_before_pause_ = queue;
     is_paused_ = now < pause_end_;
-    if (queue_ < kDrainedQueue || (is_paused_ && queue_ < queue_before_pause_ / 3)) competing_.reset();
+    if (queue < kDrainedQueue || (is_paused_ && queue < queue_before_pause_ / 3)) competing_.reset();
   }
 
   void cut(double share, Time now) {
@@ -84,7 +89,10 @@ class Swift final : public Congestion {
 
   double window_ = kFirstWindow, before_cut_ = 0;
   Time last_cut_, lost_packet_sent_;
-  Duration queue_{};  // the latest queueing delay
+  Duration standing_queue_{};  // the shortest queueing delay in the last round trip, which one slow path does
+                               // not raise
+  Duration shortest_ = Duration::max();  // the shortest delay in this round trip
+  Time round_end_;
   std::unique_ptr<Congestion> competing_;
   Time heeds_losses_from_, pause_end_;
   Duration queue_before_pause_{};
