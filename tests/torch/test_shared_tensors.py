@@ -12,7 +12,8 @@ from torch.distributed.fsdp import fully_shard
 
 import shoal
 from shoal.torch import backend_of
-from support.ranks import needs_backends, run_ranks
+from shoal.torch._versions import TORCH
+from support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CPU = torch.device("cpu")
@@ -156,7 +157,6 @@ def gradients(wrap):
     return [getattr(each.grad, "_local_tensor", each.grad).clone() for each in model.parameters()]
 
 
-@needs_backends
 def test_ddp_uses_the_allocator_on_request():
     def body(place):
         place.init()
@@ -164,7 +164,7 @@ def test_ddp_uses_the_allocator_on_request():
         right = gradients(wrap)
         os.environ["DDP_DISABLE_COMM_MEM"] = "0"
         assert all(map(torch.equal, gradients(wrap), right))
-        assert "shoal-arena" in Path("/proc/self/maps").read_text()
+        assert ("shoal-arena" in Path("/proc/self/maps").read_text()) == (TORCH >= (2, 16))
 
     run_ranks(body, 2)
 

@@ -16,7 +16,7 @@ from shoal.torch._collectives import Collectives
 from shoal.torch._interrupt import watch_interrupts
 from shoal.torch._no_compile import is_traced, methods_never_compiled
 from shoal.torch._staging import as_raw
-from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch
+from shoal.torch._versions import HAS_PYTHON_BACKENDS, TORCH, relying_on_torch
 from shoal.units import KIB
 
 _MIN_SHARED_BYTES = 64 * KIB
@@ -109,8 +109,11 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
     # ---- Allocating
 
     def supports_tensor_alloc(self, device: torch.device | int) -> bool:
-        """C++ passes only the device's index, which is -1 for the CPU."""
-        is_cpu = device == -1 if isinstance(device, int) else torch.device(device).type == "cpu"
+        """DDP's C++ passes only an index, which is -1 for the CPU. It cannot call allocate_tensor before 2.16."""
+        if isinstance(device, int):
+            is_cpu = device == -1 and TORCH >= (2, 16)
+        else:
+            is_cpu = torch.device(device).type == "cpu"
         return is_cpu and self._paths.hosts == 1 and self.size() > 1
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
