@@ -44,7 +44,7 @@ class Swift final : public Congestion {
   }
 
   void on_loss(Time sent, Time now) override {
-    if (standing_queue_ > kQueue) compete(now);
+    if (!competing_ && standing_queue_ > kQueue) compete(now), overflow_sent_ = sent;
     if (competing_ && sent > heeds_losses_from_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
@@ -54,6 +54,7 @@ class Swift final : public Congestion {
   }
 
   void on_false_loss(Time sent) override {
+    if (sent == overflow_sent_) competing_.reset();
     if (competing_) competing_->on_false_loss(sent);
     if (sent == lost_packet_sent_) window_ = std::max(window_, before_cut_);
   }
@@ -78,7 +79,10 @@ class Swift final : public Congestion {
     const Duration queue = delay.smooth - delay.min;
     if (now > pause_end_ + kBetweenPauses) pause_end_ = now + 3 * delay.smooth, queue_before_pause_ = queue;
     is_paused_ = now < pause_end_;
-    if (queue < kDrainedQueue || (is_paused_ && queue < queue_before_pause_ / 3)) competing_.reset();
+    if (queue < kDrainedQueue || (is_paused_ && queue < queue_before_pause_ / 3)) {
+      competing_.reset();
+      standing_queue_ = {};
+    }
   }
 
   void cut(double share, Time now) {
@@ -89,11 +93,12 @@ class Swift final : public Congestion {
 
   double window_ = kFirstWindow, before_cut_ = 0;
   Time last_cut_, lost_packet_sent_;
-  Duration standing_queue_{};  // the shortest queueing delay in the last round trip, which one slow path does
-                               // not raise
+  // The shortest queueing delay of the last round trip. One slow path does not raise it.
+  Duration standing_queue_{};
   Duration shortest_ = Duration::max();  // the shortest delay in this round trip
   Time round_end_;
   std::unique_ptr<Congestion> competing_;
+  Time overflow_sent_;  // of the lost packet that started the competition
   Time heeds_losses_from_, pause_end_;
   Duration queue_before_pause_{};
   bool is_paused_ = false;
