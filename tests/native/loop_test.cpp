@@ -169,6 +169,8 @@ TEST_P(Loops, StoppingSendsWhatIsLeft) {
 
 TEST(Loop, AForkedChildGetsAnErrorInsteadOfWaitingForTheLock) {
   Node node("shm");
+  // A thread that is starting may hold a lock of ASan's allocator, which the child would wait for.
+  ASSERT_TRUE(eventually([&] { return node.rounds > 0; }));
   const pid_t child = node.loop.with_lock([&] {
     if (const pid_t pid = fork()) return pid;
     alarm(30);
