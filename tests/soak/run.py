@@ -57,6 +57,7 @@ def _work_for(work, seconds):
 def _endure(place, seconds, seed):
     place.init(timeout=30)
     dist.barrier(async_op=True).get_future().wait()  # starts the two completion threads
+    dist.all_to_all_single(*torch.zeros(2, RANKS * MIB))  # opens the pipes that long messages use
     marks, steps = [], 0
     # The first part makes the connections, and fills the caches.
     for part, share in enumerate((0.3, 0.7)):

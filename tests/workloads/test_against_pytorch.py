@@ -27,6 +27,12 @@ MODEL = Model("small", layers=4, hidden=128, heads=4, kv_heads=2, head_dim=32, f
 BATCH, SEQ = 2, 8
 
 
+@pytest.fixture(autouse=True)
+def without_fast_paths(monkeypatch):
+    """They reach the core from C++, past the Recorder below."""
+    monkeypatch.setenv("SHOAL_FAST_PATHS", "0")
+
+
 def linear(inputs, outputs):
     return nn.Linear(inputs, outputs, bias=False)
 
