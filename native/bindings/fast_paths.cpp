@@ -30,21 +30,34 @@ constexpr Role kRoles[] = {
     {"inputs", &TorchArguments::inputs},
     {"output_splits", &TorchArguments::output_splits},
     {"input_splits", &TorchArguments::input_splits},
+    {"entries", &TorchArguments::entries},
 };
+
+// The functions that are not collectives.
+struct PointToPoint {
+  const char* name;
+  bool sends, is_async, is_batch = false;
+};
+
+constexpr PointToPoint kPointToPoint[] = {{"send", true, false},
+                                          {"recv", false, false},
+                                          {"isend", true, true},
+                                          {"irecv", false, true},
+                                          {"batch", false, true, true}};
 
 class FastPath {
  public:
   // `roles` has the role of each positional parameter. `keywords` maps the names of those parameters to their
   // positions, and `defaults` maps the names of all other parameters to their default values.
   FastPath(const TorchState& state, std::string_view operation, nb::list roles, nb::dict keywords,
-           nb::dict defaults, bool always_async, nb::object fallback)
-      : state_(state),
-        keywords_(keywords),
-        defaults_(defaults),
-        always_async_(always_async),
-        fallback_(fallback) {
-    sends_ = operation == "send";
-    if (!sends_ && operation != "recv") collective_ = operation_named(operation);
+           nb::dict defaults, nb::object fallback)
+      : state_(state), keywords_(keywords), defaults_(defaults), fallback_(fallback) {
+    const auto* found = std::ranges::find(kPointToPoint, operation, &PointToPoint::name);
+    if (found == std::end(kPointToPoint)) {
+      collective_ = operation_named(operation);
+    } else {
+      point_to_point_ = *found;
+    }
     for (nb::handle role : roles)
       fields_.push_back(kRoles[index_named(kRoles, nb::cast<std::string_view>(role), "role")].field);
   }
@@ -74,14 +87,15 @@ class FastPath {
     TorchArguments arguments;
     // The recorder finds sends and receives at torch's dispatcher, together with their waits.
     if (!bind(positional, named, arguments) || (!collective_ && !observer.is_none())) return {};
+    if (point_to_point_.is_batch) return TorchCall::try_batch(state_, arguments.entries);
     if (arguments.async_op.is_valid() && !PyBool_Check(arguments.async_op.ptr())) return {};
-    const bool is_async = always_async_ || arguments.async_op.is(Py_True);
+    const bool is_async = point_to_point_.is_async || arguments.async_op.is(Py_True);
     std::optional<TorchGroup> group =
         state_.find_group(arguments.group.is_valid() ? arguments.group : nb::none(), is_async);
     if (!group) return {};
     TorchCall call(state_, std::move(*group), is_async);
     if (!(collective_ ? call.prepare_collective(*collective_, arguments)
-                      : call.prepare_send_recv(sends_, arguments)))
+                      : call.prepare_send_recv(point_to_point_.sends, arguments)))
       return {};
     if (observer.is_none()) return call.run();
     const nb::object backend = nb::borrow(call.backend()), description = call.describe();
@@ -90,7 +104,7 @@ class FastPath {
 
   bool bind(PyObject* positional, PyObject* named, TorchArguments& arguments) const {
     const size_t count = PyTuple_GET_SIZE(positional);
-    if (count > fields_.size() || (always_async_ && count < fields_.size())) return false;
+    if (count > fields_.size()) return false;
     for (size_t index = 0; index < count; ++index)
       arguments.*fields_[index] = PyTuple_GET_ITEM(positional, index);
     PyObject *name, *value;
@@ -106,10 +120,9 @@ class FastPath {
 
   const TorchState& state_;
   std::optional<Operation> collective_;
-  bool sends_;
+  PointToPoint point_to_point_{};
   std::vector<Field> fields_;
   nb::dict keywords_, defaults_;
-  bool always_async_;
   nb::object fallback_;
 };
 
@@ -127,7 +140,7 @@ void bind_fast_paths(nb::module_& module) {
   nb::class_<TorchCall>(module, "TorchCall").def("__call__", &TorchCall::run);
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(FastPath::call)}, {0, nullptr}};
   nb::class_<FastPath>(module, "FastPath", nb::type_slots(slots), nb::dynamic_attr())
-      .def(nb::init<const TorchState&, std::string_view, nb::list, nb::dict, nb::dict, bool, nb::object>(),
+      .def(nb::init<const TorchState&, std::string_view, nb::list, nb::dict, nb::dict, nb::object>(),
            nb::keep_alive<1, 2>());
 }
 

@@ -99,6 +99,19 @@ nb::object GroupHandle::issue(std::shared_ptr<SendRecv> op, Operands& operands, 
   return op->sending ? nb::none() : nb::cast(op->source);
 }
 
+nb::list GroupHandle::issue_batch(std::span<const std::shared_ptr<SendRecv>> ops,
+                                  std::span<const nb::object> owners) {
+  release_orphans();
+  without_gil([&] { engine.submit_all(*group_, ops); });
+  nb::list requests;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    Operands operands(/*raw=*/true);
+    operands.keep(owners[index]);
+    requests.append(RequestHandle(*this, ops[index], std::move(operands)));
+  }
+  return requests;
+}
+
 void GroupHandle::fail(const Error& error) {
   with_engine_lock(engine, [&] { group_->fail(error); });
 }

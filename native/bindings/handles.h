@@ -15,6 +15,8 @@ class GroupHandle {
   nb::object issue(Call call, Operands& operands, bool async_op,
                    std::optional<double> timeout = std::nullopt);
   nb::object issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op);
+  // Starts all `ops` at once, and returns a Request for each, which keeps the matching one of `owners` alive.
+  nb::list issue_batch(std::span<const std::shared_ptr<SendRecv>> ops, std::span<const nb::object> owners);
 
   void fail(const Error& error);
   // Waits for the collectives that are under way.
@@ -42,6 +44,7 @@ class RequestHandle {
   RequestHandle(RequestHandle&&) = default;
   ~RequestHandle();
 
+  nb::object group() const { return group_object_; }
   bool done() const { return request_->done(); }
   // If `timeout` runs out, this throws and the request stays pending. The default is the group's timeout.
   void wait(std::optional<double> timeout);

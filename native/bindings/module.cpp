@@ -137,6 +137,7 @@ NB_MODULE(_core, module) {
            "Wait until it has ended, and raise its error if any. After `timeout` seconds, raise but let it "
            "go on.")
       .def_prop_ro("source", &RequestHandle::source, "The sender's rank, once a recv has ended.")
+      .def_prop_ro("_group", &RequestHandle::group)
       .def("_check", &RequestHandle::check)
       .def("_set_timeout", &RequestHandle::set_timeout)
       .def("_add_waiter", &RequestHandle::add_waiter)

@@ -144,18 +144,13 @@ bool TorchCall::prepare_collective(Operation operation, const TorchArguments& ar
 }
 
 bool TorchCall::prepare_send_recv(bool sending, const TorchArguments& arguments) {
-  nb::handle tensor = arguments.output;
-  if (const nb::handle list = arguments.outputs; list.is_valid()) {  // A group's methods take a list.
-    if (!PyList_CheckExact(list.ptr()) || nb::len(list) != 1) return false;
-    tensor = PyList_GET_ITEM(list.ptr(), 0);
-  }
-  const bool from_any = !sending && is_async_ && !arguments.group_rank.is_valid();
+  const bool from_any = !sending && is_async_ && !is_given(arguments.rank) && !is_given(arguments.group_rank);
   const int peer = from_any ? kAnySource : find_rank(arguments, -1);
   int32_t tag = 0;
   Bytes bytes;
   if ((peer < 0 && !from_any) || (peer == group_.native->rank && !is_async_) ||
       (arguments.tag.is_valid() && !nb::try_cast(arguments.tag, tag, /*convert=*/false)) ||
-      !take_one(nb::borrow(tensor), output_, bytes)) {
+      !take_one(arguments.output, output_, bytes)) {
     return false;
   }
   if (!sending && !is_async_) {
@@ -176,8 +171,32 @@ nb::object TorchCall::run() {
   GroupHandle& group = *group_.native;
   const nb::object request = send_recv_ ? group.issue(std::move(send_recv_), operands, is_async_)
                                         : group.issue(std::move(call_), operands, is_async_);
-  if (is_async_) return state_.make_work(nb::find(group), as_list(output_), nb::make_tuple(request));
+  if (is_async_) return state_.make_work(as_list(output_), request);
   return global_source_ >= 0 ? nb::cast(global_source_) : nb::none();
+}
+
+nb::object TorchCall::try_batch(const TorchState& state, nb::handle entries) {
+  if (!entries.is_valid() || !PyList_CheckExact(entries.ptr())) return {};
+  std::optional<TorchGroup> group;
+  std::vector<std::shared_ptr<SendRecv>> ops;
+  std::vector<nb::object> tensors;
+  for (nb::handle item : nb::tuple(entries)) {
+    const std::optional<BatchEntry> entry = state.read_entry(item);
+    if (entry && !group) group = state.find_group(entry->group, /*is_async=*/true);
+    if (!entry || !group || !entry->group.is(group->group)) return {};
+    TorchCall call(state, *group, /*is_async=*/true);
+    const TorchArguments arguments{
+        .tag = entry->tag, .group_rank = entry->group_rank, .output = entry->tensor};
+    if (!call.prepare_send_recv(entry->is_send, arguments)) return {};
+    ops.push_back(std::move(call.send_recv_));
+    tensors.push_back(entry->tensor);
+  }
+  if (!group) return {};
+  const nb::list requests = group->native->issue_batch(ops, tensors);
+  nb::list works;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    works.append(state.make_work(as_list(tensors[index]), requests[index]));
+  return works;
 }
 
 nb::tuple TorchCall::describe() const {

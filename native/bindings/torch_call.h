@@ -12,6 +12,7 @@ struct TorchArguments {
   // A call in place has only an `output`. `outputs` and `inputs` are lists of tensors.
   nb::handle output, input, outputs, inputs;
   nb::handle output_splits, input_splits;
+  nb::handle entries;  // the list of batch_isend_irecv
 };
 
 class TorchCall {
@@ -25,6 +26,8 @@ class TorchCall {
 
   // Returns what torch's function would.
   nb::object run();
+  // Runs a whole batch_isend_irecv. It returns no object, and starts nothing, if any entry is unusual.
+  static nb::object try_batch(const TorchState& state, nb::handle entries);
   // Returns a collective's operation, inputs, outputs, reduction, root, tag and splits, for the recorder.
   nb::tuple describe() const;
   nb::handle backend() const { return group_.backend; }

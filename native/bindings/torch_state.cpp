@@ -18,6 +18,13 @@ struct Names {
   PyObject* default_group = PyUnicode_InternFromString("_default_pg");
   PyObject* group_ranks = PyUnicode_InternFromString("pg_group_ranks");
   PyObject* coalescing = PyUnicode_InternFromString("_pg_coalesce_state");
+  PyObject* outputs = PyUnicode_InternFromString("_outputs");
+  PyObject* requests = PyUnicode_InternFromString("_requests");
+  PyObject* op = PyUnicode_InternFromString("op");
+  PyObject* tensor = PyUnicode_InternFromString("tensor");
+  PyObject* group = PyUnicode_InternFromString("group");
+  PyObject* tag = PyUnicode_InternFromString("tag");
+  PyObject* group_peer = PyUnicode_InternFromString("group_peer");
 };
 
 const Names& names() {
@@ -33,7 +40,10 @@ bool is_true(nb::handle value) { return !value.is_valid() || PyObject_IsTrue(val
 
 TorchState::TorchState(nb::handle parts)
     : tensors(nb::cast<TensorReader>(parts.attr("tensors"))),
-      make_work(parts.attr("make_work")),
+      work_type_(parts.attr("work_type")),
+      entry_type_(parts.attr("entry_type")),
+      isend_(parts.attr("isend")),
+      irecv_(parts.attr("irecv")),
       c10d_globals_(parts.attr("c10d_globals")),
       groups_(parts.attr("groups")),
       look_up_group_(parts.attr("look_up_group")),
@@ -108,6 +118,22 @@ int TorchState::to_global_rank(nb::handle group, int group_rank) const {
     if (as_rank(own) == group_rank) return as_rank(global);
   }
   return -1;
+}
+
+nb::object TorchState::make_work(nb::list outputs, nb::handle request) const {
+  nb::object work = work_type_();
+  nb::setattr(work, names().outputs, outputs);
+  nb::setattr(work, names().requests, nb::make_tuple(request));
+  return work;
+}
+
+std::optional<BatchEntry> TorchState::read_entry(nb::handle entry) const {
+  if (!entry.type().is(entry_type_)) return std::nullopt;
+  const auto field = [&](nb::handle name) { return nb::getattr(entry, name); };
+  const nb::object op = field(names().op);
+  if (!op.is(isend_) && !op.is(irecv_)) return std::nullopt;
+  return BatchEntry{op.is(isend_), field(names().tensor), field(names().group), field(names().tag),
+                    field(names().group_peer)};
 }
 
 // Reductions are compared by identity, since comparing torch's enums is slow.

@@ -14,6 +14,12 @@ struct TorchGroup {
   bool serves_all_devices;
 };
 
+// The fields of torch's P2POp.
+struct BatchEntry {
+  bool is_send;
+  nb::object tensor, group, tag, group_rank;
+};
+
 class TorchState {
  public:
   explicit TorchState(nb::handle parts);
@@ -24,10 +30,12 @@ class TorchState {
   int to_group_rank(nb::handle group, nb::handle global_rank) const;
   int to_global_rank(nb::handle group, int group_rank) const;
   std::optional<Reduction> reduction(nb::handle op) const;
+  // Returns torch's Work for a call's request. It does what Work.of() does in Python.
+  nb::object make_work(nb::list outputs, nb::handle request) const;
+  // Reads an entry of batch_isend_irecv's list. It returns nothing unless that is a plain P2POp.
+  std::optional<BatchEntry> read_entry(nb::handle entry) const;
 
   const TensorReader tensors;
-  // Turns a native group, and the output tensors and requests of a call, into torch's Work.
-  const nb::object make_work;
   nb::object observer = nb::none();  // the recorder's; see observe_fast_paths()
 
  private:
@@ -37,6 +45,7 @@ class TorchState {
   bool is_dispatch_redirected() const;
   bool is_observed(bool is_async) const;
 
+  nb::object work_type_, entry_type_, isend_, irecv_;
   nb::object c10d_globals_, groups_, look_up_group_, has_function_mode_, graphs_may_wait_;
   void* const c10_;  // torch's base library, or null if this torch is too new to be read directly
   std::vector<std::pair<nb::object, nb::object>> flags_;

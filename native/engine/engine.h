@@ -25,6 +25,12 @@ class Engine final : private ProgressLoop::Owner {
     had_submissions_ = true;
     start(group, std::move(request));
   }
+  // Starts several requests, whose first messages then leave together.
+  void submit_all(Group& group, const auto& requests) {
+    ProgressLoop::Lock lock(loop_);
+    had_submissions_ = true;
+    for (const auto& request : requests) start(group, request);
+  }
   // Starts `request` and waits for it, without unlocking in between.
   bool run(Group& group, const auto& request, Duration timeout) {
     ProgressLoop::Lock lock(loop_);

@@ -114,6 +114,61 @@ def test_plain_calls_take_the_fast_path(backend):
     run_ranks(body, 2, "shm", {"SHOAL_REPLACE": "gloo"})
 
 
+def test_messages_take_the_fast_path_under_names_imported_earlier():
+    def body(place):
+        from torch.distributed import P2POp, batch_isend_irecv, irecv, isend
+
+        signature = inspect.signature(isend)
+        place.init()
+        pair = dist.new_group([1, 2])
+        if place.rank:
+            other, own, got = 3 - place.rank, torch.tensor([place.rank]), torch.zeros(3, 1, dtype=torch.int64)
+            with mock.patch.object(_collectives, "Call", side_effect=AssertionError("the fallback")):
+                batch = [P2POp(irecv, got[0], other, pair, tag=1), P2POp(isend, own, other, pair, tag=1)]
+                works = [
+                    *batch_isend_irecv(batch),
+                    irecv(got[1], group=pair, tag=2),
+                    irecv(got[2], group=pair, group_src=other - 1),
+                    isend(own + 20, other, pair),
+                    isend(own + 10, dst=other, group=pair, tag=2),
+                ]
+                assert [work.wait() for work in works] == [True] * 6
+            assert got.ravel().tolist() == [other, other + 10, other + 20]
+            assert (works[0].result(), works[2]._source_rank()) == ([got[0]], other - 1)
+        assert inspect.signature(isend) == signature
+        dist.barrier()
+
+    run_ranks(body, 3)
+
+
+def test_a_batch_with_one_unusual_entry_starts_each_message_once():
+    def body(place):
+        place.init()
+        other, own, got = 1 - place.rank, torch.arange(4) + 4 * place.rank, torch.zeros(6, dtype=torch.int64)
+        parts = [(dist.isend, own[:2]), (dist.isend, own[::2]), (dist.irecv, got[:2]), (dist.irecv, got[2:4])]
+        for work in dist.batch_isend_irecv([dist.P2POp(*part, other) for part in parts]):
+            work.wait()
+        last = dist.isend(own[2:], other)
+        dist.recv(got[4:], other)
+        last.wait()
+        assert (got - 4 * other).tolist() == [0, 1, 0, 2, 2, 3]
+
+    run_ranks(body, 2)
+
+
+def test_a_wait_completes_the_future():
+    def body(place):
+        place.init()
+        for _ in range(50):
+            tensor = torch.ones(1)
+            work = dist.all_reduce(tensor, async_op=True)
+            result = work.get_future_result()
+            work.wait()
+            assert (result.wait(), work.get_future().done(), work.get_future().value()) == (0, True, [2])
+
+    run_ranks(body, 2)
+
+
 def test_futures_hold_the_same_tensors_on_both_ways():
     def values(place):
         futures = [call(async_op=True).get_future() for call, *_ in calls(place.rank)]
@@ -132,7 +187,7 @@ def test_bad_arguments_raise_what_they_raise_without_fast_paths():
     def body(place):
         place.init()
         one, two, other = torch.ones(1), torch.ones(2), 1 - place.rank
-        outcomes = []
+        outcomes, groups = [], [None, dist.new_group()]
         for call in (
             lambda: dist.all_reduce([one]),
             lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
@@ -152,6 +207,16 @@ def test_bad_arguments_raise_what_they_raise_without_fast_paths():
             lambda: dist.send(one),
             lambda: dist.send(one, place.rank),
             lambda: dist.recv(one, 5),
+            lambda: dist.isend(one),
+            lambda: dist.isend(dst=other),
+            lambda: dist.isend([one], other),
+            lambda: dist.irecv(one, other, group_src=other),
+            lambda: dist.irecv(one, 5),
+            lambda: dist.irecv(one, other, tag="1"),
+            lambda: dist.batch_isend_irecv([]),
+            lambda: dist.batch_isend_irecv([one]),
+            lambda: dist.batch_isend_irecv((dist.P2POp(dist.isend, one, other),)),
+            lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, one, other, each) for each in groups]),
         ):
             with pytest.raises(Exception) as caught:  # noqa: PT011
                 call()
@@ -253,9 +318,11 @@ def test_a_subclass_of_process_group_keeps_its_own_methods_and_those_it_inherits
     def body(place):
         backend, group = place.init()._get_backend(torch.device("cpu")), Counting(place.rank, 2)
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
-        group.register_pre_hook(1, lambda _: None)
         tensor = torch.tensor([place.rank])
-        (group.send if place.rank else group.recv)([tensor], 1 - place.rank, 0).wait()
+        if place.rank:
+            dist.isend(tensor, group=group, group_dst=0).wait()
+        else:
+            dist.irecv(tensor, group=group, group_src=1).wait()
         assert (tensor, group.sends) == (1, place.rank)
 
     run_ranks(body, 2)

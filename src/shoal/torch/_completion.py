@@ -40,7 +40,7 @@ class _Completions:
         self._stopped = False
         self._parked = False
 
-    def add(self, group: _core.Group, request: _core.Request, callback: Callback) -> None:
+    def add(self, request: _core.Request, callback: Callback) -> None:
         with self._lock:
             self._keep_one_thread_free()
             is_served = self._free_threads > 0 and not self._stopped
@@ -48,7 +48,7 @@ class _Completions:
             callback()
             return
         token = next(self._tokens)
-        self._waiting[token] = (group, getattr(self._nesting, "level", 0)), callback
+        self._waiting[token] = (request._group, getattr(self._nesting, "level", 0)), callback
         request._watch(self._finished, token)
 
     def poll(self, request: _core.Request, callback: Callback) -> None:
@@ -141,9 +141,9 @@ os.register_at_fork(after_in_child=lambda: _instances.append(_Completions()))
 atexit.register(lambda: _instances[-1].stop())
 
 
-def when_done(group: _core.Group, request: _core.Request, callback: Callback) -> None:
+def when_done(request: _core.Request, callback: Callback) -> None:
     """Runs `callback` once `request` has ended. `callback` must not raise."""
-    _instances[-1].add(group, request, callback)
+    _instances[-1].add(request, callback)
 
 
 def poll_until_done(request: _core.Request, callback: Callback) -> None:

@@ -11,16 +11,13 @@ import inspect
 import threading
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shoal import _core
 from shoal.torch._known_functions import Function, swap_body
 from shoal.torch._no_compile import never_compiled
 from shoal.torch._observers import can_detect_observers, fast_paths_off, torch_state, watch_hook_registration
-from shoal.torch._patching import replace_method
 from shoal.torch._staging import TENSOR_READER
-from shoal.torch._versions import HAS_PYTHON_BACKENDS, NEWEST_TESTED, TORCH
 
 
 def _current_name(name: str, before_2_13: str) -> str:
@@ -45,16 +42,10 @@ _FUNCTIONS = {
     "barrier": ("barrier", "group async_op"),
     "send": ("send", "output rank group tag group_rank"),
     "recv": ("recv", "output rank group tag group_rank"),
+    "isend": ("isend", "output rank group tag group_rank"),
+    "irecv": ("irecv", "output rank group tag group_rank"),
+    "batch_isend_irecv": ("batch", "entries"),
 }
-# isend and irecv have no decorator that holds their body, so the methods of ProcessGroup that they call are
-# wrapped. Before torch 2.14 those need no wrapper, because _legacy.py never uses the dispatcher.
-_METHODS = {
-    "send": ("send", "group outputs group_rank tag"),
-    "recv": ("recv", "group outputs group_rank tag"),
-    "recv_anysource": ("recv", "group outputs tag"),
-}
-_METHODS = _METHODS if HAS_PYTHON_BACKENDS else {}
-_NAMES = [*_FUNCTIONS, *(f"ProcessGroup.{name}" for name in _METHODS)]
 _lock = threading.Lock()
 
 
@@ -79,39 +70,22 @@ def _for_function(operation: str, roles: str, original: Function) -> Function:
     def fall_back(*positional: Any, **named: Any) -> Any:
         return original(*positional, **named)
 
-    path = _core.FastPath(torch_state(), operation, roles.split(), keywords, defaults, False, fall_back)
+    path = _core.FastPath(torch_state(), operation, roles.split(), keywords, defaults, fall_back)
     vars(path).update(__name__=original.__name__, _torchdynamo_disable=True)
     return path
-
-
-def _wrap_method(name: str, operation: str, roles: str) -> str | None:
-    """Wraps a method, or returns why it cannot. The method is C++, so only torch's version tells what it does."""
-    original = getattr(dist.ProcessGroup, name)
-    if TORCH > NEWEST_TESTED or not inspect.isbuiltin(original):
-        return "torch's method is not one that Shoal knows"
-    path = _core.FastPath(torch_state(), operation, roles.split(), {}, {}, True, original)
-
-    def method(self: Any, *positional: Any, **named: Any) -> Any:
-        return path(self, *positional, **named)
-
-    replace_method(dist.ProcessGroup, name, method)
-    return None
 
 
 @functools.cache
 def _swap_once() -> dict[str, str | None]:
     if not can_detect_observers():
-        return dict.fromkeys(_NAMES, "torch has changed how it tells that calls are observed")
+        return dict.fromkeys(_FUNCTIONS, "torch has changed how it tells that calls are observed")
     if not TENSOR_READER.is_available:
-        return dict.fromkeys(_NAMES, "torch's tensors lack DLPack's C exchange API")
+        return dict.fromkeys(_FUNCTIONS, "torch's tensors lack DLPack's C exchange API")
     watch_hook_registration()
-    functions = {
-        name: swap_body(name, functools.partial(_for_function, *row)) for name, row in _FUNCTIONS.items()
-    }
-    return functions | {f"ProcessGroup.{name}": _wrap_method(name, *row) for name, row in _METHODS.items()}
+    return {name: swap_body(name, functools.partial(_for_function, *row)) for name, row in _FUNCTIONS.items()}
 
 
 def install_fast_paths() -> dict[str, str | None]:
     """Returns, for each function, the reason why its fast path is off, or None if it is on."""
     with _lock:
-        return dict.fromkeys(_NAMES, why) if (why := fast_paths_off()) else _swap_once()
+        return dict.fromkeys(_FUNCTIONS, why) if (why := fast_paths_off()) else _swap_once()

@@ -6,7 +6,7 @@ it raises at any attribute of a process group that it does not know.
 
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -15,16 +15,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
 
+def skip_code(code: CodeType) -> CodeType:
+    """Makes torch.compile skip the frames of `code`, and everything that they call."""
+    with suppress(AttributeError):  # If torch lacks these internals, torch.compile raises in Shoal's code.
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    return code
+
+
 def never_compiled(function: Function) -> Function:
     """Makes torch.compile skip `function` and everything that it calls.
 
     torch.compiler.disable does the same, but it takes seconds to import and slows every call down.
     """
     vars(function)["_torchdynamo_disable"] = True
-    with suppress(AttributeError):  # If torch lacks these internals, torch.compile raises in Shoal's code.
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip_code(function.__code__)
     return function
 
 

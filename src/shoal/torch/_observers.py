@@ -63,7 +63,10 @@ def _look_up(group: Any) -> Served | None:
 def torch_state() -> _core.TorchState:
     parts = SimpleNamespace(
         tensors=TENSOR_READER,
-        make_work=Work,
+        work_type=Work,
+        entry_type=dist.P2POp,
+        isend=distributed_c10d.isend,
+        irecv=distributed_c10d.irecv,
         c10d_globals=vars(distributed_c10d),
         groups=_by_group,
         look_up_group=_look_up,

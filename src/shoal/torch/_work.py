@@ -15,7 +15,7 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError, WaitTimeoutError
 from shoal.torch._completion import poll_until_done, stop_polling, when_done
-from shoal.torch._no_compile import methods_never_compiled
+from shoal.torch._no_compile import methods_never_compiled, never_compiled
 from shoal.torch._profiler_span import Span
 from shoal.torch._staging import Staging
 from shoal.torch._versions import unsupported
@@ -51,12 +51,11 @@ def _seconds(timeout: timedelta | None) -> float | None:
 
 
 class Call(Staging):
-    __slots__ = ("_is_blocking", "_span", "group", "is_async", "timeout")
+    __slots__ = ("_is_blocking", "_span", "is_async", "timeout")
 
     def __init__(
         self, backend: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None, is_async: bool = True
     ) -> None:
-        self.group: _core.Group = backend._native
         self.results = []
         self.timeout = None
         if opts is not None:
@@ -82,7 +81,7 @@ class Call(Staging):
         if self.timeout:
             for request in requests:
                 request._set_timeout(self.timeout)
-        work = Work(self.group, outputs, requests, self if self.needs_finalizing else None)
+        work = Work.of(outputs, requests, self if self.needs_finalizing else None)
         if self._is_blocking:
             work.wait()
         return work
@@ -156,35 +155,45 @@ class _ShoalWork(dist.Work):
 
 @methods_never_compiled
 class Work(_ShoalWork):
+    """The fast paths make a Work in C++, where they set only `_outputs` and `_requests`."""
+
+    _outputs: list[Tensor]
+    _requests: Sequence[_core.Request]
     # These defaults spare each call the time to set them.
+    _to_finalize: Call | None = None
+    _is_plain = True  # whether its one request is all that a wait must see to
     _ended = _watched = False
     _error: Exception | None = None
     _trigger: torch.futures.Future[None] | None = None  # Setting it completes `_future`.
     _future: torch.futures.Future[list[Tensor]] | None = None
     _result_future: torch.futures.Future[int] | None = None
 
-    def __init__(
-        self,
-        group: _core.Group,
-        outputs: list[Tensor],
-        requests: Sequence[_core.Request],
-        to_finalize: Call | None = None,
-    ) -> None:
-        dist.Work.__init__(self)
-        self._group, self._outputs, self._requests, self._to_finalize = group, outputs, requests, to_finalize
-        self._lock = threading.Lock()
-        self._on_start()
+    @staticmethod
+    @never_compiled
+    def of(outputs: list[Tensor], requests: Sequence[_core.Request], to_finalize: Call | None) -> "Work":
+        work = Work()
+        work._outputs, work._requests = outputs, requests
+        if to_finalize or len(requests) != 1:
+            work._to_finalize, work._is_plain = to_finalize, False
+        work._on_start()
         if not requests:
-            self._end()
+            work._end()
         elif to_finalize:
-            self._watch()
+            work._watch()
+        return work
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Most Works never need one."""
+        lock: threading.Lock = vars(self).setdefault("_own_lock", threading.Lock())
+        return lock
 
     def _watch(self) -> None:
         # A group's collectives end in order, so it is enough to watch the last.
         with self._lock:
             first, self._watched = not self._watched, True
         if first:
-            when_done(self._group, self._requests[-1], self._end)
+            when_done(self._requests[-1], self._end)
 
     # The recorder replaces these two methods, so that it can also time the calls that C++ waits for.
     def _on_start(self) -> None:
@@ -217,6 +226,9 @@ class Work(_ShoalWork):
             trigger.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._is_plain and (timeout is None or timeout == _NO_TIMEOUT):
+            self._requests[0].wait()
+            return True
         # Wait even after an error, because a failed send or receive fails its group only once it is waited for.
         if self._requests and (not self._ended or self._error is not None):
             last = self._requests[-1]
@@ -247,14 +259,20 @@ class Work(_ShoalWork):
         source = self._requests[-1].source if self._requests else None
         return super()._source_rank() if source is None else source
 
-    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+    def _prepare_for_future(self) -> None:
+        self._is_plain = False  # A wait must complete the future too.
         if not self._ended and not self._to_finalize and self._requests[-1].done():
             self._end()  # Then no thread has to wake for the future.
-        devices: list[Any] = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+
+    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+        self._prepare_for_future()
+        devices: list[Any] = [tensor.device for tensor in self._outputs if tensor.is_cuda]
         with self._lock:
+            if self._future is None and self._ended and self._error is None and not devices:
+                self._future = _completed(self._outputs)
             if self._future is not None:
                 return self._future
-            trigger: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+            trigger: torch.futures.Future[None] = torch.futures.Future(devices=list(set(devices)))
             # Only a callback's exception fails a future in a way that C++, and so DDP, can see.
             future = self._future = trigger.then(lambda _: self.result())
             ended = self._ended
@@ -274,8 +292,7 @@ class Work(_ShoalWork):
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """The flight recorder asks for this on every call, so it must not wake a thread."""
-        if not self._ended and not self._to_finalize and self._requests[-1].done():
-            self._end()
+        self._prepare_for_future()
         with self._lock:
             if self._result_future is None:
                 if self._ended:

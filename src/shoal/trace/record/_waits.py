@@ -94,6 +94,7 @@ def _trace_shoal_works(recorder: Recorder) -> None:
 
     work_class: Any = Work
     work_class._on_start, work_class._on_end = on_start, on_end
+    work_class._is_plain = False  # A wait must reach on_end.
 
 
 def trace_waits(recorder: Recorder) -> None:
