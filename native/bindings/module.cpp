@@ -146,4 +146,5 @@ NB_MODULE(_core, module) {
   bind_group(module);
   bind_fast_paths(module);
   bind_p2p(module);
+  bind_result_pool(module);
 }

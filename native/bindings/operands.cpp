@@ -127,6 +127,12 @@ std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype) {
   // clang-format on
 }
 
+nb::dlpack::dtype dlpack_dtype_of(Dtype dtype) {
+  nb::dlpack::dtype found{0, static_cast<uint8_t>(info(dtype).size * 8), 1};
+  while (dtype_of(found) != dtype) ++found.code;
+  return found;
+}
+
 struct Operands::Held : Recycled {
   ~Held() {
     if (view.obj) PyBuffer_Release(&view);

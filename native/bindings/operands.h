@@ -10,6 +10,7 @@
 namespace shoal {
 
 std::optional<Dtype> dtype_of(nb::dlpack::dtype dtype);
+nb::dlpack::dtype dlpack_dtype_of(Dtype dtype);
 
 enum class Access { read, write };
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace shoal {
@@ -22,24 +23,28 @@ inline size_t narrow_experts(std::span<const int64_t> given, int64_t num_experts
 }
 
 // Fills a layout's send indices and counts, and returns the number of indices. Each rank has `local` experts.
-inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, int32_t local, Indices send_indices,
+inline size_t list_sends(std::span<const int32_t> experts, size_t top_k, uint32_t local, Indices send_indices,
                          Indices counts) {
-  auto for_each_send = [&](auto visit) {
-    std::vector<int64_t> last_token(counts.size(), -1);
-    for (size_t first = 0, token = 0; first < experts.size(); first += top_k, ++token) {
-      for (int32_t expert : experts.subspan(first, top_k)) {
-        if (expert < 0 || last_token[expert / local] == static_cast<int64_t>(token)) continue;
-        last_token[expert / local] = token;
-        visit(expert / local, token);
-      }
+  // Experts are random, so this avoids a branch on them. An expert of -1 counts for a rank after the last.
+  const uint32_t ranks = counts.size();
+  std::vector<std::pair<uint32_t, uint32_t>> sends(experts.size());  // each rank and token
+  std::vector<uint32_t> last_token(ranks + 1, -1);
+  size_t total = 0;
+  for (uint32_t token = 0; token * top_k < experts.size(); ++token) {
+    last_token[ranks] = token;
+    for (uint32_t expert : experts.subspan(token * top_k, top_k)) {
+      const uint32_t rank = std::min(expert / local, ranks);
+      sends[total] = {rank, token};
+      total += std::exchange(last_token[rank], token) != token;
     }
-  };
+  }
+  sends.resize(total);
   std::ranges::fill(counts, 0);
-  for_each_send([&](size_t rank, size_t) { ++counts[rank]; });
-  std::vector<int64_t> next(counts.size());
+  for (const auto& [rank, token] : sends) ++counts[rank];
+  std::vector<int64_t> next(ranks);
   std::exclusive_scan(counts.begin(), counts.end(), next.begin(), int64_t{0});
-  for_each_send([&](size_t rank, size_t token) { send_indices[next[rank]++] = token; });
-  return next.back();
+  for (const auto& [rank, token] : sends) send_indices[next[rank]++] = token;
+  return total;
 }
 
 // A token's metadata is `width` numbers: its position, `top_k` experts, and the bits of any weights.
@@ -62,10 +67,11 @@ inline void localize_experts(std::span<const int32_t> metadata, size_t width, si
   for (size_t start = 0, at = 0; start < metadata.size(); start += width) {
     for (size_t slot = start + 1; slot <= start + top_k; ++slot) {
       const size_t number = metadata[slot] - first;
-      const bool is_own = number < counts.size();
-      if (!weights.empty()) weights[at] = is_own ? metadata[slot + top_k] : 0;
-      localized[at++] = is_own ? number : -1;
-      counts[is_own ? number : 0] += is_own;
+      const int64_t own_mask =
+          -static_cast<int64_t>(number < counts.size());  // A branch would be mispredicted.
+      if (!weights.empty()) weights[at] = metadata[slot + top_k] & own_mask;
+      localized[at++] = number | ~own_mask;
+      counts[number & own_mask] -= own_mask;
     }
   }
 }

@@ -1,5 +1,6 @@
 """Checks one rank's arguments, without communicating."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ MAX_ROWS = (1 << 31) - 1
 Kind = TypeVar("Kind", bound=Routing)
 
 
+@functools.cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 

@@ -5,6 +5,7 @@ text: either the call's *signature*, which must be equal on all ranks, or the er
 argument on one rank raises on all of them, and the group stays usable.
 """
 
+import functools
 import secrets
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +43,15 @@ def _device_for_headers(group: dist.ProcessGroup) -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else _CPU
 
 
+def _as_text(signature: Signature) -> str:
+    return _template_for(*signature) % (*signature.values(),)
+
+
+@functools.cache
+def _template_for(*keys: str) -> str:
+    return ";".join(f"{key}=%s" for key in keys)
+
+
 def _text_of(header: tuple[Any, ...]) -> str:
     return str(header[-1].rstrip(b"\0").decode(errors="ignore"))
 
@@ -75,7 +85,7 @@ class ExpertGroup:
         # Runtime replaces this with LowLatency.join_without_data.
         self.join_without_data: Callable[[str], object] = lambda signature: None
         self._transports: dict[torch.device, Transport] = {}
-        self._serials = count()
+        self._serials, self._no_numbers = count(), [(0, 0, 0)] * self.size
         self.device = _device_for_headers(chosen)
         host_id = backend._paths.host if (backend := backend_of(chosen, None)) else guess_host_id()
         if self.device == _CPU and (backend := backend_of(chosen)):
@@ -95,10 +105,10 @@ class ExpertGroup:
 
     def all_to_all(self, sent: Array) -> Array:
         """Sends row i to rank i. The ranks must have agreed on the length of a row."""
-        sent = np.ascontiguousarray(sent, np.int64)
-        received = np.empty_like(sent)
-        self.transport(self.device).all_to_all("dispatch", sent, received, is_async=False)()
-        return received
+        memory = bytearray(sent.astype(np.int64).tobytes())
+        received = bytearray(len(memory))
+        self.transport(self.device).all_to_all("dispatch", memory, received, is_async=False)()
+        return np.frombuffer(received, np.int64).reshape(sent.shape)
 
     def dispatch_array(self, layouts: Sequence[DispatchLayout], table: Array) -> Array:
         """Turns a table with a row for each token into one with a row for each received token."""
@@ -130,16 +140,13 @@ class ExpertGroup:
         self, operation: str, state: int, text: str, numbers: Numbers | None
     ) -> Callable[[], Numbers]:
         encoded = text.encode(errors="replace").ljust(_TEXT_BYTES, b"\0")
-        memory = bytearray().join(
-            [_HEADER.pack(state, *each, encoded) for each in numbers or [(0, 0, 0)] * self.size]
-        )
-        sent = np.ndarray((self.size, _HEADER.size // 8), np.int64, memory)
-        received = sent.copy()
+        sent = bytearray().join([_HEADER.pack(state, *each, encoded) for each in numbers or self._no_numbers])
+        received = bytearray(len(sent))
         wait_for_data = self.transport(self.device).all_to_all(operation, sent, received, state == _SENDING)
 
         def read() -> Numbers:
             wait_for_data()
-            headers = list(_HEADER.iter_unpack(received.data))
+            headers = list(_HEADER.iter_unpack(received))
             agreed = [header[1:4] for header in headers if header[0] != _FAILED and header[4] == encoded]
             if len(agreed) == self.size:
                 return agreed
@@ -153,13 +160,14 @@ class ExpertGroup:
         self, operation: str, signature: Signature, numbers: Numbers | None = None, *, is_sending: bool
     ) -> Callable[[], Numbers]:
         """Starts the exchange. The returned function waits for it, and gives each rank's numbers or raises."""
-        text = ";".join([f"{key}={value}" for key, value in signature.items()])
-        return self._send_headers(operation, _SENDING if is_sending else _WAITING, text, numbers)
+        return self._send_headers(
+            operation, _SENDING if is_sending else _WAITING, _as_text(signature), numbers
+        )
 
     def exchange_headers(
         self, operation: str, signature: Signature, numbers: Numbers | None = None
     ) -> Numbers:
-        return self.post_headers(operation, signature, numbers, is_sending=False)()
+        return self._send_headers(operation, _WAITING, _as_text(signature), numbers)()
 
     def sharing_errors(self, operation: str) -> _SharingErrors:
         return _SharingErrors(self, operation)

@@ -12,7 +12,7 @@ from shoal.torch import DTYPES, ShoalBackend, fast_path_observer
 
 
 def _addresses(tokens: Tensor, rows: Tensor) -> tuple[int, int, int]:
-    return tokens.data_ptr(), rows.data_ptr(), tokens.shape[1] * tokens.element_size()
+    return tokens.data_ptr(), rows.data_ptr(), tokens.shape[1] * tokens.itemsize
 
 
 def _finished() -> None:
@@ -21,37 +21,29 @@ def _finished() -> None:
 
 class NativeTransport:
     def __init__(self, backend: ShoalBackend) -> None:
-        self._backend, self._native, self._ones = backend, backend._native, [1] * backend.size()
+        self._backend, self._native, self._ones = backend, backend._native, np.ones(backend.size(), np.int64)
 
-    def _run(self, operation: str, width: int, sent: list[int], received: list[int], *call: Any) -> Wait:
+    def _run(self, operation: str, width: int, sent: Array, received: Array, *call: Any) -> Wait:
         """`call` is a method of the core and its arguments, ending with `async_op`.
 
         The recorder gets the bytes in a row (`width`), and the rows `sent` to and `received` from each rank.
         """
         backend = self._backend
         if observer := fast_path_observer():
-            rows = "rows", operation, width, sent, received
+            rows = "rows", operation, width, sent.tolist(), received.tolist()
             work = observer(backend, call[-1], rows, backend._move_rows, (operation, *call))
         else:
             work = backend._move_rows(operation, *call)
         return _finished if work is None else work.wait
 
-    def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
+    def all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
         call = self._native._exchange_headers, operation, received, sent, is_async
-        return self._run(operation, sent.strides[0], self._ones, self._ones, *call)
+        return self._run(operation, len(sent) // len(self._ones), self._ones, self._ones, *call)
 
     def _dispatch(self, layout: DispatchLayout, pairs: list[tuple[int, int, int]]) -> None:
         width = sum([pair[2] for pair in pairs])
-        counts = layout.send_counts.tolist(), layout.recv_counts.tolist()
-        call = (
-            self._native._dispatch,
-            layout,
-            pairs,
-            None,
-            None,
-            False,
-        )  # no maps, nothing to keep alive, blocking
-        self._run("dispatch", width, *counts, *call)
+        call = self._native._dispatch, layout, pairs, None, None, False  # no maps, nothing to keep, blocking
+        self._run("dispatch", width, layout.send_counts, layout.recv_counts, *call)
 
     def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
         rows = np.empty((layout.num_rows, table.shape[1]), table.dtype)
@@ -64,7 +56,7 @@ class NativeTransport:
     def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
         raw = [_addresses(*pair) for pair in pairs]
         maps = address_of(send_map), address_of(recv_map), send_map.size, send_map.shape[2]
-        max_counts = [send_map.shape[1]] * len(send_map)  # The receiver does not know the true counts yet.
+        max_counts = self._ones * send_map.shape[1]  # The receiver does not know the true counts yet.
         call = self._native._dispatch, layout, raw, maps, (layout, pairs, send_map, recv_map), True
         return self._run("dispatch", sum(pair[2] for pair in raw), max_counts, max_counts, *call)
 
@@ -74,5 +66,5 @@ class NativeTransport:
         send_weights = 0 if args.send_weights is None else address_of(args.send_weights)
         terms = DTYPES[args.rows.dtype], row_weights, send_weights, [bias.data_ptr() for bias in args.biases]
         call = self._native._combine, layout, pair, *terms, sends_float32, (layout, args), is_async
-        counts = layout.recv_counts.tolist(), layout.send_counts.tolist()
+        counts = layout.recv_counts, layout.send_counts
         return self._run("combine", pair[2] * (1 + sends_float32), *counts, *call)

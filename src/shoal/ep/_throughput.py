@@ -47,7 +47,12 @@ def contiguous(tensor: Tensor) -> Tensor:
 
 def signature_of(call: str, x: Tensor, scales: Tensor | None = None) -> dict[str, object]:
     dtype = name_of(x.dtype) + ("" if scales is None else f" with {name_of(scales.dtype)} scales")
-    return {"call": call, "hidden size": x.shape[-1], "dtype": dtype, "device": x.device.type}
+    return {
+        "call": call,
+        "hidden size": x.shape[-1],
+        "dtype": dtype,
+        "device": "cpu" if x.is_cpu else x.device.type,
+    }
 
 
 def _to_device_of(numbers: Array, like: Tensor) -> Tensor:
@@ -67,14 +72,14 @@ class Throughput:
             if is_new:
                 check_tokens(x, scales)
                 num_experts = check_num_experts(request.num_experts, group.size)
-                experts = read_experts(request.experts, len(x), num_experts)
+                experts = read_experts(request.experts, x.shape[0], num_experts)
                 align = check_count("the alignment", request.align, maximum=1 << 16)
             else:
                 routing = check_routing(request, ThroughputRouting, group.process_group)
                 check_tokens(x, scales, routing._tokens)
                 experts = routing.experts
             if weights is not None:
-                check_tensor("weights", weights, (len(x), experts.shape[1]), FLOATS, x)
+                check_tensor("weights", weights, (x.shape[0], experts.shape[1]), FLOATS, x)
                 weights = on_host(weights if weights.dtype is torch.float32 else weights.float())
         signature = signature_of("dispatch", x, scales) | {"use of weights": weights is not None}
         if not is_new:

@@ -81,7 +81,11 @@ class TorchTransport:
     def _zeros(self, count: int, rows: Tensor) -> Tensor:
         return self._pool.empty((count, rows.shape[1]), rows.new_empty(0, dtype=torch.float32)).zero_()
 
-    def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
+    def all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
+        arrays = (np.frombuffer(each, np.uint8).reshape(self._group.size(), -1) for each in (sent, received))
+        return self._exchange_arrays(*arrays)
+
+    def _exchange_arrays(self, sent: Array, received: Array) -> Wait:
         ours = self._upload(sent)
         theirs = torch.empty_like(ours)
         wait_for_data = self._exchange(ours, theirs)
@@ -114,7 +118,7 @@ class TorchTransport:
         """A backend must know every size beforehand, so each rank is sent all `max_tokens` rows."""
         ranks, max_tokens, local = send_map.shape
         maps = send_map.reshape(ranks, -1), recv_map.reshape(ranks, -1)
-        waits, received = [self.all_to_all("dispatch", *maps, is_async=True)], []
+        waits, received = [self._exchange_arrays(*maps)], []
         for tokens, _ in pairs:
             shape = ranks * max_tokens, tokens.shape[1]
             padded, padded_rows = self._pool.empty(shape, tokens), self._pool.empty(shape, tokens)

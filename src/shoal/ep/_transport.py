@@ -35,8 +35,8 @@ class CombineArgs(NamedTuple):
 
 
 class Transport(Protocol):
-    def all_to_all(self, operation: str, sent: Array, received: Array, is_async: bool) -> Wait:
-        """Sends row i of a host array to rank i. `operation` is the call's name in errors and traces."""
+    def all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
+        """Sends each rank an equal part of the bytes. `operation` is the call's name in errors and traces."""
 
     def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
         """Dispatches a small host array that has a row for each token."""
