@@ -130,6 +130,19 @@ TEST(Spray, SwiftStopsYieldingToAQueueThatAnotherFlowFills) {
   }
 }
 
+TEST(Spray, SwiftCompetesAfterAFalseLossOnlyIfTheQueueIsLong) {
+  for (const Duration queue : {6ms, 15ms}) {
+    const auto swift = make_swift();
+    for (int step = 0; step < 4000; ++step) {
+      const Time now = Time() + 1h + step * 1ms;
+      swift->on_ack(16 * KiB, {.smooth = 1ms + queue, .min = 1ms, .latest = 1ms + queue},
+                    /*is_limiting=*/true, now);
+      if (step == 2000) swift->on_loss(now, now), swift->on_false_loss(now);
+    }
+    EXPECT_EQ(swift->room({.in_flight = 1 * MiB}).is_open, queue == 15ms);
+  }
+}
+
 TEST(Spray, SwiftFindsOutThatItFillsTheQueueItself) {
   Simulator world({.links = 1, .megabits = 40, .queue = 1 * MiB});
   std::deque<Message> messages;
@@ -151,6 +164,10 @@ TEST(Spray, SwiftFlowsKeepADeepQueueShortAmongThemselves) {
   Simulator world({.senders = 3, .links = 1, .queue = 4 * MiB});
   EXPECT_GT(megabits(world, 6 * MiB), 425);
   EXPECT_EQ(world.drops, 0u);
+  // These flows last 5 s, which is long enough to mistake each other for another kind.
+  Simulator slower({.senders = 3, .links = 1, .megabits = 100, .queue = 1 * MiB});
+  EXPECT_GT(megabits(slower, 20 * MiB), 85);
+  EXPECT_EQ(slower.drops, 0u);
 }
 
 TEST(Spray, TakesTheTunnelWhileUdpIsBlockedEitherWay) {

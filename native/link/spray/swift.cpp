@@ -13,7 +13,8 @@
 namespace shoal::spray {
 namespace {
 
-constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kScalingRange = 20ms, kBetweenPauses = 3s;
+constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kLongQueue = 8ms, kScalingRange = 20ms;
+constexpr Duration kBetweenPauses = 3s;
 constexpr double kScalingFrom = 64 * KiB, kScalingTo = 1 * MiB;
 constexpr double kStep = 32 * KiB, kBeta = 0.8, kDeepestCut = 0.5, kCutOnLoss = 0.3;
 
@@ -54,7 +55,8 @@ class Swift final : public Congestion {
   }
 
   void on_false_loss(Time sent) override {
-    if (sent == overflow_sent_) competing_.reset();
+    // If the other flow's queue is on the way back, it drops acknowledgements, and all losses are false ones.
+    if (sent == overflow_sent_ && standing_queue_ < kLongQueue) competing_.reset();
     if (competing_) competing_->on_false_loss(sent);
     if (sent == lost_packet_sent_) window_ = std::max(window_, before_cut_);
   }
