@@ -14,7 +14,7 @@ namespace shoal::spray {
 namespace {
 
 constexpr Duration kDrainedQueue = 1ms, kQueue = 3ms, kLongQueue = 8ms, kScalingRange = 20ms;
-constexpr Duration kBetweenPauses = 3s;
+constexpr Duration kBetweenPauses = 3s, kOwnQueueMemory = 60s;
 constexpr double kScalingFrom = 64 * KiB, kScalingTo = 1 * MiB;
 constexpr double kStep = 32 * KiB, kBeta = 0.8, kDeepestCut = 0.5, kCutOnLoss = 0.3;
 
@@ -45,7 +45,12 @@ class Swift final : public Congestion {
   }
 
   void on_loss(Time sent, Time now) override {
-    if (!competing_ && standing_queue_ > kQueue) compete(now), overflow_sent_ = sent;
+    if (!competing_ && standing_queue_ > kQueue) {
+      compete(now);
+      // A full queue on the way back drops only acknowledgements, so with a long queue even a false loss
+      // counts.
+      if (standing_queue_ < kLongQueue || now < own_queue_until_) doubtful_loss_sent_ = sent;
+    }
     if (competing_ && sent > heeds_losses_from_) competing_->on_loss(sent, now);
     if (sent <= last_cut_) return;
     const double before = window_;
@@ -55,8 +60,7 @@ class Swift final : public Congestion {
   }
 
   void on_false_loss(Time sent) override {
-    // If the other flow's queue is on the way back, it drops acknowledgements, and all losses are false ones.
-    if (sent == overflow_sent_ && standing_queue_ < kLongQueue) competing_.reset();
+    if (sent == doubtful_loss_sent_) competing_.reset();
     if (competing_) competing_->on_false_loss(sent);
     if (sent == lost_packet_sent_) window_ = std::max(window_, before_cut_);
   }
@@ -81,7 +85,9 @@ class Swift final : public Congestion {
     const Duration queue = delay.smooth - delay.min;
     if (now > pause_end_ + kBetweenPauses) pause_end_ = now + 3 * delay.smooth, queue_before_pause_ = queue;
     is_paused_ = now < pause_end_;
-    if (queue < kDrainedQueue || (is_paused_ && queue < queue_before_pause_ / 3)) {
+    const bool is_own_queue = is_paused_ && queue < queue_before_pause_ / 3;
+    if (is_own_queue) own_queue_until_ = now + kOwnQueueMemory;
+    if (queue < kDrainedQueue || is_own_queue) {
       competing_.reset();
       standing_queue_ = {};
     }
@@ -100,8 +106,8 @@ class Swift final : public Congestion {
   Duration shortest_ = Duration::max();  // the shortest delay in this round trip
   Time round_end_;
   std::unique_ptr<Congestion> competing_;
-  Time overflow_sent_;  // of the lost packet that started the competition
-  Time heeds_losses_from_, pause_end_;
+  Time doubtful_loss_sent_;  // If the loss of this packet proves false, the competition that it started ends.
+  Time heeds_losses_from_, pause_end_, own_queue_until_;
   Duration queue_before_pause_{};
   bool is_paused_ = false;
 };
