@@ -17,7 +17,9 @@ class Block {
   // The next batch may be a little larger, and pages that are never touched cost nothing.
   Block(size_t size, bool is_sparse) : capacity(size + size / 4) {
     if (mapping_ == MAP_FAILED) throw_errno("allocate a result");
-    madvise(mapping_, length_, is_sparse || size < kHugePage / 2 ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+    // A huge page that the result fills only in part would waste memory.
+    madvise(mapping_, length_, MADV_NOHUGEPAGE);
+    if (!is_sparse) madvise(data(), size / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
   Block(const Block&) = delete;
   ~Block() { munmap(mapping_, length_); }
@@ -29,7 +31,7 @@ class Block {
   const size_t capacity;
 
  private:
-  const size_t length_ = round_up(capacity, kHugePage) + kHugePage;
+  const size_t length_ = capacity + kHugePage;
   void* const mapping_ = mmap(nullptr, length_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 };
 

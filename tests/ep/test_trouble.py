@@ -167,6 +167,19 @@ def test_results_stay_as_they_are_and_dropped_ones_are_used_again():
     run_ranks(body, 1)
 
 
+def test_live_results_take_no_more_memory_than_their_size():
+    def body(place):
+        place.init()
+        dispatcher, x = ep.Dispatcher(1), torch.ones(1050, 512)  # a little more than a huge page
+        experts = torch.zeros(len(x), 1, dtype=torch.int64)
+        dispatcher.dispatch(x, experts)
+        before = psutil.Process().memory_info().rss
+        kept = [dispatcher.dispatch(x, experts).x for _ in range(30)]
+        assert psutil.Process().memory_info().rss - before < 1.2 * len(kept) * x.nbytes
+
+    run_ranks(body, 1)
+
+
 def test_a_token_crosses_to_a_host_once():
     def body(place):
         group = place.init()

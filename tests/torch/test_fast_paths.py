@@ -4,7 +4,7 @@ import inspect
 import signal
 import threading
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import pytest
@@ -118,7 +118,7 @@ def test_messages_take_the_fast_path_under_names_imported_earlier():
     def body(place):
         from torch.distributed import P2POp, batch_isend_irecv, irecv, isend
 
-        signature = inspect.signature(isend)
+        signature = inspect.getfullargspec(isend)
         place.init()
         pair = dist.new_group([1, 2])
         if place.rank:
@@ -135,7 +135,7 @@ def test_messages_take_the_fast_path_under_names_imported_earlier():
                 assert [work.wait() for work in works] == [True] * 6
             assert got.ravel().tolist() == [other, other + 10, other + 20]
             assert (works[0].result(), works[2]._source_rank()) == ([got[0]], other - 1)
-        assert inspect.signature(isend) == signature
+        assert inspect.getfullargspec(isend) == signature
         dist.barrier()
 
     run_ranks(body, 3)
@@ -361,6 +361,25 @@ def test_a_function_that_torch_has_changed_is_left_alone(tmp_path):
         assert tensor == 2
         assert not falls_back(dist.barrier)
         assert "torch has changed it" in _fast_paths.install_fast_paths()["all_reduce"]
+
+    run_ranks(body, 2)
+
+
+def test_another_librarys_wrapper_sees_every_send():
+    def body(place):
+        c10d, seen = dist.distributed_c10d, []
+        original = c10d.isend
+        c10d.isend = dist.isend = wraps(original)(
+            lambda *args, **more: seen.append(1) or original(*args, **more)
+        )
+        place.init()
+        tensor = torch.tensor([place.rank])
+        for _ in range(2 * (1 - place.rank)):
+            dist.recv(tensor, 1)
+        if place.rank:
+            dist.send(tensor, 0)
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, 0)])[0].wait()
+        assert (tensor, len(seen)) == (1, 2 * place.rank)
 
     run_ranks(body, 2)
 

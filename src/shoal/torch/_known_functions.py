@@ -76,8 +76,12 @@ def _swap_code(function: Any, make_fast_path: Callable[[Function], Function]) ->
     functools.update_wrapper(body, function)
     del vars(body)["__wrapped__"]
     function.__kwdefaults__ = {"_fast_path": make_fast_path(body)}
-    function.__wrapped__ = body  # inspect finds the signature and the source there.
+    function.__wrapped__, function.__signature__ = body, inspect.signature(body)  # These serve `inspect`.
     function.__code__ = skip_code(_forward.__code__.replace(co_name=body.__name__))
+
+
+def _is_wrapped_by_others(function: Any) -> bool:
+    return hasattr(function, "__wrapped__") and "_fast_path" not in (function.__kwdefaults__ or ())
 
 
 def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str | None:
@@ -93,6 +97,8 @@ def swap_body(name: str, make_fast_path: Callable[[Function], Function]) -> str 
         if cell is None and not is_bare:
             return "it is not torch's own, or its decorators have changed"
         callees = [getattr(distributed_c10d, callee) for callee in _CALLEES.get(name, ())]
+        if any(map(_is_wrapped_by_others, callees)):
+            return "it would skip another library's wrapper around isend or irecv"
         if (digest := digest_of(cell.cell_contents if cell else function, *callees)) not in KNOWN[name]:
             return f"torch has changed it, to digest {digest}"
     except (AttributeError, OSError, SyntaxError, TypeError, ValueError):
