@@ -43,6 +43,7 @@ Call make_call(const GroupHandle& group, Operands& operands, Operation operation
     call.buffer = operands.one(output, only_sends ? read : write);
   }
   call.signature.dtype = operands.dtype();
+  call.is_on_device = operands.place().is_valid();
   prepare(call, group.rank, group.size);
   return call;
 }
@@ -82,6 +83,7 @@ Call make_exchange(const GroupHandle& group, Operands& operands, Operation opera
   Call call{.inputs = operands.blocks(input, read, group.size, input_splits),
             .outputs = operands.blocks(output, write, group.size, output_splits)};
   call.signature = {.operation = operation, .dtype = operands.dtype()};
+  call.is_on_device = operands.place().is_valid();
   prepare(call, group.rank, group.size);
   return call;
 }

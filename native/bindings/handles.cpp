@@ -2,6 +2,8 @@
 
 #include <list>
 
+#include "bindings/direct.h"
+
 namespace shoal {
 namespace {
 
@@ -85,14 +87,20 @@ nb::object GroupHandle::submit(auto request, Operands& operands) {
 }
 
 nb::object GroupHandle::issue(Call call, Operands& operands, bool async_op, std::optional<double> timeout) {
+  if (call.is_on_device) return DirectHandle::issue(std::move(call), operands, async_op);
   auto collective = make_recycled<Collective>(std::move(call));
   if (timeout) collective->timeout = from_seconds(*timeout);
+  return issue(std::move(collective), operands, async_op);
+}
+
+nb::object GroupHandle::issue(std::shared_ptr<Collective> collective, Operands& operands, bool async_op) {
   if (async_op) return submit(std::move(collective), operands);
   run(collective, operands);
   return nb::none();
 }
 
 nb::object GroupHandle::issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op) {
+  if (operands.place().is_valid()) return DirectHandle::issue(*op, operands);
   if (async_op) return submit(std::move(op), operands);
   op->waiters = 1;
   run(op, operands);
@@ -116,10 +124,14 @@ void GroupHandle::fail(const Error& error) {
   with_engine_lock(engine, [&] { group_->fail(error); });
 }
 
-void GroupHandle::close() {
-  if (engine.is_inherited()) return;
+void GroupHandle::finish_collectives() {
   const auto last = with_engine_lock(engine, [&] { return group_->last_collective(); });
   while (last && !without_gil([&] { return engine.wait(*last, kSignalCheckInterval); })) check_signals();
+}
+
+void GroupHandle::close() {
+  if (engine.is_inherited()) return;
+  finish_collectives();
   without_gil([&] { engine.close(*group_); });
   release_orphans(/*always=*/true);
 }

@@ -14,12 +14,14 @@ class GroupHandle {
   // Returns a Request if `async_op`. Otherwise it returns the source rank for a receive, and else None.
   nb::object issue(Call call, Operands& operands, bool async_op,
                    std::optional<double> timeout = std::nullopt);
+  nb::object issue(std::shared_ptr<Collective> collective, Operands& operands, bool async_op);
   nb::object issue(std::shared_ptr<SendRecv> op, Operands& operands, bool async_op);
   // Starts all `ops` at once, and returns a Request for each, which keeps the matching one of `owners` alive.
   nb::list issue_batch(std::span<const std::shared_ptr<SendRecv>> ops, std::span<const nb::object> owners);
 
   void fail(const Error& error);
-  // Waits for the collectives that are under way.
+  // Both wait for the collectives that are under way.
+  void finish_collectives();
   void close();
   void set_timeout(double seconds);
   double timeout() const { return timeout_; }

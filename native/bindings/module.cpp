@@ -144,6 +144,8 @@ NB_MODULE(_core, module) {
       .def("_watch", &RequestHandle::watch);
 
   bind_group(module);
+  bind_device(module);
+  bind_direct(module);
   bind_fast_paths(module);
   bind_p2p(module);
   bind_result_pool(module);

@@ -9,6 +9,8 @@ void set_python_error(const Error& error);
 
 // Adds a method for each row of kOperations, and send and recv.
 void bind_calls(nb::class_<GroupHandle>& type);
+void bind_device(nb::module_& module);
+void bind_direct(nb::module_& module);
 void bind_event_log(nb::module_& module);
 void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type);
 void bind_fast_paths(nb::module_& module);

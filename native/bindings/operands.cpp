@@ -253,6 +253,9 @@ Operands::Held& Operands::hold(nb::handle buffer, Access access) {
   held.written = access == Access::write;
   if (raw_) {
     held.take_raw(buffer);
+    const nb::handle place = PyTuple_GET_SIZE(buffer.ptr()) > 4 ? PyTuple_GET_ITEM(buffer.ptr(), 4) : nullptr;
+    if (dtype_ && !place.is(place_)) refuse("a call's tensors must all be on the same device");
+    place_ = place;
   } else if (!held.take_numpy(buffer) && !held.take_buffer(buffer)) {
     held.take_dlpack(buffer);
   }

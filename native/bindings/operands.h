@@ -17,7 +17,8 @@ enum class Access { read, write };
 // An Operands keeps its buffers alive. All its methods need the GIL.
 class Operands {
  public:
-  // With `raw`, a buffer is a tuple (address, elements, dtype's index, owner), which is taken on trust.
+  // With `raw`, a buffer is a tuple (address, elements, dtype's index, owner), which is taken on trust. A
+  // buffer for the direct path has a fifth field, its *place*; see bindings/direct.cpp.
   explicit Operands(bool raw) : raw_(raw) {}
   Operands(Operands&&) noexcept;
   ~Operands();
@@ -29,6 +30,8 @@ class Operands {
   // Keeps `owner` alive too.
   void keep(nb::handle owner);
   Dtype dtype() const { return *dtype_; }
+  // It is not valid for host memory.
+  nb::handle place() const { return place_; }
   // Makes `request` copy its results into the buffers that are not contiguous. The request must end before
   // this object is destroyed.
   void write_back_after(Request& request) const;
@@ -39,6 +42,7 @@ class Operands {
 
   const bool raw_;
   std::optional<Dtype> dtype_;
+  nb::handle place_;
   Held* last_ = nullptr;
 };
 

@@ -45,6 +45,11 @@ Task gather_shards(Context& context, const Team& team, Blocks shards, Algorithm 
   return (algorithm == Algorithm::ring ? ring_gather : gather_shards_directly)(context, team, shards);
 }
 
+Algorithm default_across_hosts(const Topology& topology, size_t shard_size) {
+  const size_t max_for_doubling = std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
+  return shard_size <= max_for_doubling ? Algorithm::recursive_doubling : Algorithm::ring;
+}
+
 Task across_hosts(Context& context, const Topology& topology, Bytes shard, Reducer reducer,
                   Algorithm algorithm) {
   const Team& rail = topology.rail;
@@ -72,8 +77,6 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
   const size_t local_shard = kLocalShard * (choice.scale_up == Algorithm::ring ? 1 : context.threads);
   const size_t chunk =
       is_one_chunk ? buffer.size() : rails * (one_host ? local_shard : topology.host_count() * kShardPerHost);
-  const size_t max_bytes_for_doubling =
-      std::clamp<size_t>(topology.host_count() * 16 * KiB, 128 * KiB, 4 * MiB);
   const Algorithm requested = choice.scale_out;
   if (topology.max_per_host > 1) set_default(choice.scale_up, Algorithm::scatter);
   Array<Bytes> shards(local.size());
@@ -89,8 +92,7 @@ Task in_two_levels(Context& context, const Topology& topology, Bytes buffer, Red
     }
     if (!one_host) {
       Algorithm across = requested;
-      set_default(across, shards[0].size() <= max_bytes_for_doubling ? Algorithm::recursive_doubling
-                                                                     : Algorithm::ring);
+      set_default(across, default_across_hosts(topology, shards[0].size()));
       if (offset == 0) choice.scale_out = across;
       if (!shard.empty()) co_await across_hosts(context, topology, shard, reducer, across);
     }
@@ -111,6 +113,12 @@ Task with_messages(Context& context, const Topology& topology, const Call& call,
 }
 
 }  // namespace
+
+Task all_reduce_on_rail(Context& context, const Topology& topology, Bytes shard, Reducer reducer,
+                        Algorithm& algorithm) {
+  return across_hosts(context, topology, shard, reducer,
+                      set_default(algorithm, default_across_hosts(topology, shard.size())));
+}
 
 Task all_reduce(Context& context, const Topology& topology, const Call& call, Choice& choice) {
   if (may_be_zero_copy(topology, choice, call.buffer.size()))

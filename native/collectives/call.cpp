@@ -32,7 +32,16 @@ bool overlap(Bytes a, Bytes b) {
 // `in_place` needs none, since the algorithms support that overlap.
 void copy_if_overlapping(Call& call, Bytes& input, std::span<const Bytes> outputs, Bytes in_place) {
   if (input.data() == in_place.data()) return;
-  if (std::ranges::none_of(outputs, [&](Bytes output) { return overlap(input, output); })) return;
+  // On a device, each piece of all inputs is read before the same piece of any output is written.
+  const auto is_in_the_way = [&](Bytes output) {
+    return overlap(input, output) && !(call.is_on_device && input.data() == output.data());
+  };
+  if (std::ranges::none_of(outputs, is_in_the_way)) return;
+  if (call.is_on_device) {
+    throw Error(Fault::usage, info(call.signature.operation).name,
+                ": on a GPU, an input and an output block that overlap must start at the same address; clone "
+                "the input");
+  }
   input = call.copies.emplace_back(copy_of(input)).span();
 }
 

@@ -32,6 +32,7 @@ struct Call {
   Array<Bytes> inputs;   // a block per rank, where the operation has them
   Array<Bytes> outputs;  // likewise
   std::shared_ptr<const RowExchange> rows;
+  bool is_on_device = false;  // Then the buffers are a GPU's memory, which only native/direct/ can use.
 
   // prepare() sets the rest.
   Reducer reducer;

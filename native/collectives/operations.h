@@ -30,6 +30,10 @@ using Implementation = Task(Context& context, const Topology& topology, const Ca
 Implementation barrier, all_reduce, reduce, broadcast, all_gather, reduce_scatter, all_to_all, dispatch,
     combine;
 
+// The step of an all_reduce that crosses hosts.
+Task all_reduce_on_rail(Context& context, const Topology& topology, Bytes shard, Reducer reducer,
+                        Algorithm& algorithm);
+
 struct OperationInfo {
   const char* name;
   Implementation* run;

@@ -5,7 +5,6 @@
 #include "collectives/operations.h"
 
 namespace shoal::error_text {
-namespace {
 
 std::string describe(const Membership& members, const Signature& signature) {
   if (index_of(signature.operation) >= std::size(kOperations)) return "an operation of a newer Shoal";
@@ -20,8 +19,6 @@ std::string describe(const Membership& members, const Signature& signature) {
     text += ", root " + members.name(signature.root);
   return text + ")";
 }
-
-}  // namespace
 
 std::string activity(const Membership& members, const Collective& collective) {
   if (collective.number == 0) return "set-up" + members.on_group();

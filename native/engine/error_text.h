@@ -7,6 +7,8 @@
 
 namespace shoal::error_text {
 
+// Returns text such as `all_reduce(4 x float32, sum)`.
+std::string describe(const Membership& members, const Signature& signature);
 // Returns text such as `all_reduce #212 on group "dp"`. Collective 0 is the barrier of the group's set-up.
 std::string activity(const Membership& members, const Collective& collective);
 std::string activity(const Membership& members, const SendRecv& op);

@@ -81,7 +81,7 @@ void Group::begin(Collective& collective) {
   Choice& choice = last_used[index_of(operation)] = requested[index_of(operation)];
   if (topology_.host_count() == 1) choice.scale_out = Algorithm::automatic;
   if (topology_.max_per_host == 1) choice.scale_up = Algorithm::automatic;
-  data_.start(info(operation).run(data_, topology_, collective.call, choice));
+  data_.start(collective.start(data_, topology_, choice));
 }
 
 void Group::end(std::optional<Error> error) {
@@ -191,6 +191,7 @@ void Group::on_control(const ControlHeader& header, std::string_view body, std::
       return on_departure({header.number, header.detail, std::string(body)});
     case ControlKind::left:
       gone_.emplace(header.from, body);
+      if (observer_) observer_->on_gone(header.from, reason_gone(header.from));
       on_departure({header.number, header.from, std::string(body)});
       matcher_.on_gone(header.from, header.size);
       break;
@@ -214,10 +215,19 @@ void Group::on_control(const ControlHeader& header, std::string_view body, std::
 void Group::on_lost(const Peer& peer) {
   for (int rank : std::vector(members_.connected_ranks())) {
     if (members_.peer(rank) != &peer) continue;
+    if (observer_) observer_->on_gone(rank, reason_gone(rank));
     on_exit(rank);
     matcher_.on_gone(rank);
   }
   report_send_recv_errors();
+}
+
+void Group::observe(GroupObserver* observer) {
+  if (!(observer_ = observer)) return;
+  if (failure_) return observer->on_failure();
+  for (int rank : topology_.local.ranks) {
+    if (rank != members_.rank()) members_.connect(rank);
+  }
 }
 
 std::string Group::reason_gone(int rank) const {
@@ -276,6 +286,7 @@ void Group::on_departure(Departure departure) {
 void Group::fail_from(uint64_t from, const Error& error) {
   if (failure_ && failure_->from <= from) return;
   failure_ = Failure{from, error};
+  if (observer_) observer_->on_failure();
   propagate_failure(std::nullopt);
   matcher_.fail_all(error);
   while (!queue_.empty() && queue_.front()->number >= from) end(error);
@@ -308,6 +319,7 @@ void Group::close(std::string_view earlier_error) {
     members_.send_control(rank, {ControlKind::left, 0, finished_, matcher_.payloads_expected(rank)}, reason);
   }
   failure_ = Failure{0, Error(Fault::aborted, "this rank has closed its end", members_.on_group())};
+  if (observer_) observer_->on_failure();
   matcher_.fail_all(failure_->error);
   members_.disconnect();
 }

@@ -18,6 +18,17 @@
 
 namespace shoal {
 
+// Hears at once of what would otherwise show only in a later call.
+class GroupObserver {
+ public:
+  // `reason` is one for error_text::departure().
+  virtual void on_gone(int rank, const std::string& reason) = 0;
+  virtual void on_failure() = 0;
+
+ protected:
+  ~GroupObserver() = default;
+};
+
 // A Group may be used only under the engine's lock.
 class Group : public Listed<Group> {
  public:
@@ -25,6 +36,7 @@ class Group : public Listed<Group> {
         Duration timeout);
 
   const Membership& members() const { return members_; }
+  const Topology& topology() const { return topology_; }
   bool idle() const { return queue_.empty() && matcher_.idle(); }
   std::shared_ptr<Request> last_collective() const { return queue_.empty() ? nullptr : queue_.back(); }
   uint64_t collectives_submitted() const { return submitted_; }
@@ -41,6 +53,8 @@ class Group : public Listed<Group> {
 
   void on_control(const ControlHeader& header, std::string_view body, std::shared_ptr<Peer> peer);
   void on_lost(const Peer& peer);
+  // Replaces the observer, and connects to all ranks of this host, so that it hears of their exits.
+  void observe(GroupObserver* observer);
 
   // Fails all pending and later calls, on every member.
   void fail(const Error& error) { fail_from(finished_, error); }
@@ -92,6 +106,7 @@ class Group : public Listed<Group> {
   std::optional<Departure> departure_, held_departure_;  // see on_exit()
   Time held_until_;
   std::unordered_map<int, std::string> gone_;  // by rank, the reason that it gave for closing the group
+  GroupObserver* observer_ = nullptr;
   bool closed_ = false;
 };
 

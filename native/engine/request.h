@@ -8,7 +8,7 @@
 
 #include "base/completion_queue.h"
 #include "base/error.h"
-#include "collectives/call.h"
+#include "collectives/operations.h"
 
 namespace shoal {
 
@@ -44,6 +44,9 @@ struct Request {
 
 struct Collective : Request {
   explicit Collective(Call call) : call(std::move(call)) {}
+  virtual Task start(Context& context, const Topology& topology, Choice& choice) {
+    return info(call.signature.operation).run(context, topology, call, choice);
+  }
 
   Call call;
   uint64_t number = 0;

@@ -19,6 +19,10 @@
 
 namespace shoal {
 
+namespace device {
+class Device;
+}
+
 enum class Status : uint8_t {
   idle,       // never posted
   pending,    // the link may touch its memory; with any other status it does not
@@ -198,6 +202,9 @@ class Link {
   // Whether all control messages to `peer` have left the process, or never will.
   virtual bool control_sent(const Peer& peer) const = 0;
 
+  // Whether the link can move that GPU's memory by itself, as with GPUDirect RDMA. No link can so far, so
+  // callers stage such memory in host buffers.
+  virtual bool reaches(const device::Device&) const { return false; }
   virtual std::unique_ptr<Registration> register_memory(Bytes, Writers) {
     return std::make_unique<Registration>();
   }

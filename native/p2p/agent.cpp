@@ -69,11 +69,13 @@ CrossMemory Agent::cross_memory() const { return {getpid(), reinterpret_cast<uin
 // ---- Memory and peers
 
 std::shared_ptr<Region> Agent::register_memory(std::string name, uint64_t address, uint64_t size, int device,
-                                               Writers writers) {
+                                               Writers writers, std::shared_ptr<const Gpu> gpu) {
   const std::shared_ptr<Region> region(
-      new Region{id, nullptr, std::move(name), random_secret()[0], address, size, device, writers});
+      new Region{id, nullptr, std::move(name), random_secret()[0], address, size, device, writers, gpu});
+  if (gpu && size > 0) region->exported = device::export_memory(gpu->device, address, size);
   if_open_or_throw([&] {
-    if (Link* link = workers_[0]->one_sided_link(); link && device == kHost && size > 0) {
+    Link* link = workers_[0]->one_sided_link();
+    if (link && size > 0 && (device == kHost || (gpu && link->reaches(gpu->device)))) {
       workers_[0]->with_lock([&] {
         region->registration =
             (registrations_[region->key] = link->register_memory({region->at(0), size}, writers)).get();

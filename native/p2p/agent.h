@@ -14,7 +14,7 @@ class Agent {
   ~Agent() { close({}); }
 
   std::shared_ptr<Region> register_memory(std::string name, uint64_t address, uint64_t size, int device,
-                                          Writers writers);
+                                          Writers writers, std::shared_ptr<const Gpu> gpu = nullptr);
   // No copy starts after withdraw(). Once release() returns true, none is still running.
   void withdraw(const Regions& regions);
   bool release(Region& region, Duration timeout);

@@ -59,13 +59,17 @@ void Client::start(std::shared_ptr<Job> job, const Chunk* chunk) {
   request.id = worker_.next_id++;
   if (chunk && !job->is_short()) long_bytes_ += chunk->size;
   if (chunk && DirectCopy::is_possible(connection_, *job, *chunk)) {
-    request.direct.emplace(connection_, leases_, *job, *chunk);
+    request.direct.emplace(connection_, leases_, worker_.device_queues, *job, *chunk);
   } else if (chunk) {
-    Payload& payload = request.payload.emplace(worker_);
-    for (const Piece& piece : chunk->pieces) payload.add(*piece.local, piece.local_offset, piece.size);
-    payload.prepare(job->is_write);
+    prepare_payload(request);
   }
   if (bool moved = false; advance(request, moved)) requests_.pop_back();
+}
+
+void Client::prepare_payload(Request& request) {
+  Payload& payload = request.payload.emplace(worker_);
+  for (const Piece& piece : request.chunk->pieces) payload.add(*piece.local, piece.local_offset, piece.size);
+  payload.prepare(request.job->is_write);
 }
 
 void Client::send_notification(Request& request) {
@@ -77,7 +81,7 @@ void Client::send_notification(Request& request) {
 
 void Client::send_request(Request& request) {
   const Job& job = *request.job;
-  const auto [pieces, size] = *request.chunk;
+  const auto [pieces, size, is_mapped] = *request.chunk;
   const bool travels_inline = is_inline(pieces.size(), size), carries_data = travels_inline && job.is_write;
   std::string message =
       make_message({job.is_write ? Kind::write : Kind::read, uint32_t(pieces.size()), request.id},
@@ -125,6 +129,11 @@ bool Client::advance_direct(Request& request) {
   if (request.phase == Request::Phase::preparing) {
     // A round copies a limited amount, so that this worker still reads messages and others get chunks.
     if (copied_ >= Job::kMaxChunkSize || !request.direct->start()) return false;
+    if (request.direct->is_refused()) {
+      request.direct.reset();
+      prepare_payload(request);
+      return true;
+    }
     copied_ += request.chunk->size;
     request.phase = Request::Phase::moving;
     advance_direct(request);
@@ -178,8 +187,7 @@ bool Client::advance(Request& request, bool& moved) {
 void Client::finish(Request& request) {
   Job& job = *request.job;
   if (!request.chunk) return job.end();
-  if (request.direct && request.direct->has_failed())
-    job.fail(lost(*job.remote, connection_.peer->loss.value_or(peer_exited())));
+  if (request.direct) request.direct->finish();
   if (request.payload && !request.payload->failure().empty()) {
     job.fail(Error(Fault::system, explain(Refusal::copy_failed, *request.chunk->pieces[0].local), ": ",
                    request.payload->failure()));

@@ -49,6 +49,7 @@ class Client {
 
   bool start_next();
   void start(std::shared_ptr<Job> job, const Chunk* chunk);
+  void prepare_payload(Request& request);
   void send_notification(Request& request);
   void send_request(Request& request);
   void give_up(Request& request);

@@ -105,14 +105,17 @@ void Job::cut(const std::vector<Piece>& merged, size_t chunk_size) {
   // The chunks point into `pieces_`, so it must not reallocate. Only a full chunk cuts a block in two.
   pieces_.reserve(merged.size() + bytes / chunk_size);
   for (Piece rest : merged) {
+    const bool is_mapped = rest.local->gpu && rest.remote->mapped_on == &rest.local->gpu->device;
+    const size_t max_size = is_mapped ? kMaxMappedSize : chunk_size;
+    const size_t max_pieces = is_mapped ? kMaxMappedPieces : CrossMemory::kMaxParts;
     while (rest.size > 0) {
-      if (chunks_.empty() || chunks_.back().size == chunk_size ||
-          chunks_.back().pieces.size() == CrossMemory::kMaxParts || !on_same_devices(pieces_.back(), rest)) {
+      if (chunks_.empty() || chunks_.back().is_mapped != is_mapped || chunks_.back().size == max_size ||
+          chunks_.back().pieces.size() == max_pieces || !on_same_devices(pieces_.back(), rest)) {
         chunks_.push_back({{pieces_.data() + pieces_.size(), 0}});
       }
       Chunk& chunk = chunks_.back();
-      const size_t size = pieces_.emplace_back(rest).size = std::min(rest.size, chunk_size - chunk.size);
-      chunk = {{chunk.pieces.data(), chunk.pieces.size() + 1}, chunk.size + size};
+      const size_t size = pieces_.emplace_back(rest).size = std::min(rest.size, max_size - chunk.size);
+      chunk = {{chunk.pieces.data(), chunk.pieces.size() + 1}, chunk.size + size, is_mapped};
       rest.local_offset += size;
       rest.remote_offset += size;
       rest.size -= size;

@@ -19,6 +19,7 @@ struct Piece {
 struct Chunk {
   std::span<const Piece> pieces;
   size_t size = 0;
+  bool is_mapped = false;  // Then a local GPU has mapped the remote side, and the chunk may be much longer.
 };
 
 // Why a copy is refused. A `stale` region is no longer registered.
@@ -32,6 +33,7 @@ Error removed(const Remote& remote);
 class Job {
  public:
   static constexpr size_t kShort = 256 * KiB, kMaxChunkSize = 1 * MiB;
+  static constexpr size_t kMaxMappedSize = 2048 * MiB, kMaxMappedPieces = 16 * KiB;
 
   // Throws unless the two lists pair up, and their regions allow this access.
   Job(ChangeSignal& changes, uint64_t agent, bool is_write, const Blocks& local, const Blocks& remote,

@@ -3,7 +3,8 @@
 namespace shoal::p2p {
 namespace {
 
-// Idle leases are given back, because a holder that is stopped or cut off would block deregistration.
+// Idle leases are given back, because a holder that is stopped or cut off would block deregistration. But
+// a GPU's memory takes long to map, so its lease is kept.
 constexpr Duration kSweepInterval = 1s;
 
 using enum Leases::Lease::State;
@@ -43,6 +44,7 @@ bool Leases::update() {
     Lease& lease = by_key_.at(key);
     if (lease.users > 0) return false;
     lease.state = gone;
+    lease.mappings.clear();  // The peer may free its memory once it has the lease back.
     released.push_back(key);
     return true;
   });
@@ -50,7 +52,8 @@ bool Leases::update() {
     next_sweep_ = now + kSweepInterval;
     for (auto next = by_key_.begin(); next != by_key_.end();) {
       auto& [key, lease] = *next;
-      const bool stays = std::exchange(lease.was_used, false) || lease.users > 0 || lease.state == asked;
+      const bool stays = std::exchange(lease.was_used, false) || lease.users > 0 || lease.state == asked ||
+                         !lease.mappings.empty();
       if (!stays && lease.state == held) released.push_back(key);
       next = stays ? std::next(next) : by_key_.erase(next);
     }

@@ -1,6 +1,8 @@
 // A client's leases. A lease is the peer's promise to keep a region registered until the lease is returned.
 #pragma once
 
+#include <map>
+
 #include "p2p/protocol.h"
 
 namespace shoal::p2p {
@@ -12,6 +14,7 @@ class Leases {
     Grant grant{};
     size_t users = 0;
     bool was_used = true;  // since the last sweep for idle leases
+    std::map<const device::Device*, device::Memory> mappings;  // of a region on a GPU
   };
 
   explicit Leases(const Connection& connection) : connection_(connection) {}

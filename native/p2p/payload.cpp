@@ -9,6 +9,10 @@ Payload::~Payload() {
 
 void Payload::add(const Region& region, uint64_t offset, uint64_t size) {
   size_ += size;
+  if (region.gpu) {
+    if (!copy_) copy_.emplace(worker_.device_queues, *(gpu_ = region.gpu));
+    return on_gpu_.push_back({region.at(offset), size});
+  }
   if (region.device != kHost) {
     if (!stage_) (stage_ = std::make_shared<Stage>())->bell = worker_.bell;
     return stage_->ranges.push_back({region.key, offset, size});
@@ -19,12 +23,25 @@ void Payload::add(const Region& region, uint64_t offset, uint64_t size) {
   parts_.back() = {parts_.back().data(), parts_.back().size() + size};
 }
 
+void Payload::copy_on_gpu(bool is_fetch) {
+  std::vector<DeviceCopy::Block> blocks;
+  device::Address staged = copy_->staging_buffer().address;
+  for (Bytes range : on_gpu_) {
+    const auto address = reinterpret_cast<device::Address>(range.data());
+    blocks.push_back({is_fetch ? staged : address, is_fetch ? address : staged, range.size()});
+    staged += range.size();
+  }
+  copy_->start(blocks);
+}
+
 void Payload::prepare(bool is_outgoing) {
+  if (copy_) is_outgoing ? copy_on_gpu(/*is_fetch=*/true) : void(copy_->staging_buffer());
   if (stage_) worker_.agent.stager.submit(stage_, is_outgoing ? Stage::Task::fetch : Stage::Task::allocate);
 }
 
 std::span<const Bytes> Payload::parts() {
   if (stage_) parts_ = {{stage_->buffer, size_}};
+  if (copy_) parts_ = {{copy_->staging_buffer().host, size_}};
   return parts_;
 }
 
@@ -56,6 +73,7 @@ void Payload::stop() {
 
 void Payload::store() {
   stop();
+  if (copy_) copy_on_gpu(/*is_fetch=*/false);
   if (stage_) worker_.agent.stager.submit(stage_, Stage::Task::store);
 }
 

@@ -15,8 +15,8 @@ class Payload {
   void add(const Region& region, uint64_t offset, uint64_t size);
   void prepare(bool is_outgoing);
   // While a device copy is running, the payload must be kept alive, and only stop() may be called.
-  bool is_busy() const { return stage_ && stage_->is_busy; }
-  std::string_view failure() const { return stage_ ? stage_->failure : std::string_view(); }
+  bool is_busy() { return copy_ ? copy_->is_busy() : stage_ && stage_->is_busy; }
+  std::string_view failure() const { return copy_ ? copy_->failure() : stage_ ? stage_->failure : std::string_view(); }
 
   // pack() and unpack() move inline data. post() moves all other data, over a channel of its own.
   void pack(std::string& message);
@@ -30,11 +30,15 @@ class Payload {
 
  private:
   std::span<const Bytes> parts();
+  void copy_on_gpu(bool is_fetch);
 
   WorkerState& worker_;
   size_t size_ = 0;
   std::vector<Bytes> parts_;
-  std::shared_ptr<Stage> stage_;
+  std::shared_ptr<Stage> stage_;  // on the staged path
+  std::shared_ptr<const Gpu> gpu_;
+  std::optional<DeviceCopy> copy_;  // on the direct path
+  std::vector<Bytes> on_gpu_;
   Link* link_ = nullptr;
   Channel* channel_ = nullptr;
   Transfer transfer_;

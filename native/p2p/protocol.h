@@ -51,13 +51,17 @@ struct RefusalInfo {
 struct Grant {
   uint64_t key, size, address;
   OneSided::Target start;
-  uint32_t is_granted, is_writable;
+  uint16_t is_granted, is_writable;
+  uint32_t is_on_device;
+  device::Export exported;
 };
 
 constexpr size_t kMaxNotificationSize = 64 * MiB;
 constexpr size_t kMaxInlineText = 2 * KiB;  // of a notification that travels with its write, or of a refusal
-constexpr size_t kMaxKeys = 512;            // in one message
+constexpr size_t kMaxKeys = 128;            // in one message
 constexpr size_t kMaxRequests = 128;        // in flight from one client
+
+static_assert(sizeof(Header) + kMaxKeys * sizeof(Grant) <= Link::kMaxControlSize);
 
 constexpr bool is_inline(size_t ranges, size_t size) { return ranges <= 256 && size <= 16 * KiB; }
 

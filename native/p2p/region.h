@@ -10,6 +10,8 @@
 #include "base/clock.h"
 #include "base/cross_memory.h"
 #include "base/error.h"
+#include "device/memory.h"
+#include "device/stream.h"
 #include "link/link.h"
 
 namespace shoal::p2p {
@@ -25,6 +27,12 @@ struct Remote {
 
 constexpr int kHost = -1;
 
+// A GPU on the direct path, where the core makes the copies.
+struct Gpu {
+  const device::Device& device;
+  std::optional<device::Kernel> copy_blocks;  // It is missing if Triton is.
+};
+
 struct Region {
   uint64_t agent = 0;              // the id of the local agent that uses it
   std::shared_ptr<Remote> remote;  // null for the agent's own
@@ -33,7 +41,11 @@ struct Region {
   uint64_t address = 0, size = 0;
   int device = kHost;  // or a number that stands for an accelerator
   Writers writers = Writers::none;
+  std::shared_ptr<const Gpu> gpu;  // for the agent's own regions on the direct path
+  device::Export exported;         // likewise
 
+  // For a peer's region on a GPU: the last local GPU that has mapped it, and the last that could not.
+  mutable std::atomic<const device::Device*> mapped_on = nullptr, refused_on = nullptr;
   const Registration* registration = nullptr;  // with a one-sided link, while it is pinned
   std::atomic<size_t> pins = 0;
   std::atomic<bool> is_withdrawn = false;

@@ -140,9 +140,14 @@ void Server::on_lease(Header header, std::string_view message) {
     Grant& grant = grants.emplace_back(Grant{.key = take<uint64_t>(message)});
     Pin pin = worker_.agent.registry.pin(grant.key, worker_.agent.changes);
     const Region* region = pin.get();
-    if (!region || region->device != kHost) continue;
-    grant = {grant.key,    region->size,        region->address,
-             /*start=*/{}, /*is_granted=*/true, region->writers == Writers::peers};
+    if (!region) continue;
+    grant = {.key = grant.key,
+             .size = region->size,
+             .address = region->address,
+             .is_granted = true,
+             .is_writable = region->writers == Writers::peers,
+             .is_on_device = region->device != kHost,
+             .exported = region->exported};
     if (region->registration) grant.start = {region->registration->key, region->registration->start};
     leases_[grant.key].pin = std::move(pin);
   }

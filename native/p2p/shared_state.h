@@ -1,6 +1,7 @@
 // The state that an agent's workers share, and the state that one worker's clients and servers share.
 #pragma once
 
+#include "p2p/device_copy.h"
 #include "p2p/stager.h"
 
 namespace shoal::p2p {
@@ -40,6 +41,7 @@ struct WorkerState {
   AgentState& agent;
   const std::shared_ptr<Doorbell> bell = std::make_shared<Doorbell>();
   uint64_t next_id = random_secret()[0];  // random, so that the two sides' channel ids differ
+  DeviceQueues device_queues;
   // The worker passes these on at the end of each round.
   std::vector<std::string> notifications;
   std::vector<std::shared_ptr<Job>> to_notify;

@@ -1,4 +1,5 @@
-// Queues copies between GPU memory and pinned host buffers. A Python thread makes the copies, with torch.
+// Queues the staged path's copies between a device and pinned host buffers. A Python thread makes them, with
+// torch, which knows every kind of device.
 #pragma once
 
 #include "base/descriptor.h"

@@ -10,6 +10,8 @@ constexpr Duration kCallerPollGap = 50us;
 // While callers poll, the thread ignores the links and sleeps this long at a time. That bounds the delay of a
 // request that arrives just as they stop.
 constexpr Duration kNap = 250us;
+// The driver offers no descriptor to sleep on until a copy has ended.
+constexpr Duration kDevicePollGap = 20us;
 constexpr int kMaxRoundsPerCall = 3;
 
 }  // namespace
@@ -45,6 +47,7 @@ bool Worker::has_leases_on_this_host() const {
 
 void Worker::abandon(const Error& error) {
   take_posts();
+  shared_.device_queues.synchronize();
   for (auto& [peer, state] : peers_) {
     state.client.cancel(kAllRemotes, error);
     state.connection.link.remove_peer(*peer);
@@ -206,7 +209,7 @@ Duration Worker::max_sleep() {
 }
 
 Time Worker::deadline() const {
-  Time first = Time::max();
+  Time first = shared_.device_queues.running > 0 ? Clock::now() + kDevicePollGap : Time::max();
   for (const auto& [peer, state] : peers_) first = std::min(first, state.deadline());
   return first;
 }

@@ -51,6 +51,9 @@ class Settings:
     udp_offload: bool
     single_copy: bool
     threads: int
+    device_path: str
+    device_sms: int
+    device_buffer_mib: int
     host_id: str
     simd: str
     scale_up: dict[str, str]  # algorithms, by operation
@@ -65,7 +68,7 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         # This import is late, so that `import torch` does not load the core.
-        from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_PATHS, MAX_THREADS
+        from shoal._core import CONGESTION_CONTROLLERS, LINKS, MAX_LANES, MAX_PATHS, MAX_THREADS
 
         links = [name for name, link in LINKS.items() if link.crosses_hosts]
         variable = "SHOAL_SOCKET_IFNAME" if _getenv("SHOAL_SOCKET_IFNAME") else "GLOO_SOCKET_IFNAME"
@@ -80,6 +83,10 @@ class Settings:
             udp_offload=_choice("SHOAL_UDP_OFFLOAD", ("0", "1"), "1") == "1",
             single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
             threads=_count("SHOAL_THREADS", 1, MAX_THREADS),
+            # The direct path has not passed on two physical GPUs of any vendor yet.
+            device_path=_choice("SHOAL_DEVICE_PATH", ("auto", "staged", "direct"), "auto").replace("auto", "staged"),
+            device_sms=_count("SHOAL_DEVICE_SMS", 16, MAX_LANES),
+            device_buffer_mib=_count("SHOAL_DEVICE_BUFFER_MIB", 128, 8192),
             host_id=_getenv("SHOAL_HOST_ID"),
             simd=_getenv("SHOAL_SIMD").lower(),
             scale_up=parse_choices(_getenv(VARIABLES["up"]), "up"),

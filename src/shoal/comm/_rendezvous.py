@@ -28,6 +28,7 @@ class Paths:
     interface: Interface | None
     hosts: int
     host: int  # the id of this rank's host
+    local_ranks: list[int]  # the ranks on that host
     oversubscribed: bool  # whether this host's ranks outnumber their cores
 
     def describe(self) -> list[str]:
@@ -57,6 +58,9 @@ def _own_info(rendezvous: str | None) -> RankInfo:
             for level in (settings.scale_up, settings.scale_out)
         ),
         "threads": settings.threads,
+        "device path": f"direct, with {settings.device_sms} SMs and {settings.device_buffer_mib} MiB"
+        if settings.device_path == "direct"
+        else "staged",
         "host_id": settings.host_id,
         "where": f"{socket.gethostname()}, pid {os.getpid()}",
         "cores": Cores.of_this_process(),
@@ -74,6 +78,7 @@ def _check_agreement(infos: list[RankInfo], global_ranks: Sequence[int]) -> None
         "transport": "set SHOAL_TRANSPORT alike on all ranks",
         "algorithms": "set SHOAL_SCALE_UP and SHOAL_SCALE_OUT alike on all ranks",
         "threads": "set SHOAL_THREADS alike on all ranks",
+        "device path": "set SHOAL_DEVICE_PATH, SHOAL_DEVICE_SMS and SHOAL_DEVICE_BUFFER_MIB alike on all ranks",
     }
     for field, remedy in remedies.items():
         for global_rank, info in zip(global_ranks, infos, strict=True):
@@ -166,7 +171,8 @@ def join(
     oversubscribed = is_oversubscribed(Cores(*own["cores"]), [Cores(*info["cores"]) for info in infos])
     if oversubscribed:
         _core.stop_spinning()
-    paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], oversubscribed)
+    local_ranks = [other for other, host in enumerate(hosts) if host == hosts[rank]]
+    paths = Paths(dict(links), interface, len(set(hosts)), hosts[rank], local_ranks, oversubscribed)
     settings = Settings.from_environment()
     if settings.debug:
         prefix = f'shoal: rank {global_ranks[rank]}, group "{name}"'

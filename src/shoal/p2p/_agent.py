@@ -52,7 +52,7 @@ class Agent:
         self._settings = usable_settings()
         self._listening = listen(self.name, threads, self._settings)
         self._native = self._listening.agent
-        self._registry = Registry(self._native)
+        self._registry = Registry(self._native, self._settings.device_path == "direct")
         self._callbacks = Callbacks()
         self._peers: dict[str, Peer] = {}
         self._peers_lock = threading.Lock()
@@ -74,7 +74,7 @@ class Agent:
         on_device: bool = False,
     ) -> Region:
         """Register raw memory, which the caller must keep until it is deregistered."""
-        return self._registry.add(memory_at(address, nbytes, on_device), name, bool(writable))
+        return self._registry.add(memory_at(address, nbytes, on_device, self._registry.is_direct), name, bool(writable))
 
     def deregister(self, *regions: Region, timeout: float | None = None) -> None:
         """Stop access to `regions`, and wait for copies under way. Afterwards no transfer touches their memory."""
@@ -164,7 +164,7 @@ class Agent:
             memory = memory_of(local)
             local = self.locate(memory.address, memory.nbytes, on_device=memory.device is not None)
         for device in local._devices:
-            from shoal._devices import finish_queued_work
+            from shoal.device import finish_queued_work
 
             finish_queued_work(device)
         message = None if notify is None else as_bytes(notify)

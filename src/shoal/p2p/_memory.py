@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shoal import _core
 from shoal._names import quoted
 from shoal.errors import UsageError
 from shoal.p2p._blocks import whole_number
@@ -26,7 +27,7 @@ class Memory(NamedTuple):
     nbytes: int
     owner: object = None  # a reference that keeps the memory alive
     is_constant: bool = False  # known to be read-only
-    flat_bytes: "torch.Tensor | None" = None  # device memory as a uint8 tensor; None for host memory
+    flat_bytes: "torch.Tensor | None" = None  # device memory as a uint8 tensor, for the staged path
     device: "torch.device | None" = None
 
 
@@ -124,8 +125,15 @@ def device_bytes(address: int, nbytes: int) -> "torch.Tensor":
         raise UsageError(f"{address:#x} is not a device's memory: {quoted(error)}") from None
 
 
-def memory_at(address: int, nbytes: int, on_device: bool) -> Memory:
+def memory_at(address: int, nbytes: int, on_device: bool, is_direct: bool) -> Memory:
     address, nbytes = whole_number(address, "address"), whole_number(nbytes, "nbytes")
+    if on_device and is_direct:
+        import torch
+
+        from shoal.device import vendor
+
+        ordinal = _core.Device.owning(vendor(), address, nbytes).ordinal
+        return Memory(address, nbytes, device=torch.device("cuda", ordinal))
     if on_device:
         return _of_tensor(device_bytes(address, nbytes))
     if nbytes and not _is_mapped(address, nbytes):

@@ -1,18 +1,22 @@
 """An agent's own regions, and what keeps their memory alive."""
 
+import functools
 import itertools
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shoal import _core
 from shoal._names import quoted
-from shoal.errors import UsageError, WaitTimeoutError
+from shoal.errors import ShoalError, UsageError, WaitTimeoutError
 from shoal.p2p._blocks import AddressMap, Region
 from shoal.p2p._memory import Memory, is_read_only
 
 if TYPE_CHECKING:
+    import torch
+
     from shoal.p2p._staging import Staging
 
 _CLOSING_SECONDS = 2.0
@@ -26,9 +30,28 @@ def checked_name(name: object, what: str) -> str:
     raise UsageError(f"{what} must be printable text of 1 to 1024 bytes, not {quoted(repr(name))}")
 
 
+@functools.cache
+def _direct_gpu(device: "torch.device") -> _core.Gpu | None:
+    """Returns None if the device's memory must be staged by torch."""
+    from shoal.device import is_gpu, load_copy_blocks, native_device
+
+    if not is_gpu(device):
+        return None
+    try:
+        native = native_device(device)
+    except ShoalError as error:
+        warnings.warn(f"Shoal's direct path is off, so transfers on {device} are staged: {error}", stacklevel=1)
+        return None
+    try:
+        return _core.Gpu(native, load_copy_blocks(native))
+    except ShoalError as error:
+        warnings.warn(f"Shoal copies scattered blocks on {device} one by one: {error}", stacklevel=1)
+        return _core.Gpu(native, None)
+
+
 class Registry:
-    def __init__(self, agent: _core.Agent) -> None:
-        self._agent = agent
+    def __init__(self, agent: _core.Agent, is_direct: bool) -> None:
+        self._agent, self.is_direct = agent, is_direct
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._by_name: dict[str, Region] = {}
@@ -63,10 +86,11 @@ class Registry:
             if checked_name(name, "a region's name") in self._by_name:
                 raise UsageError(f"a region named {quoted(name)} is registered already")
             device = str(memory.device or "cpu")
+            gpu = _direct_gpu(memory.device) if self.is_direct and memory.device else None
             handle = self._agent.register(
-                name, memory.address, memory.nbytes, device, memory.is_constant, writable
+                name, memory.address, memory.nbytes, device, memory.is_constant, writable, gpu
             )
-            if memory.flat_bytes is not None:
+            if memory.flat_bytes is not None and gpu is None:
                 from shoal.p2p._staging import Staging
 
                 self._staging = self._staging or Staging(self._agent)

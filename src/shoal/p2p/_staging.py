@@ -1,4 +1,4 @@
-"""Copies chunks between devices and pinned buffers, on a thread and streams of its own.
+"""Copies chunks between devices and pinned buffers, with torch and on a thread of its own.
 
 To *fetch* is to copy from the device, and to *store* is to copy to it. The links send one chunk while this thread
 fetches the next, and receive one chunk while this thread stores the previous one.
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal import _core
-from shoal._devices import has_streams
+from shoal.device import copy_stream, has_streams, using_stream
 
 # With this many blocks or more, one gather or scatter on the device is faster than a copy for each.
 _MIN_BLOCKS_TO_GATHER = 4
@@ -97,8 +97,9 @@ class Staging:
         for first, end in pairwise([0, *np.flatnonzero(np.diff(ranges[:, 0])) + 1, len(ranges)]):
             run = ranges[first:end]
             memory, size = self._memory(run), int(run[:, 2].sum())
-            if has_streams(memory.device) and memory.device not in self._streams:
-                self._streams[memory.device] = torch.Stream(memory.device)
-            with self._streams.get(memory.device, nullcontext()):
+            if has_streams(memory.device):
+                self._streams.setdefault(memory.device, copy_stream(memory.device))
+            stream = self._streams.get(memory.device)
+            with nullcontext() if stream is None else using_stream(stream):
                 _copy(memory, run[:, 1], run[:, 2], buffer[start : start + size], fetch)
             start += size

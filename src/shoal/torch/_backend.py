@@ -11,8 +11,11 @@ from torch._C import _distributed_c10d as c10d
 
 from shoal import _core
 from shoal.comm import join, monitored_barrier
+from shoal.device import is_gpu
 from shoal.errors import PeerError, ShoalError, UsageError, WaitTimeoutError
+from shoal.settings import Settings
 from shoal.torch._collectives import Collectives
+from shoal.torch._direct import DirectPath
 from shoal.torch._interrupt import watch_interrupts
 from shoal.torch._no_compile import is_traced, methods_never_compiled
 from shoal.torch._staging import as_raw
@@ -65,6 +68,9 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         self._paths = join(
             self._native, store, label, rank, self._global_ranks, timeout.total_seconds(), raw=True
         )
+        self._direct: DirectPath | None = None
+        if (settings := Settings.from_environment()).device_path == "direct":
+            self._direct = DirectPath(self._native, self._paths.local_ranks, self._global_ranks, settings)
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _kept_for_wrappers.add(self)
 
@@ -104,7 +110,12 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         """Shoal always counts calls, connects on first use, and splits a group without its non-members."""
 
     _set_sequence_number_for_group = _enable_collectives_timing = _nothing_to_do
-    eager_connect_single_device = perform_nocolor_split = _nothing_to_do
+    perform_nocolor_split = _nothing_to_do
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """torch calls this on all ranks of a new group that has a `device_id`."""
+        if self._direct and is_gpu(device):
+            self._direct.set_up(device, has_channels=True)
 
     # ---- Allocating
 
@@ -170,6 +181,8 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         self._native.abort()
 
     def shutdown(self) -> None:
+        if self._direct:
+            self._direct.close()
         self._native.close()
         _kept_for_wrappers.discard(self)
 

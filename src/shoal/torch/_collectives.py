@@ -11,10 +11,10 @@ from torch.autograd import profiler
 from shoal import _core
 from shoal.errors import UsageError
 from shoal.ops import Reduction
+from shoal.torch._call import Call
 from shoal.torch._no_compile import methods_never_compiled
 from shoal.torch._sparse import sparse_all_reduce
 from shoal.torch._versions import unsupported
-from shoal.torch._work import Call
 
 T = TypeVar("T")
 REDUCTION_NAMES: tuple[Reduction, ...] = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
@@ -241,7 +241,7 @@ class Collectives:
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         tensor = _only_tensor(tensors)
-        call = Call(self, "send", [tensor])
+        call = Call(self, "send", [tensor]).with_peer(dstRank)
         return call.work([tensor], self._native.send(call.read(tensor), dstRank, tag, True))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
@@ -251,7 +251,7 @@ class Collectives:
         return self._receive("recvAnySource", _only_tensor(tensors), None, tag)
 
     def _receive(self, operation: str, tensor: Tensor, source: int | None, tag: int) -> dist.Work:
-        call = Call(self, operation, [tensor])
+        call = Call(self, operation, [tensor]).with_peer(source)
         # The sender may fill only the start of the tensor, so a host copy must begin with the old values.
         return call.work([tensor], self._native.recv(call.update(tensor), source, tag, True))
 

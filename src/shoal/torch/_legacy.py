@@ -252,6 +252,8 @@ def create_group(
         group = ShoalProcessGroup(backend, options.store, devices, inner)
         if device_id is not None:
             group.bound_device_id = device_id
+            if device_id.type in devices:
+                backend.eager_connect_single_device(device_id)
         return group
 
     dist.Backend._plugins[NAME.upper()] = dist.Backend._BackendPlugin(create, True)

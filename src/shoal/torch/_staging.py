@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._devices import finish_queued_work, has_streams
+from shoal.device import copy_stream, finish_queued_work, has_streams, using_stream
 from shoal.errors import UsageError
 
-# Address, elements, the dtype's index, and the tensor to keep alive.
-Raw = tuple[int, int, int, Tensor]
+# Address, elements, the dtype's index, the tensor to keep alive, and on the direct path the call's place.
+Raw = tuple[Any, ...]
 
 DTYPES = {getattr(torch, name): index for index, name in enumerate(_core.DTYPES) if hasattr(torch, name)}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -95,8 +95,7 @@ class Staging:
         if tensor.is_meta or (plain and tensor.is_cpu and tensor.numel() and not tensor.data_ptr()):
             raise UsageError("a tensor without memory (on the meta device, or freed) cannot be sent")
 
-    @staticmethod
-    def _allocate(like: Tensor, count: int) -> Tensor:
+    def _allocate(self, like: Tensor, count: int) -> Tensor:
         host = torch.empty(count, dtype=like.dtype, device="cpu", pin_memory=has_streams(like.device))
         if type(host) is not Tensor:
             raise UsageError(
@@ -113,9 +112,7 @@ class Staging:
                 if not has_streams(tensor.device):
                     tensor.copy_(host)
                     continue
-                if tensor.device not in streams:
-                    streams[tensor.device] = torch.Stream(tensor.device)
-                with streams[tensor.device]:
+                with using_stream(streams.setdefault(tensor.device, copy_stream(tensor.device))):
                     tensor.copy_(host, non_blocking=True)
         for stream in streams.values():
             stream.synchronize()

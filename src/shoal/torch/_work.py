@@ -1,10 +1,11 @@
-"""The state of one call to the backend (`Call`), and the Work object that torch gets back for it."""
+"""The Work objects that torch gets back from the backend."""
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,8 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from shoal import _core
-from shoal.errors import UsageError, WaitTimeoutError
+from shoal import device as gpu
+from shoal.errors import ShoalError, UsageError, WaitTimeoutError
 from shoal.torch._completion import poll_until_done, stop_polling, when_done
 from shoal.torch._no_compile import methods_never_compiled, never_compiled
 from shoal.torch._profiler_span import Span
@@ -21,80 +23,18 @@ from shoal.torch._staging import Staging
 from shoal.torch._versions import unsupported
 
 _NO_TIMEOUT = timedelta(0)
+_POLL_SECONDS = 0.0002
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
-_OPTION_TYPES = (
-    "Allgather Allreduce AllreduceCoalesced AllToAll Barrier Broadcast Gather Reduce ReduceScatter Scatter"
-)
-# `config` holds hints for particular backends, which gloo ignores too.
-_KNOWN_OPTIONS = {
-    "asyncOp",
-    "config",
-    "device",
-    "device_ids",
-    "reduceOp",
-    "rootRank",
-    "rootTensor",
-    "timeout",
-}
-# An option that a later torch has added may change a call's meaning, so only its default value is accepted.
-_NEW_OPTIONS = [
-    (kind, name, getattr(kind(), name))
-    for kind in (getattr(c10d, f"{name}Options") for name in _OPTION_TYPES.split())
-    for name, field in vars(kind).items()
-    if isinstance(field, property) and name not in _KNOWN_OPTIONS
-]
 
 
-def _seconds(timeout: timedelta | None) -> float | None:
+def seconds_of(timeout: timedelta | None) -> float | None:
     """Returns None for 0 or -1 ms, by which torch means that the call has no timeout of its own."""
-    return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
+    return timeout.totalseconds_of() if timeout is not None and timeout > _NO_TIMEOUT else None
 
 
-class Call(Staging):
-    __slots__ = ("_is_blocking", "_span", "is_async", "timeout")
-
-    def __init__(
-        self, backend: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None, is_async: bool = True
-    ) -> None:
-        self.results = []
-        self.timeout = None
-        if opts is not None:
-            is_async, self.timeout = opts.asyncOp, _seconds(opts.timeout)
-            for kind, name, default in _NEW_OPTIONS:
-                if type(opts) is kind and getattr(opts, name) != default:
-                    raise unsupported(f"{operation} has the new option {name}")
-        # In the core, only an asynchronous call can have its own timeout. So a blocking call with a timeout is
-        # issued asynchronously, and `work` waits for it.
-        self._is_blocking = not is_async
-        self.is_async = is_async or self.timeout is not None
-        self._span = None
-        if profiler._is_profiler_enabled:
-            # Tools that read gloo's spans expect them all to be asynchronous.
-            self._span = Span(f"{backend.NAME}:{operation}", inputs, self.is_async or backend.NAME == "gloo")
-
-    def work(self, outputs: list[Tensor], *requests: _core.Request) -> dist.Work:
-        """Returns the Work for `requests`, the core's return values. For a synchronous call these are None."""
-        if not self.is_async:
-            if self.results or self._span is not None:
-                self.end(succeeded=True)
-            return Finished(outputs)
-        if self.timeout:
-            for request in requests:
-                request._set_timeout(self.timeout)
-        work = Work.of(outputs, requests, self if self.needs_finalizing else None)
-        if self._is_blocking:
-            work.wait()
-        return work
-
+class Finalizer(Protocol):
     def end(self, *, succeeded: bool) -> None:
-        if succeeded and self.results:
-            self.copy_back()
-        if self._span is not None:
-            self._span.end()
-
-    @property
-    def needs_finalizing(self) -> bool:
-        return bool(self.results) or self._span is not None
+        """Copies staged results back, and ends the profiler's span."""
 
 
 class _Probe(threading.local):
@@ -108,8 +48,8 @@ _probe = _Probe()
 _get_future = dist.Work.get_future
 
 
-def _completed(value: Any) -> torch.futures.Future[Any]:
-    future: torch.futures.Future[Any] = torch.futures.Future()
+def _completed(value: Any, devices: Any = None) -> torch.futures.Future[Any]:
+    future: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
     future.set_result(value)
     return future
 
@@ -160,7 +100,7 @@ class Work(_ShoalWork):
     _outputs: list[Tensor]
     _requests: Sequence[_core.Request]
     # These defaults spare each call the time to set them.
-    _to_finalize: Call | None = None
+    _to_finalize: Finalizer | None = None
     _is_plain = True  # whether its one request is all that a wait must see to
     _ended = _watched = False
     _error: Exception | None = None
@@ -170,7 +110,7 @@ class Work(_ShoalWork):
 
     @staticmethod
     @never_compiled
-    def of(outputs: list[Tensor], requests: Sequence[_core.Request], to_finalize: Call | None) -> "Work":
+    def of(outputs: list[Tensor], requests: Sequence[_core.Request], to_finalize: Finalizer | None) -> "Work":
         work = Work()
         work._outputs, work._requests = outputs, requests
         if to_finalize or len(requests) != 1:
@@ -233,7 +173,7 @@ class Work(_ShoalWork):
         if self._requests and (not self._ended or self._error is not None):
             last = self._requests[-1]
             try:
-                last.wait(_seconds(timeout))
+                last.wait(seconds_of(timeout))
             except RuntimeError:
                 if not last.done():
                     raise
@@ -326,4 +266,61 @@ class Finished(_ShoalWork):
         return _completed(self._outputs)
 
     def get_future_result(self) -> torch.futures.Future[int]:
+        return _SUCCEEDED
+
+
+@methods_never_compiled
+class StreamWork(_ShoalWork):
+    """A call that runs on a GPU's stream. As with NCCL, a wait blocks the current stream, and not the host."""
+
+    def __init__(
+        self,
+        direct: _core.DirectGroup,
+        device: torch.device,
+        outputs: list[Tensor],
+        event: _core.DeviceEvent,
+        copy_back: Callable[[], None] | None,
+    ) -> None:
+        dist.Work.__init__(self)
+        self._direct, self._device, self._outputs, self._event = direct, device, outputs, event
+        self._copy_back = copy_back
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """With a timeout, the host waits too."""
+        if seconds := seconds_of(timeout):
+            deadline = time.monotonic() + seconds
+            while not self._event.is_done():
+                if time.monotonic() > deadline:
+                    raise WaitTimeoutError(f"a call on {self._device} has not ended after {seconds:g} s")
+                time.sleep(_POLL_SECONDS)
+        self._direct.check()
+        self._direct.join(gpu.current_stream(self._device), self._event)
+        copy_back, self._copy_back = self._copy_back, None
+        if copy_back:
+            copy_back()
+        return True
+
+    def is_completed(self) -> bool:
+        if (is_done := self._event.is_done()) and self._copy_back:
+            with suppress(ShoalError):
+                self.wait()
+        return is_done
+
+    def exception(self) -> Exception | None:
+        try:
+            self._direct.check()
+        except ShoalError as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
+        """The future is complete at once. It records the current stream, and its waiters wait for that."""
+        return _completed(self.result(), [self._device] if gpu.has_streams(self._device) else None)
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        """The flight recorder asks for this. It learns only that the call was queued."""
         return _SUCCEEDED

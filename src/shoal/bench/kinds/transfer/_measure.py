@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from shoal._devices import finish_queued_work
+from shoal.device import finish_queued_work
 from shoal.bench.kinds.transfer._plan import TransferTask
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._call_measurer import CallMeasurer

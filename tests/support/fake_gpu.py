@@ -1,0 +1,208 @@
+"""A GPU for tests: tests/device/fake_driver.cpp, whose streams run the shipped kernels in Triton's interpreter."""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from shoal import device as gpu
+from shoal.torch import _staging
+
+ROOT = Path(__file__).parents[2]
+_LIBRARIES = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.7"}
+_ADDRESSES = ("bases", "inputs", "outputs", "steps", "control", "status")
+_KERNEL_RUNNER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint, ctypes.POINTER(ctypes.c_int64))
+
+
+def headers(backend):
+    import triton
+
+    return Path(triton.__file__).parent / "backends" / backend / "include"
+
+
+def build(folder):
+    """Builds both vendors' libraries into `folder`."""
+    source, code = ROOT / "tests/device/fake_driver.cpp", folder / "fake.o"
+    subprocess.run(["g++", "-std=c++20", "-fPIC", f"-I{headers('nvidia')}", "-c", source, "-o", code], check=True)
+    rows = re.findall(r"BOTH\(\w+, (\w+), (\w*), (\w+),", (ROOT / "native/device/functions.h").read_text())
+    names = [f"-Wl,--defsym={hip}={cuda}{version}" for cuda, version, hip in rows]
+    for library in _LIBRARIES.values():
+        link = ["g++", "-shared", code, *names, f"-Wl,-Bsymbolic,-soname,{library}", "-o", folder / library]
+        subprocess.run(link, check=True)
+
+
+class _Interpreter:
+    """Runs kernels on several threads at once, which Triton's own launcher cannot."""
+
+    def __init__(self, translate):
+        os.environ["TRITON_INTERPRET"] = "1"
+        from triton.runtime import interpreter
+
+        from shoal.device import _compile
+
+        self._translate, self._triton, self._variants = translate, interpreter, {}
+        self._per_member, self._builder = _compile.PER_MEMBER, interpreter.interpreter_builder
+        _compile.for_device = lambda variant, _: _compile.Binary(self._image_of(variant), "kernel", 512, 0)
+        interpreter._patch_lang(_compile.exchange.fn)
+        interpreter._patch_lang = lambda _: None
+        own = threading.local()
+        for name in ("grid_idx", "grid_dim"):
+            field = property(lambda _, n=name: getattr(own, n), lambda _, value, n=name: setattr(own, n, value))
+            setattr(type(self._builder), name, field)
+        # A kernel that spins would keep the awaited rank from its core.
+        atomic = self._builder.create_atomic_rmw
+
+        def yielding(*arguments):
+            os.sched_yield()
+            return atomic(*arguments)
+
+        self._builder.create_atomic_rmw = yielding
+
+    def _image_of(self, variant):
+        names = [name for name in variant.kernel.arg_names if name not in variant.constants]
+        count = sum(variant.members if name in self._per_member else 1 for name in names)
+        image = f"{count} kernel {json.dumps([variant.constants, variant.members])}".encode()
+        self._variants[image] = variant, names
+        return image
+
+    def _scalar(self, value, is_address):
+        import triton.language as tl
+
+        data = np.array([self._translate(value) or 0 if is_address else value], np.int64)
+        return tl.tensor(self._triton.TensorHandle(data, tl.int64), tl.int64)
+
+    def run(self, image, programs, parameters):
+        try:
+            with np.errstate(all="ignore"):
+                self._run(*self._variants[image], programs, parameters)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _run(self, variant, names, programs, parameters):
+        values, arguments = (parameters[index] for index in range(1 << 10)), dict(variant.constants)
+        for name in names:
+            if name in self._per_member:
+                arguments[name] = tuple(self._scalar(next(values), name in _ADDRESSES) for _ in range(variant.members))
+            elif name == "table":
+                table = np.array(view(next(values), 24 * programs).view(np.int64).reshape(-1, 3))
+                table[:, :2] = [[self._translate(int(address)) for address in row] for row in table[:, :2]]
+                arguments[name] = self._scalar(table.ctypes.data, False)
+            else:
+                arguments[name] = self._scalar(next(values), name in _ADDRESSES)
+        self.last_arguments = arguments
+        self._builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            self._builder.set_grid_idx(program, 0, 0)
+            variant.kernel.rewrite()(**arguments)
+
+
+def view(address, nbytes):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
+
+
+class FakeGpu:
+    """Make it in a rank's own process. `fake["name"]` is one of the driver's counters or switches."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, folder, vendor="cuda", ordinal=0):
+        driver = self._driver = ctypes.CDLL(str(folder / _LIBRARIES[vendor]))
+        address, integer = ctypes.c_void_p, ctypes.c_int64
+        for name, result, *parameters in [
+            ("get", integer, ctypes.c_char_p),
+            ("set", None, ctypes.c_char_p, integer),
+            ("translate", address, address),
+            ("allocate", address, integer, integer, ctypes.c_bool),
+            ("stream", address),
+            ("sleep", None, address, integer),
+            *((name, None, address) for name in ("free", "synchronize", "begin_capture", "replay")),
+        ]:
+            function = getattr(driver, f"fake_{name}")
+            function.restype, function.argtypes = result, parameters
+        self._interpreter = _Interpreter(driver.fake_translate)
+        self._runner = _KERNEL_RUNNER(self._interpreter.run)
+        driver.fake_run_kernels_with(self._runner)
+        self.stream, self._kept, self._ordinal = 0, [], ordinal
+        gpu.vendor = gpu._streams.vendor = lambda: vendor
+
+    def __getitem__(self, name):
+        return self._driver.fake_get(name.encode())
+
+    def __setitem__(self, name, value):
+        self._driver.fake_set(name.encode(), value)
+
+    def allocate(self, values, *, is_shareable=True):
+        """Returns the device's address of a copy of `values`, and an array through which the test sees it."""
+        address = self._driver.fake_allocate(values.nbytes, self._ordinal, is_shareable)
+        seen = view(self._driver.fake_translate(address), values.nbytes)
+        seen[:] = values
+        return address, seen
+
+    def last_argument(self, name):
+        """Of the latest kernel. An address is one that the test can touch."""
+        value = self._interpreter.last_arguments[name]
+        numbers = [int(each.handle.data[0]) for each in (value if isinstance(value, tuple) else [value])]
+        return numbers if isinstance(value, tuple) else numbers[0]
+
+    def free(self, address):
+        self._driver.fake_free(address)
+
+    def serve_cpu_tensors(self):
+        """From now on, the backend takes every CPU tensor for one on this GPU."""
+        from shoal.torch import _backend
+
+        os.environ["SHOAL_FAST_PATHS"] = "0"
+        _staging.as_raw = lambda tensor: None
+        gpu.is_gpu = _backend.is_gpu = lambda device: device.type == "cpu"
+        gpu.native_device = lambda _: gpu._streams.native_device(SimpleNamespace(index=self._ordinal))
+        gpu.current_stream = lambda _: self.stream
+        gpu.keep_until_done = lambda tensor, _: self._kept.append(tensor)
+        return self
+
+    # ---- What RealGpu has too
+
+    def put(self, tensor):
+        """torch's own operations on the result are not ordered with the streams, so it is kept alive."""
+        self._kept.append(tensor := tensor.clone())
+        return tensor
+
+    def get(self, tensor):
+        self._driver.fake_synchronize(self.stream)
+        return tensor.clone()
+
+    def sleep(self, seconds):
+        self._driver.fake_sleep(self.stream, int(seconds * 1000))
+
+    @contextmanager
+    def other_stream(self):
+        before, self.stream = self.stream, self._driver.fake_stream()
+        yield
+        self.stream = before
+
+    def capture(self, function):
+        """Returns a function that replays the captured work."""
+        with self.other_stream():
+            self._driver.fake_begin_capture(self.stream)
+            try:
+                function()
+            finally:
+                self._driver.fake_end_capture()
+        return lambda: self._driver.fake_replay(self.stream)
+
+    def assert_nothing_is_left(self, **expected):
+        names = ["violations", "allocations", "imports", "pinned", "streams", "events"]
+        deadline = time.monotonic() + 5
+        while (found := {name: self[name] for name in names if self[name]}) != expected:
+            assert time.monotonic() < deadline, found
+            time.sleep(0.01)
