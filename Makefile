@@ -3,19 +3,40 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := PIP_CONSTRAINT=$(abspath constraints.txt) $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find native -type f) CMakeLists.txt
-CXX_FILES := $(shell find native tests/native -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find native tests -name '*.h' -o -name '*.cpp')
 JOBS ?= $(shell nproc)
 # Pairs of Python and torch: every torch that Shoal supports, and the oldest and the newest Python.
 MATRIX ?= 3.10/2.11 3.11/2.12 3.11/2.13 3.11/2.14 3.11/2.15 3.15/2.16
 
-.PHONY: bench test test-matrix test-frameworks soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
+GPU_PYTHON ?= 3.12
+
+.PHONY: bench test test-device test-device-all gpu-check gpu-wheels test-matrix test-frameworks soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
 
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
 
 # Many tests wait for timeouts and hangs, which leaves the cores idle.
 test: $(VENV)/tools
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/device
+
+# The direct path, on a fake driver and in Triton's interpreter.
+test-device: $(VENV)/tools
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/device
+
+# This also compiles every variant of the kernels for every target.
+test-device-all: $(VENV)/tools
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal tests/device -m ''
+
+# Needs a GPU. It uses the machine's own torch, and no network.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py build/gpu-check
+
+# OmegaConf's parser has no wheel, so pip builds one first.
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-check/pure 'antlr4-python3-runtime==4.9.*'
+	$(PYTHON) -m pip download --quiet --dest build/gpu-check/wheels --find-links build/gpu-check/pure \
+	  --only-binary :all: --python-version $(GPU_PYTHON) \
+	  chardet 'omegaconf>=2.3' plotly pydantic 'nanobind>=3.1,<4' scikit-build-core
 
 # It takes about 4 minutes and 5 GB for each pair. TESTS replaces the choice of tests.
 test-matrix: $(VENV)/tools

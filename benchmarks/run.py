@@ -42,11 +42,14 @@ def main(names: list[str]) -> None:
             "predicted_steps": [sys.executable, str(HERE / "predicted_steps.py")],
             "experts": torchrun(2, "experts.py"),
         }
+        by_default = list(commands)
+        commands["gpu"] = torchrun(2, "gpu.py")
         if unknown := set(names) - set(commands):
             sys.exit(f"no benchmark is named {', '.join(sorted(unknown))}; choose from {', '.join(commands)}")
         # "crowded" means 4 ranks on 2 cores, on any machine.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        for name in names or commands:
+        if names != ["gpu"]:
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        for name in names or by_default:
             if subprocess.run(commands[name], env=environment, timeout=1200).returncode != 0:
                 sys.exit(f"the {name} benchmark failed")
 

@@ -33,8 +33,8 @@ void bind_device(nb::module_& module) {
       .def("close", [](Memory& self) { self = {}; }, Unlocked());
   nb::class_<device::Event>(module, "DeviceEvent").def("is_done", &device::Event::is_done, Unlocked());
   nb::class_<device::Kernel>(module, "Kernel")
-      .def("__init__", [](device::Kernel* self, const Device& device, nb::bytes binary, const std::string& name,
-                          unsigned threads, unsigned shared_bytes) {
+      .def("__init__", [](device::Kernel* self, const Device& device, nb::bytes binary,
+                          const std::string& name, unsigned threads, unsigned shared_bytes) {
         const std::string image(binary.c_str(), binary.size());
         without_gil([&] { new (self) device::Kernel(device, image, name, threads, shared_bytes); });
       });

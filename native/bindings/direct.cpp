@@ -33,7 +33,8 @@ struct Place {
 DirectHandle::DirectHandle(GroupHandle& group, const device::Device& device, DirectGroup::Options options,
                            nb::object load_kernel, nb::object allocate)
     : group(group), group_object_(nb::find(group)), load_kernel_(load_kernel), allocate_(allocate) {
-  direct_ = without_gil([&] { return std::make_unique<DirectGroup>(group.engine, group.group(), device, options); });
+  direct_ = without_gil(
+      [&] { return std::make_unique<DirectGroup>(group.engine, group.group(), device, options); });
 }
 
 DirectHandle::~DirectHandle() {
@@ -69,8 +70,8 @@ nb::object DirectHandle::issue(Call call, Operands& operands, bool async_op) {
     operands.keep(raw);
     scratch = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(raw[0]));
   }
-  std::shared_ptr<Collective> pipeline =
-      without_gil([&] { return direct.issue(std::move(call), scratch, kernels, place.stream, place.timeout); });
+  std::shared_ptr<Collective> pipeline = without_gil(
+      [&] { return direct.issue(std::move(call), scratch, kernels, place.stream, place.timeout); });
   if (pipeline) return place.handle->group.issue(std::move(pipeline), operands, async_op);
   return nb::none();
 }
@@ -79,7 +80,8 @@ nb::object DirectHandle::issue(const SendRecv& op, Operands& operands) {
   const Place place(operands);
   DirectGroup& direct = place.handle->get();
   const device::Kernel& copy = *place.handle->kernels_for({.operation = direct::kSendRecv}).copy;
-  const device::Handle stream = without_gil([&] { return direct.issue(op, copy, place.stream, place.timeout).handle; });
+  const device::Handle stream =
+      without_gil([&] { return direct.issue(op, copy, place.stream, place.timeout).handle; });
   return nb::cast(reinterpret_cast<uintptr_t>(stream));
 }
 
@@ -90,15 +92,18 @@ void bind_direct(nb::module_& module) {
       .def("__init__",
            [](DirectHandle* self, GroupHandle& group, const device::Device& device, size_t lanes,
               size_t buffer_size, bool has_channels, nb::object load_kernel, nb::object allocate) {
-             new (self) DirectHandle(group, device, {lanes, buffer_size, has_channels}, load_kernel, allocate);
+             new (self)
+                 DirectHandle(group, device, {lanes, buffer_size, has_channels}, load_kernel, allocate);
            })
       .def_prop_ro("arena_size", [](DirectHandle& self) { return self.get().arena_size(); })
       .def("load_kernels",
            [](DirectHandle& self) {
              self.kernels_for({.operation = operation_named("all_reduce"), .dtype = Dtype::float32});
            })
-      .def("connect", [](DirectHandle& self, std::vector<device::Memory> arenas) { self.get().connect(arenas); },
-           Unlocked())
+      .def(
+          "connect",
+          [](DirectHandle& self, std::vector<device::Memory> arenas) { self.get().connect(arenas); },
+          Unlocked())
       .def("check_itself",
            [](DirectHandle& self, double seconds) {
              const DirectGroup::Kernels kernels =
@@ -106,19 +111,22 @@ void bind_direct(nb::module_& module) {
              without_gil([&] { self.get().check_itself(kernels, from_seconds(seconds)); });
            })
       .def("start", [](DirectHandle& self) { self.get().monitor.arm(); })
-      .def("check", [](DirectHandle& self) { self.get().monitor.check(); }, Unlocked())
-      .def("event_after",
-           [](DirectHandle& self, uintptr_t stream) {
-             auto event = std::make_unique<device::Event>(self.get().device);
-             event->record({self.get().device, reinterpret_cast<device::Handle>(stream)});
-             return event;
-           },
-           Unlocked())
-      .def("join",
-           [](DirectHandle& self, uintptr_t stream, const device::Event& event) {
-             self.get().join(reinterpret_cast<device::Handle>(stream), event);
-           },
-           Unlocked())
+      .def(
+          "check", [](DirectHandle& self) { self.get().monitor.check(); }, Unlocked())
+      .def(
+          "event_after",
+          [](DirectHandle& self, uintptr_t stream) {
+            auto event = std::make_unique<device::Event>(self.get().device);
+            event->record({self.get().device, reinterpret_cast<device::Handle>(stream)});
+            return event;
+          },
+          Unlocked())
+      .def(
+          "join",
+          [](DirectHandle& self, uintptr_t stream, const device::Event& event) {
+            self.get().join(reinterpret_cast<device::Handle>(stream), event);
+          },
+          Unlocked())
       .def("is_gone", [](DirectHandle& self, int member) { return self.get().monitor.is_gone(member); })
       .def("close", [](DirectHandle& self) {
         self.group.finish_collectives();

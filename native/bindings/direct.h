@@ -1,4 +1,5 @@
-// The object behind Python's DirectGroup. A raw buffer on a device names it, together with the caller's stream.
+// The object behind Python's DirectGroup. A raw buffer on a device names it, together with the caller's
+// stream.
 #pragma once
 
 #include "bindings/handles.h"

@@ -140,8 +140,9 @@ void bind_job(nb::module_& module) {
 
 void bind_staging(nb::module_& module, nb::class_<AgentHandle>& agent) {
   module.attr("STAGE_BYTES") = Job::kMaxChunkSize;
-  nb::class_<Gpu>(module, "Gpu").def(nb::init<const device::Device&, std::optional<device::Kernel>>(), "device"_a,
-                                     "copy_blocks"_a.none());
+  nb::class_<Gpu>(module, "Gpu")
+      .def(nb::init<const device::Device&, std::optional<device::Kernel>>(), "device"_a,
+           "copy_blocks"_a.none());
   nb::class_<Stage>(module, "Stage")
       .def_prop_ro("task",
                    [](Stage& stage) { return std::array{"allocate", "fetch", "store"}[size_t(stage.task)]; })
@@ -169,13 +170,17 @@ void bind_agent(nb::class_<AgentHandle>& type) {
     const CrossMemory memory = self.get().cross_memory();
     return Mark(memory.pid, memory.mark_address, memory.mark);
   });
-  type.def("register", [](AgentHandle& self, std::string name, uint64_t address, uint64_t size,
-                          std::string_view device, bool is_constant, bool writable, const Gpu* gpu) {
-    const Writers writers = writable ? Writers::peers : is_constant ? Writers::none : Writers::owner;
-    return without_gil([&] {
-      return self.get().register_memory(std::move(name), address, size, device_number(device), writers, gpu ? std::make_shared<Gpu>(*gpu) : nullptr);
-    });
-  }, "name"_a, "address"_a, "size"_a, "device"_a, "is_constant"_a, "writable"_a, "gpu"_a.none());
+  type.def(
+      "register",
+      [](AgentHandle& self, std::string name, uint64_t address, uint64_t size, std::string_view device,
+         bool is_constant, bool writable, const Gpu* gpu) {
+        const Writers writers = writable ? Writers::peers : is_constant ? Writers::none : Writers::owner;
+        return without_gil([&] {
+          return self.get().register_memory(std::move(name), address, size, device_number(device), writers,
+                                            gpu ? std::make_shared<Gpu>(*gpu) : nullptr);
+        });
+      },
+      "name"_a, "address"_a, "size"_a, "device"_a, "is_constant"_a, "writable"_a, "gpu"_a.none());
   type.def("withdraw", [](AgentHandle& self, const Regions& regions) {
     without_gil([&] { self.get().withdraw(regions); });
   });

@@ -59,7 +59,8 @@ Memory open_host_memory(const Device& device, const Export& exported) {
   struct stat status{};
   // In another pid namespace the path names some other file, which must not even be opened.
   const bool is_same = stat(path.c_str(), &status) == 0 && status.st_ino == exported.id;
-  auto file = std::make_shared<Descriptor>([&] { return is_same ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1; });
+  auto file =
+      std::make_shared<Descriptor>([&] { return is_same ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1; });
   if (!*file) throw Error(Fault::system, "could not open the host memory of pid ", exported.pid);
   return map_and_pin(device, exported.size, file);
 }

@@ -17,8 +17,9 @@ Handle create_stream(const Device& device) {
 
 void Stream::copy(Address to, Address from, size_t size) const {
   if (size == 0) return;
-  device.driver.copy ? device.call_or_throw("copy", &Driver::copy, to, from, size, handle)
-                     : device.call_or_throw("copy", &Driver::copy_of_kind, to, from, size, kHipAnyKind, handle);
+  device.driver.copy
+      ? device.call_or_throw("copy", &Driver::copy, to, from, size, handle)
+      : device.call_or_throw("copy", &Driver::copy_of_kind, to, from, size, kHipAnyKind, handle);
 }
 
 void Stream::fill_with_zeros(Address to, size_t size) const {

@@ -10,6 +10,8 @@ namespace {
 
 constexpr Operation kAllReduce = operation_named("all_reduce"),
                     kReduceScatter = operation_named("reduce_scatter");
+// A later row of the table of operations goes through the links even on one host.
+constexpr Operation kLastWithKernel = operation_named("all_to_all");
 constexpr size_t kMaxOneShot = 256 * KiB;
 
 std::vector<Bytes> as_list(const Array<Bytes>& blocks) { return {blocks.begin(), blocks.end()}; }
@@ -43,7 +45,8 @@ Task reduce_scatter_rail(Context& context, const Topology& topology, const Call&
 Plan all_reduce_in_shards(const Topology& topology, const Call& call) {
   const size_t members = topology.local.size(), size = round_up(ceil_div(call.buffer.size(), members), 256);
   std::vector<Bytes> shards;
-  for (size_t member = 0; member < members; ++member) shards.push_back(clip(call.buffer, member * size, size));
+  for (size_t member = 0; member < members; ++member)
+    shards.push_back(clip(call.buffer, member * size, size));
   const Bytes own = shards[topology.local.me];
   Plan plan{.reductions = {reduction(topology, call, shards, own)},
             .copy = copy(topology, call, std::vector(members, own), shards)};
@@ -68,7 +71,8 @@ Plan reduce_scatter_in_two_levels(const Topology& topology, const Call& call, st
 
 Plan all_on_links(const Topology& topology, const Call& call) {
   const OperationInfo& operation = info(call.signature.operation);
-  const bool is_root = call.signature.root == topology.rank, in_place = operation.buffers == Buffers::in_place;
+  const bool is_root = call.signature.root == topology.rank,
+             in_place = operation.buffers == Buffers::in_place;
   // In a gather or a scatter, prepare() has already listed the single buffer as a block.
   const bool uses_buffer = in_place || operation.root == Root::none;
   const bool only_sends = operation.root == (is_root ? Root::sends : Root::receives);
@@ -106,7 +110,8 @@ Plan on_one_host(const Topology& topology, const Call& call) {
     return {.copy = broadcast};
   }
   const bool is_all_gather = call.inputs.size() == 0;
-  Exchange exchange = copy(topology, call, is_all_gather ? to_all : as_list(call.inputs), as_list(call.outputs));
+  Exchange exchange =
+      copy(topology, call, is_all_gather ? to_all : as_list(call.inputs), as_list(call.outputs));
   exchange.is_pairwise = operation.buffers == Buffers::exchange;
   return {.copy = exchange};
 }
@@ -120,7 +125,8 @@ size_t scratch_size(const Topology& topology, const Call& call) {
 }
 
 Plan plan(const Topology& topology, const Call& call, std::byte* scratch) {
-  if (topology.host_count() == 1) return on_one_host(topology, call);
+  if (topology.host_count() == 1 && call.signature.operation <= kLastWithKernel)
+    return on_one_host(topology, call);
   if (uses_kernels(topology) && call.signature.operation == kAllReduce)
     return all_reduce_in_shards(topology, call);
   if (uses_kernels(topology) && call.signature.operation == kReduceScatter)

@@ -10,7 +10,11 @@ constexpr size_t kStepsSize = kMaxLanes * sizeof(int32_t);
 }  // namespace
 
 DirectGroup::DirectGroup(Engine& engine, Group& group, const device::Device& device, Options options)
-    : device(device), monitor(engine, group, device), engine_(engine), group_(group), options_(options),
+    : device(device),
+      monitor(engine, group, device),
+      engine_(engine),
+      group_(group),
+      options_(options),
       event_(device) {
   if (uses_kernels(topology()) && static_cast<size_t>(topology().local.size()) > kMaxMembers)
     throw Error(Fault::usage, "a host has more than ", kMaxMembers, " ranks of the group");
@@ -50,7 +54,8 @@ Mailboxes DirectGroup::collective_mailboxes(size_t set) const {
 }
 
 DirectGroup::Channel& DirectGroup::channel(int member, bool is_outgoing) {
-  if (const auto found = channels_.find({member, is_outgoing}); found != channels_.end()) return found->second;
+  if (const auto found = channels_.find({member, is_outgoing}); found != channels_.end())
+    return found->second;
   const int me = topology().local.me;
   Mailboxes mailboxes{.layout = kChannelLayout,
                       .bases = std::vector<device::Address>(arenas_.size()),
@@ -75,11 +80,13 @@ void DirectGroup::check_itself(Kernels kernels, Duration timeout) {
   std::lock_guard lock(mutex_);
   const size_t members = arenas_.size(), count = (options_.lanes + 1) * kTile / sizeof(float) + 3;
   const size_t size = count * sizeof(float), me = topology().local.me;
-  const device::Memory host = device::Memory::pinned(device, size), buffer = device::Memory::arena(device, size);
+  const device::Memory host = device::Memory::pinned(device, size),
+                       buffer = device::Memory::arena(device, size);
   const device::OwnStream stream(device);
   const std::span values(reinterpret_cast<float*>(host.host), count);
   const Bytes whole(reinterpret_cast<std::byte*>(buffer.address), size);
-  Exchange sum(members, {.operation = operation_named("all_reduce"), .dtype = Dtype::float32, .count = count});
+  Exchange sum(members,
+               {.operation = operation_named("all_reduce"), .dtype = Dtype::float32, .count = count});
   std::ranges::fill(sum.inputs, whole);
   sum.outputs[me] = whole;
   Exchange shift(members, sum.signature);
@@ -133,6 +140,7 @@ std::shared_ptr<Collective> DirectGroup::issue(Call call, std::byte* scratch, Ke
     if (steps.copy) launch(collectives_[0], *kernels.copy, stream, *steps.copy, timeout);
     return nullptr;
   }
+  if (!pipeline_buffers_) pipeline_buffers_.emplace(device);
   if (steps.copy) {
     steps.across->afterwards = [this, kernels, exchange = *steps.copy, timeout](const device::Stream& own) {
       launch(collectives_[1], *kernels.copy, own, exchange, timeout);

@@ -33,8 +33,8 @@ class DirectGroup {
   // Queues a call on `stream`. Across hosts, the caller must then submit the request that this returns.
   std::shared_ptr<Collective> issue(Call call, std::byte* scratch, Kernels kernels, device::Handle stream,
                                     Duration timeout);
-  // Queues a send or a receive behind the work in `stream`. It runs on its channel's stream, which is returned,
-  // so that it blocks no other.
+  // Queues a send or a receive behind the work in `stream`. It runs on its channel's stream, which is
+  // returned, so that it blocks no other.
   const device::Stream& issue(const SendRecv& op, const device::Kernel& copy, device::Handle stream,
                               Duration timeout);
   // Makes `stream` wait for `event`.

@@ -33,8 +33,8 @@ struct Layout {
 };
 
 struct Mailboxes {
-  // A mailbox is `stride` bytes after the one before, and a slot `pitch` bytes. `control` and `status` belong to
-  // the whole group, and `limit` is the timeout in milliseconds.
+  // A mailbox is `stride` bytes after the one before, and a slot `pitch` bytes. `control` and `status` belong
+  // to the whole group, and `limit` is the timeout in milliseconds.
   void launch(const device::Kernel& kernel, const device::Stream& stream, const Exchange& exchange,
               device::Address control, device::Address status, uint64_t limit) const {
     std::vector<uint64_t> parameters = bases;
@@ -44,9 +44,9 @@ struct Mailboxes {
     }
     const auto [kind, count, shape] = std::bit_cast<std::array<uint64_t, 3>>(exchange.signature);
     const size_t pitch = layout.senders > 1 ? layout.tiles * kTile : 0;
-    parameters.insert(parameters.end(), {me, member_mask, layout.stride(), pitch, layout.tiles, steps, control,
-                                         status, limit, kind, count, shape, exchange.is_pairwise,
-                                         static_cast<uint64_t>(exchange.divisor)});
+    parameters.insert(parameters.end(),
+                      {me, member_mask, layout.stride(), pitch, layout.tiles, steps, control, status, limit,
+                       kind, count, shape, exchange.is_pairwise, static_cast<uint64_t>(exchange.divisor)});
     kernel.launch(stream, layout.lanes, std::move(parameters));
   }
 

@@ -108,7 +108,8 @@ Error Monitor::error() const {
   }
   if (ours.operation == operation_named("all_to_all") && theirs.operation == ours.operation &&
       theirs.dtype == ours.dtype) {
-    // In an all_to_all, `count` has the bytes that a rank sends to the other, and `shape` those that it expects.
+    // In an all_to_all, `count` has the bytes that a rank sends to the other, and `shape` those that it
+    // expects.
     const size_t size = info(ours.dtype).size;
     return Error(Fault::mismatch, "ranks disagree on the splits of ", activity, ": ", us, " sends ",
                  ours.count / size, " elements and expects ", ours.shape / size, ", but ", them, " sends ",

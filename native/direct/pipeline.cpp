@@ -32,7 +32,8 @@ Pipeline::Pipeline(Call call, Step step, const device::Stream& stream, PipelineB
       event_(stream.device) {
   // A rank whose tensors are on the host would cut them differently.
   this->call.signature.shape = mix(this->call.signature.shape, PipelineBuffers::kChunk);
-  slice_ = PipelineBuffers::kChunk / std::max({step_.inputs.size(), step_.outputs.size(), size_t{1}}) / 64 * 64;
+  slice_ =
+      PipelineBuffers::kChunk / std::max({step_.inputs.size(), step_.outputs.size(), size_t{1}}) / 64 * 64;
   size_t longest = step_.buffer.size();
   for (const std::vector<Bytes>* blocks : {&step_.inputs, &step_.outputs}) {
     for (Bytes block : *blocks) longest = std::max(longest, block.size());

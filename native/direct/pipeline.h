@@ -1,6 +1,6 @@
-// A collective on device memory that crosses hosts. The same range of every block is a *chunk*, which the usual
-// algorithms can handle as a call of its own. While one chunk is on the link, the next is copied from the
-// device and the previous one back to it.
+// A collective on device memory that crosses hosts. The same range of every block is a *chunk*, which the
+// usual algorithms can handle as a call of its own. While one chunk is on the link, the next is copied from
+// the device and the previous one back to it.
 #pragma once
 
 #include "device/stream.h"

@@ -101,7 +101,8 @@ void DirectCopy::copy_on_gpu(const Gpu& gpu) {
       piece.remote->mapped_on = &gpu.device;
       base = mappings.at(&gpu.device).address;
     }
-    const device::Address here = piece.local->address + piece.local_offset, there = base + piece.remote_offset;
+    const device::Address here = piece.local->address + piece.local_offset,
+                          there = base + piece.remote_offset;
     blocks.push_back({job_.is_write ? there : here, job_.is_write ? here : there, piece.size});
   }
   on_gpu_.emplace(queues_, gpu).start(blocks);
@@ -121,7 +122,8 @@ void DirectCopy::finish() {
   }
   // A mapping outlives its owner's process, but what is read from it then counts for nothing.
   const bool was_orphaned = on_gpu_ && connection_.peer->loss;
-  if (was_orphaned || std::ranges::any_of(transfers_, [](const Transfer& one) { return one.status != Status::done; }))
+  if (was_orphaned ||
+      std::ranges::any_of(transfers_, [](const Transfer& one) { return one.status != Status::done; }))
     job_.fail(lost(*job_.remote, connection_.peer->loss.value_or(peer_exited())));
 }
 

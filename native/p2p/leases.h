@@ -13,7 +13,7 @@ class Leases {
     enum class State : uint8_t { asked, held, recalled, gone } state = State::asked;
     Grant grant{};
     size_t users = 0;
-    bool was_used = true;  // since the last sweep for idle leases
+    bool was_used = true;                                      // since the last sweep for idle leases
     std::map<const device::Device*, device::Memory> mappings;  // of a region on a GPU
   };
 

@@ -16,7 +16,9 @@ class Payload {
   void prepare(bool is_outgoing);
   // While a device copy is running, the payload must be kept alive, and only stop() may be called.
   bool is_busy() { return copy_ ? copy_->is_busy() : stage_ && stage_->is_busy; }
-  std::string_view failure() const { return copy_ ? copy_->failure() : stage_ ? stage_->failure : std::string_view(); }
+  std::string_view failure() const {
+    return copy_ ? copy_->failure() : stage_ ? stage_->failure : std::string_view();
+  }
 
   // pack() and unpack() move inline data. post() moves all other data, over a channel of its own.
   void pack(std::string& message);

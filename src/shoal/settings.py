@@ -84,7 +84,9 @@ class Settings:
             single_copy=_choice("SHOAL_SINGLE_COPY", ("0", "1"), "1") == "1",
             threads=_count("SHOAL_THREADS", 1, MAX_THREADS),
             # The direct path has not passed on two physical GPUs of any vendor yet.
-            device_path=_choice("SHOAL_DEVICE_PATH", ("auto", "staged", "direct"), "auto").replace("auto", "staged"),
+            device_path=_choice("SHOAL_DEVICE_PATH", ("auto", "staged", "direct"), "auto").replace(
+                "auto", "staged"
+            ),
             device_sms=_count("SHOAL_DEVICE_SMS", 16, MAX_LANES),
             device_buffer_mib=_count("SHOAL_DEVICE_BUFFER_MIB", 128, 8192),
             host_id=_getenv("SHOAL_HOST_ID"),

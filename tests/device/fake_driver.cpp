@@ -8,7 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <utility>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -18,6 +17,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 using Work = std::function<void()>;
@@ -66,8 +66,8 @@ thread_local std::vector<int> contexts;
 
 int64_t& number(const char* name) { return state.numbers[name]; }
 
-#define ENTER                                             \
-  Lock lock(state.mutex);                                 \
+#define ENTER                                              \
+  Lock lock(state.mutex);                                  \
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT; \
   if (number("has crashed")) return CUDA_ERROR_LAUNCH_FAILED
 
@@ -210,14 +210,17 @@ void fake_replay(CUstream stream) {
 
 // ---- Contexts
 
-CUresult cuInit(unsigned) { return Lock(state.mutex), number("has no device") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+CUresult cuInit(unsigned) {
+  return Lock(state.mutex), number("has no device") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
-  *text = error == CUDA_ERROR_OUT_OF_MEMORY             ? "out of memory"
-          : error == CUDA_ERROR_NO_DEVICE               ? "no CUDA-capable device is detected"
-          : error == CUDA_ERROR_LAUNCH_FAILED           ? "unspecified launch failure"
-          : error == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED ? "peer access is not supported between these two devices"
-                                                        : nullptr;
+  *text = error == CUDA_ERROR_OUT_OF_MEMORY   ? "out of memory"
+          : error == CUDA_ERROR_NO_DEVICE     ? "no CUDA-capable device is detected"
+          : error == CUDA_ERROR_LAUNCH_FAILED ? "unspecified launch failure"
+          : error == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED
+              ? "peer access is not supported between these two devices"
+              : nullptr;
   return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -256,7 +259,8 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
   Lock lock(state.mutex);
   const auto* found = find(address);
   if (!found) return CUDA_ERROR_INVALID_VALUE;
-  if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) return *static_cast<uint64_t*>(value) = found->second.id, CUDA_SUCCESS;
+  if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID)
+    return *static_cast<uint64_t*>(value) = found->second.id, CUDA_SUCCESS;
   if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return violation();
   return *static_cast<int*>(value) = found->second.device, CUDA_SUCCESS;
 }
@@ -286,11 +290,13 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
     return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
   const uint64_t id = uint64_t(fields.pid) << 32 | fields.id;
   for (const auto& [base, allocation] : state.allocations) {
-    if (allocation.id == id && allocation.device == contexts.back()) return violation(), CUDA_ERROR_ALREADY_MAPPED;
+    if (allocation.id == id && allocation.device == contexts.back())
+      return violation(), CUDA_ERROR_ALREADY_MAPPED;
   }
   const std::string path = "/proc/" + std::to_string(fields.pid) + "/fd/" + std::to_string(fields.file);
   // Some chipsets allow peer access and then drop the writes.
-  const int file = number("drops peer writes") ? memfd_create("void", MFD_CLOEXEC) : open(path.c_str(), O_RDWR | O_CLOEXEC);
+  const int file = number("drops peer writes") ? memfd_create("void", MFD_CLOEXEC)
+                                               : open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0 || ftruncate(file, fields.size) != 0) return CUDA_ERROR_INVALID_HANDLE;
   flock(file, LOCK_SH);
   *address = map_file({Allocation::imported, fields.size, nullptr, contexts.back(), file, id});
@@ -418,13 +424,14 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return std::strstr(reinterpret_cast<const char*>(module), name) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned programs, unsigned, unsigned, unsigned threads, unsigned,
-                        unsigned, unsigned, CUstream stream, void** pointers, void**) {
+CUresult cuLaunchKernel(CUfunction function, unsigned programs, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned, CUstream stream, void** pointers, void**) {
   ENTER;
   if (programs == 0 || threads == 0 || threads > 1024) return violation();
   const char* image = reinterpret_cast<const char*>(function);
   std::vector<uint64_t> parameters(std::atoi(image));
-  for (size_t index = 0; index < parameters.size(); ++index) parameters[index] = *static_cast<uint64_t*>(pointers[index]);
+  for (size_t index = 0; index < parameters.size(); ++index)
+    parameters[index] = *static_cast<uint64_t*>(pointers[index]);
   ++number("launches");
   return enqueue(stream, [=] { state.run_kernel(image, programs, parameters.data()); }), CUDA_SUCCESS;
 }
@@ -432,7 +439,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned programs, unsigned, unsign
 // ---- HIP's own functions. The linker gives the others their second names.
 
 int hipGetDevice(int* device) { return *device = contexts.empty() ? 0 : contexts.back(), 0; }
-int hipSetDevice(int device) { return device > 1 ? CUDA_ERROR_INVALID_DEVICE : (contexts = {device}, CUDA_SUCCESS); }
+int hipSetDevice(int device) {
+  return device > 1 ? CUDA_ERROR_INVALID_DEVICE : (contexts = {device}, CUDA_SUCCESS);
+}
 int hipExtMallocWithFlags(CUdeviceptr* address, size_t size, unsigned) { return cuMemAlloc(address, size); }
 int hipMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, int, CUstream stream) {
   return cuMemcpyAsync(to, from, size, stream);

@@ -34,7 +34,8 @@ constexpr bool agrees(int (*)(Ours...), Result (*)(Theirs...)) {
 #define AGREES(function, parameters) static_assert(agrees(static_cast<int(*) parameters>(nullptr), function));
 
 #ifdef __HIP_PLATFORM_AMD__
-#define ONLY(name, hip, parameters) AGREES(hip, parameters) static_assert(std::string_view(EXPANDED(hip)) == #hip);
+#define ONLY(name, hip, parameters) \
+  AGREES(hip, parameters) static_assert(std::string_view(EXPANDED(hip)) == #hip);
 #define BOTH(name, cuda, version, hip, parameters) ONLY(name, hip, parameters)
 #define CONSTANT(name, value, cuda, hip) static_assert(name == hip);
 SHOAL_DRIVER_FUNCTIONS(BOTH, NOTHING, ONLY)

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -119,7 +120,11 @@ def check_every_operation(place, gpu, count, async_op=False):
     firsts = torch.cat([tensor[:count] for tensor in everyone])
     gives(firsts, zeros, lambda out, **more: dist.all_gather_into_tensor(out, parts[0], **more))
     diagonal = torch.cat([tensor.view(ranks, count)[other] for other, tensor in enumerate(everyone)])
-    gives(diagonal, own, lambda out, **more: dist.all_gather_into_tensor(out, out.view(ranks, count)[rank], **more))
+    gives(
+        diagonal,
+        own,
+        lambda out, **more: dist.all_gather_into_tensor(out, out.view(ranks, count)[rank], **more),
+    )
     gives(
         zeros if rank else firsts,
         zeros,
@@ -131,11 +136,21 @@ def check_every_operation(place, gpu, count, async_op=False):
     def split(source, to):
         return count if (source, to) == (0, last) else (source + 2 * to) % 3
 
-    sent, received = [split(rank, to) for to in range(ranks)], [split(source, rank) for source in range(ranks)]
-    right = torch.cat(
-        [everyone[source][sum(split(source, to) for to in range(rank)) :][: received[source]] for source in range(ranks)]
+    sent, received = (
+        [split(rank, to) for to in range(ranks)],
+        [split(source, rank) for source in range(ranks)],
     )
-    gives(right, 0 * right, lambda out, **more: dist.all_to_all_single(out, whole[: sum(sent)], received, sent, **more))
+    right = torch.cat(
+        [
+            everyone[source][sum(split(source, to) for to in range(rank)) :][: received[source]]
+            for source in range(ranks)
+        ]
+    )
+    gives(
+        right,
+        0 * right,
+        lambda out, **more: dist.all_to_all_single(out, whole[: sum(sent)], received, sent, **more),
+    )
     assert gpu.get(whole).equal(own)
 
 
@@ -181,6 +196,9 @@ def test_calls_return_at_once_and_keep_their_order_across_streams(gpus):
         second.wait()
         assert time.monotonic() - start < 0.9
         assert not first.is_completed()
+        with pytest.raises(shoal.WaitTimeoutError, match=r"has not ended after 0\.01 s"):
+            first.wait(timedelta(milliseconds=10))
+        assert first.get_future().wait()[0].data_ptr() == tensor.data_ptr()
         assert gpu.get(tensor).eq(12).all()
         assert (first.is_completed(), second.is_completed(), second.exception()) == (True, True, None)
 
@@ -212,8 +230,14 @@ def test_a_ring_of_sends_before_their_receives(gpus):
         gpu = gpus.join(place, is_bound=True)
         following, previous, before = (place.rank + 1) % 3, (place.rank - 1) % 3, bytes_sent()
         for count in (0, 3, MIB + 77):
-            own, got = gpu.put(noise(place.rank, count, torch.uint8)), gpu.put(torch.zeros(count, dtype=torch.uint8))
-            batch = [dist.P2POp(dist.isend, own, following, tag=5), dist.P2POp(dist.irecv, got, previous, tag=5)]
+            own, got = (
+                gpu.put(noise(place.rank, count, torch.uint8)),
+                gpu.put(torch.zeros(count, dtype=torch.uint8)),
+            )
+            batch = [
+                dist.P2POp(dist.isend, own, following, tag=5),
+                dist.P2POp(dist.irecv, got, previous, tag=5),
+            ]
             for work in dist.batch_isend_irecv(batch):
                 work.wait()
             assert gpu.get(got).equal(noise(previous, count, torch.uint8))

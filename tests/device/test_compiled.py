@@ -29,7 +29,9 @@ def compile_for(target, *variants):
 
         from shoal.device import _compile
 
-        described = [_compile.exchange_variant(*each) if each else _compile.copy_blocks_variant() for each in variants]
+        described = [
+            _compile.exchange_variant(*each) if each else _compile.copy_blocks_variant() for each in variants
+        ]
         kernels = [_compile.for_target(each, GPUTarget(*TARGETS[target])) for each in described]
         for kernel in kernels:
             assert kernel.kernel.startswith(b"\x7fELF")
@@ -92,5 +94,7 @@ def test_every_variant_compiles(target):
 def test_the_table_of_driver_functions_agrees_with_the_vendors_header(backend):
     platform = ["-D__HIP_PLATFORM_AMD__"] if backend == "amd" else []
     options = ["-std=c++20", "-fsyntax-only", *platform, f"-I{ROOT}/native", f"-I{headers(backend)}"]
-    result = subprocess.run(["g++", *options, ROOT / "tests/device/signatures.cpp"], capture_output=True, text=True)
+    result = subprocess.run(
+        ["g++", *options, ROOT / "tests/device/signatures.cpp"], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr

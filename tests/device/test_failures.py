@@ -40,7 +40,11 @@ def splits_differ(rank, tensor):
             r"all_reduce\(3 x float32, sum\)",
         ),
         (
-            lambda rank, tensor: dist.broadcast(tensor, 1, async_op=True) if rank == 2 else dist.all_reduce(tensor, async_op=True),
+            lambda rank, tensor: (
+                dist.broadcast(tensor, 1, async_op=True)
+                if rank == 2
+                else dist.all_reduce(tensor, async_op=True)
+            ),
             r"broadcast\(100000 x float32, root rank 1\)",
         ),
         (splits_differ, "disagree on the splits"),
@@ -241,7 +245,9 @@ def test_bad_arguments_are_refused_and_the_group_goes_on(fakes):
 def test_ranks_must_agree_on_the_path():
     def body(place):
         os.environ["SHOAL_DEVICE_PATH"] = ["auto", "direct"][place.rank]
-        with pytest.raises(shoal.MismatchError, match=r"uses device path staged, but .* set SHOAL_DEVICE_PATH"):
+        with pytest.raises(
+            shoal.MismatchError, match=r"uses device path staged, but .* set SHOAL_DEVICE_PATH"
+        ):
             place.init()
 
     run_ranks(body, 2)

@@ -8,7 +8,6 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -41,7 +40,9 @@ def record(place, gpu, calls):
             part = {0: "flag", 16: "count"}.get(at) if offset < HEADERS else {0: "slot"}.get(at)
             if mailbox in (0, 1) and part and sender != owner:
                 where, is_scalar = (owner, mailbox, sender, part), pointers.data.size == 1
-                trace.append(Access(kind, where, int(value.data.flat[0]), is_ordered, is_scalar and kind != "load"))
+                trace.append(
+                    Access(kind, where, int(value.data.flat[0]), is_ordered, is_scalar and kind != "load")
+                )
 
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
 
@@ -53,17 +54,26 @@ def record(place, gpu, calls):
         return (mask.data.any() and note("store", pointers, value), store(pointers, value, mask, *more))[1]
 
     def on_atomic(operation, pointer, value, mask, semantics, scope):
-        old, is_post = atomic(operation, pointer, value, mask, semantics, scope), operation == ir.ATOMIC_OP.XCHG
+        old, is_post = (
+            atomic(operation, pointer, value, mask, semantics, scope),
+            operation == ir.ATOMIC_OP.XCHG,
+        )
         needed = ir.MEM_SEMANTIC.RELEASE if is_post else ir.MEM_SEMANTIC.ACQUIRE
         is_ordered = semantics == needed and scope == ir.MEM_SYNC_SCOPE.SYSTEM
         note("post" if is_post else "wait", pointer, value if is_post else old, is_ordered)
         return old
 
-    builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw = on_load, on_store, on_atomic
+    builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw = (
+        on_load,
+        on_store,
+        on_atomic,
+    )
     builder.create_barrier = lambda: builder.grid_idx[0] or trace.append(Access("barrier"))
     for call in range(calls):
         # Each call has other values and another count, so that a stale or an early one shows.
-        dist.all_reduce(tensor := gpu.put(torch.full((4 + 4 * call,), 10 * call + place.rank + 1, dtype=torch.int32)))
+        dist.all_reduce(
+            tensor := gpu.put(torch.full((4 + 4 * call,), 10 * call + place.rank + 1, dtype=torch.int32))
+        )
         gpu.get(tensor)
     return without_failed_polls(trace)
 
@@ -71,12 +81,13 @@ def record(place, gpu, calls):
 def without_failed_polls(trace):
     kept = []
     for is_wait, run in itertools.groupby(trace, lambda access: access.kind == "wait"):
-        kept += {access.place: access for access in run}.values() if is_wait else run
+        accesses = list(run)
+        kept += {access.place: access for access in accesses}.values() if is_wait else accesses
     return kept
 
 
 def must_precede(earlier, later):
-    """PTX's rules. Release and acquire order only their own thread's accesses, and a barrier those of all threads."""
+    """PTX's rules. Release and acquire order only their own thread's accesses, and a barrier those of all."""
     if "barrier" in (earlier.kind, later.kind):
         return True
     is_fenced = (later.kind == "post" and later.is_ordered) or (earlier.kind == "wait" and earlier.is_ordered)
@@ -89,7 +100,9 @@ def needs_of(trace):
     for index, later in enumerate(trace):
         mask = 0
         for before, earlier in enumerate(trace[:index]):
-            is_relaxed = not all(each.is_ordered for each in (earlier, later) if each.kind in ("post", "wait"))
+            is_relaxed = not all(
+                each.is_ordered for each in (earlier, later) if each.kind in ("post", "wait")
+            )
             if must_precede(earlier, later) and not (is_relaxed and earlier.place != later.place):
                 mask |= 1 << before | needs[before]
         needs.append(mask)
@@ -145,23 +158,38 @@ def test_no_order_of_accesses_breaks_the_protocol_as_its_steps_wrap_around(fakes
     assert find_flaw(traces) is None
 
     def changed(change):
-        return [[new for index, old in enumerate(trace) if (new := change(trace, index, old))] for trace in traces]
+        return [
+            [new for index, old in enumerate(trace) if (new := change(trace, index, old))] for trace in traces
+        ]
 
     def without_barrier(neighbour, distance):
         def change(trace, index, access):
             is_beside = access.kind == "barrier" and trace[index + distance : index + distance + 1]
-            return None if is_beside and is_beside[0].place[-1:] == (neighbour,) and is_beside[0].kind != "load" else access
+            return (
+                None
+                if is_beside and is_beside[0].place[-1:] == (neighbour,) and is_beside[0].kind != "load"
+                else access
+            )
 
         return changed(change)
 
     # The checker must notice when any one ingredient is missing.
     for kind in ("post", "wait"):
-        assert find_flaw(changed(lambda _, __, old, kind=kind: old._replace(is_ordered=old.is_ordered and old.kind != kind)))
+        assert find_flaw(
+            changed(
+                lambda _, __, old, kind=kind: old._replace(is_ordered=old.is_ordered and old.kind != kind)
+            )
+        )
     assert find_flaw(without_barrier("count", +1))
     assert find_flaw(without_barrier("flag", -1))
-    assert find_flaw(changed(lambda _, __, old: old._replace(place=old.place[:1] + old.place[2:])))  # one mailbox
+    assert find_flaw(
+        changed(lambda _, __, old: old._replace(place=old.place[:1] + old.place[2:]))
+    )  # one mailbox
 
 
 def test_three_ranks_may_each_be_a_call_ahead(fakes):
     traces = traces_of(fakes, 3, calls=3)
-    assert find_flaw([[access for access in trace if access.place[-1:] != ("count",)] for trace in traces]) is None
+    assert (
+        find_flaw([[access for access in trace if access.place[-1:] != ("count",)] for trace in traces])
+        is None
+    )

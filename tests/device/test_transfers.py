@@ -1,4 +1,4 @@
-"""One-sided transfers on the direct path, on the fake GPU. tests/p2p/test_device_memory.py has those on a real one."""
+"""One-sided transfers on the direct path, on the fake GPU. tests/p2p has those on a real one."""
 
 import os
 import sys
@@ -38,12 +38,15 @@ def shapes(side):
 
 
 @pytest.mark.parametrize(
-    ("how", "layout"), [("mapped", "shm"), ("hip", "shm"), ("unshareable", "shm"), ("refused", "shm"), ("far", "tcp")]
+    ("how", "layout"),
+    [("mapped", "shm"), ("hip", "shm"), ("unshareable", "shm"), ("refused", "shm"), ("far", "tcp")],
 )
 def test_blocks_move_between_gpus_and_nothing_is_left(fake_driver, how, layout):
     def body(place):
         vendor = "hip" if how == "hip" else "cuda"
-        gpu, agent, region, seen, remote = start(place, fake_driver, vendor=vendor, is_shareable=how != "unshareable")
+        gpu, agent, region, seen, remote = start(
+            place, fake_driver, vendor=vendor, is_shareable=how != "unshareable"
+        )
         gpu["has no peer access"] = how == "refused"
         right = [noise(SIZE + 512, rank)[512:] for rank in range(2)]
         for step in range(8):
@@ -70,7 +73,8 @@ def test_blocks_move_between_gpus_and_nothing_is_left(fake_driver, how, layout):
     if how in ("mapped", "hip"):
         # The target's GPU does nothing, and the initiator's runs one kernel for each scattered transfer.
         assert target == (0, 0)
-        assert initiator[0] == 4 and 4 <= initiator[1] <= 6
+        assert initiator[0] == 4
+        assert 4 <= initiator[1] <= 6
     else:
         assert min(*initiator, *target) > 0
 
@@ -92,7 +96,9 @@ def test_host_memory_on_either_side_and_no_triton(fake_driver):
         own, other = slice(place.rank, None, 2), slice(1 - place.rank, None, 2)
         agent.write(region.split(64 * KIB)[own], remote.split(64 * KIB)[own], notify="").wait()
         collect(agent, 1)
-        assert np.array_equal(values.reshape(64, -1)[other], noise(SIZE, 1 - place.rank).reshape(64, -1)[other])
+        assert np.array_equal(
+            values.reshape(64, -1)[other], noise(SIZE, 1 - place.rank).reshape(64, -1)[other]
+        )
         place.meet()
 
     run_ranks(body, 2)

@@ -8,16 +8,16 @@ import shoal
 from shoal.p2p import Agent, Blocks, _staging
 from shoal.units import KIB, MIB
 from support.agents import add, collect, noise, publish, serving
-from support.devices import Remote, needs_gpu
+from support.devices import GPUS, Remote, needs_gpu
 from support.ranks import run_ranks
 
-DEVICES = ["made up", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["made up", *(pytest.param(name, marks=needs_gpu) for name in ("cuda", "cuda direct"))]
 
 
 def on(device, values):
     """The tensor, and how to see its bytes."""
     tensor = torch.from_numpy(values).view(torch.float16)
-    if device == "cuda":
+    if device.startswith("cuda"):
         return (tensor := tensor.cuda()), lambda: tensor.view(torch.uint8).cpu().numpy()
     return Remote(tensor) if device == "made up" else tensor, lambda: values
 
@@ -42,6 +42,8 @@ def test_blocks_move_between_any_mix_of_host_and_device(device, link):
     ]
 
     def body(place):
+        if device.startswith("cuda"):
+            torch.cuda.set_device(place.rank % GPUS)
         agent = Agent(f"agent{place.rank}", timeout=30)
         expected = [[noise(size, 3 * rank + index) for index in range(3)] for rank in range(2)]
         tensors = [
@@ -70,7 +72,7 @@ def test_blocks_move_between_any_mix_of_host_and_device(device, link):
             place.meet()
         agent.deregister(*regions)
 
-    run_ranks(body, 2, link)
+    run_ranks(body, 2, link, {"SHOAL_DEVICE_PATH": "direct" if "direct" in device else "staged"})
 
 
 @pytest.mark.parametrize("broken", [0, 1])

@@ -33,7 +33,9 @@ def headers(backend):
 def build(folder):
     """Builds both vendors' libraries into `folder`."""
     source, code = ROOT / "tests/device/fake_driver.cpp", folder / "fake.o"
-    subprocess.run(["g++", "-std=c++20", "-fPIC", f"-I{headers('nvidia')}", "-c", source, "-o", code], check=True)
+    subprocess.run(
+        ["g++", "-std=c++20", "-fPIC", f"-I{headers('nvidia')}", "-c", source, "-o", code], check=True
+    )
     rows = re.findall(r"BOTH\(\w+, (\w+), (\w*), (\w+),", (ROOT / "native/device/functions.h").read_text())
     names = [f"-Wl,--defsym={hip}={cuda}{version}" for cuda, version, hip in rows]
     for library in _LIBRARIES.values():
@@ -57,7 +59,9 @@ class _Interpreter:
         interpreter._patch_lang = lambda _: None
         own = threading.local()
         for name in ("grid_idx", "grid_dim"):
-            field = property(lambda _, n=name: getattr(own, n), lambda _, value, n=name: setattr(own, n, value))
+            field = property(
+                lambda _, n=name: getattr(own, n), lambda _, value, n=name: setattr(own, n, value)
+            )
             setattr(type(self._builder), name, field)
         # A kernel that spins would keep the awaited rank from its core.
         atomic = self._builder.create_atomic_rmw
@@ -93,7 +97,9 @@ class _Interpreter:
         values, arguments = (parameters[index] for index in range(1 << 10)), dict(variant.constants)
         for name in names:
             if name in self._per_member:
-                arguments[name] = tuple(self._scalar(next(values), name in _ADDRESSES) for _ in range(variant.members))
+                arguments[name] = tuple(
+                    self._scalar(next(values), name in _ADDRESSES) for _ in range(variant.members)
+                )
             elif name == "table":
                 table = np.array(view(next(values), 24 * programs).view(np.int64).reshape(-1, 3))
                 table[:, :2] = [[self._translate(int(address)) for address in row] for row in table[:, :2]]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shoal.device import copy_stream
 from support.devices import GPUS, Remote, needs_gpu
 from support.ranks import run_ranks
 
@@ -76,7 +77,8 @@ def test_cuda_streams_stay_in_order():
 
 
 @needs_gpu
-def test_ddp_on_cuda_gives_gloos_gradients():
+@pytest.mark.parametrize("path", ["staged", "direct"])
+def test_ddp_on_cuda_gives_gloos_gradients(path):
     def body(place, backend):
         place.init(backend)
         torch.manual_seed(0)
@@ -84,7 +86,25 @@ def test_ddp_on_cuda_gives_gloos_gradients():
         model(torch.full((64,), place.rank + 1.0, device="cuda")).square().sum().backward()
         return model.module.weight.grad.tolist()
 
-    assert run_ranks(lambda place: body(place, "shoal"), 2) == run_ranks(lambda place: body(place, "gloo"), 2)
+    ours = run_ranks(lambda place: body(place, "shoal"), 2, environment={"SHOAL_DEVICE_PATH": path})
+    assert ours == run_ranks(lambda place: body(place, "gloo"), 2)
+
+
+@needs_gpu
+def test_staging_on_cuda_keeps_off_torchs_streams_and_other_gpus():
+    def body(place):
+        place.init()
+        device = torch.device("cuda", GPUS - 1)
+        torch.cuda.set_device(device)
+        dist.all_reduce(tensor := torch.ones(4, device=device), async_op=True).get_future().wait()
+        for stream in [torch.cuda.Stream() for _ in range(32)]:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(4_000_000_000)
+        assert copy_stream(device).query()
+        assert tensor.eq(2).all()
+        assert torch._C._cuda_hasPrimaryContext(0) == (GPUS == 1)
+
+    run_ranks(body, 2)
 
 
 @needs_gpu

@@ -66,6 +66,18 @@ def _cpu() -> str:
     return f"SIMD level {_core.simd_level()}, {Cores.of_this_process().usable:g} usable cores"
 
 
+def _gpu() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "torch finds none"
+    from shoal.torch import check_gpu
+
+    launch = Launch.from_environment()
+    device = torch.device("cuda", (launch.rank if launch else 0) % torch.cuda.device_count())
+    return f"{torch.cuda.get_device_name(device)}: {check_gpu(device)}"
+
+
 def _interface() -> str:
     from shoal.comm import choose_interface
 
@@ -91,7 +103,7 @@ def doctor(
         float, option("--timeout", "SECONDS", "Wait this long for the other ranks.", min=0.1)
     ] = 30.0,
 ) -> None:
-    """Show the versions, SIMD level, interface and transport in use, and say what to fix.
+    """Show the versions, SIMD level, GPU path, interface and transport in use, and say what to fix.
 
     Under a launcher such as torchrun, the command also checks that the ranks reach each other.
     """
@@ -101,6 +113,7 @@ def doctor(
         "backend": _backend,
         "fast paths": _fast_paths,
         "cpu": _cpu,
+        "gpu": _gpu,
         "interface": _interface,
         "transport": _transport,
     }

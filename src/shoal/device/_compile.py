@@ -46,7 +46,11 @@ def copy_blocks_variant() -> Variant:
 
 def for_target(variant: Variant, target: GPUTarget) -> Any:
     signature = {
-        name: "constexpr" if name in variant.constants else ("i64",) * variant.members if name in PER_MEMBER else "i64"
+        name: "constexpr"
+        if name in variant.constants
+        else ("i64",) * variant.members
+        if name in PER_MEMBER
+        else "i64"
         for name in variant.kernel.arg_names
     }
     # A fused multiply-add would round differently from the CPU.

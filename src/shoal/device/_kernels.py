@@ -11,7 +11,9 @@ def _load(device: _core.Device, describe: str, *arguments: Any) -> _core.Kernel:
     try:
         from shoal.device import _compile
     except ImportError as error:
-        raise ShoalError(f"Triton cannot be imported ({error}); install it with `pip install triton`") from None
+        raise ShoalError(
+            f"Triton cannot be imported ({error}); install it with `pip install triton`"
+        ) from None
     try:
         binary = _compile.for_device(getattr(_compile, describe)(*arguments), device.ordinal)
     except Exception as error:
@@ -21,7 +23,9 @@ def _load(device: _core.Device, describe: str, *arguments: Any) -> _core.Kernel:
 
 
 @functools.cache
-def load_exchange(device: _core.Device, members: int, dtype: str | None, reduction: str | None) -> _core.Kernel:
+def load_exchange(
+    device: _core.Device, members: int, dtype: str | None, reduction: str | None
+) -> _core.Kernel:
     """Without a dtype and a reduction, the kernel only copies."""
     return _load(device, "exchange_variant", members, dtype, reduction)
 

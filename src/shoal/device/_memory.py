@@ -32,7 +32,7 @@ def release(address: tensor, value: tensor) -> None:
 
 @triton.jit
 def copy(to: tensor, source: tensor, size: tensor) -> None:
-    """Copies `size` bytes, up to a tile. The loads bypass the SM's own cache, since a peer may have written them."""
+    """Copies `size` bytes, up to a tile. The loads bypass the SM's cache, as a peer may have written them."""
     size = size.to(tl.int32)
     units = tl.where((to | source) % 16 == 0, size // 16, 0)
     words = tl.arange(0, TILE // 4)

@@ -1,17 +1,17 @@
 """How the kernels of a host's ranks, the *members*, signal each other.
 
-Each program of a kernel is a *lane*, which works only with the same lane of the other members, in *rounds*. For each
-lane, a member's memory has two *mailboxes*, which the rounds use in turn. A mailbox has a header and a *slot* for
-each member. In a round, a lane
+Each program of a kernel is a *lane*, which works only with the same lane of the other members, in *rounds*. For
+each lane, a member's memory has two *mailboxes*, which the rounds use in turn. A mailbox has a header and a *slot*
+for each member. In a round, a lane
 
 1. writes its data into its slot in each member's mailbox,
 2. writes the call's signature into its header there, and then the header's *flag* with release semantics,
 3. waits with acquire semantics for all flags in its own mailbox, and compares the signatures, and
 4. reads the slots of its own mailbox.
 
-A member can be only one round ahead of another, so nobody writes to a mailbox that is still being read. A flag holds
-the lane's *step*, which counts its rounds in twos and may wrap around. Its lowest bit says that the member has more
-to send. tests/device/test_model.py checks this protocol under weak memory ordering.
+A member can be only one round ahead of another, so nobody writes to a mailbox that is still being read. A flag
+holds the lane's *step*, which counts its rounds in twos and may wrap around. Its lowest bit says that the member
+has more to send. tests/device/test_model.py checks this protocol under weak memory ordering.
 """
 
 import triton
@@ -44,7 +44,9 @@ def post(header: tensor, flag: tensor, kind: tensor, count: tensor, shape: tenso
 
 
 @triton.jit
-def wait(mailbox: tensor, step: tensor, members: tensor, status: tensor, limit: tensor, MEMBERS: constexpr) -> tensor:
+def wait(
+    mailbox: tensor, step: tensor, members: tensor, status: tensor, limit: tensor, MEMBERS: constexpr
+) -> tensor:
     """Returns a fault or 0, the mask of the members to blame, and whether any member has more to send."""
     pending = members
     fault = members * 0
@@ -75,7 +77,9 @@ def wait(mailbox: tensor, step: tensor, members: tensor, status: tensor, limit: 
 def differs(header: tensor, kind: tensor, count: tensor, shape: tensor) -> tensor:
     words = pointer(header + 8, tl.int64)
     is_other = tl.load(words, volatile=True) != kind
-    return is_other | (tl.load(words + 1, volatile=True) != count) | (tl.load(words + 2, volatile=True) != shape)
+    return (
+        is_other | (tl.load(words + 1, volatile=True) != count) | (tl.load(words + 2, volatile=True) != shape)
+    )
 
 
 @triton.jit

@@ -55,6 +55,6 @@ def copy_stream(device: torch.device) -> Any:
 
 @contextmanager
 def using_stream(stream: Any) -> Iterator[None]:
-    """Leaving a stream selects the thread's earlier device. On a new thread, that would create a context on GPU 0."""
+    """Leaving a stream selects the thread's earlier device. On a new thread, that makes a context on GPU 0."""
     with torch.accelerator.device_index(stream.device.index), stream:
         yield

@@ -74,7 +74,9 @@ class Agent:
         on_device: bool = False,
     ) -> Region:
         """Register raw memory, which the caller must keep until it is deregistered."""
-        return self._registry.add(memory_at(address, nbytes, on_device, self._registry.is_direct), name, bool(writable))
+        return self._registry.add(
+            memory_at(address, nbytes, on_device, self._registry.is_direct), name, bool(writable)
+        )
 
     def deregister(self, *regions: Region, timeout: float | None = None) -> None:
         """Stop access to `regions`, and wait for copies under way. Afterwards no transfer touches their memory."""

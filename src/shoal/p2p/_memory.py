@@ -125,7 +125,7 @@ def device_bytes(address: int, nbytes: int) -> "torch.Tensor":
         raise UsageError(f"{address:#x} is not a device's memory: {quoted(error)}") from None
 
 
-def memory_at(address: int, nbytes: int, on_device: bool, is_direct: bool) -> Memory:
+def memory_at(address: int, nbytes: int, on_device: bool, is_direct: bool = False) -> Memory:
     address, nbytes = whole_number(address, "address"), whole_number(nbytes, "nbytes")
     if on_device and is_direct:
         import torch

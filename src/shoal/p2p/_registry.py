@@ -40,7 +40,9 @@ def _direct_gpu(device: "torch.device") -> _core.Gpu | None:
     try:
         native = native_device(device)
     except ShoalError as error:
-        warnings.warn(f"Shoal's direct path is off, so transfers on {device} are staged: {error}", stacklevel=1)
+        warnings.warn(
+            f"Shoal's direct path is off, so transfers on {device} are staged: {error}", stacklevel=1
+        )
         return None
     try:
         return _core.Gpu(native, load_copy_blocks(native))

@@ -8,6 +8,7 @@ from shoal._lazy import lazy_exports
 if TYPE_CHECKING:
     from shoal.torch._backend import ShoalBackend, backend_of
     from shoal.torch._fast_paths import fast_path_observer, install_fast_paths, observe_fast_paths
+    from shoal.torch._gpu_check import check_gpu
     from shoal.torch._legacy import ShoalProcessGroup, first_tensor, has_values
     from shoal.torch._no_compile import is_traced, never_compiled
     from shoal.torch._observers import RECORDER_HOOK

@@ -92,7 +92,12 @@ class Call(Staging):
             return super()._stage(tensor, is_input=is_input, is_output=is_output)
         self._check(tensor, is_output=is_output)
         dense = tensor
-        if type(tensor) not in PLAIN_TYPES or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+        if (
+            type(tensor) not in PLAIN_TYPES
+            or not tensor.is_contiguous()
+            or tensor.is_neg()
+            or tensor.is_conj()
+        ):
             with torch.inference_mode():
                 dense = self._allocate(tensor, tensor.numel()).view(tensor.shape).copy_(tensor)
             if is_output:

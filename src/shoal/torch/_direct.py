@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal import _core, device as gpu
+from shoal import _core
+from shoal import device as gpu
 from shoal.errors import ShoalError, UsageError
 from shoal.settings import Settings
 from shoal.torch._staging import DTYPES, Raw
@@ -80,7 +81,10 @@ class DirectPath:
             if self.device is not None:
                 return
             reasons = []
-            for where, allocate in (("GPU", _core.DeviceMemory.arena), ("host", _core.DeviceMemory.host_arena)):
+            for where, allocate in (
+                ("GPU", _core.DeviceMemory.arena),
+                ("host", _core.DeviceMemory.host_arena),
+            ):
                 try:
                     self.native = self._connect(device, has_channels, allocate)
                 except _RefusedError as error:
@@ -91,10 +95,15 @@ class DirectPath:
                     break
             else:
                 self.description = f"staged ({'; '.join(dict.fromkeys(reasons))})"
-                warnings.warn(f"Shoal's direct path is off, so GPU tensors are {self.description}", stacklevel=1)
+                warnings.warn(
+                    f"Shoal's direct path is off, so GPU tensors are {self.description}", stacklevel=1
+                )
             self.device = device
             if self._settings.debug:
-                print(f"shoal: rank {self._global_ranks[self._group.rank]}, {device}: {self.description}", file=sys.stderr)
+                print(
+                    f"shoal: rank {self._global_ranks[self._group.rank]}, {device}: {self.description}",
+                    file=sys.stderr,
+                )
 
     def _on_all_ranks(self, step: Callable[[], str | None]) -> list[str]:
         """Runs `step` here, and returns every rank's result."""
@@ -112,7 +121,10 @@ class DirectPath:
         return [text for _, text in answers]
 
     def _connect(
-        self, device: torch.device, has_channels: bool, allocate: Callable[[_core.Device, int], _core.DeviceMemory]
+        self,
+        device: torch.device,
+        has_channels: bool,
+        allocate: Callable[[_core.Device, int], _core.DeviceMemory],
     ) -> _core.DirectGroup:
         made: list[_core.DirectGroup] = []
         members, settings = len(self._local_ranks), self._settings
@@ -121,7 +133,9 @@ class DirectPath:
             own = gpu.native_device(device)
             load = functools.partial(gpu.load_exchange, own, members)
             sizes = settings.device_sms, settings.device_buffer_mib * MIB, has_channels
-            made.append(_core.DirectGroup(self._group, own, *sizes, load, functools.partial(_allocate, device)))
+            made.append(
+                _core.DirectGroup(self._group, own, *sizes, load, functools.partial(_allocate, device))
+            )
             if not made[0].arena_size:
                 return ""
             made[0].load_kernels()
@@ -134,7 +148,9 @@ class DirectPath:
             assert arena
             made[0].connect(
                 [
-                    arena if rank == self._group.rank else _core.DeviceMemory.open(own, bytes.fromhex(exports[rank]))
+                    arena
+                    if rank == self._group.rank
+                    else _core.DeviceMemory.open(own, bytes.fromhex(exports[rank]))
                     for rank in self._local_ranks
                 ]
             )

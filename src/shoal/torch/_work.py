@@ -11,16 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.autograd import profiler
 
 from shoal import _core
 from shoal import device as gpu
 from shoal.errors import ShoalError, UsageError, WaitTimeoutError
 from shoal.torch._completion import poll_until_done, stop_polling, when_done
 from shoal.torch._no_compile import methods_never_compiled, never_compiled
-from shoal.torch._profiler_span import Span
-from shoal.torch._staging import Staging
-from shoal.torch._versions import unsupported
 
 _NO_TIMEOUT = timedelta(0)
 _POLL_SECONDS = 0.0002
@@ -29,7 +25,7 @@ _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
 
 def seconds_of(timeout: timedelta | None) -> float | None:
     """Returns None for 0 or -1 ms, by which torch means that the call has no timeout of its own."""
-    return timeout.totalseconds_of() if timeout is not None and timeout > _NO_TIMEOUT else None
+    return timeout.total_seconds() if timeout is not None and timeout > _NO_TIMEOUT else None
 
 
 class Finalizer(Protocol):

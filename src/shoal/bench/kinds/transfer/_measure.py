@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from shoal.device import finish_queued_work
 from shoal.bench.kinds.transfer._plan import TransferTask
 from shoal.bench.ranks._buffers import Buffers
 from shoal.bench.ranks._call_measurer import CallMeasurer
 from shoal.bench.ranks._driver import BoundCalls
 from shoal.bench.ranks._timer import Call, do_nothing
+from shoal.device import finish_queued_work
 from shoal.p2p import Agent, Blocks
 
 
