@@ -12,7 +12,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
 TOOLS = ["expecttest", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
-TESTS = ["tests/torch", "tests/trace/test_recorder.py", "tests/ep/test_gradients.py"]
+TESTS = [
+    "tests/torch",
+    "tests/trace/test_recorder.py",
+    "tests/ep/test_gradients.py",
+    "tests/device/test_compiled.py",
+]
 
 
 def passes(python, torch, folder, arguments):

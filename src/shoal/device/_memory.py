@@ -16,7 +16,8 @@ def pointer(address: tensor, TYPE: constexpr) -> tensor:
 @triton.jit
 def aligned(address: tensor, TYPE: constexpr) -> tensor:
     """Promises that the address is a multiple of 16, so that each thread moves 16 bytes at a time."""
-    return tl.multiple_of(pointer(address, TYPE), 16)
+    # Before Triton 3.9, a promise about the result of a call such as pointer() is lost.
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(TYPE)), 16)
 
 
 @triton.jit
