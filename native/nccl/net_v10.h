@@ -19,6 +19,8 @@ enum LogLevel : int { kWarn = 2, kInfo = 3 };
 constexpr unsigned long kLogNet = 16, kLogAll = ~0ul;
 constexpr size_t kHandleSize = 128;
 constexpr int kHostMemory = 1;
+// irecv finds this in `*request` under the LL and LL128 protocols, where the GPU polls the buffer for flags.
+constexpr uintptr_t kOptionalCompletion = 1;
 
 using Logger = void (*)(LogLevel level, unsigned long flags, const char* file, int line, const char* format,
                         ...);

@@ -18,7 +18,12 @@ struct Handle {
 struct Comm;
 
 struct Request : Transfer {
+  // A link writes a message's bytes in any order. So if the GPU polls the buffer, the message is received as
+  // a loan, and test() copies it.
+  enum class Kind : uint8_t { send, receive, polled_receive };
+
   Comm* comm = nullptr;  // null while it is free
+  std::byte* polled_buffer = nullptr;
 };
 
 struct Comm {
@@ -40,10 +45,11 @@ class Network final : private ProgressLoop::Owner {
 
   Listener* listen(Handle& handle);
   void close(Listener* listener);
+  // connect(), accept() and post() return null if they must be called again. connect() throws if the peer is
+  // lost, refuses, or does not answer in time.
   Comm* connect(const Handle& handle);
-  // accept() and post() return null if they must be called again.
   Comm* accept(Listener& listener);
-  Request* post(Comm& comm, Bytes memory, bool sending);
+  Request* post(Comm& comm, Bytes memory, Request::Kind kind);
   // If the request has ended, this frees it and returns its size. It throws if the request has failed.
   std::optional<size_t> test(Request& request);
   void close(Comm* comm);
@@ -52,6 +58,20 @@ class Network final : private ProgressLoop::Owner {
   }
 
  private:
+  // The control messages that open a connection. The listening side answers without waiting for accept().
+  struct ConnectMessage {
+    enum Kind : uint64_t { request, accepted, refused } kind;
+    uint64_t listener, channel;
+  };
+  // A connection for which connect() has not returned a comm yet.
+  struct Attempt {
+    std::shared_ptr<Peer> peer;
+    uint64_t channel;
+    Time deadline;
+    std::optional<ConnectMessage::Kind> answer;
+  };
+
+  void send(Peer& peer, const ConnectMessage& message);
   void step();
 
   void on_event(Link&, Event& event) override;
@@ -64,7 +84,9 @@ class Network final : private ProgressLoop::Owner {
 
   const std::unique_ptr<Link> link_;
   const Address address_;
+  const Duration connect_timeout_;
   std::map<uint64_t, Listener> listeners_;
+  std::map<uint64_t, Attempt> attempts_;  // by the id of the peer's listener
   uint64_t bytes_sent_ = 0;
   std::exception_ptr link_error_;
   ProgressLoop loop_;

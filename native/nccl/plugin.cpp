@@ -80,10 +80,18 @@ Result connect(int, void*, void* given, void** comm, void**) {
   return guarded([&] { *comm = network->connect(handle); });
 }
 
-Result post(void* comm, void* data, size_t size, bool sending, void** request) {
+Result post(void* comm, void* data, size_t size, Request::Kind kind, void** request) {
   return guarded([&] {
-    *request = network->post(*static_cast<Comm*>(comm), {static_cast<std::byte*>(data), size}, sending);
+    *request = network->post(*static_cast<Comm*>(comm), {static_cast<std::byte*>(data), size}, kind);
   });
+}
+
+Result irecv(void* comm, int count, void** data, size_t* sizes, int*, void**, void**, void** request) {
+  if (count != 1) return kInvalidArgument;
+  const bool may_be_polled =
+      reinterpret_cast<uintptr_t>(*request) == kOptionalCompletion || !settings->marks_polled_receives;
+  return post(comm, *data, *sizes, may_be_polled ? Request::Kind::polled_receive : Request::Kind::receive,
+              request);
 }
 
 Result test(void* request, int* done, int* size) {
@@ -124,11 +132,8 @@ extern "C" {
         },
     .deregister_memory = [](void*, void*) { return kSuccess; },
     .isend = [](void* comm, void* data, size_t size, int, void*, void*,
-                void** request) { return post(comm, data, size, /*sending=*/true, request); },
-    .irecv =
-        [](void* comm, int count, void** data, size_t* sizes, int*, void**, void**, void** request) {
-          return count == 1 ? post(comm, *data, *sizes, /*sending=*/false, request) : kInvalidArgument;
-        },
+                void** request) { return post(comm, data, size, Request::Kind::send, request); },
+    .irecv = irecv,
     .iflush = [](void*, int, void**, int*, void**, void** request) { return *request = nullptr, kSuccess; },
     .test = test,
     .close_send = close_comm,

@@ -1,6 +1,7 @@
 // The plugin's settings, from the environment and the host's interfaces. The plugin runs without Python.
 #pragma once
 
+#include "base/clock.h"
 #include "link/link_types.h"
 
 namespace shoal::nccl {
@@ -13,6 +14,8 @@ struct Settings {
   LinkOptions options;
   std::string names;  // of the interfaces
   int megabits = 0;   // the sum of their speeds
+  Duration connect_timeout = 60s;
+  bool marks_polled_receives = true;  // whether NCCL passes kOptionalCompletion to irecv
 };
 
 bool has_rdma_devices();

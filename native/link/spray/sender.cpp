@@ -143,7 +143,7 @@ bool Sender::send_next(Time now) {
   }
   if (chunks_.size() == kMaxChunksAhead || undelivered_bytes_ >= kMaxBytesAhead) return false;
 
-  // A segment holds whole 16-byte words, so that NCCL's flagged words are never torn.
+  // A segment holds whole 16-byte words, so that its copies stay aligned.
   const size_t unit = (packet_size_ - sizeof(Header)) / 16 * 16;
   const size_t segments =
       std::min({ceil_div(room.burst + 1, unit), kMaxBatchSize / (unit + sizeof(Header)), kMaxSegments});

@@ -14,7 +14,7 @@ namespace {
 
 using namespace spray;
 
-constexpr size_t kMaxPorts = 64, kMaxInterfaces = 8;
+constexpr size_t kMaxPorts = 64;
 
 // The first packet through the tunnel.
 struct Greeting {

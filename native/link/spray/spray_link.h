@@ -18,6 +18,8 @@ struct PathCounters {
 
 class SprayLink final : public TcpLink {
  public:
+  static constexpr size_t kMaxInterfaces = 8;
+
   ~SprayLink() override;
 
   // The counters of the paths to all peers. A peer's TCP connection is the path from "tcp".
