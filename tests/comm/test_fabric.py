@@ -1,14 +1,42 @@
 """Collectives on the fabric link, with libfabric's software providers."""
 
+import ctypes
+import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import shoal
+from shoal.p2p import Agent
+from shoal.units import MIB
+from support.agents import add, noise, serving
 from support.commands import python, run
 from support.ranks import DIED, FABRICS, run_ranks
+
+RXM = {"FI_PROVIDER": "tcp;ofi_rxm"}
+
+
+@pytest.fixture(scope="module")
+def mock_library(tmp_path_factory):
+    """A process that has loaded this file finds it as libfabric.so.1."""
+
+    def find(place):
+        ctypes.CDLL("libfabric.so.1")
+        return next(
+            region.path for region in psutil.Process().memory_maps() if "/libfabric.so" in region.path
+        )
+
+    (real,) = run_ranks(find, 1, "fabric tcp")
+    path = str(tmp_path_factory.mktemp("mock") / "libfabric.so.1")
+    options = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libfabric.so.1", f'-DREAL_LIBRARY="{real}"']
+    result = run(["c++", *options, Path(__file__).with_name("mock_libfabric.cpp"), "-o", path, "-ldl"])
+    assert result.returncode == 0, result.stderr
+    return path
 
 
 @pytest.mark.parametrize("layout", FABRICS)
@@ -70,3 +98,78 @@ def test_all_else_works_where_libfabric_cannot_be_loaded(tmp_path):
     result = run(python(code), LD_LIBRARY_PATH=str(tmp_path))
     assert result.returncode == 0, result.stderr
     assert "libfabric" in result.stdout
+
+
+@pytest.mark.parametrize("card", [{"MOCK_EFA": "1"}, {"MOCK_MAX_SIZE": "40000"}], ids=["efa-direct", "limit"])
+def test_long_messages_and_reads_arrive_on_a_card_with_a_size_limit(mock_library, card):
+    def body(place):
+        ctypes.CDLL(mock_library)
+        place.communicator(timeout=10).all_reduce(values := np.arange(100_000))
+        assert np.array_equal(values, 2 * np.arange(100_000))
+        agent, region = serving(place, memory := noise(200_000, place.rank))
+        if place.rank == 0:
+            agent.read(
+                region.blocks([0], [200_000]), add(place, agent, 1)["memory"].blocks([0], [200_000])
+            ).wait()
+        place.meet()
+        assert np.array_equal(memory, noise(200_000, 1))
+
+    run_ranks(body, 2, "fabric tcp", card, timeout=30)
+
+
+def test_a_size_limit_that_is_too_low_is_named(mock_library):
+    def body(place):
+        ctypes.CDLL(mock_library)
+        with pytest.raises(shoal.PeerError) as caught:
+            place.communicator(timeout=10).barrier()
+        return str(caught.value)
+
+    errors = run_ranks(body, 2, "fabric tcp", {"MOCK_MAX_SIZE": "8192"}, timeout=30)
+    assert any("sends at most 8192 bytes" in error for error in errors)
+
+
+@pytest.mark.parametrize("library_is_older", [False, True])
+def test_the_api_version_is_the_lower_of_the_headers_and_the_librarys(mock_library, library_is_older):
+    def body(place):
+        mock = ctypes.CDLL(mock_library)
+        Agent()
+        return divmod(ctypes.c_uint32.in_dll(mock, "asked_version").value, 1 << 16)
+
+    header = Path("/usr/include/rdma/fabric.h").read_text()
+    headers = tuple(map(int, re.findall(r"#define FI_M(?:AJ|IN)OR_VERSION (\d+)", header)))
+    environment, expected = ({"MOCK_VERSION": "10"}, (1, 10)) if library_is_older else ({}, headers)
+    assert run_ranks(body, 1, "fabric tcp", environment) == [expected]
+
+
+@pytest.mark.parametrize(("environment", "expected"), [({}, b"0"), ({"FI_MR_CACHE_MAX_COUNT": "7"}, b"7")])
+def test_the_registration_cache_is_off_unless_the_user_has_set_it(mock_library, environment, expected):
+    def body(place):
+        mock = ctypes.CDLL(mock_library)
+        Agent()
+        return (ctypes.c_char * 32).in_dll(mock, "cache_count").value
+
+    assert run_ranks(body, 1, "fabric tcp", environment) == [expected]
+
+
+def test_a_peer_takes_little_memory_under_rxm():
+    def body(place):
+        hub, *others = (Agent() for _ in range(4))
+        before = psutil.Process().memory_info().rss
+        for other in others:
+            hub.notify(hub.add_peer(other.metadata()), "x" * 20_000).wait()
+        return (psutil.Process().memory_info().rss - before) / (2 * len(others))
+
+    assert run_ranks(body, 1, "fabric tcp", RXM)[0] < 10 * MIB
+
+
+def test_peers_with_different_rxm_buffers_are_told_so():
+    def body(place):
+        os.environ.update({"FI_OFI_RXM_BUFFER_SIZE": "2048"} if place.rank else {})
+        agent, _ = serving(place, np.zeros(1))
+        with pytest.raises(shoal.PeerError) as caught:
+            agent.notify(add(place, agent, 1 - place.rank), "").wait()
+        place.meet()
+        return str(caught.value)
+
+    errors = run_ranks(body, 2, "fabric tcp", RXM, timeout=20)
+    assert any("set FI_OFI_RXM_BUFFER_SIZE alike" in error for error in errors)

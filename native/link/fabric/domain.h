@@ -18,6 +18,11 @@ class Endpoint {
   virtual ~Endpoint() = default;
   virtual std::string name() const = 0;
   virtual void set_peer(const std::string& name) = 0;
+  // The most bytes that one send, and one read or write, may move.
+  virtual size_t max_send_size() const = 0;
+  virtual size_t max_access_size() const = 0;
+  // The size of the rxm provider's buffers, on which peers must agree. It is 0 with other providers.
+  virtual size_t rxm_buffer_size() const = 0;
 
   // These three return false if they must be tried again after poll(). All four throw if the endpoint fails.
   virtual bool send(Bytes memory, const Registration& local, Operation& operation) = 0;
@@ -38,7 +43,6 @@ class Domain {
   virtual ~Domain() = default;
   virtual std::string provider() const = 0;
   virtual std::string device() const = 0;
-  virtual size_t max_access_size() const = 0;
   virtual std::unique_ptr<Registration> register_memory(Bytes memory, Writers writers) = 0;
   // Registers a buffer for sends and receives, which no peer can read or write.
   virtual std::unique_ptr<Registration> register_buffer(Bytes memory) = 0;

@@ -27,10 +27,22 @@ namespace shoal::fabric {
 namespace {
 
 constexpr int kBasicRegistration = 1;  // FI_MR_BASIC, which newer headers warn of
+// FI_OPT_MAX_MSG_SIZE and FI_OPT_MAX_RMA_SIZE, which older headers lack.
+constexpr int kMaxSendOption = 12, kMaxAccessOption = 14;
+
+// libfabric takes these only from the environment, once, for the whole process.
+constexpr std::pair<const char*, const char*> kDefaultVariables[] = {
+    // The verbs provider's cache registers memory with all rights, and keeps it registered after fi_close().
+    {"FI_MR_CACHE_MAX_COUNT", "0"},
+    // Each rxm endpoint allocates its buffers by the thousand, and each peer has an endpoint.
+    {"FI_OFI_RXM_BUFFER_SIZE", "1024"},
+    {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
+};
 
 // The few functions that must be looked up. libfabric's other calls are inline, and go through its objects.
 struct Library {
   Library() {
+    for (const auto& [name, value] : kDefaultVariables) setenv(name, value, /*overwrite=*/0);
     // Some providers' libraries install signal handlers as they load, so the application's are restored.
     constexpr int kSignals[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
     struct sigaction handlers[NSIG] = {};
@@ -41,6 +53,7 @@ struct Library {
       throw Error(Fault::usage, "the fabric link needs libfabric (", dlerror(),
                   "); install it, or add its folder to LD_LIBRARY_PATH");
     }
+    find(version, "fi_version");
     find(get_info, "fi_getinfo");
     find(copy_info, "fi_dupinfo");
     find(free_info, "fi_freeinfo");
@@ -55,6 +68,7 @@ struct Library {
   }
 
   void* handle;
+  decltype(&fi_version) version;
   decltype(&fi_getinfo) get_info;
   decltype(&fi_dupinfo) copy_info;
   decltype(&fi_freeinfo) free_info;
@@ -107,7 +121,17 @@ class OpenEndpoint final : public Endpoint {
     check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a queue");
     check(fi_ep_bind(endpoint_.get(), &table_->fid, 0), "bind a table");
     check(fi_enable(endpoint_.get()), "enable an endpoint");
+    // The provider's attributes give only the largest limit of any kind of operation.
+    max_send_size_ = option(kMaxSendOption).value_or(info->ep_attr->max_msg_size);
+    max_access_size_ = option(kMaxAccessOption).value_or(info->ep_attr->max_msg_size);
+    // rxm starts this option at the size of its buffers, which it reports nowhere else.
+    if (std::string_view(info->fabric_attr->prov_name).ends_with("ofi_rxm"))
+      rxm_buffer_size_ = option(FI_OPT_MIN_MULTI_RECV).value_or(0);
   }
+
+  size_t max_send_size() const override { return max_send_size_; }
+  size_t max_access_size() const override { return max_access_size_; }
+  size_t rxm_buffer_size() const override { return rxm_buffer_size_; }
 
   std::string name() const override {
     char name[256];
@@ -167,6 +191,12 @@ class OpenEndpoint final : public Endpoint {
   }
 
  private:
+  std::optional<size_t> option(int name) const {
+    size_t value = 0, size = sizeof value;
+    if (fi_getopt(&endpoint_->fid, FI_OPT_ENDPOINT, name, &value, &size) != 0 || value == 0) return {};
+    return value;
+  }
+
   static bool posted(ssize_t result, const char* attempt, Operation& operation) {
     if (result == -FI_EAGAIN) return false;
     check(result, attempt);
@@ -177,6 +207,7 @@ class OpenEndpoint final : public Endpoint {
   Owned<fid_av> table_;
   Owned<fid_ep> endpoint_;
   fi_addr_t peer_ = FI_ADDR_UNSPEC;
+  size_t max_send_size_, max_access_size_, rxm_buffer_size_ = 0;
 };
 
 bool has_ip(const fi_info& info, const Address& wanted) {
@@ -186,6 +217,10 @@ bool has_ip(const fi_info& info, const Address& wanted) {
   const Address own = address_of(*static_cast<const sockaddr*>(info.src_addr));
   return own.family == wanted.family && own.ip == wanted.ip;
 }
+
+// efa-direct sends only one packet at a time. Its card is listed again under the fabric "efa", which has no
+// such limit.
+bool is_usable(const fi_info& info) { return std::string_view(info.fabric_attr->name) != "efa-direct"; }
 
 Owned<fi_info> choose(const LinkOptions& options) {
   const Owned<fi_info> hints(library().copy_info(nullptr));
@@ -198,18 +233,26 @@ Owned<fi_info> choose(const LinkOptions& options) {
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   if (options.basic_registration) hints->domain_attr->mr_mode = kBasicRegistration;
   if (!options.provider.empty()) hints->fabric_attr->prov_name = strdup(options.provider.c_str());
+  // Providers keep newer features, such as EFA's RDMA, from a caller that asks for an old version.
+  const uint32_t version =
+      std::min<uint32_t>(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), library().version());
   fi_info* found = nullptr;
-  if (library().get_info(FI_VERSION(1, 9), nullptr, nullptr, 0, hints.get(), &found) != 0) {
+  if (library().get_info(version, nullptr, nullptr, 0, hints.get(), &found) != 0) found = nullptr;
+  const Owned<fi_info> all(found);
+  while (found && !is_usable(*found)) found = found->next;
+  if (!found) {
     const char* wanted = std::getenv("FI_PROVIDER");
     throw Error(Fault::usage, "libfabric has no provider with reliable messages and RMA",
                 wanted ? std::string(" under FI_PROVIDER=") + wanted : "",
                 "; fi_info -t FI_EP_RDM lists those of this host");
   }
-  const Owned<fi_info> all(found);
   const Address wanted = parse_ip(options.ips.at(0));
   const std::string_view provider = found->fabric_attr->prov_name;
-  while (found && !(found->fabric_attr->prov_name == provider && has_ip(*found, wanted))) found = found->next;
-  return Owned<fi_info>(library().copy_info(found ? found : all.get()));
+  for (const fi_info* info = found; info; info = info->next) {
+    if (info->fabric_attr->prov_name == provider && is_usable(*info) && has_ip(*info, wanted))
+      return Owned<fi_info>(library().copy_info(info));
+  }
+  return Owned<fi_info>(library().copy_info(found));
 }
 
 class OpenDomain final : public Domain {
@@ -223,7 +266,6 @@ class OpenDomain final : public Domain {
 
   std::string provider() const override { return info_->fabric_attr->prov_name; }
   std::string device() const override { return info_->domain_attr->name; }
-  size_t max_access_size() const override { return info_->ep_attr->max_msg_size; }
 
   std::unique_ptr<Registration> register_memory(Bytes memory, Writers writers) override {
     return pin(memory, FI_WRITE | FI_REMOTE_READ | (writers >= Writers::owner ? FI_READ : 0) |

@@ -14,11 +14,18 @@ PeerState::PeerState(Domain& domain, Connection& connection) : domain_(domain), 
   memory_.resize((outgoing_.size() + incoming_.size()) * kSlotSize + sizeof(Header));
   registration_ = domain.register_buffer(memory_);
   endpoint_ = domain.open_endpoint();
+  const size_t send_size = std::min(kSlotSize, endpoint_->max_send_size());
+  if (send_size < sizeof(Header) + kMinRoom) {
+    throw Error(Fault::system, "libfabric's provider ", domain.provider(), " sends at most ", send_size,
+                " bytes at once, and the fabric link needs ", sizeof(Header) + kMinRoom,
+                "; choose another with FI_PROVIDER");
+  }
   size_t slot = 0;
-  for (Message& message : outgoing_) message.memory = clip(memory_, kSlotSize * slot++, kSlotSize);
+  for (Message& message : outgoing_) message.memory = clip(memory_, kSlotSize * slot++, send_size);
   for (Message& message : incoming_) message.memory = clip(memory_, kSlotSize * slot++, kSlotSize);
   acknowledgement_.memory = Bytes(memory_).last(acknowledgement_.size = sizeof(Header));
   domain.provider().copy(ours_.provider, sizeof ours_.provider - 1);
+  ours_.rxm_buffer_size = endpoint_->rxm_buffer_size();
   ours_.name_size = endpoint_->name().copy(ours_.name, sizeof ours_.name);
 }
 
@@ -49,6 +56,12 @@ void PeerState::on_greeting() {
     throw Error(Fault::peer, "it uses libfabric's provider ", provider, " and this process ",
                 domain_.provider(), "; set FI_PROVIDER alike on both");
   }
+  // rxm would refuse the connection without saying why.
+  if (theirs_.rxm_buffer_size != ours_.rxm_buffer_size) {
+    throw Error(Fault::peer, "its libfabric has buffers of ", theirs_.rxm_buffer_size,
+                " bytes and this process's ", ours_.rxm_buffer_size,
+                "; set FI_OFI_RXM_BUFFER_SIZE alike on both");
+  }
   if (theirs_.name_size > sizeof theirs_.name) reject_frame();
   endpoint_->set_peer({theirs_.name, theirs_.name_size});
 }
@@ -74,10 +87,9 @@ bool PeerState::on_readable() {
 
 void PeerState::fill(Message& message) {
   message.size = sizeof(Header);
-  // A control message cannot be split, so there must be room for the largest one.
-  while (connection_.has_output() && kSlotSize - message.size >= sizeof(Frame) + Link::kMaxControlSize) {
-    Outgoing& next =
-        message.frames.emplace_back(connection_.take_frame(kSlotSize - message.size - sizeof(Frame)));
+  while (connection_.has_output() && message.memory.size() - message.size >= kMinRoom) {
+    Outgoing& next = message.frames.emplace_back(
+        connection_.take_frame(message.memory.size() - message.size - sizeof(Frame)));
     std::memcpy(&message.memory[message.size], &next.frame, sizeof(Frame));
     next.copy_payload({message.memory.data() + message.size + sizeof(Frame)});
     message.size += sizeof(Frame) + next.frame.size;
@@ -109,7 +121,7 @@ bool PeerState::send_messages() {
 }
 
 void PeerState::access(bool is_write, OneSided::Target target, Transfer& transfer) {
-  const size_t limit = std::min(kMaxAccessSize, domain_.max_access_size());
+  const size_t limit = std::min(kMaxAccessSize, endpoint_->max_access_size());
   transfer.status = transfer.capacity > 0 ? Status::pending : Status::done;
   for (Bytes part : transfer.parts) {
     for (size_t offset = 0; offset < part.size(); offset += limit) {

@@ -32,6 +32,8 @@ class PeerState final : public FrameWriter, public FrameReader {
 
  private:
   static constexpr size_t kSlotSize = 64 * KiB, kWindow = 8;
+  // A control message cannot be split, so a message takes a further frame only if it has this much room.
+  static constexpr size_t kMinRoom = sizeof(Frame) + Link::kMaxControlSize;
 
   struct Header {
     uint64_t token;   // the receiver's, which only the admitted peer knows
@@ -40,7 +42,7 @@ class PeerState final : public FrameWriter, public FrameReader {
   };
   // Each side sends this over TCP first.
   struct Greeting {
-    uint64_t token, name_size;
+    uint64_t token, name_size, rxm_buffer_size;
     char provider[64], name[256];
   };
   struct Message : Operation {
