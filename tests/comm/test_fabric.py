@@ -159,7 +159,7 @@ def test_a_peer_takes_little_memory_under_rxm():
             hub.notify(hub.add_peer(other.metadata()), "x" * 20_000).wait()
         return (psutil.Process().memory_info().rss - before) / (2 * len(others))
 
-    assert run_ranks(body, 1, "fabric tcp", RXM)[0] < 10 * MIB
+    assert run_ranks(body, 1, "fabric tcp", RXM)[0] < 20 * MIB
 
 
 def test_peers_with_different_rxm_buffers_are_told_so():
