@@ -172,4 +172,4 @@ def test_peers_with_different_rxm_buffers_are_told_so():
         return str(caught.value)
 
     errors = run_ranks(body, 2, "fabric tcp", RXM, timeout=20)
-    assert any("set FI_OFI_RXM_BUFFER_SIZE alike" in error for error in errors)
+    assert all("set FI_OFI_RXM_BUFFER_SIZE alike" in error for error in errors), errors

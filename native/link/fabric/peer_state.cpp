@@ -52,21 +52,27 @@ bool PeerState::guarded(auto work) {
 
 void PeerState::on_greeting() {
   const std::string provider(theirs_.provider, strnlen(theirs_.provider, sizeof theirs_.provider));
-  if (provider != domain_.provider()) {
-    throw Error(Fault::peer, "it uses libfabric's provider ", provider, " and this process ",
-                domain_.provider(), "; set FI_PROVIDER alike on both");
-  }
-  // rxm would refuse the connection without saying why.
-  if (theirs_.rxm_buffer_size != ours_.rxm_buffer_size) {
-    throw Error(Fault::peer, "its libfabric has buffers of ", theirs_.rxm_buffer_size,
-                " bytes and this process's ", ours_.rxm_buffer_size,
-                "; set FI_OFI_RXM_BUFFER_SIZE alike on both");
-  }
   if (theirs_.name_size > sizeof theirs_.name) reject_frame();
-  endpoint_->set_peer({theirs_.name, theirs_.name_size});
+  if (provider != domain_.provider()) {
+    mismatch_ = concat("it uses libfabric's provider ", provider, " and this process ", domain_.provider(),
+                       "; set FI_PROVIDER alike on both");
+  } else if (theirs_.rxm_buffer_size != ours_.rxm_buffer_size) {  // rxm would refuse without saying why.
+    mismatch_ = concat("its libfabric has buffers of ", theirs_.rxm_buffer_size, " bytes and this process's ",
+                       ours_.rxm_buffer_size, "; set FI_OFI_RXM_BUFFER_SIZE alike on both");
+  } else {
+    endpoint_->set_peer({theirs_.name, theirs_.name_size});
+  }
+  report_mismatch();
+}
+
+// This waits until our greeting has left, so that the peer finds the mismatch too, and does not report an
+// exit.
+void PeerState::report_mismatch() const {
+  if (mismatch_ && has_greeted_) throw Error(Fault::peer, *mismatch_);
 }
 
 bool PeerState::on_readable() {
+  report_mismatch();
   std::byte wake_ups[256];
   const bool is_greeting = greeting_filled_ < sizeof theirs_;
   const Bytes room = is_greeting ? bytes_of(theirs_).subspan(greeting_filled_) : Bytes(wake_ups);
@@ -218,6 +224,7 @@ bool PeerState::finish_accesses() {
 }
 
 bool PeerState::pump_in() {
+  report_mismatch();
   if (failure_ && Clock::now() > failure_->first + kFailureDelay) throw Error(Fault::peer, failure_->second);
   return guarded([&] {
     const bool moved = endpoint_->poll();
@@ -240,7 +247,7 @@ Duration PeerState::poll_interval(Time now) const {
 
 Time PeerState::deadline() const {
   const Time now = Clock::now();
-  if (failure_) return now + kMaxPollInterval;
+  if (failure_ || mismatch_) return now + kMaxPollInterval;
   if (now < awake_until_) return Time();
   return has_unsent() && is_ready() ? now + poll_interval(now) : Time::max();
 }

@@ -58,9 +58,10 @@ class PeerState final : public FrameWriter, public FrameReader {
     Transfer* transfer;
   };
 
-  bool is_ready() const { return greeting_filled_ == sizeof theirs_ && !failure_; }
+  bool is_ready() const { return greeting_filled_ == sizeof theirs_ && !mismatch_ && !failure_; }
   bool guarded(auto work);
   void on_greeting();
+  void report_mismatch() const;
   void fill(Message& message);
   bool post(Message& message, uint64_t number);
   bool send_messages();
@@ -76,6 +77,7 @@ class PeerState final : public FrameWriter, public FrameReader {
   bool has_greeted_ = false;
   Greeting theirs_{};
   size_t greeting_filled_ = 0;
+  std::optional<std::string> mismatch_;  // how the two sides' settings of libfabric differ
 
   std::vector<std::byte> memory_;
   std::unique_ptr<Registration> registration_;
