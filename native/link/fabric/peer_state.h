@@ -32,6 +32,8 @@ class PeerState final : public FrameWriter, public FrameReader {
 
  private:
   static constexpr size_t kSlotSize = 64 * KiB, kWindow = 8;
+  // A control message cannot be split, so a message takes a further frame only if it has this much room.
+  static constexpr size_t kMinRoom = sizeof(Frame) + Link::kMaxControlSize;
 
   struct Header {
     uint64_t token;   // the receiver's, which only the admitted peer knows
@@ -40,7 +42,7 @@ class PeerState final : public FrameWriter, public FrameReader {
   };
   // Each side sends this over TCP first.
   struct Greeting {
-    uint64_t token, name_size;
+    uint64_t token, name_size, rxm_buffer_size;
     char provider[64], name[256];
   };
   struct Message : Operation {
@@ -56,9 +58,10 @@ class PeerState final : public FrameWriter, public FrameReader {
     Transfer* transfer;
   };
 
-  bool is_ready() const { return greeting_filled_ == sizeof theirs_ && !failure_; }
+  bool is_ready() const { return greeting_filled_ == sizeof theirs_ && !mismatch_ && !failure_; }
   bool guarded(auto work);
   void on_greeting();
+  void report_mismatch() const;
   void fill(Message& message);
   bool post(Message& message, uint64_t number);
   bool send_messages();
@@ -74,6 +77,7 @@ class PeerState final : public FrameWriter, public FrameReader {
   bool has_greeted_ = false;
   Greeting theirs_{};
   size_t greeting_filled_ = 0;
+  std::optional<std::string> mismatch_;  // how the two sides' settings of libfabric differ
 
   std::vector<std::byte> memory_;
   std::unique_ptr<Registration> registration_;
