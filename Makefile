@@ -31,12 +31,9 @@ test-device-all: $(VENV)/tools
 gpu-check:
 	$(PYTHON) tests/gpu_check.py build/gpu-check
 
-# OmegaConf's parser has no wheel, so pip builds one first.
 gpu-wheels:
-	$(PYTHON) -m pip wheel --quiet --wheel-dir build/gpu-check/pure 'antlr4-python3-runtime==4.9.*'
-	$(PYTHON) -m pip download --quiet --dest build/gpu-check/wheels --find-links build/gpu-check/pure \
-	  --only-binary :all: --python-version $(GPU_PYTHON) \
-	  chardet 'omegaconf>=2.3' plotly pydantic 'nanobind>=3.1,<4' scikit-build-core
+	$(PYTHON) -m pip download --quiet --dest build/gpu-check/wheels --only-binary :all: --python-version $(GPU_PYTHON) \
+	  chardet 'omegaconf>=2.4' plotly pydantic 'nanobind>=3.1,<4' scikit-build-core
 
 # It takes about 4 minutes and 5 GB for each pair. TESTS replaces the choice of tests.
 test-matrix: $(VENV)/tools
