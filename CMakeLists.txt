@@ -45,7 +45,7 @@ endif()
 
 if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(nanobind CONFIG REQUIRED)
+  find_package(nanobind 3.1 CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE ${bindings})
   target_precompile_headers(_core PRIVATE ${standard_headers} <nanobind/nanobind.h>)

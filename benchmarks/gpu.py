@@ -42,9 +42,11 @@ def plain_copy(nbytes: int) -> Batch:
 
 def all_reduce(has_own_gpu: bool) -> None:
     groups = {"nccl": dist.new_group(backend="nccl")} if has_own_gpu else {}
-    for path in PATHS:
-        with mock.patch.dict(os.environ, SHOAL_DEVICE_PATH=path):
-            groups[path] = dist.new_group(backend="shoal")
+    settings = {path: {"SHOAL_DEVICE_PATH": path} for path in PATHS}
+    settings["direct, in one round"] = settings["direct"] | {"SHOAL_DEVICE_BUFFER_MIB": "256"}
+    for name, variables in settings.items():
+        with mock.patch.dict(os.environ, variables):
+            groups[name] = dist.new_group(backend="shoal")
     tensor = torch.empty(64 * MIB // 4, device="cuda")
     refill, is_correct = partial(tensor.fill_, dist.get_rank() + 1), lambda: bool(tensor.eq(24).all())
     batches = {
@@ -52,7 +54,9 @@ def all_reduce(has_own_gpu: bool) -> None:
         for name, group in groups.items()
     }
     times = race(batches | {"copy": plain_copy(tensor.nbytes)})
-    say(f"\nThe direct group's path is: {groups['direct']._get_backend(tensor.device)._direct.description}.")
+    description = groups["direct"]._get_backend(tensor.device)._direct.description
+    say(f"\nThe direct group's path is: {description}.")
+    assert description.startswith("direct")
     heading("all_reduce of 64 MiB", ["path", "time", "vs staged", "of a plain copy's speed"])
     for name in groups:
         speed_up = ratio(times["staged"] / times[name], 10 * (name == "direct"))

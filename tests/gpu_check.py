@@ -99,7 +99,10 @@ def run(check, seconds, log, environment):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         file.seek(0)
-        return Outcome(check.name, verdict, time.monotonic() - start, file.read()[-20_000:])
+        output = file.read()[-20_000:]
+        if verdict == "passed" and "pytest" in check.command and " passed" not in output:
+            verdict = "SKIPPED"
+        return Outcome(check.name, verdict, time.monotonic() - start, output)
 
 
 def render(outcomes):
@@ -129,7 +132,7 @@ def run_all(checks, folder, budget=BUDGET_SECONDS):
         outcomes.append(outcome)
         (folder / "report.md").write_text(render(outcomes))
         print(f"{outcome.name}: {outcome.verdict}", flush=True)
-    return all(outcome.verdict == "passed" for outcome in outcomes)
+    return all(outcome.verdict in ("passed", "SKIPPED") for outcome in outcomes)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,8 @@ void bind_device(nb::module_& module) {
       .def_static("get", Device::get, nb::rv_policy::reference, Unlocked())
       .def_static("owning", Device::owning, nb::rv_policy::reference, Unlocked())
       .def_ro("ordinal", &Device::ordinal)
-      // torch may record events on the stream at any later time, so it is never destroyed.
       .def("create_lasting_stream",
-           [](const Device& self) { return reinterpret_cast<uintptr_t>((new OwnStream(self))->handle); });
+           [](const Device& self) { return reinterpret_cast<uintptr_t>((new LastingStream(self))->handle); });
   nb::class_<Memory>(module, "DeviceMemory")
       .def_static("arena", Memory::arena, Unlocked())
       .def_static("host_arena", Memory::host_arena, Unlocked())

@@ -64,16 +64,20 @@ nb::object DirectHandle::issue(Call call, Operands& operands, bool async_op) {
   const Place place(operands);
   DirectGroup& direct = place.handle->get();
   const DirectGroup::Kernels kernels = place.handle->kernels_for(call.signature);
+  // Across hosts, the pipeline has a stream of its own.
+  const bool is_beside = async_op && direct.topology().host_count() == 1;
+  const device::Handle stream =
+      is_beside ? without_gil([&] { return direct.side_stream_after(place.stream); }) : place.stream;
+  const nb::object other_stream = is_beside ? nb::cast(reinterpret_cast<uintptr_t>(stream)) : nb::none();
   std::byte* scratch = nullptr;
   if (const size_t size = direct::scratch_size(direct.topology(), call)) {
-    const nb::object raw = place.handle->allocate_(size);
+    const nb::object raw = place.handle->allocate_(size, other_stream);
     operands.keep(raw);
     scratch = reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(raw[0]));
   }
-  std::shared_ptr<Collective> pipeline = without_gil(
-      [&] { return direct.issue(std::move(call), scratch, kernels, place.stream, place.timeout); });
-  if (pipeline) return place.handle->group.issue(std::move(pipeline), operands, async_op);
-  return nb::none();
+  std::shared_ptr<Collective> pipeline =
+      without_gil([&] { return direct.issue(std::move(call), scratch, kernels, stream, place.timeout); });
+  return pipeline ? place.handle->group.issue(std::move(pipeline), operands, async_op) : other_stream;
 }
 
 nb::object DirectHandle::issue(const SendRecv& op, Operands& operands) {

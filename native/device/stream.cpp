@@ -1,5 +1,8 @@
 #include "device/stream.h"
 
+#include <map>
+#include <mutex>
+
 namespace shoal::device {
 namespace {
 
@@ -12,6 +15,17 @@ Handle create_stream(const Device& device) {
   device.call_or_throw("create a stream", &Driver::create_stream, &handle, kNonBlocking);
   return handle;
 }
+
+struct SpareStreams {
+  Handle take(const Device& device) {
+    std::lock_guard lock(mutex);
+    const auto spare = handles.extract(&device);
+    return spare ? spare.mapped() : create_stream(device);
+  }
+
+  std::mutex mutex;
+  std::multimap<const Device*, Handle> handles;
+};
 
 }  // namespace
 
@@ -43,6 +57,16 @@ OwnStream::OwnStream(const Device& device) : Stream{device, create_stream(device
 OwnStream::~OwnStream() {
   device.release(&Driver::synchronize_stream, handle);
   device.release(&Driver::destroy_stream, handle);
+}
+
+LastingStream::LastingStream(const Device& device)
+    : Stream{device, one_per_process<SpareStreams>().take(device)} {}
+
+LastingStream::~LastingStream() {
+  device.release(&Driver::synchronize_stream, handle);
+  SpareStreams& spares = one_per_process<SpareStreams>();
+  std::lock_guard lock(spares.mutex);
+  spares.handles.emplace(&device, handle);
 }
 
 Event::Event(const Device& device) : device_(device) {

@@ -28,6 +28,14 @@ struct OwnStream : Stream {
   ~OwnStream();
 };
 
+// Like an OwnStream, but it is kept for the next one instead of being destroyed. So torch's allocator may
+// record events on it at any later time.
+struct LastingStream : Stream {
+  explicit LastingStream(const Device& device);
+  LastingStream(const LastingStream&) = delete;
+  ~LastingStream();
+};
+
 class Event {
  public:
   explicit Event(const Device& device);

@@ -15,7 +15,8 @@ DirectGroup::DirectGroup(Engine& engine, Group& group, const device::Device& dev
       engine_(engine),
       group_(group),
       options_(options),
-      event_(device) {
+      event_(device),
+      order_(device) {
   if (uses_kernels(topology()) && static_cast<size_t>(topology().local.size()) > kMaxMembers)
     throw Error(Fault::usage, "a host has more than ", kMaxMembers, " ranks of the group");
   if (topology().host_count() > 1) pipeline_buffers_.emplace(device);
@@ -82,6 +83,7 @@ void DirectGroup::check_itself(Kernels kernels, Duration timeout) {
   const size_t size = count * sizeof(float), me = topology().local.me;
   const device::Memory host = device::Memory::pinned(device, size),
                        buffer = device::Memory::arena(device, size);
+  self_check_buffers_ = {host, buffer};
   const device::OwnStream stream(device);
   const std::span values(reinterpret_cast<float*>(host.host), count);
   const Bytes whole(reinterpret_cast<std::byte*>(buffer.address), size);
@@ -113,15 +115,12 @@ void DirectGroup::launch(const Mailboxes& mailboxes, const device::Kernel& kerne
   mailboxes.launch(kernel, stream, exchange, control_.address, monitor.address(), timeout / 1ms);
 }
 
-// Calls share the mailboxes, so they must run in order even on different streams. A graph cannot depend on
-// work outside it, and need not: torch synchronizes the device before a capture.
-void DirectGroup::follow_earlier_calls(const device::Stream& stream) {
-  const std::optional<device::Handle> last = std::exchange(last_stream_, stream.handle);
-  if (last == stream.handle) return;
-  callers_streams_.insert(stream.handle);
-  if (!last) return;
-  const device::Stream earlier{device, *last};
-  if (earlier.is_capturing() == stream.is_capturing()) stream.wait(event_.record(earlier));
+device::Handle DirectGroup::side_stream_after(device::Handle stream) {
+  monitor.check();
+  std::lock_guard lock(mutex_);
+  if (!side_stream_) side_stream_.emplace(device);
+  side_stream_->wait(event_.record({device, stream}));
+  return side_stream_->handle;
 }
 
 std::shared_ptr<Collective> DirectGroup::issue(Call call, std::byte* scratch, Kernels kernels,
@@ -133,13 +132,13 @@ std::shared_ptr<Collective> DirectGroup::issue(Call call, std::byte* scratch, Ke
   if (is_closed_) throw Error(Fault::aborted, "this rank has closed its end", group_.members().on_group());
   if (steps.across && stream.is_capturing())
     throw Error(Fault::usage, "a call on a group that spans hosts cannot be captured in a graph");
-  follow_earlier_calls(stream);
-  for (const Exchange& exchange : steps.reductions)
-    launch(collectives_[0], *kernels.reduce, stream, exchange, timeout);
-  if (!steps.across) {
-    if (steps.copy) launch(collectives_[0], *kernels.copy, stream, *steps.copy, timeout);
-    return nullptr;
-  }
+  callers_streams_.insert(handle);
+  order_.run(stream, [&] {
+    for (const Exchange& exchange : steps.reductions)
+      launch(collectives_[0], *kernels.reduce, stream, exchange, timeout);
+    if (steps.copy && !steps.across) launch(collectives_[0], *kernels.copy, stream, *steps.copy, timeout);
+  });
+  if (!steps.across) return nullptr;
   if (!pipeline_buffers_) pipeline_buffers_.emplace(device);
   if (steps.copy) {
     steps.across->afterwards = [this, kernels, exchange = *steps.copy, timeout](const device::Stream& own) {
@@ -180,6 +179,8 @@ void DirectGroup::close() {
   monitor.disarm();
   monitor.stop_kernels();
   channels_.clear();
+  side_stream_.reset();
+  self_check_buffers_.clear();
   pipeline_buffers_.reset();
   arenas_.clear();
   control_ = {};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "direct/algorithms.h"
+#include "direct/call_order.h"
 
 namespace shoal::direct {
 
@@ -30,6 +31,8 @@ class DirectGroup {
   // Runs a few small calls, and throws unless their results are right. `kernels` sum float32.
   void check_itself(Kernels kernels, Duration timeout);
 
+  // Returns the group's own stream for asynchronous calls, after making it wait for the work in `stream`.
+  device::Handle side_stream_after(device::Handle stream);
   // Queues a call on `stream`. Across hosts, the caller must then submit the request that this returns.
   std::shared_ptr<Collective> issue(Call call, std::byte* scratch, Kernels kernels, device::Handle stream,
                                     Duration timeout);
@@ -51,14 +54,13 @@ class DirectGroup {
   struct Channel {
     Channel(const device::Device& device, Mailboxes mailboxes) : mailboxes(mailboxes), stream(device) {}
     const Mailboxes mailboxes;
-    const device::OwnStream stream;
+    const device::LastingStream stream;
   };
 
   size_t collective_sets() const { return topology().host_count() == 1 ? 1 : 2; }
   Layout collective_layout() const;
   Mailboxes collective_mailboxes(size_t set) const;
   Channel& channel(int member, bool is_outgoing);
-  void follow_earlier_calls(const device::Stream& stream);
   void launch(const Mailboxes& mailboxes, const device::Kernel& kernel, const device::Stream& stream,
               const Exchange& exchange, Duration timeout) const;
 
@@ -73,7 +75,9 @@ class DirectGroup {
   std::map<std::pair<int, bool>, Channel> channels_;
   std::optional<PipelineBuffers> pipeline_buffers_;
   device::Event event_;
-  std::optional<device::Handle> last_stream_;
+  CallOrder order_;
+  std::optional<device::LastingStream> side_stream_;
+  std::vector<device::Memory> self_check_buffers_;  // Freeing them may wait for all kernels of the GPU.
   std::set<device::Handle> callers_streams_;
   bool is_closed_ = false;
 };

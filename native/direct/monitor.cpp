@@ -75,11 +75,12 @@ void Monitor::on_failure() {
   stop_kernels();
 }
 
+void Monitor::before_submit() {
+  if (is_armed_ && has_fault() && !group_.failure()) group_.fail(error());
+}
+
 void Monitor::report() {
-  if (!is_armed_ || !has_fault() || has_failed_) return;
-  engine_.with_lock([&] {
-    if (!group_.failure()) group_.fail(error());
-  });
+  if (is_armed_ && has_fault() && !has_failed_) engine_.with_lock([&] { before_submit(); });
 }
 
 void Monitor::check() {

@@ -45,6 +45,7 @@ class Monitor final : private GroupObserver {
   void report();
   void on_gone(int rank, const std::string& reason) override;
   void on_failure() override;
+  void before_submit() override;
 
   Engine& engine_;
   Group& group_;

@@ -26,6 +26,7 @@ Group::Group(RequestTracker& tracker, uint64_t id, std::string name, int rank, s
 // ---- Running
 
 void Group::submit(std::shared_ptr<Collective> collective) {
+  if (observer_) observer_->before_submit();
   if (closed_) return tracker_.finish(*collective, failure_->error);
   collective->number = submitted_++;
   queue_.push_back(std::move(collective));
@@ -33,6 +34,7 @@ void Group::submit(std::shared_ptr<Collective> collective) {
 }
 
 void Group::submit(std::shared_ptr<SendRecv> op) {
+  if (observer_) observer_->before_submit();
   if (failure_) return tracker_.finish(*op, failure_->error);
   matcher_.post(std::move(op));
   report_send_recv_errors();

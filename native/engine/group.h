@@ -24,6 +24,8 @@ class GroupObserver {
   // `reason` is one for error_text::departure().
   virtual void on_gone(int rank, const std::string& reason) = 0;
   virtual void on_failure() = 0;
+  // The observer may fail the group here.
+  virtual void before_submit() = 0;
 
  protected:
   ~GroupObserver() = default;

@@ -97,7 +97,7 @@ class DirectGroup:
         buffer_size: int,
         has_channels: bool,
         load_kernel: Callable[[str | None, str | None], Kernel],
-        allocate: Callable[[int], object],
+        allocate: Callable[[int, int | None], object],
         /,
     ) -> None: ...
     def load_kernels(self) -> None: ...

@@ -1,6 +1,7 @@
 """The direct path's results, through torch.distributed. The fake GPU runs the kernels in Triton's interpreter."""
 
 import itertools
+import os
 import time
 from datetime import timedelta
 
@@ -201,6 +202,76 @@ def test_calls_return_at_once_and_keep_their_order_across_streams(gpus):
         assert first.get_future().wait()[0].data_ptr() == tensor.data_ptr()
         assert gpu.get(tensor).eq(12).all()
         assert (first.is_completed(), second.is_completed(), second.exception()) == (True, True, None)
+
+    run_ranks(body, 2)
+
+
+def test_a_call_waits_only_for_earlier_calls(gpus):
+    def body(place):
+        gpu = gpus.join(place)
+        dist.all_reduce(tensor := gpu.put(torch.ones(3)))
+        gpu.get(tensor)
+        gpu.sleep(3)
+        with gpu.other_stream():
+            dist.all_reduce(tensor, async_op=True).wait(timedelta(seconds=2))
+            assert gpu.get(tensor).eq(4).all()
+
+    run_ranks(body, 2)
+
+
+def test_asynchronous_calls_of_two_groups_may_come_in_either_order(gpus):
+    def body(place):
+        gpu = gpus.join(place, timeout=20)
+        calls = [(group, gpu.put(torch.ones(3))) for group in (dist.group.WORLD, dist.new_group())]
+        for group, tensor in calls:
+            dist.all_reduce(tensor, group=group)
+        order = calls[::-1] if place.rank else calls
+        for work in [dist.all_reduce(tensor, group=group, async_op=True) for group, tensor in order]:
+            work.wait()
+        assert all(gpu.get(tensor).eq(4).all() for _, tensor in calls)
+
+    run_ranks(body, 2)
+
+
+def test_buffers_in_host_memory(gpus):
+    def body(place):
+        from shoal.device import _arenas
+
+        del _arenas.PLACES["GPU"]
+        gpu = gpus.join(place)
+        check_every_operation(place, gpu, 20_001, async_op=False)
+        assert gpu.backend._direct.description == "direct, through host memory"
+
+    run_ranks(body, 2)
+
+
+@pytest.mark.parametrize("queues", ["", "1"])
+def test_a_receives_future_blocks_no_send_and_its_tensor_may_outlive_the_group(gpus, queues):
+    def body(place):
+        os.environ.update({"CUDA_DEVICE_MAX_CONNECTIONS": queues} if queues else {})
+        gpu, other = gpus.join(place, is_bound=True, timeout=20), 1 - place.rank
+        own, got, before = gpu.put(torch.full((3,), place.rank)), gpu.put(torch.full((3,), 7)), bytes_sent()
+        future = (receive := dist.irecv(got, other)).get_future()
+        dist.send(own, other)
+        future.wait()
+        receive.wait()
+        assert gpu.get(got).eq(other).all()
+        assert (bytes_sent() > before) == bool(queues)
+        dist.destroy_process_group()
+        del own, got, future, receive
+        assert gpu.get(gpu.put(torch.ones(3))).eq(1).all()
+
+    run_ranks(body, 2)
+
+
+def test_a_split_keeps_direct_messages(fakes):
+    def body(place):
+        gpu = fakes.join(place, is_bound=True)
+        part = gpu.backend.split(dist.PrefixStore("part", place.store()), [0, 1], gpu.backend.options)
+        tensor, before = gpu.put(torch.full((3,), place.rank + 1)), part._native._counters()[1]
+        (part.recv([tensor], 0) if place.rank else part.send([tensor], 1)).wait()
+        assert gpu.get(tensor).eq(1).all()
+        assert part._native._counters()[1] == before
 
     run_ranks(body, 2)
 

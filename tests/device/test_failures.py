@@ -27,6 +27,13 @@ def warmed_up(gpus, place, **options):
     return gpu
 
 
+def ended(work):
+    """Unlike wait(), this raises no error."""
+    while not work.is_completed():
+        time.sleep(0.005)
+    return work
+
+
 def splits_differ(rank, tensor):
     splits = [1, 2, 0] if rank == 0 else [1, 1, 1]
     return dist.all_to_all_single(tensor[:3], tensor[3:6], [1, 1, 1], splits, async_op=True)
@@ -54,7 +61,7 @@ def test_a_mismatch_gives_nans_and_an_error_on_every_rank(gpus, call, message):
     def body(place):
         gpu = warmed_up(gpus, place)
         tensor = gpu.put(torch.ones(100_000))
-        work = call(place.rank, tensor)
+        work = ended(call(place.rank, tensor))
         assert gpu.get(tensor)[:3].isnan().all()
         with pytest.raises(shoal.MismatchError, match=message):
             work.wait()
@@ -64,6 +71,17 @@ def test_a_mismatch_gives_nans_and_an_error_on_every_rank(gpus, call, message):
             dist.barrier()
 
     run_ranks(body, 3)
+
+
+def test_a_call_on_the_host_raises_a_kernels_error_at_once(gpus):
+    def body(place):
+        gpu = warmed_up(gpus, place)
+        dist.all_reduce(tensor := gpu.put(torch.ones(3 + place.rank)))
+        assert gpu.get(tensor).isnan().all()
+        with pytest.raises(shoal.MismatchError):
+            dist.barrier()
+
+    run_ranks(body, 2)
 
 
 def test_a_send_and_a_receive_must_agree(gpus):
@@ -99,16 +117,11 @@ def test_an_exit_ends_the_kernels_even_while_another_rank_is_late(gpus, layout):
         if place.rank == 2:
             return place.read("raised")
         with pytest.raises(shoal.PeerError, match=r"rank 3 \(.*\) exited during all_reduce"):
-            wait_on_the_host(dist.all_reduce(tensor, async_op=True), gpu, tensor)
+            ended(dist.all_reduce(tensor, async_op=True)).wait()
         assert place.seconds_since_death() < 2
         return place.post("raised")
 
     run_ranks(body, 4, layout, may_die=[3])
-
-
-def wait_on_the_host(work, gpu, tensor):
-    gpu.get(tensor)
-    work.wait()
 
 
 def test_a_kill_in_the_middle_of_a_pipelined_call_leaves_the_tensor_alone(fakes):
@@ -137,6 +150,7 @@ def test_a_late_rank_is_named_at_the_timeout(gpus):
         gpu.backend.set_timeout(timedelta(seconds=1))
         if place.rank == 0:
             work, start = dist.all_reduce(tensor := gpu.put(torch.ones(3)), async_op=True), time.monotonic()
+            ended(work)
             assert gpu.get(tensor).isnan().all()
             assert time.monotonic() - start > 0.9
             with pytest.raises(shoal.WaitTimeoutError, match=r"1 s timeout .* rank 1 \(.*\) did not call it"):
@@ -171,7 +185,8 @@ def test_closing_a_group_frees_everything_in_a_safe_order(fakes, vendor, layout)
         dist.all_reduce(tensor)
         dist.destroy_process_group()
         assert tensor.eq(4).all()
-        gpu.assert_nothing_is_left()
+        # torch's allocator may still record events on the receive's stream.
+        gpu.assert_nothing_is_left(**({} if place.rank else {"streams": 1}))
 
     run_ranks(body, 4, layout)
 

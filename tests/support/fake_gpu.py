@@ -174,6 +174,7 @@ class FakeGpu:
         gpu.native_device = lambda _: gpu._streams.native_device(SimpleNamespace(index=self._ordinal))
         gpu.current_stream = lambda _: self.stream
         gpu.keep_until_done = lambda tensor, _: self._kept.append(tensor)
+        gpu.torch_stream, gpu.using_stream = lambda _, stream: stream, self._using
         return self
 
     # ---- What RealGpu has too
@@ -191,10 +192,15 @@ class FakeGpu:
         self._driver.fake_sleep(self.stream, int(seconds * 1000))
 
     @contextmanager
+    def _using(self, stream):
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
+
     def other_stream(self):
-        before, self.stream = self.stream, self._driver.fake_stream()
-        yield
-        self.stream = before
+        return self._using(self._driver.fake_stream())
 
     def capture(self, function):
         """Returns a function that replays the captured work."""

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.device import copy_stream
+from shoal.torch import backend_of
 from support.devices import GPUS, Remote, needs_gpu
 from support.ranks import run_ranks
 
@@ -84,6 +85,8 @@ def test_ddp_on_cuda_gives_gloos_gradients(path):
         torch.manual_seed(0)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
         model(torch.full((64,), place.rank + 1.0, device="cuda")).square().sum().backward()
+        if backend == "shoal" and path == "direct":
+            assert backend_of(dist.group.WORLD, None)._direct.description.startswith("direct")
         return model.module.weight.grad.tolist()
 
     ours = run_ranks(lambda place: body(place, "shoal"), 2, environment={"SHOAL_DEVICE_PATH": path})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shoal._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from shoal.device._arenas import Arenas
     from shoal.device._kernels import load_copy_blocks, load_exchange
     from shoal.device._streams import (
         copy_stream,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         is_gpu,
         keep_until_done,
         native_device,
+        torch_stream,
         using_stream,
         vendor,
     )

@@ -33,9 +33,13 @@ def current_stream(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def torch_stream(device: torch.device, stream: int) -> Any:
+    return torch.cuda.ExternalStream(stream, device)
+
+
 def keep_until_done(tensor: torch.Tensor, stream: int) -> None:
-    """Keeps torch's allocator from reusing the tensor's memory before the work that is now in `stream` has run."""
-    tensor.record_stream(torch.cuda.ExternalStream(stream, tensor.device))
+    """Keeps torch's allocator from reusing the tensor's memory before `stream` has run its work on the tensor."""
+    tensor.record_stream(torch_stream(tensor.device, stream))
 
 
 def finish_queued_work(device: torch.device) -> None:
@@ -49,12 +53,17 @@ def copy_stream(device: torch.device) -> Any:
     """A stream for staging. torch would hand out one of its shared streams, where a copy may wait behind NCCL."""
     if is_gpu(device):
         with suppress(ShoalError):
-            return torch.cuda.ExternalStream(native_device(device).create_lasting_stream(), device)
+            return torch_stream(device, native_device(device).create_lasting_stream())
     return torch.Stream(device)
 
 
 @contextmanager
 def using_stream(stream: Any) -> Iterator[None]:
-    """Leaving a stream selects the thread's earlier device. On a new thread, that makes a context on GPU 0."""
-    with torch.accelerator.device_index(stream.device.index), stream:
-        yield
+    """`with stream` would keep its state in an object that threads share, and make a context on GPU 0."""
+    with torch.accelerator.device_index(index := stream.device.index):
+        before = torch.accelerator.current_stream(index)
+        torch.accelerator.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(before)

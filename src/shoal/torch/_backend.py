@@ -146,7 +146,7 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
         if self.rank() not in ranks:
             return None
         # The parts of a split may share a name, and with it the store's prefix.
-        return type(self)(
+        part = type(self)(
             dist.PrefixStore(f"{min(ranks)}/", store),
             ranks.index(self.rank()),
             len(ranks),
@@ -155,6 +155,9 @@ class ShoalBackend(Collectives, _Base):  # type: ignore[misc]
             description=getattr(options, "group_desc", None),
             global_ranks=[self._global_ranks[rank] for rank in ranks],
         )
+        if self._direct and self._direct.device and self._direct.has_channels:
+            part.eager_connect_single_device(self._direct.device)
+        return part
 
     def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> Any:
         # `options.group_desc` describes the parent group, and so may differ between the members.

@@ -42,7 +42,7 @@ _NEW_OPTIONS = [
 
 
 class Call(Staging):
-    __slots__ = ("_dense", "_direct", "_is_blocking", "_peers", "_place", "_span", "is_async", "timeout")
+    __slots__ = ("_direct", "_is_blocking", "_peers", "_place", "_span", "_used", "is_async", "timeout")
 
     def __init__(
         self, backend: Any, operation: str, inputs: Sequence[Tensor], opts: Any = None, is_async: bool = True
@@ -80,6 +80,7 @@ class Call(Staging):
             native = self._direct.for_collective(device)
         if native and self._place is None:
             self._place = native, gpu.current_stream(device), self.timeout
+            self._used: list[Tensor] = []
         return native is not None
 
     def _allocate(self, like: Tensor, count: int) -> Tensor:
@@ -104,29 +105,32 @@ class Call(Staging):
                 self.results.append((tensor, dense))
         elif tensor.numel() and not tensor.data_ptr():
             raise UsageError("a tensor without memory (on the meta device, or freed) cannot be sent")
-        self._dense = dense
+        self._used.append(dense)
         return dense.data_ptr(), dense.numel(), DTYPES[dense.dtype], dense, self._place
 
     def _copy_back_in_stream(self) -> None:
+        stream = gpu.current_stream(self._used[0].device)
         with torch.inference_mode():
             for original, dense in self.results:
                 (original.data if type(original) in PLAIN_TYPES else original).copy_(dense)
+                gpu.keep_until_done(dense, stream)
         self.results = []
 
-    def _stream_work(self, outputs: list[Tensor], channel_stream: int | None) -> dist.Work:
-        """A collective has been queued on the caller's stream, and a send or a receive on its channel's."""
+    def _stream_work(self, outputs: list[Tensor], stream: int | None) -> dist.Work:
+        """A blocking collective is on the caller's stream, and any other call on the group's own `stream`."""
         assert self._place
-        (native, stream, _), copy_back = self._place, None
-        if channel_stream is None:
-            self._copy_back_in_stream()
-        else:
-            stream, copy_back = channel_stream, self._copy_back_in_stream if self.results else None
-            gpu.keep_until_done(self._dense, stream)
         if self._span is not None:
             self._span.end()
-        if self._is_blocking:
+        if stream is None:
+            self._copy_back_in_stream()
             return Finished(outputs)
-        return StreamWork(native, self._dense.device, outputs, native.event_after(stream), copy_back)
+        for tensor in self._used:
+            gpu.keep_until_done(tensor, stream)
+        copy_back = self._copy_back_in_stream if self.results else None
+        work = StreamWork(self._place[0], self._used[0].device, outputs, stream, copy_back)
+        if self._is_blocking:
+            work.wait()
+        return work
 
     def work(self, outputs: list[Tensor], *requests: Any) -> dist.Work:
         """Returns the Work for `requests`, the core's return values. For a synchronous call these are None."""

@@ -274,12 +274,12 @@ class StreamWork(_ShoalWork):
         direct: _core.DirectGroup,
         device: torch.device,
         outputs: list[Tensor],
-        event: _core.DeviceEvent,
+        stream: int,
         copy_back: Callable[[], None] | None,
     ) -> None:
         dist.Work.__init__(self)
-        self._direct, self._device, self._outputs, self._event = direct, device, outputs, event
-        self._copy_back = copy_back
+        self._direct, self._device, self._outputs, self._stream = direct, device, outputs, stream
+        self._event, self._copy_back = direct.event_after(stream), copy_back
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout, the host waits too."""
@@ -294,6 +294,8 @@ class StreamWork(_ShoalWork):
         copy_back, self._copy_back = self._copy_back, None
         if copy_back:
             copy_back()
+            # A later wait on another stream must wait for the copy too.
+            self._event = self._direct.event_after(gpu.current_stream(self._device))
         return True
 
     def is_completed(self) -> bool:
@@ -314,8 +316,9 @@ class StreamWork(_ShoalWork):
         return self._outputs
 
     def _future_of_outputs(self) -> torch.futures.Future[list[Tensor]]:
-        """The future is complete at once. It records the current stream, and its waiters wait for that."""
-        return _completed(self.result(), [self._device] if gpu.has_streams(self._device) else None)
+        """The future is complete at once. It records the call's stream, and only its waiters wait for that."""
+        with gpu.using_stream(gpu.torch_stream(self._device, self._stream)):
+            return _completed(self.result(), [self._device] if gpu.has_streams(self._device) else None)
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """The flight recorder asks for this. It learns only that the call was queued."""
