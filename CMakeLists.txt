@@ -62,6 +62,7 @@ if(SKBUILD)
   target_link_options(nccl-net-shoal PRIVATE "LINKER:-z,nodelete,--no-undefined,--exclude-libs,ALL")
   set_target_properties(nccl-net-shoal PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_lto})
   install(TARGETS _core nccl-net-shoal LIBRARY DESTINATION shoal)
+  install(FILES src/shoal-replace.pth DESTINATION .)
 else()
   if(SHOAL_GTEST_SOURCE)  # for cross-compiling
     add_subdirectory(${SHOAL_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)

@@ -37,6 +37,8 @@ def check_bench(folder, *arguments):
     code = "import shoal._core as core, shoal; print(core.__file__, shoal.__file__)"
     files = succeed([folder / "bin/python", "-c", code], cwd=folder).split()
     assert all(Path(file).is_relative_to(folder) for file in files)
+    replaced = [folder / "bin/python", "-c", "import nixl; print(nixl.nixl_agent.__module__)"]
+    assert succeed(replaced, cwd=folder, SHOAL_REPLACE="nixl").startswith("shoal.")
     assert "correct" in succeed([folder / "bin/shoal", "bench", *arguments], cwd=folder)
     assert "L40S" in succeed([folder / "bin/shoal", "predict"], cwd=folder)
 

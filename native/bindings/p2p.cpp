@@ -102,8 +102,14 @@ void bind_blocks(nb::module_& module) {
            [](const Blocks& blocks, const NumberArray& indices) { return blocks.take(numbers(indices)); })
       .def("__len__", [](const Blocks& blocks) { return blocks.all().size(); })
       .def_prop_ro("nbytes", &Blocks::bytes);
+  nb::class_<StridedBlocks>(module, "StridedBlocks")
+      .def("take", [](const StridedBlocks& blocks, const NumberArray& indices) {
+        return blocks.take(numbers(indices));
+      });
   nb::class_<AddressMap>(module, "AddressMap")
       .def(nb::init<Regions, std::string>())
+      .def("locate_strided",
+           [](const AddressMap& map, const NumberArray& runs) { return map.locate_strided(numbers(runs)); })
       .def("locate", [](const AddressMap& map, const NumberArray& addresses, const NumberArray& sizes) {
         return map.locate(numbers(addresses), numbers(sizes));
       });

@@ -16,6 +16,12 @@ void check_counts(Numbers places, Numbers sizes) {
   throw Error(Fault::usage, "there are ", places.size(), " blocks but ", sizes.size(), " lengths");
 }
 
+// Negative indices do not count from the end, because -1 in a block table means "none".
+void check_index(int64_t index, uint64_t count) {
+  if (static_cast<uint64_t>(index) >= count)
+    throw Error(Fault::usage, "index ", index, " is out of bounds: the list has ", count, " blocks");
+}
+
 std::string hexadecimal(uint64_t number) {
   char digits[16];
   return "0x" + std::string(digits, std::to_chars(digits, std::end(digits), number, 16).ptr);
@@ -61,11 +67,7 @@ Blocks Blocks::take(Numbers indices) const {
   Blocks taken(regions_);
   taken.blocks_.reserve(indices.size());
   for (const int64_t index : indices) {
-    // Negative indices do not count from the end, because -1 in a block table means "none".
-    if (static_cast<uint64_t>(index) >= blocks_.size()) {
-      throw Error(Fault::usage, "index ", index, " is out of bounds: the list has ", blocks_.size(),
-                  " blocks");
-    }
+    check_index(index, blocks_.size());
     taken.blocks_.push_back(blocks_[index]);
   }
   return taken;
@@ -75,6 +77,19 @@ uint64_t Blocks::bytes() const {
   uint64_t total = 0;
   for (const Block& block : blocks_) total += block.size;
   return total;
+}
+
+Blocks StridedBlocks::take(Numbers indices) const {
+  check_count(indices.size());
+  Blocks taken(regions_);
+  taken.blocks_.reserve(indices.size());
+  auto run = runs_.begin();
+  for (const uint64_t index : indices) {
+    check_index(index, count());
+    if (index < run->start || index >= run->end) run = std::ranges::upper_bound(runs_, index, {}, &Run::end);
+    taken.blocks_.emplace_back(run->first).offset += (index - run->start) * run->stride;
+  }
+  return taken;
 }
 
 AddressMap::AddressMap(Regions regions, std::string owner) : owner_(std::move(owner)) {
@@ -89,24 +104,42 @@ AddressMap::AddressMap(Regions regions, std::string owner) : owner_(std::move(ow
   regions_ = std::make_shared<Regions>(std::move(regions));
 }
 
+Blocks::Block AddressMap::locate_one(uint64_t index, uint64_t address, int64_t size) const {
+  const size_t count = std::ranges::upper_bound(starts_, address) - starts_.begin();
+  const auto holds = [&](size_t at) { return fits(address - starts_[at], size, (*regions_)[at]->size); };
+  if (count == 0 || !holds(furthest_[count - 1])) {
+    throw Error(Fault::usage, "block ", index, " (", size, " bytes at ", hexadecimal(address),
+                ") is out of bounds: it lies in no single region of ", owner_);
+  }
+  // Of two nested regions the inner one is preferred, unless it grants fewer rights.
+  const uint32_t near = count - 1, far = furthest_[near];
+  const uint32_t region = holds(near) && (*regions_)[near]->writers >= (*regions_)[far]->writers ? near : far;
+  return {address - starts_[region], uint64_t(size), region};
+}
+
 Blocks AddressMap::locate(Numbers addresses, Numbers sizes) const {
   check_counts(addresses, sizes);
   Blocks found(regions_);
   found.blocks_.reserve(addresses.size());
-  for (size_t index = 0; index < addresses.size(); ++index) {
-    const uint64_t address = addresses[index];
-    const int64_t size = sizes[sizes.size() == 1 ? 0 : index];
-    const size_t count = std::ranges::upper_bound(starts_, address) - starts_.begin();
-    const auto holds = [&](size_t at) { return fits(address - starts_[at], size, (*regions_)[at]->size); };
-    if (count == 0 || !holds(furthest_[count - 1])) {
-      throw Error(Fault::usage, "block ", index, " (", size, " bytes at ", hexadecimal(address),
-                  ") is out of bounds: it lies in no single region of ", owner_);
+  for (size_t index = 0; index < addresses.size(); ++index)
+    found.blocks_.push_back(locate_one(index, addresses[index], sizes[sizes.size() == 1 ? 0 : index]));
+  return found;
+}
+
+StridedBlocks AddressMap::locate_strided(Numbers runs) const {
+  StridedBlocks found;
+  found.regions_ = regions_;
+  for (; runs.size() >= 4; runs = runs.subspan(4)) {
+    uint64_t address = runs[0];
+    // A run that goes on in another region is split there.
+    for (uint64_t stride = runs[2], left = runs[3]; left > 0;) {
+      const Blocks::Block first = locate_one(found.count(), address, runs[1]);
+      const uint64_t room = (*regions_)[first.region]->size - first.offset - first.size;
+      const uint64_t count = stride == 0 ? left : std::min(left, room / stride + 1);
+      found.runs_.push_back({first, stride, found.count(), found.count() + count});
+      address += count * stride;
+      left -= count;
     }
-    // Of two nested regions the inner one is preferred, unless it grants fewer rights.
-    const uint32_t near = count - 1, far = furthest_[near];
-    const uint32_t region =
-        holds(near) && (*regions_)[near]->writers >= (*regions_)[far]->writers ? near : far;
-    found.blocks_.push_back({address - starts_[region], uint64_t(size), region});
   }
   return found;
 }

@@ -19,6 +19,10 @@ def _trace_groups(original: Callable[..., Any], *arguments: Any, **named: Any) -
 
 def register() -> None:
     try:
+        if os.environ.get("SHOAL_REPLACE"):  # The program may have set it after Python's start.
+            from shoal._replace import install
+
+            install()
         from shoal.torch import wrap_group_creation
 
         wrap_group_creation(_trace_groups)

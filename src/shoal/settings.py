@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from shoal._algorithms import VARIABLES, parse_choices
+from shoal._replace import replaced
 from shoal.errors import UsageError
 
 
@@ -97,7 +98,7 @@ class Settings:
 
 
 def replaces_gloo() -> bool:
-    return _choice("SHOAL_REPLACE", ("gloo",), "") == "gloo"
+    return "gloo" in replaced()
 
 
 def wants_fast_paths() -> bool:

@@ -6,7 +6,9 @@ import mmap
 import os
 import pickle
 import socket
+import struct
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -194,6 +196,40 @@ def test_metadata_travels_over_a_listener_that_comes_up_late():
         agent.invalidate_local_metadata("127.0.0.1", port)
 
     run_with("shoal.compat.nixl", program)
+
+
+def test_the_listener_takes_long_messages_only_from_agents():
+    port = free_port()
+    target = nixl.nixl_agent("target", nixl.nixl_agent_config(True, True, port))
+    long_load = struct.pack("<5s4sI", b"shoal", b"LOAD", 256 << 20)
+    for start in (long_load + b"shoalp2p", struct.pack("<5s4sI", b"shoal", b"HELO", 4) + b"junk" + long_load):
+        with socket.create_connection(("127.0.0.1", port), timeout=5) as stranger, suppress(ConnectionError):
+            stranger.sendall(start)
+            assert stranger.recv(1) == b""
+    caller, memory = nixl.nixl_agent("caller"), torch.ones(2000, 1)
+    last = caller.register_memory(list(memory)).trim()
+    assert len(caller.get_agent_metadata()) > 100_000
+    caller.send_local_metadata("127.0.0.1", port)
+    eventually(lambda: target.check_remote_metadata("caller", last))
+
+
+def test_a_strided_list_stays_compact_and_may_span_regions():
+    agent, memory = nixl.nixl_agent("agent"), np.arange(256, dtype=np.uint8).reshape(4, 64)
+    agent.register_memory([(row.ctypes.data, 64, 0, "") for row in memory], "DRAM")
+    base = memory.ctypes.data
+    # Expanded, the first run would take 24 TB.
+    runs = np.array([[base + 1, 2, 0, 0, 10**12], [base, 2, 0, 9, 0], [base + 4, 2, 0, 32, 6]], np.uint64)
+    theirs = agent.prep_xfer_dlist("agent", runs, "DRAM")
+    own = agent.prep_xfer_dlist("", np.array([[base + 200, 2, 0, 2, 4]], np.uint64), "DRAM")
+    indices = [10**12 + 5, 7, 10**12, 10**12 + 2]
+    assert finish(agent, agent.make_prepped_xfer("READ", own, range(4), theirs, indices)) == "DONE"
+    assert memory.ravel()[200:208].tolist() == [164, 165, 1, 2, 4, 5, 68, 69]
+    for index in (-1, 10**12 + 6):
+        with pytest.raises(nixl.nixlInvalidParamError, match=f"index {index} is out of bounds"):
+            agent.make_prepped_xfer("READ", own, [0], theirs, [index])
+    for run, words in [([base, 2, 0, 32, 9], "block 8 "), ([base, 2, 0, 63, 2], "block 1 ")]:
+        with pytest.raises(nixl.nixlNotFoundError, match=words):
+            agent.prep_xfer_dlist("", np.array([run], np.uint64), "DRAM")
 
 
 def test_the_listener_outlasts_a_default_timeout_and_a_forked_child():

@@ -10,6 +10,7 @@ import typer
 
 from shoal import __version__, bench
 from shoal._launch import Launch
+from shoal._replace import replaced
 from shoal.cli._outputs import option
 from shoal.errors import ShoalError, UsageError
 from shoal.settings import Settings, replaces_gloo
@@ -39,6 +40,8 @@ def _backend() -> str:
 
     how = "a torch Backend" if HAS_PYTHON_BACKENDS else "through the adapter for torch 2.13 and older"
     replacing = ", and serves gloo's groups (SHOAL_REPLACE)" if replaces_gloo() else ""
+    if modules := sorted(replaced() - {"gloo"}):
+        replacing += f"; Shoal also replaces {' and '.join(modules)} (SHOAL_REPLACE)"
     return f'registered as "shoal" ({how}){replacing}'
 
 

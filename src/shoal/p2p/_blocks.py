@@ -141,6 +141,16 @@ class Region(Blocks):
         return f"<Region {self.name!r}: {self.nbytes} bytes on {self.device}, {access}>"
 
 
+class StridedBlocks:
+    """Runs of evenly spaced blocks, which take no memory until `blocks[indices]` selects some."""
+
+    def __init__(self, native: _core.StridedBlocks, devices: frozenset["torch.device"]) -> None:
+        self._native, self._devices = native, devices
+
+    def __getitem__(self, indices: ArrayLike) -> Blocks:
+        return Blocks(self._native.take(whole_numbers(indices, "indices")), self._devices)
+
+
 class AddressMap:
     """Finds raw addresses in a set of regions. Host and device addresses are kept apart."""
 
@@ -148,7 +158,7 @@ class AddressMap:
         self._regions, self._owner = list(regions.values()), owner
         self._by_kind: dict[bool, tuple[_core.AddressMap, frozenset[torch.device]]] = {}
 
-    def locate(self, addresses: ArrayLike, lengths: ArrayLike, on_device: bool) -> Blocks:
+    def _of_kind(self, on_device: bool) -> tuple[_core.AddressMap, frozenset["torch.device"]]:
         if on_device not in self._by_kind:
             regions = [region for region in self._regions if (region.device != "cpu") == on_device]
             where = f"{self._owner} {'on a device' if on_device else 'in host memory'}"
@@ -156,7 +166,15 @@ class AddressMap:
                 _core.AddressMap([region._handle for region in regions], where),
                 _NO_DEVICES.union(*(region._devices for region in regions)),
             )
-        address_map, devices = self._by_kind[on_device]
+        return self._by_kind[on_device]
+
+    def locate_strided(self, runs: NDArray[np.int64], on_device: bool) -> StridedBlocks:
+        """A row of `runs` has the first block's address, the length, the stride and the count."""
+        address_map, devices = self._of_kind(on_device)
+        return StridedBlocks(address_map.locate_strided(whole_numbers(runs, "runs")), devices)
+
+    def locate(self, addresses: ArrayLike, lengths: ArrayLike, on_device: bool) -> Blocks:
+        address_map, devices = self._of_kind(on_device)
         return Blocks(
             address_map.locate(whole_numbers(addresses, "addresses"), whole_numbers(lengths, "lengths")),
             devices,

@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal._backends import DEVICES, NAME
+from shoal._replace import replaced
 from shoal.torch._patching import patch_function
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch, unsupported
 
@@ -38,11 +39,11 @@ def register() -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    is_replacing = bool(os.environ.get("SHOAL_REPLACE"))
+    is_replacing = "gloo" in os.environ.get("SHOAL_REPLACE", "").lower()
     if hasattr(dist.distributed_c10d, _HELPER):
         patch_function(_HELPER, _on_creation)
     elif is_replacing:
-        warnings.warn(f"SHOAL_REPLACE is ignored. {unsupported(f'it has no {_HELPER}')}", stacklevel=1)
+        warnings.warn(f"SHOAL_REPLACE=gloo is ignored. {unsupported(f'it has no {_HELPER}')}", stacklevel=1)
         return
     if is_replacing:
         _catch_gloo_constructor()
@@ -70,11 +71,12 @@ def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     """Reads SHOAL_REPLACE for each new group, so that a program may set it after `import torch`."""
     create = original
     names = [value.lower() for value in (*args, *kwargs.values()) if isinstance(value, str)]
-    if os.environ.get("SHOAL_REPLACE") or any(NAME in name for name in names):
+    is_replacing = "gloo" in replaced()
+    if is_replacing or any(NAME in name for name in names):
         with relying_on_torch():
             from shoal.torch._creation import create_group
 
-            if os.environ.get("SHOAL_REPLACE"):
+            if is_replacing:
                 _catch_gloo_constructor()
         create = functools.update_wrapper(functools.partial(create_group, original), original)
     return _around_creation(create, *args, **kwargs) if _around_creation else create(*args, **kwargs)

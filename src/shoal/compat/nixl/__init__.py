@@ -17,7 +17,12 @@ from shoal.compat.nixl._errors import (
     nixlRepostActiveError,
     nixlUnknownError,
 )
-from shoal.compat.nixl._handles import nixl_backend_handle, nixl_prepped_dlist_handle, nixl_xfer_handle
+from shoal.compat.nixl._handles import (
+    nixl_backend_handle,
+    nixl_prepped_dlist_handle,
+    nixl_xfer_handle,
+    nixlXferTelemetry,
+)
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -37,6 +42,7 @@ __all__ = [
     "nixlRepostActiveError",
     "nixlUnknownError",
     "nixlXferDList",
+    "nixlXferTelemetry",
     "nixl_agent",
     "nixl_agent_config",
     "nixl_backend_handle",

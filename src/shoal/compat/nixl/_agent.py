@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,13 @@ from shoal.compat.nixl._config import DEFAULT_COMM_PORT, nixl_agent_config
 from shoal.compat.nixl._descriptors import (
     MEMORY_TYPES,
     VRAM_SEG,
-    Rows,
     as_list,
     deserialize,
-    expand_strided,
     memory_type,
     nixlRegDList,
     nixlXferDList,
     serialize,
+    strided_runs,
 )
 from shoal.compat.nixl._errors import (
     nixlInvalidParamError,
@@ -33,7 +31,7 @@ from shoal.compat.nixl._errors import (
     nixlNotSupportedError,
     nixlRemoteDisconnectError,
 )
-from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
+from shoal.compat.nixl._handles import nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
 from shoal.errors import PeerError, UsageError
 from shoal.p2p import MAX_THREADS, Agent, Blocks, Peer, Region, decode, is_read_only, memory_at, memory_of
 
@@ -187,7 +185,7 @@ class nixl_agent(Backends):
     def _on_call(self, verb: bytes, body: bytes) -> bytes:
         if verb == _listener.FETCH:
             return self.get_agent_metadata()
-        (self.add_remote_agent if verb == _listener.LOAD else self.remove_remote_agent)(body)
+        (self.remove_remote_agent if verb == _listener.FORGET else self.add_remote_agent)(body)
         return b""
 
     def _call(
@@ -197,7 +195,8 @@ class nixl_agent(Backends):
             raise nixlNotSupportedError(
                 "without ip_addr NIXL asks etcd, which Shoal does not; give the peer's ip_addr and port"
             )
-        self._clients.setdefault((ip, port), _listener.Client(ip, port)).call(verb, body, on_answer)
+        client = _listener.Client(ip, port, introduction=self.agent.metadata([]))
+        self._clients.setdefault((ip, port), client).call(verb, body, on_answer)
 
     def _take_fetched(self, name: str, metadata: bytes) -> None:
         if (found := _text(self.add_remote_agent(metadata))) != name:
@@ -227,26 +226,25 @@ class nixl_agent(Backends):
 
     # ---- Transfers
 
-    @staticmethod
-    def _locate(owner: Agent | Peer, addresses: Rows, lengths: Rows, kind: int) -> Blocks:
-        try:
-            return owner.locate(addresses, lengths, on_device=kind == VRAM_SEG)
-        except UsageError as error:
-            raise nixlNotFoundError(str(error)) from None
-
     def _blocks(self, owner: Agent | Peer, descs: Any, mem_type: str | None = None) -> Blocks:
         rows = (listed := self.get_xfer_descs(descs, mem_type))._all()
-        return self._locate(owner, rows[:, 0], rows[:, 1], listed.getType())
+        try:
+            return owner.locate(rows[:, 0], rows[:, 1], on_device=listed.getType() == VRAM_SEG)
+        except UsageError as error:
+            raise nixlNotFoundError(str(error)) from None
 
     def prep_xfer_dlist(
         self, agent_name: Name, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixl_prepped_dlist_handle:
         owner = self.agent if _text(agent_name) in ("", "NIXL_INIT_AGENT") else self._peer(agent_name)
-        if isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,):  # strided descriptors
-            blocks = self._locate(owner, *expand_strided(xfer_list), memory_type(mem_type))
-        else:
-            blocks = self._blocks(owner, xfer_list, mem_type)
-        return nixl_prepped_dlist_handle(blocks)
+        if not (isinstance(xfer_list, np.ndarray) and xfer_list.shape[1:] == (5,)):
+            return nixl_prepped_dlist_handle(owner, self._blocks(owner, xfer_list, mem_type))
+        runs, on_device = strided_runs(xfer_list), memory_type(mem_type) == VRAM_SEG
+        addresses = owner._address_map if isinstance(owner, Peer) else owner._registry.address_map()
+        try:
+            return nixl_prepped_dlist_handle(owner, addresses.locate_strided(runs, on_device))
+        except UsageError as error:
+            raise nixlNotFoundError(str(error)) from None
 
     def make_prepped_xfer(
         self,
@@ -261,7 +259,7 @@ class nixl_agent(Backends):
     ) -> nixl_xfer_handle:
         try:
             local, remote = local_xfer_side._take(local_indices), remote_xfer_side._take(remote_indices)
-            return nixl_xfer_handle(self.agent, operation, local, remote, notif_msg)
+            return nixl_xfer_handle(self.agent, remote_xfer_side._owner, operation, local, remote, notif_msg)
         except UsageError as error:
             raise nixlInvalidParamError(str(error)) from None
 
@@ -275,9 +273,9 @@ class nixl_agent(Backends):
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
         local = self._blocks(self.agent, local_descs)
-        remote = self._blocks(self._peer(remote_agent), remote_descs)
+        remote = self._blocks(peer := self._peer(remote_agent), remote_descs)
         try:
-            return nixl_xfer_handle(self.agent, operation, local, remote, notif_msg)
+            return nixl_xfer_handle(self.agent, peer, operation, local, remote, notif_msg)
         except UsageError as error:
             raise nixlInvalidParamError(str(error)) from None
 
@@ -287,7 +285,7 @@ class nixl_agent(Backends):
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         return handle._state()
 
-    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> SimpleNamespace:
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         return handle._telemetry()
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:

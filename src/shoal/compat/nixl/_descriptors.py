@@ -16,7 +16,7 @@ from shoal.compat.nixl._errors import (
     nixlNotSupportedError,
 )
 from shoal.errors import UsageError
-from shoal.p2p import check_count, memory_of, whole_numbers
+from shoal.p2p import memory_of, whole_numbers
 
 Rows = NDArray[np.int64]
 _MAGIC = b"shoaldsc"
@@ -175,14 +175,13 @@ def as_list(kind: type[AnyList], descs: Any, mem_type: str | None) -> AnyList:
     return kind(memory_type(mem_type), descs)
 
 
-def expand_strided(rows: Rows) -> tuple[Rows, Rows]:
-    """Expands rows of (address, length, device, stride, count) into each block's address and length."""
-    addresses, lengths, _, strides, counts = whole_numbers(rows, "descriptors").reshape(-1, 5).T
-    if (counts < 0).any() or (strides < 0).any() or (strides * counts.astype(float) > 2.0**62).any():
+def strided_runs(rows: Rows) -> Rows:
+    """Checks rows of (address, length, device, stride, count), and returns them without the device."""
+    runs = whole_numbers(rows, "descriptors").reshape(-1, 5)[:, [0, 1, 3, 4]]
+    strides, counts = runs[:, 2], runs[:, 3].astype(float)
+    if (runs[:, 2:] < 0).any() or (strides * counts > 2.0**62).any() or counts.sum() > 2.0**62:
         raise nixlInvalidParamError("a stride or a count is negative, or too large")
-    check_count(sum(counts.tolist()))
-    steps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return np.repeat(addresses, counts) + np.repeat(strides, counts) * steps, np.repeat(lengths, counts)
+    return runs
 
 
 def serialize(descs: object) -> bytes:

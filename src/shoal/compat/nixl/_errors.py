@@ -31,15 +31,15 @@ class nixlRemoteDisconnectError(PeerError):
     """The remote agent cannot be reached."""
 
 
-# Programs may name these, but they are never raised.
+class nixlCancelledError(ShoalError):
+    """The transfer's remote agent was removed."""
 
 
 class nixlBackendError(ShoalError):
-    pass
+    """A transfer has failed for any other reason."""
 
 
-class nixlCancelledError(ShoalError):
-    pass
+# Programs may name these, but they are never raised.
 
 
 class nixlNoTelemetryError(ShoalError):

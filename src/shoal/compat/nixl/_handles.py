@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
 from shoal.compat.nixl._errors import (
     nixlInvalidParamError,
@@ -12,16 +13,21 @@ from shoal.compat.nixl._errors import (
 )
 from shoal.compat.nixl._listener import log
 from shoal.errors import AbortedError, MismatchError, PeerError, ShoalError, UsageError
-from shoal.p2p import Agent, Blocks, Transfer, as_bytes
+from shoal.p2p import Agent, Blocks, Peer, StridedBlocks, Transfer, as_bytes
 
 nixl_backend_handle = int
 
 
-class nixl_prepped_dlist_handle:
-    __slots__ = ("_blocks",)
+class nixlXferTelemetry(SimpleNamespace):
+    """Times are in microseconds."""
 
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks: Blocks | None = blocks
+
+class nixl_prepped_dlist_handle:
+    __slots__ = ("_blocks", "_owner")
+
+    def __init__(self, owner: Agent | Peer, blocks: Blocks | StridedBlocks) -> None:
+        self._owner = owner
+        self._blocks: Blocks | StridedBlocks | None = blocks
 
     def _take(self, indices: object) -> Blocks:
         if self._blocks is None:
@@ -35,14 +41,14 @@ class nixl_prepped_dlist_handle:
 class nixl_xfer_handle:
     """`transfer()` may reuse a handle once its last transfer has ended. `error` holds the cause of an "ERR"."""
 
-    __slots__ = ("_agent", "_is_write", "_message", "_post_times", "_sides", "_transfer", "error")
+    __slots__ = ("_agent", "_is_write", "_message", "_peer", "_post_times", "_sides", "_transfer", "error")
 
     def __init__(
-        self, agent: Agent, operation: str, local: Blocks, remote: Blocks, message: bytes | str
+        self, agent: Agent, peer: Any, operation: str, local: Blocks, remote: Blocks, message: bytes | str
     ) -> None:
         if operation not in ("READ", "WRITE"):
             raise nixlInvalidParamError(f'an operation is "READ" or "WRITE", not {operation!r}')
-        self._agent, self._is_write = agent, operation == "WRITE"
+        self._agent, self._peer, self._is_write = agent, peer, operation == "WRITE"
         self._message = self._checked_notification(message, local)
         agent._native.check(self._is_write, local._native, remote._native)
         self._sides: tuple[Blocks, Blocks] | None = local, remote
@@ -92,9 +98,9 @@ class nixl_xfer_handle:
             self.error = error.with_traceback(None)
             return "ERR"
 
-    def _telemetry(self) -> SimpleNamespace:
+    def _telemetry(self) -> nixlXferTelemetry:
         transfer, (start, posted) = self._posted(), self._post_times
-        return SimpleNamespace(
+        return nixlXferTelemetry(
             startTime=round(start * 1e6),
             postDuration=round((posted - start) * 1e6),
             xferDuration=round(max(transfer.seconds, posted - start) * 1e6),

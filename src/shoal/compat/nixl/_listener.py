@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import queue
 import socket
@@ -14,11 +15,13 @@ from contextlib import suppress
 
 from shoal.comm import choose_interface
 from shoal.errors import ShoalError, UsageError
-from shoal.p2p import MAX_BYTES
+from shoal.p2p import MAX_BYTES, decode
 from shoal.settings import Settings
 
 # A message is its verb, its length and its body. Every answer is a LOAD, whose body is empty except after FETCH.
 LOAD, FETCH, FORGET = b"LOAD", b"SEND", b"INVL"
+# A caller may send a long message only after a valid introduction, which is its metadata without the regions.
+_INTRODUCE, _MAX_FIRST_BYTES = b"HELO", 16 * 1024
 _HEADER = struct.Struct("<5s4sI")
 _MAGIC = b"shoal"
 _TIMEOUT_SECONDS, _RETRY_SECONDS = 10.0, 60.0
@@ -29,20 +32,24 @@ OnAnswer = Callable[[bytes], object]
 log = logging.getLogger("shoal.compat.nixl")
 
 
-def _receive_exactly(connection: socket.socket, size: int) -> bytes:
+def _receive_exactly(connection: socket.socket, size: int, deadline: float) -> bytes:
     data = bytearray()
     while len(data) < size:
+        connection.settimeout(min(max(deadline - time.monotonic(), 0.001), _TIMEOUT_SECONDS))
         if not (part := connection.recv(min(size - len(data), 1 << 20))):
             raise ConnectionError("it closed the connection")
         data += part
+    connection.settimeout(_TIMEOUT_SECONDS)
     return bytes(data)
 
 
-def _receive(connection: socket.socket) -> tuple[bytes, bytes]:
-    magic, verb, size = _HEADER.unpack(_receive_exactly(connection, _HEADER.size))
-    if magic != _MAGIC or verb not in (LOAD, FETCH, FORGET) or size > MAX_BYTES:
-        raise UsageError("it is not a Shoal agent; both sides must use Shoal, not NIXL")
-    return verb, _receive_exactly(connection, size)
+def _receive(
+    connection: socket.socket, max_bytes: int = MAX_BYTES, deadline: float = math.inf
+) -> tuple[bytes, bytes]:
+    magic, verb, size = _HEADER.unpack(_receive_exactly(connection, _HEADER.size, deadline))
+    if magic != _MAGIC or verb not in (LOAD, FETCH, FORGET, _INTRODUCE) or size > max_bytes:
+        raise UsageError("it is not a Shoal agent; both sides must use the same version of Shoal, not NIXL")
+    return verb, _receive_exactly(connection, size, deadline)
 
 
 def _send(connection: socket.socket, verb: bytes, body: bytes) -> None:
@@ -76,8 +83,10 @@ def _answer(
 ) -> None:
     try:
         with connection:
-            connection.settimeout(_TIMEOUT_SECONDS)
-            verb, body = _receive(connection)
+            verb, body = _receive(connection, _MAX_FIRST_BYTES, time.monotonic() + _TIMEOUT_SECONDS)
+            if verb == _INTRODUCE:
+                decode(body)
+                verb, body = _receive(connection)
             if handle := handler():
                 _send(connection, LOAD, handle(verb, body))
     except (OSError, ShoalError) as error:
@@ -115,8 +124,8 @@ def serve(port: int, owner: object, handler: Handler) -> None:
 class Client:
     """Sends calls to one listener, in order and in the background. A refused connection is retried."""
 
-    def __init__(self, ip: str, port: int) -> None:
-        self._address = ip, port
+    def __init__(self, ip: str, port: int, introduction: bytes) -> None:
+        self._address, self._introduction = (ip, port), introduction
         self._calls: queue.SimpleQueue[tuple[bytes, bytes, OnAnswer | None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_running = False
@@ -148,6 +157,8 @@ class Client:
             verb, body, on_answer = self._calls.get()
             try:
                 with self._connect(should_retry=verb != FORGET) as connection:
+                    if len(body) > _MAX_FIRST_BYTES:
+                        _send(connection, _INTRODUCE, self._introduction)
                     _send(connection, verb, body)
                     _, answer = _receive(connection)
                 if on_answer:
