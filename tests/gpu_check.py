@@ -58,7 +58,7 @@ def checks_for(folder):
         folder / "site",
     ]
     wheels = sorted((folder / "wheels").glob("*.whl"))
-    direct = "device/test_collectives.py"
+    direct, experts = "device/test_collectives.py", "device/test_experts.py"
     return [
         Check("The machine", 60, [*PYTHON, "-c", MACHINE], True),
         *([Check("Installing the wheels", 60, [*install, "--no-compile", *wheels], True)] if wheels else []),
@@ -69,10 +69,13 @@ def checks_for(folder):
         tests("Direct collectives", 80, direct, "real and (every_operation_within or any_size)"),
         tests("Direct streams, graphs and messages", 70, direct, "real and not (every_ or any_size)"),
         Check("Speed", 70, [*PYTHON, "benchmarks/run.py", "gpu"]),
+        tests("Expert dispatch in graphs", 70, experts, "real and graph"),
         tests("Transfers", 80, "p2p/test_device_memory.py", "(cuda or raw_device) and not fabric"),
         tests("The plugin under NCCL", 50, "nccl/test_plugin.py", "two_nccl_ranks"),
         tests("DDP on the direct path", 30, "torch/test_devices.py", "direct"),
         tests("Direct failures", 90, "device/test_failures.py", "real"),
+        tests("Direct expert dispatch", 120, experts, "real and not graph"),
+        tests("Failures of expert dispatch", 60, "device/test_expert_failures.py", "real"),
         tests("Direct collectives across hosts", 60, direct, "real and across_hosts"),
         tests("shoal bench on NCCL", 60, "bench/test_sweeps.py", "on_gpus"),
         tests("shoal watch on NCCL", 40, "diagnose/test_streams.py", "nccl_is_recorded"),
@@ -132,7 +135,7 @@ def run_all(checks, folder, budget=BUDGET_SECONDS):
         outcomes.append(outcome)
         (folder / "report.md").write_text(render(outcomes))
         print(f"{outcome.name}: {outcome.verdict}", flush=True)
-    return all(outcome.verdict in ("passed", "SKIPPED") for outcome in outcomes)
+    return all(outcome.verdict == "passed" for outcome in outcomes)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,13 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Returns the memory of a contiguous array, which the caller keeps alive.
+// Returns the memory of a contiguous array or tensor, which the caller keeps alive.
 Bytes memory_of(nb::handle array) {
+  if (!PyObject_CheckBuffer(array.ptr())) {
+    static const nb::handle address = PyUnicode_InternFromString("data_ptr"),
+                            size = PyUnicode_InternFromString("nbytes");
+    return {at(nb::cast<uintptr_t>(array.attr(address)())), nb::cast<size_t>(array.attr(size))};
+  }
   Py_buffer view;
   if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
   const Bytes memory(static_cast<std::byte*>(view.buf), view.len);
@@ -62,7 +67,7 @@ nb::object issue(GroupHandle& group, Operation operation, std::shared_ptr<RowExc
 }
 
 void bind_indices(nb::module_& module) {
-  using Numbers = nb::handle;  // a NumPy array
+  using Numbers = nb::handle;  // a NumPy array or a tensor
   module.def("narrow_experts", [](Numbers given, int64_t num_experts, Numbers experts) {
     return narrow_experts(span_of(given), num_experts, span_of<int32_t>(experts));
   });
@@ -82,6 +87,15 @@ void bind_indices(nb::module_& module) {
   module.def("assign_rows", [](Numbers experts, Numbers next, Numbers row_indices) {
     assign_rows(span_of(experts), span_of(next), span_of(row_indices));
   });
+  module.def("mark_map_entries",
+             [](Numbers experts, size_t top_k, size_t max_tokens, size_t local, Numbers map) {
+               mark_map_entries(span_of<int32_t>(experts), {top_k, max_tokens, local}, span_of<char>(map));
+             });
+  module.def("sum_entry_weights", [](Numbers experts, Numbers weights, size_t top_k, size_t max_tokens,
+                                     size_t local, Numbers entries, Numbers sums) {
+    return sum_entry_weights(span_of<int32_t>(experts), span_of<float>(weights), {top_k, max_tokens, local},
+                             span_of(entries), span_of<float>(sums));
+  });
   module.def(
       "list_map_entries", [](Numbers maps, size_t local, Numbers tokens, Numbers experts, Numbers counts) {
         list_map_entries(span_of<char>(maps), local, span_of(tokens), span_of(experts), span_of(counts));
@@ -99,6 +113,26 @@ void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type) {
                             size_t channels, bool power_of_two) {
     without_gil(
         [&] { quantize({Dtype(dtype), at(from), at(to), at<float>(scales), rows, channels, power_of_two}); });
+  });
+  // Adds each of the `rows` to the token that its index names. The indices ascend between the `ends`.
+  module.def("sum_returned", [](int dtype, const PairAddresses& pair, size_t num_tokens, nb::handle indices,
+                                nb::handle ends, const std::vector<uintptr_t>& biases) {
+    const auto [tokens, rows, width] = pair;
+    const std::span<const int64_t> token_of = span_of(indices), limits = span_of(ends);
+    without_gil([&, tokens = tokens, rows = rows, width = width] {
+      std::vector<int64_t> cursors(limits.size());
+      std::copy(limits.begin(), limits.end() - 1, cursors.begin() + 1);
+      std::vector<Term> terms;
+      for (size_t token = 0; token < num_tokens; ++token, terms.clear()) {
+        for (uintptr_t bias : biases) terms.push_back({at(bias) + token * width});
+        for (size_t rank = 0; rank < limits.size(); ++rank) {
+          for (int64_t& row = cursors[rank]; row < limits[rank] && size_t(token_of[row]) == token; ++row)
+            terms.push_back({at(rows) + row * width});
+        }
+        sum_rows({Dtype(dtype), at(tokens) + token * width, /*is_wide=*/false,
+                  num_tokens * width >= kMinNonTemporalBytes, terms.data(), terms.size(), width});
+      }
+    });
   });
   type.def(
       "_dispatch",

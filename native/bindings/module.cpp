@@ -56,6 +56,9 @@ void bind_group(nb::module_& module) {
             Error(Fault::aborted, members.full_name(group.rank), " called abort()", members.on_group()));
       },
       "End all pending and later calls with an error, on every rank. Any thread may call it.");
+  type.def("_refuse", [](GroupHandle& group, const std::string& message) {
+    group.fail(Error(Fault::mismatch, message));
+  });
   type.def("_time_out", [](GroupHandle& group, const std::string& message) {
     group.fail(Error(Fault::timeout, message));
   });
@@ -146,6 +149,7 @@ NB_MODULE(_core, module) {
   bind_group(module);
   bind_device(module);
   bind_direct(module);
+  bind_expert_mailboxes(module);
   bind_fast_paths(module);
   bind_p2p(module);
   bind_result_pool(module);

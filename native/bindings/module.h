@@ -12,6 +12,7 @@ void bind_calls(nb::class_<GroupHandle>& type);
 void bind_device(nb::module_& module);
 void bind_direct(nb::module_& module);
 void bind_event_log(nb::module_& module);
+void bind_expert_mailboxes(nb::module_& module);
 void bind_experts(nb::module_& module, nb::class_<GroupHandle>& type);
 void bind_fast_paths(nb::module_& module);
 void bind_links(nb::module_& module);

@@ -82,6 +82,34 @@ inline void assign_rows(Indices experts, Indices next, Indices row_indices) {
     row_indices[entry] = experts[entry] < 0 ? -1 : next[experts[entry]]++;
 }
 
+// Where a token's expert lies in a flattened routing map.
+struct MapShape {
+  size_t top_k, max_tokens, local;
+
+  int64_t index_of(size_t slot, uint32_t expert) const {
+    return (expert / local * max_tokens + slot / top_k) * local + expert % local;
+  }
+};
+
+inline void mark_map_entries(std::span<const int32_t> experts, MapShape shape, std::span<char> map) {
+  for (size_t slot = 0; slot < experts.size(); ++slot) {
+    if (experts[slot] >= 0) map[shape.index_of(slot, experts[slot])] = 1;
+  }
+}
+
+// Adds each weight to the sum of its expert's entry. Returns false if an expert is not among the `entries`.
+inline bool sum_entry_weights(std::span<const int32_t> experts, std::span<const float> weights,
+                              MapShape shape, Indices entries, std::span<float> sums) {
+  for (size_t slot = 0; slot < experts.size(); ++slot) {
+    if (experts[slot] < 0) continue;
+    const int64_t index = shape.index_of(slot, experts[slot]);
+    const auto entry = std::ranges::lower_bound(entries, index);
+    if (entry == entries.end() || *entry != index) return false;
+    sums[entry - entries.begin()] += weights[slot];
+  }
+  return true;
+}
+
 // Lists the token and the expert of each true entry of a routing map, and counts the entries by rank.
 inline void list_map_entries(std::span<const char> map, size_t local, Indices tokens, Indices experts,
                              Indices counts) {

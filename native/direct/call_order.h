@@ -11,8 +11,8 @@ class CallOrder {
  public:
   explicit CallOrder(const device::Device& device) : after_last_(device), in_graph_(device) {}
 
-  // Makes `stream` wait for the earlier calls, and then runs `queue_call`.
-  void run(const device::Stream& stream, auto queue_call) {
+  // Makes `stream` wait for the earlier calls, and then runs `queue_call`. Returns whether it was captured.
+  bool run(const device::Stream& stream, auto queue_call) {
     const bool is_capturing = stream.is_capturing();
     std::optional<device::Handle>& last = is_capturing ? last_captured_ : last_;
     // A graph cannot depend on work outside it, and need not: torch synchronizes the device before a capture.
@@ -24,6 +24,7 @@ class CallOrder {
     queue_call();
     if (!is_capturing) after_last_.record(stream);
     last = stream.handle;
+    return is_capturing;
   }
 
  private:

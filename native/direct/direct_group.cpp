@@ -11,8 +11,8 @@ constexpr size_t kStepsSize = kMaxLanes * sizeof(int32_t);
 
 DirectGroup::DirectGroup(Engine& engine, Group& group, const device::Device& device, Options options)
     : device(device),
-      monitor(engine, group, device),
-      engine_(engine),
+      monitor(engine, group, device,
+              [&group, this](const Status& status) { return describe_fault(group, monitor, status); }),
       group_(group),
       options_(options),
       event_(device),
@@ -100,7 +100,7 @@ void DirectGroup::check_itself(Kernels kernels, Duration timeout) {
     launch(collectives_[0], *kernels.copy, stream, shift, timeout);
     stream.copy(reinterpret_cast<uintptr_t>(host.host), buffer.address, size);
     stream.synchronize();
-    if (monitor.has_fault()) throw engine_.with_lock([&] { return monitor.error(); });
+    monitor.check();
     for (size_t index = 0; index < count; ++index) {
       if (values[index] != index % 1000 * round * members + members * (members - 1) / 2)
         throw Error(Fault::system, "an all_reduce on the GPU gave a wrong result");
@@ -133,11 +133,12 @@ std::shared_ptr<Collective> DirectGroup::issue(Call call, std::byte* scratch, Ke
   if (steps.across && stream.is_capturing())
     throw Error(Fault::usage, "a call on a group that spans hosts cannot be captured in a graph");
   callers_streams_.insert(handle);
-  order_.run(stream, [&] {
+  const bool is_captured = order_.run(stream, [&] {
     for (const Exchange& exchange : steps.reductions)
       launch(collectives_[0], *kernels.reduce, stream, exchange, timeout);
     if (steps.copy && !steps.across) launch(collectives_[0], *kernels.copy, stream, *steps.copy, timeout);
   });
+  if (is_captured) monitor.note_capture();
   if (!steps.across) return nullptr;
   if (!pipeline_buffers_) pipeline_buffers_.emplace(device);
   if (steps.copy) {

@@ -4,6 +4,7 @@
 
 #include "direct/algorithms.h"
 #include "direct/call_order.h"
+#include "direct/faults.h"
 
 namespace shoal::direct {
 
@@ -64,7 +65,6 @@ class DirectGroup {
   void launch(const Mailboxes& mailboxes, const device::Kernel& kernel, const device::Stream& stream,
               const Exchange& exchange, Duration timeout) const;
 
-  Engine& engine_;
   Group& group_;
   const Options options_;
   std::mutex mutex_;

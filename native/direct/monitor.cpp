@@ -1,6 +1,6 @@
 #include "direct/monitor.h"
 
-#include <bit>
+#include <cstdio>
 
 #include "base/thread.h"
 #include "engine/error_text.h"
@@ -9,14 +9,6 @@ namespace shoal::direct {
 namespace {
 
 constexpr auto kTick = 50ms;
-
-std::string describe(const Membership& members, const Signature& signature) {
-  if (signature.operation == kSendRecv) {
-    return concat("a send or recv(", signature.count, " x ", info(signature.dtype).name, ", tag ",
-                  signature.root, ")");
-  }
-  return error_text::describe(members, signature);
-}
 
 }  // namespace
 
@@ -45,9 +37,10 @@ struct Monitor::Ticker {
   bool is_running = false;
 };
 
-Monitor::Monitor(Engine& engine, Group& group, const device::Device& device)
+Monitor::Monitor(Engine& engine, Group& group, const device::Device& device, Describe describe)
     : engine_(engine),
       group_(group),
+      describe_(std::move(describe)),
       page_(device::Memory::pinned(device, 4 * KiB)),
       status_(*new (page_.host) Status{}),
       reasons_(group.topology().local.size()) {
@@ -76,51 +69,30 @@ void Monitor::on_failure() {
 }
 
 void Monitor::before_submit() {
-  if (is_armed_ && has_fault() && !group_.failure()) group_.fail(error());
+  if (is_armed_ && has_fault() && !group_.failure()) group_.fail(describe_(status_));
 }
 
 void Monitor::report() {
-  if (is_armed_ && has_fault() && !has_failed_) engine_.with_lock([&] { before_submit(); });
+  if (!is_armed_ || !has_fault()) return;
+  if (!has_failed_) engine_.with_lock([&] { before_submit(); });
+  if (has_failed_ && should_print_.exchange(false)) {
+    const std::string cause = engine_.with_lock([&] { return std::string(group_.failure()->what()); });
+    std::fprintf(stderr, "shoal: the results of this group's graphs are NaNs from now on: %s\n",
+                 cause.c_str());
+  }
 }
 
 void Monitor::check() {
   report();
   if (has_failed_) throw engine_.with_lock([&] { return *group_.failure(); });
+  if (has_fault()) throw engine_.with_lock([&] { return describe_(status_); });
 }
 
-Error Monitor::error() const {
+Error Monitor::departure(int member, const std::string& activity) const {
   const Membership& members = group_.members();
-  const std::vector<int>& ranks = group_.topology().local.ranks;
-  const int member = std::countr_zero(status_.culprit_mask);
-  const Signature &ours = status_.ours, &theirs = status_.theirs;
-  const std::string us = members.full_name(members.rank()), them = members.full_name(ranks[member]);
-  const std::string activity = describe(members, ours) + " on the GPU" + members.on_group();
-  if (status_.fault == Status::timeout) {
-    std::set<int> late;
-    for (size_t index = 0; index < ranks.size(); ++index) {
-      if (status_.culprit_mask >> index & 1) late.insert(ranks[index]);
-    }
-    return error_text::timeout(members, status_.limit * 1ms, activity,
-                               members.names(late) + " did not call it on the GPU");
-  }
-  if (status_.fault == Status::gone) {
-    return is_gone(member) ? error_text::departure(members, ranks[member], reasons_[member], activity)
-                           : Error(Fault::aborted, us, " gave up ", activity);
-  }
-  if (ours.operation == operation_named("all_to_all") && theirs.operation == ours.operation &&
-      theirs.dtype == ours.dtype) {
-    // In an all_to_all, `count` has the bytes that a rank sends to the other, and `shape` those that it
-    // expects.
-    const size_t size = info(ours.dtype).size;
-    return Error(Fault::mismatch, "ranks disagree on the splits of ", activity, ": ", us, " sends ",
-                 ours.count / size, " elements and expects ", ours.shape / size, ", but ", them, " sends ",
-                 theirs.count / size, " and expects ", theirs.shape / size);
-  }
-  const std::string own = describe(members, ours), other = describe(members, theirs);
-  return Error(Fault::mismatch, "ranks disagree on a call on the GPU", members.on_group(), ": ", us,
-               " called ", own, ", but ", them, " called ", other,
-               own == other ? " with blocks of other sizes" : "",
-               "; every rank must make the same calls in the same order");
+  if (member >= 0 && is_gone(member))
+    return error_text::departure(members, group_.topology().local.ranks[member], reasons_[member], activity);
+  return Error(Fault::aborted, members.full_name(members.rank()), " gave up ", activity);
 }
 
 }  // namespace shoal::direct

@@ -211,6 +211,28 @@ def test_elastic_buffer(backend, layout, ranks):
     run_ranks(body, ranks, layout)
 
 
+@both_paths
+def test_mxfp8_scales_and_a_single_reduction_across_hosts(backend, layout, ranks):
+    def body(place):
+        group = place.init(backend)
+        buffer = deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=200, allow_multiple_reduction=False)
+        for case, x, experts, weights in cases(place):
+            options = {"num_experts": case.num_experts, "do_expand": True}
+            rows, _, row_weights, handle, _ = buffer.dispatch(x, experts, weights, **options)
+            # In MXFP8, each int32 has the exponents of four blocks of 32 elements.
+            payload, scales = x.to(torch.float8_e4m3fn), x[:, :8].contiguous().view(torch.int32)
+            (_, got), *_ = buffer.dispatch((payload, scales), handle=handle, do_expand=True)
+            assert same_bits(got, rows[:, :8].contiguous().view(torch.int32))
+            powers = 2 ** (
+                (weights * 64).round() % 9
+            )  # The products are exact, and so are their sums in float32.
+            results = rows * (2 ** ((row_weights * 64).round() % 9))[:, None].bfloat16()
+            exact = x.double() * powers.where(experts >= 0, 0).sum(1, keepdim=True)
+            assert buffer.combine(results, handle)[0].equal(exact.bfloat16())
+
+    run_ranks(body, ranks, layout)
+
+
 def test_refusals_name_their_cause_on_every_rank():
     def body(place):
         group = place.init(timeout=20)

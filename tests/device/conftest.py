@@ -32,6 +32,12 @@ class Gpus:
             return RealGpu(place.rank)
         return fake_gpu.FakeGpu(self.driver, ordinal=place.rank % 2, **options).serve_cpu_tensors()
 
+    def for_experts(self, place, timeout=60):
+        """The group is gloo's, as in vLLM."""
+        gpu = self.open(place)
+        place.init("gloo", timeout)
+        return gpu.serve_experts() if self.driver else gpu
+
     def join(self, place, gpu=None, *, is_bound=False, timeout=60):
         gpu = gpu or self.open(place)
         group = place.init(timeout=timeout)

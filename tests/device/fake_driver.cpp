@@ -132,6 +132,7 @@ void enqueue(CUstream handle, Work work) {
   if (stream.graph) return stream.graph->push_back(std::move(work));
   stream.queue.push_back(std::move(work));
   if (std::exchange(stream.has_thread, true)) return;
+  ++number("busy streams");
   std::thread([&stream] {
     Lock lock(state.mutex);
     for (; !stream.queue.empty(); stream.queue.pop_front(), state.changed.notify_all()) {
@@ -141,6 +142,7 @@ void enqueue(CUstream handle, Work work) {
       lock.lock();
     }
     stream.has_thread = false;
+    --number("busy streams");
   }).detach();
 }
 
@@ -190,6 +192,30 @@ void fake_synchronize(CUstream stream) {
 void fake_sleep(CUstream stream, int milliseconds) {
   Lock lock(state.mutex);
   enqueue(stream, [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+}
+
+void fake_synchronize_all() {
+  Lock lock(state.mutex);
+  state.changed.wait(lock, [&] { return number("busy streams") == 0; });
+}
+
+// Queues the tests' own function in place of a kernel.
+void fake_call(CUstream stream, const char* image) {
+  Lock lock(state.mutex);
+  enqueue(stream, [name = std::string(image)] { state.run_kernel(name.c_str(), 0, nullptr); });
+}
+
+CUevent fake_record(CUstream stream) {
+  const CUevent event = new CUevent_st;
+  contexts.push_back(0);
+  cuEventRecord(event, stream);
+  return contexts.pop_back(), event;
+}
+
+void fake_wait(CUstream stream, CUevent event) {
+  contexts.push_back(0);
+  cuStreamWaitEvent(stream, event, 0);
+  contexts.pop_back();
 }
 
 void fake_begin_capture(CUstream stream) {

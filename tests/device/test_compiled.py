@@ -22,16 +22,14 @@ REDUCIBLE = [name for name in _core.DTYPES[: _core.DTYPES.index("float8_e5m2") +
 
 
 def compile_for(target, *variants):
-    """In a child, since a process can either compile the kernels or interpret them. None stands for copy_blocks."""
+    """In a child, since a process can either compile the kernels or interpret them."""
 
     def body(_):
         from triton.backends.compiler import GPUTarget
 
         from shoal.device import _compile
 
-        described = [
-            _compile.exchange_variant(*each) if each else _compile.copy_blocks_variant() for each in variants
-        ]
+        described = [getattr(_compile, f"{kind}_variant")(*rest) for kind, *rest in variants]
         kernels = [_compile.for_target(each, GPUTarget(*TARGETS[target])) for each in described]
         for kernel in kernels:
             assert kernel.kernel.startswith(b"\x7fELF")
@@ -63,7 +61,7 @@ def check_ptx(ptx, members):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_compile_with_release_acquire_and_wide_accesses(target):
     variants = [(2, None, None), *(SAMPLES if target in ("sm_80", "gfx942") else SAMPLES[:1])]
-    blocks, *exchanges = compile_for(target, None, *variants)
+    blocks, *exchanges = compile_for(target, ["copy_blocks"], *(("exchange", *each) for each in variants))
     if target != "gfx942":
         assert "ld.global.cg.v4.b32" in blocks
         for ptx, (members, *_) in zip(exchanges, variants, strict=True):
@@ -73,6 +71,48 @@ def test_the_kernels_compile_with_release_acquire_and_wide_accesses(target):
     for assembly in exchanges:
         for instruction in ("buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1", "_load_dwordx4", "_store_dwordx4"):
             assert instruction in assembly
+
+
+def expert_variants(slots, dtype, index, is_aligned):
+    return [
+        ("send_routing", index, slots, True),
+        ("count_tokens", slots),
+        ("send_rows", slots, "", "given", False),
+        ("send_rows", slots, dtype, "exponents" if is_aligned else "exact", is_aligned),
+        ("return_rows", slots, dtype, "float32", False, is_aligned),
+        ("return_rows", slots, dtype, dtype, True, is_aligned),
+        ("sum_rows", index, slots, dtype, "float32", False, is_aligned),
+        ("sum_rows", index, slots, dtype, dtype, True, is_aligned),
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_expert_kernels_compile_with_release_acquire_and_wide_accesses(target):
+    names = "post_all", "wait_for_all", "sum_counts", "place_tokens", "receive_rows", "clear_padding"
+    variants = [*zip(names), *expert_variants(8, "bfloat16", "int64", True)]
+    compiled = compile_for(target, *(("expert", *each) for each in variants))
+    is_amd = target == "gfx942"
+    assert ("buffer_wbl2 sc0 sc1" if is_amd else "atom.global.sys.release.exch.b32") in compiled[0]
+    assert ("buffer_inv sc0 sc1" if is_amd else "ld.global.sys.acquire.b32") in compiled[1]
+    for (name, *_), assembly in zip(variants, compiled, strict=True):
+        if name.endswith("_rows"):
+            assert ("_load_dwordx4" if is_amd else "ld.global.cg.v4.b32") in assembly
+            assert re.search("_store_dwordx[24]" if is_amd else r"st\.global\.v[24]\.b32", assembly)
+        assert is_amd or not re.search(
+            r"atom\S*\.add|ld\.global\S*\.nc|\.ftz|\bfma\.|div\.(full|approx)", assembly
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kind_of_expert_variant_compiles(target):
+    kinds = [
+        (16, "float16", "int32", False),
+        (512, "float32", "int64", True),
+        (64, "bfloat16", "int32", False),
+    ]
+    compile_for(target, *(("expert", *each) for kind in kinds for each in expert_variants(*kind)))
 
 
 @pytest.mark.slow
@@ -85,7 +125,7 @@ def test_every_variant_compiles(target):
         for dtype in REDUCIBLE[1:]
         for reduction in (floats if "float" in dtype else (*floats, "band", "bor", "bxor"))
     ]
-    for assembly in compile_for(target, *variants):
+    for assembly in compile_for(target, *(("exchange", *each) for each in variants)):
         if target != "gfx942":
             check_ptx(assembly, 2)
 

@@ -5,12 +5,14 @@ that a GPU may give them, and requires that each load sees what it saw in the ru
 """
 
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from shoal import ep
 from support.fake_gpu import view
 from support.ranks import run_ranks
 
@@ -25,24 +27,17 @@ class Access(NamedTuple):
     is_by_one_thread: bool = False
 
 
-def record(place, gpu, calls):
-    """Lane 0's accesses to the memory that two ranks share. A slot stands for its first word."""
+def record(gpu, locate, calls, *, program, spans_kernels=False):
+    """The accesses to the memory that two ranks share. `locate` gives an address's place, or None."""
     from triton._C.libtriton import ir
 
     builder, trace = gpu._interpreter._builder, []
-    bases, stride, pitch = map(gpu.last_argument, ("bases", "stride", "pitch"))
 
     def note(kind, pointers, value, is_ordered=False):
-        address = int(pointers.data.flat[0])
-        for owner, base in enumerate(bases):
-            mailbox, offset = divmod(address - base, stride)
-            sender, at = divmod(offset, HEADER) if offset < HEADERS else divmod(offset - HEADERS, pitch)
-            part = {0: "flag", 16: "count"}.get(at) if offset < HEADERS else {0: "slot"}.get(at)
-            if mailbox in (0, 1) and part and sender != owner:
-                where, is_scalar = (owner, mailbox, sender, part), pointers.data.size == 1
-                trace.append(
-                    Access(kind, where, int(value.data.flat[0]), is_ordered, is_scalar and kind != "load")
-                )
+        if where := locate(int(pointers.data.flat[0])):
+            is_scalar = pointers.data.size == 1
+            bits = int.from_bytes(value.data.flat[0].tobytes(), "little", signed=True)
+            trace.append(Access(kind, where, bits, is_ordered, is_scalar and kind != "load"))
 
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
 
@@ -68,14 +63,35 @@ def record(place, gpu, calls):
         on_store,
         on_atomic,
     )
-    builder.create_barrier = lambda: builder.grid_idx[0] or trace.append(Access("barrier"))
-    for call in range(calls):
-        # Each call has other values and another count, so that a stale or an early one shows.
-        dist.all_reduce(
-            tensor := gpu.put(torch.full((4 + 4 * call,), 10 * call + place.rank + 1, dtype=torch.int32))
-        )
-        gpu.get(tensor)
+    builder.create_barrier = lambda: builder.grid_idx[0] != program or trace.append(Access("barrier"))
+    if spans_kernels:  # The end of a kernel orders all its threads before those of the next.
+        run = gpu._interpreter._run
+        gpu._interpreter._run = lambda *launch: (run(*launch), trace.append(Access("barrier")))
+    for call in calls:
+        call()
     return without_failed_polls(trace)
+
+
+def record_all_reduces(place, gpu, calls):
+    """Of lane 0. A slot stands for its first word."""
+    bases, stride, pitch = map(gpu.last_argument, ("bases", "stride", "pitch"))
+
+    def locate(address):
+        for owner, base in enumerate(bases):
+            mailbox, offset = divmod(address - base, stride)
+            sender, at = divmod(offset, HEADER) if offset < HEADERS else divmod(offset - HEADERS, pitch)
+            part = {0: "flag", 16: "count"}.get(at) if offset < HEADERS else {0: "slot"}.get(at)
+            if mailbox in (0, 1) and part and sender != owner:
+                return owner, mailbox, sender, part
+        return None
+
+    def all_reduce(call):
+        # Each call has other values and another count, so that a stale or an early one shows.
+        values = torch.full((4 + 4 * call,), 10 * call + place.rank + 1, dtype=torch.int32)
+        dist.all_reduce(tensor := gpu.put(values))
+        gpu.get(tensor)
+
+    return record(gpu, locate, [partial(all_reduce, call) for call in range(calls)], program=0)
 
 
 def without_failed_polls(trace):
@@ -146,7 +162,7 @@ def traces_of(fakes, ranks, calls):
         steps = view(gpu.last_argument("steps"), 8).view(np.int32)
         steps[:] = 2**31 - 8 + steps % 4
         place.meet()
-        return record(place, gpu, calls)
+        return record_all_reduces(place, gpu, calls)
 
     return run_ranks(body, ranks)
 
@@ -193,3 +209,46 @@ def test_three_ranks_may_each_be_a_call_ahead(fakes):
         find_flaw([[access for access in trace if access.place[-1:] != ("count",)] for trace in traces])
         is None
     )
+
+
+def test_no_order_of_accesses_breaks_expert_dispatch_as_its_steps_wrap_around(fakes):
+    def body(place):
+        gpu, peer = fakes.for_experts(place), 1 - place.rank
+        dispatcher, places = ep.Dispatcher(2), {}
+
+        def layer(number):
+            """Its second dispatch starts before the first has been read. Each has other values and sizes."""
+            x, experts = (
+                torch.full((1, 4 + 4 * number), 10.0 * number + place.rank + 1),
+                torch.tensor([[peer]]),
+            )
+            pending = [dispatcher.low_latency_dispatch(each, experts, max_tokens=1) for each in (x, -x)]
+            got = [each.wait() for each in pending][-1]
+            gpu.get(dispatcher.low_latency_combine(3 * got.x, got.routing, torch.ones(1, 1)).wait().x)
+
+        layer(5)
+        entries = view(gpu.last_argument("state") + 64, 128).view(np.int64).reshape(2, 8)
+        entries[:, 0] = 2**31 - 8
+        outbox, inbox, next_outbox, next_inbox = map(gpu._driver.fake_translate, entries[peer, 1:5].tolist())
+        for owner, boxes in [(peer, (outbox, next_outbox)), (place.rank, (next_inbox, inbox))]:
+            # A row follows the header in a combine, and the table in a dispatch.
+            for (turn, box), (offset, part) in itertools.product(
+                enumerate(boxes), {0: "flag", 16: "count", HEADER: "slot", HEADER + 16: "row"}.items()
+            ):
+                places[box + offset] = owner, turn, 1 - owner, part
+        place.meet()
+        return record(
+            gpu, places.get, [partial(layer, number) for number in range(2)], program=peer, spans_kernels=True
+        )
+
+    traces = run_ranks(body, 2)
+    steps = [access.value for access in traces[0] if access.kind == "post"]
+    assert (len(steps), min(steps) < 0 < max(steps)) == (6, True)
+    assert {access.place[-1] for access in traces[0] if access.kind == "load"} == {"count", "slot", "row"}
+    assert find_flaw(traces) is None
+    for change in (
+        lambda old: old._replace(is_ordered=old.is_ordered and old.kind != "post"),
+        lambda old: old._replace(is_ordered=old.is_ordered and old.kind != "wait"),
+        lambda old: old._replace(place=old.place[:1] + old.place[2:]),  # one box
+    ):
+        assert find_flaw([list(map(change, trace)) for trace in traces])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from shoal import ep
+from shoal.ep import _torch_transport
 from support.devices import GPUS, needs_gpu
 from support.experts import CONFIGURATIONS, Case, assert_rounded, same_bits
 from support.ranks import run_ranks
@@ -80,6 +81,18 @@ def test_random_routings(backend, layout, ranks):
         place.init(backend)
         first = 100 * CONFIGURATIONS.index((backend, layout, ranks))
         check_cases(place, range(first, first + (8 if ranks > 3 else 16)), 1 if layout == "shm" else 2)
+
+    run_ranks(body, ranks, layout)
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("shm", 2), ("mixed", 5)])
+def test_the_planning_of_device_tensors(layout, ranks):
+    """The CPU stands in for a device."""
+
+    def body(place):
+        _torch_transport.INDEXERS.clear()
+        place.init("gloo")
+        check_cases(place, range(8), 1 if layout == "shm" else 2)
 
     run_ranks(body, ranks, layout)
 

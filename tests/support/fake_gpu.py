@@ -1,6 +1,7 @@
 """A GPU for tests: tests/device/fake_driver.cpp, whose streams run the shipped kernels in Triton's interpreter."""
 
 import ctypes
+import functools
 import json
 import os
 import re
@@ -20,7 +21,6 @@ from shoal.torch import _staging
 
 ROOT = Path(__file__).parents[2]
 _LIBRARIES = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.7"}
-_ADDRESSES = ("bases", "inputs", "outputs", "steps", "control", "status")
 _KERNEL_RUNNER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -48,7 +48,7 @@ class _Interpreter:
 
     def __init__(self, translate):
         os.environ["TRITON_INTERPRET"] = "1"
-        from triton.runtime import interpreter
+        from triton.runtime import JITFunction, interpreter
 
         from shoal.device import _compile
 
@@ -71,24 +71,37 @@ class _Interpreter:
             return atomic(*arguments)
 
         self._builder.create_atomic_rmw = yielding
+        # The host cannot touch the device's addresses, so each is translated when it becomes a pointer.
+        self._builder.create_int_to_ptr = lambda address, kind: interpreter.TensorHandle(
+            np.array([translate(int(address.data[0])) or 0], np.uint64), kind.scalar
+        )
+        # The interpreter would turn a scalar comparison's result into its operands' type.
+        self._builder.create_splat = lambda kind, value: interpreter.TensorHandle(
+            np.full(kind.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
+        )
+        # tl.sum and its like were defined before the interpreter was chosen.
+        interpreted = functools.cache(interpreter.InterpretedFunction)
+        JITFunction.__call__ = lambda self, *values, **named: interpreted(self.fn)(*values, **named)
+        self.calls = {}  # functions that a graph replays in place of a kernel
 
     def _image_of(self, variant):
         names = [name for name in variant.kernel.arg_names if name not in variant.constants]
         count = sum(variant.members if name in self._per_member else 1 for name in names)
-        image = f"{count} kernel {json.dumps([variant.constants, variant.members])}".encode()
+        described = json.dumps([variant.kernel.__name__, variant.constants, variant.members])
+        image = f"{count} kernel {described}".encode()
         self._variants[image] = variant, names
         return image
 
-    def _scalar(self, value, is_address):
+    def _scalar(self, value):
         import triton.language as tl
 
-        data = np.array([self._translate(value) or 0 if is_address else value], np.int64)
-        return tl.tensor(self._triton.TensorHandle(data, tl.int64), tl.int64)
+        return tl.tensor(self._triton.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
 
     def run(self, image, programs, parameters):
         try:
             with np.errstate(all="ignore"):
-                self._run(*self._variants[image], programs, parameters)
+                call = self.calls.get(image)
+                call() if call else self._run(*self._variants[image], programs, parameters)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -97,15 +110,9 @@ class _Interpreter:
         values, arguments = (parameters[index] for index in range(1 << 10)), dict(variant.constants)
         for name in names:
             if name in self._per_member:
-                arguments[name] = tuple(
-                    self._scalar(next(values), name in _ADDRESSES) for _ in range(variant.members)
-                )
-            elif name == "table":
-                table = np.array(view(next(values), 24 * programs).view(np.int64).reshape(-1, 3))
-                table[:, :2] = [[self._translate(int(address)) for address in row] for row in table[:, :2]]
-                arguments[name] = self._scalar(table.ctypes.data, False)
+                arguments[name] = tuple(self._scalar(next(values)) for _ in range(variant.members))
             else:
-                arguments[name] = self._scalar(next(values), name in _ADDRESSES)
+                arguments[name] = self._scalar(next(values))
         self.last_arguments = arguments
         self._builder.set_grid_dim(programs, 1, 1)
         for program in range(programs):
@@ -132,6 +139,10 @@ class FakeGpu:
             ("allocate", address, integer, integer, ctypes.c_bool),
             ("stream", address),
             ("sleep", None, address, integer),
+            ("call", None, address, ctypes.c_char_p),
+            ("record", address, address),
+            ("wait", None, address, address),
+            ("synchronize_all", None),
             *((name, None, address) for name in ("free", "synchronize", "begin_capture", "replay")),
         ]:
             function = getattr(driver, f"fake_{name}")
@@ -139,7 +150,7 @@ class FakeGpu:
         self._interpreter = _Interpreter(driver.fake_translate)
         self._runner = _KERNEL_RUNNER(self._interpreter.run)
         driver.fake_run_kernels_with(self._runner)
-        self.stream, self._kept, self._ordinal = 0, [], ordinal
+        self.stream, self._kept, self._ordinal, self.is_capturing = 0, [], ordinal, False
         gpu.vendor = gpu._streams.vendor = lambda: vendor
 
     def __getitem__(self, name):
@@ -158,7 +169,8 @@ class FakeGpu:
     def last_argument(self, name):
         """Of the latest kernel. An address is one that the test can touch."""
         value = self._interpreter.last_arguments[name]
-        numbers = [int(each.handle.data[0]) for each in (value if isinstance(value, tuple) else [value])]
+        parts = value if isinstance(value, tuple) else [value]
+        numbers = [self._driver.fake_translate(int(each.handle.data[0])) for each in parts]
         return numbers if isinstance(value, tuple) else numbers[0]
 
     def free(self, address):
@@ -177,6 +189,21 @@ class FakeGpu:
         gpu.torch_stream, gpu.using_stream = lambda _, stream: stream, self._using
         return self
 
+    def serve_experts(self):
+        """From now on, shoal.ep takes CPU tensors for ones on this GPU, and torch follows its streams."""
+        from support import fake_torch
+
+        fake_torch.install(self.serve_cpu_tensors())
+        return self
+
+    def call_in_stream(self, function):
+        self._interpreter.calls[image := b"call %d" % len(self._interpreter.calls)] = function
+        self._driver.fake_call(self.stream, image)
+
+    def finish_queued_work(self):
+        assert not self.is_capturing, "the host waits during a capture"
+        self._driver.fake_synchronize(self.stream)
+
     # ---- What RealGpu has too
 
     def put(self, tensor):
@@ -185,7 +212,7 @@ class FakeGpu:
         return tensor
 
     def get(self, tensor):
-        self._driver.fake_synchronize(self.stream)
+        self.finish_queued_work()
         return tensor.clone()
 
     def sleep(self, seconds):
@@ -206,9 +233,11 @@ class FakeGpu:
         """Returns a function that replays the captured work."""
         with self.other_stream():
             self._driver.fake_begin_capture(self.stream)
+            self.is_capturing = True
             try:
                 function()
             finally:
+                self.is_capturing = False
                 self._driver.fake_end_capture()
         return lambda: self._driver.fake_replay(self.stream)
 

@@ -13,8 +13,8 @@ from triton.compiler import ASTSource
 
 from shoal.device._blocks import copy_blocks
 from shoal.device._exchange import PER_MEMBER, exchange
+from shoal.device.experts import combine, dispatch, routing, signals
 
-_THREADS = 512
 _PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _ON_BOOLEANS = {"sum": "bor", "max": "bor", "product": "band", "min": "band"}
 
@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     kernel: Any
     constants: dict[str, Any]
     members: int = 0  # the length of the parameters that are tuples
+    threads: int = 512
 
 
 class Binary(NamedTuple):
@@ -44,6 +45,15 @@ def copy_blocks_variant() -> Variant:
     return Variant(copy_blocks, {})
 
 
+def expert_variant(name: str, *constants: Any) -> Variant:
+    """The `constants` are for the kernel's last parameters."""
+    module = next(each for each in (signals, routing, dispatch, combine) if hasattr(each, name))
+    kernel = getattr(module, name)
+    named = dict(zip(filter(str.isupper, kernel.arg_names), constants, strict=True))
+    # Signals are scalar work, and a program that waits should leave its SM to others.
+    return Variant(kernel, named, threads=64) if module is signals else Variant(kernel, named)
+
+
 def for_target(variant: Variant, target: GPUTarget) -> Any:
     signature = {
         name: "constexpr"
@@ -54,7 +64,7 @@ def for_target(variant: Variant, target: GPUTarget) -> Any:
         for name in variant.kernel.arg_names
     }
     # A fused multiply-add would round differently from the CPU.
-    options = {"num_warps": _THREADS // target.warp_size, "enable_fp_fusion": False}
+    options = {"num_warps": variant.threads // target.warp_size, "enable_fp_fusion": False}
     return triton.compile(ASTSource(variant.kernel, signature, variant.constants), target, options)
 
 
@@ -67,4 +77,4 @@ def _target_of(ordinal: int) -> GPUTarget:
 
 def for_device(variant: Variant, ordinal: int) -> Binary:
     compiled = for_target(variant, _target_of(ordinal))
-    return Binary(compiled.kernel, compiled.metadata.name, _THREADS, compiled.metadata.shared)
+    return Binary(compiled.kernel, compiled.metadata.name, variant.threads, compiled.metadata.shared)

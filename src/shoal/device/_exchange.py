@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from shoal.device._memory import TILE, acquire, copy, fill_with_ones, pointer
+from shoal.device._memory import TILE, acquire, copy, fill, pointer
 from shoal.device._numbers import reduce_slots
 from shoal.device._protocol import HEADER, HEADERS, differs, give_up, post, wait
 
@@ -126,7 +126,7 @@ def exchange(
                 expected = tl.where(is_pairwise != 0, output_sizes[index], shape)
                 post(bases[index] + mailbox + me * HEADER, flag, kind, sent, expected)
 
-        fault, culprits, more = wait(own, step, members, status, limit, MEMBERS)
+        fault, culprits, more = wait(own, step, members, lane * 0, status, limit, MEMBERS)
         other = me
         for index in tl.static_range(MEMBERS):
             sent = tl.where(is_pairwise != 0, output_sizes[index], count)
@@ -161,6 +161,6 @@ def exchange(
     while source < MEMBERS:
         at = lane * TILE
         while at < _pick(output_sizes, source):
-            fill_with_ones(_pick(outputs, source) + at, tl.minimum(_pick(output_sizes, source) - at, TILE))
+            fill(_pick(outputs, source) + at, tl.minimum(_pick(output_sizes, source) - at, TILE), -1)
             at += tl.num_programs(0) * TILE
         source += 1

@@ -33,3 +33,8 @@ def load_exchange(
 @functools.cache
 def load_copy_blocks(device: _core.Device) -> _core.Kernel:
     return _load(device, "copy_blocks_variant")
+
+
+@functools.cache
+def load_expert_kernel(device: _core.Device, name: str, *constants: object) -> _core.Kernel:
+    return _load(device, "expert_variant", name, *constants)

@@ -48,10 +48,18 @@ def copy(to: tensor, source: tensor, size: tensor) -> None:
 
 
 @triton.jit
-def fill_with_ones(to: tensor, size: tensor) -> None:
-    """A float whose bits are all ones is a NaN."""
+def copy_long(to: tensor, source: tensor, size: tensor) -> None:
+    done = size * 0
+    while done < size:
+        copy(to + done, source + done, tl.minimum(size - done, TILE))
+        done += TILE
+
+
+@triton.jit
+def fill(to: tensor, size: tensor, BYTE: constexpr) -> None:
+    """With a byte of -1, every float is a NaN."""
     done = size * 0
     while done < size:
         rest = done + tl.arange(0, _BYTES_AT_ONCE)
-        tl.store(pointer(to, tl.int8) + rest, -1, rest < size)
+        tl.store(pointer(to, tl.int8) + rest, BYTE, rest < size)
         done += _BYTES_AT_ONCE

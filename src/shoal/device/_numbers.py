@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from shoal.device._memory import aligned
+from shoal.device._memory import aligned, pointer
 
 _ELEMENTS_AT_ONCE = constexpr(8192)
 
@@ -16,6 +16,11 @@ _ELEMENTS_AT_ONCE = constexpr(8192)
 def _stored_as(dtype: str) -> tl.dtype:
     names = {"bool": "uint8", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "bfloat16": "uint16"}
     return getattr(tl, names.get(dtype, dtype))
+
+
+@triton.constexpr_function
+def size_of(dtype: str) -> int:
+    return {"float32": 4, "float16": 2, "bfloat16": 2}[dtype]
 
 
 @triton.jit
@@ -43,8 +48,8 @@ def _narrow_float8(bits: tensor, SHIFT: constexpr, BIAS: constexpr, TOP: constex
     tiny -= (SHIFT + 128 - BIAS) << 23
     rounding = (1 << (SHIFT - 1)) - 1 + (magnitude >> SHIFT & 1)
     normal = tl.minimum((magnitude - ((127 - BIAS) << 23) + rounding) >> SHIFT, TOP)
-    narrow = tl.where(magnitude < (128 - BIAS) << 23, tiny, normal) | (bits >> 24 & 0x80)
-    return tl.where(magnitude > 0x7F800000, 0x7F, narrow).to(tl.uint8)
+    code = tl.where(magnitude < (128 - BIAS) << 23, tiny, normal) | (bits >> 24 & 0x80)
+    return tl.where(magnitude > 0x7F800000, 0x7F, code).to(tl.uint8)
 
 
 @triton.jit
@@ -65,7 +70,7 @@ def _widen(stored: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
-def _narrow(value: tensor, DTYPE: constexpr) -> tensor:
+def narrow(value: tensor, DTYPE: constexpr) -> tensor:
     """Rounds to nearest, ties to even. Every NaN becomes the same NaN."""
     if DTYPE == "float64":
         bits = tl.where(value != value, 0x7FF8000000000000, value.to(tl.int64, bitcast=True))
@@ -86,6 +91,42 @@ def _narrow(value: tensor, DTYPE: constexpr) -> tensor:
     else:
         stored = value
     return stored
+
+
+@triton.jit
+def _elements(
+    address: tensor, offset: tensor, at: tensor, count: tensor, DTYPE: constexpr, IS_ALIGNED: constexpr
+) -> tensor:
+    """IS_ALIGNED promises that the address, the offset and the count are multiples of 16."""
+    start = address + offset * size_of(DTYPE)
+    if IS_ALIGNED:
+        places, is_used = aligned(start, _stored_as(DTYPE)) + at, at < (count // 16).to(tl.int32) * 16
+    else:
+        places, is_used = pointer(start, _stored_as(DTYPE)) + at, at < count
+    return places, is_used
+
+
+@triton.jit
+def load_floats(
+    address: tensor, offset: tensor, at: tensor, count: tensor, DTYPE: constexpr, IS_ALIGNED: constexpr
+) -> tensor:
+    """Of the `count` elements after the first `offset`, this returns those `at`, as float32. Others are 0."""
+    places, is_used = _elements(address, offset, at, count, DTYPE, IS_ALIGNED)
+    return _widen(tl.load(places, is_used, 0, cache_modifier=".cg"), DTYPE)
+
+
+@triton.jit
+def store_floats(
+    address: tensor,
+    offset: tensor,
+    at: tensor,
+    count: tensor,
+    values: tensor,
+    DTYPE: constexpr,
+    IS_ALIGNED: constexpr,
+) -> None:
+    places, is_used = _elements(address, offset, at, count, DTYPE, IS_ALIGNED)
+    tl.store(places, narrow(values, DTYPE), is_used)
 
 
 @triton.jit
@@ -141,5 +182,5 @@ def reduce_slots(
             total = _combine(total, _widen(term, DTYPE), REDUCTION)
         if REDUCTION == "avg":
             total = _divide(total, divisor)
-        tl.store(aligned(to, TYPE) + at, _narrow(total, DTYPE), at < count)
+        tl.store(aligned(to, TYPE) + at, narrow(total, DTYPE), at < count)
         done += _ELEMENTS_AT_ONCE

@@ -45,9 +45,18 @@ def post(header: tensor, flag: tensor, kind: tensor, count: tensor, shape: tenso
 
 @triton.jit
 def wait(
-    mailbox: tensor, step: tensor, members: tensor, status: tensor, limit: tensor, MEMBERS: constexpr
+    mailbox: tensor,
+    step: tensor,
+    members: tensor,
+    first: tensor,
+    status: tensor,
+    limit: tensor,
+    MEMBERS: constexpr,
 ) -> tensor:
-    """Returns a fault or 0, the mask of the members to blame, and whether any member has more to send."""
+    """Returns a fault or 0, the mask of the members to blame, and whether any member has more to send.
+
+    Bit 0 of the masks stands for the member `first`.
+    """
     pending = members
     fault = members * 0
     gone = members * 0
@@ -65,7 +74,7 @@ def wait(
         fault = tl.where(gone & pending != 0, _PEER_GONE, fault)
         spins += 1
         if (spins % _SPINS_PER_CHECK == 0) & (pending != 0) & (fault == 0):
-            gone = acquire(status + _GONE, tl.int64)
+            gone = acquire(status + _GONE, tl.int64) >> first
             now = acquire(status + _CLOCK, tl.int64)
             start = tl.where(start < 0, now, start)
             fault = tl.where(now - start > limit, _TIMEOUT, fault)

@@ -48,6 +48,15 @@ def finish_queued_work(device: torch.device) -> None:
         torch.accelerator.current_stream(device).synchronize()
 
 
+def finish_all_work(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is being captured in a graph."""
+    return torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def copy_stream(device: torch.device) -> Any:
     """A stream for staging. torch would hand out one of its shared streams, where a copy may wait behind NCCL."""

@@ -5,12 +5,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shoal import _core
-from shoal.ep._layout import Array
 from shoal.ep._routing import Routing
 from shoal.errors import UsageError
 
@@ -30,9 +27,21 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 
 
-def on_host(tensor: Tensor) -> Array:
-    """Converts to NumPy. `force=True` always runs four torch operators, so it is passed only if needed."""
-    return tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu)
+def contiguous(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_neg().contiguous()
+    # A last dimension of length 1 counts as contiguous with any stride, but cannot be viewed as bytes.
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def signature_of(call: str, x: Tensor, scales: Tensor | None = None) -> dict[str, object]:
+    with_scales = "" if scales is None else f" with {scales.shape[1]} {name_of(scales.dtype)} scales"
+    return {
+        "call": call,
+        "hidden size": x.shape[-1],
+        "dtype": name_of(x.dtype) + with_scales,
+        "device": "cpu" if x.is_cpu else x.device.type,
+    }
 
 
 def check_tensor(
@@ -71,14 +80,6 @@ def check_num_experts(num_experts: Any, ranks: int) -> int:
     return count
 
 
-def check_scales(
-    scales: Any, x: Tensor, dtypes: Sequence[torch.dtype] = (torch.float32, torch.int32)
-) -> None:
-    """Scales of dtype int32 are DeepEP's packed format, in which each element holds four exponents."""
-    block = BLOCK * (4 if getattr(scales, "dtype", None) is torch.int32 else 1)
-    check_tensor("scales", scales, (*x.shape[:-1], -(-x.shape[-1] // block)), dtypes, x)
-
-
 def check_rows(x: Any, shape: Sequence[int | str], dtypes: Sequence[torch.dtype] = SUMMABLE) -> None:
     check_tensor("x", x, (*shape, "hidden"), dtypes)
     if x.shape[-1] == 0:
@@ -90,26 +91,15 @@ def check_tokens(x: Any, scales: Any, tokens: int | str = "tokens") -> None:
         raise UsageError("FP8 tokens need their scales")
     check_rows(x, (tokens,), SUMMABLE if scales is None else FP8)
     if scales is not None:
-        check_scales(scales, x)
-
-
-def read_experts(experts: Any, tokens: int | str, num_experts: int, name: str = "experts") -> Array:
-    """Checks the top-k expert indices, and returns a copy of them on the host as int32."""
-    check_tensor(name, experts, (tokens, "top-k"), INDICES)
-    numbers = np.ascontiguousarray(on_host(experts), np.int64)
-    narrow = np.empty(numbers.shape, np.int32)
-    if (valid := _core.narrow_experts(numbers, num_experts, narrow)) < numbers.size:
-        token, slot = divmod(valid, numbers.shape[1])
-        raise UsageError(
-            f"{name}[{token}, {slot}] is {numbers[token, slot]}, but the experts are 0 to {num_experts - 1}, "
-            "and -1 for none"
-        )
-    return narrow
+        # Scales travel as opaque words. An int32 holds four exponents, each for 128 elements or, in MXFP8, for 32.
+        check_tensor("scales", scales, (x.shape[0], "scales"), (torch.float32, torch.int32), x)
+        if not 0 < scales.shape[1] <= x.shape[1]:
+            raise UsageError(f"a token of {x.shape[1]} elements cannot have {scales.shape[1]} scales")
 
 
 def check_routing(routing: Any, kind: type[Kind], group: object) -> Kind:
     if not isinstance(routing, kind):
-        found = "one of the other mode" if isinstance(routing, Routing) else type(routing).__name__
+        found = "one of another mode or path" if isinstance(routing, Routing) else type(routing).__name__
         raise UsageError(f"this call needs the routing that its dispatch returned, not {found}")
     if routing._group is not group:
         raise UsageError("the routing is from a dispatch on another process group")

@@ -11,7 +11,7 @@ from shoal.ep._gradients import CombineNode, DispatchNode
 from shoal.ep._results import Batched, Combined, Dispatched, Pending
 from shoal.ep._routing import Routing, ThroughputRouting
 from shoal.ep._runtime import Runtime
-from shoal.ep._throughput import RoutingRequest, experts_of_rows
+from shoal.ep._throughput import RoutingRequest
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
@@ -55,30 +55,28 @@ class Dispatcher:
         source rank. If `grouped`, it has a row for each token and expert, ordered by expert, and each expert's rows
         are padded with zeros to a multiple of `align`.
         """
-        mode, is_repeat = self._runtime.throughput, isinstance(experts, Routing)
+        mode, is_repeat = self._runtime.throughput(x), isinstance(experts, Routing)
         if align != 1 and not grouped and not is_repeat:
             self._refuse("dispatch", "align needs grouped=True")
         if grouped and isinstance(experts, ThroughputRouting) and not experts.grouping:
             self._refuse("dispatch", "grouped=True needs the routing of a grouped dispatch")
         request = experts if is_repeat else RoutingRequest(experts, self.num_experts, grouped, align)
         plan = mode.route(x, scales, weights, request, _needs_gradient(x, weights))
-        routing = plan.routing
+        routing, counts = plan.routing, plan.routing.counts.tolist()  # A GPU has no rows to move yet.
         if plan.needs_gradient and torch.is_grad_enabled():
             anchor = torch.empty(0, requires_grad=True)
             rows, scales, weights = DispatchNode.apply(mode, plan, x, scales, weights, anchor)
         else:
             rows, scales, weights = DispatchNode.forward(None, mode, plan, x, scales, weights)
-        offsets = x.new_tensor(routing.grouping.ends, dtype=torch.int32) if routing.grouping else None
-        return Dispatched(
-            rows, scales, experts_of_rows(routing, x), weights, routing.counts.tolist(), offsets, routing
-        )
+        offsets = routing.grouping.ends.to(torch.int32, copy=True) if routing.grouping else None
+        return Dispatched(rows, scales, routing.experts_of_rows(), weights, counts, offsets, routing)
 
     @never_compiled
     def combine(
         self, x: Tensor, routing: Routing, weights: Tensor | None = None, *, bias: Tensor | None = None
     ) -> Combined:
         """Gives each token the sum of `bias` [T, H] and of its rows in `x` [N, H], times their `weights` [N]."""
-        mode, biases = self._runtime.throughput, [] if bias is None else [bias]
+        mode, biases = self._runtime.throughput(x), [] if bias is None else [bias]
         needs_here = _needs_gradient(x, weights, bias)
         checked, needs_anywhere = mode.check_combine(x, routing, weights, biases, None, needs_here)
         if needs_anywhere and torch.is_grad_enabled():
@@ -98,7 +96,7 @@ class Dispatcher:
         """Starts to send `x` [T, H], with T up to `max_tokens`. Leave `x` unchanged until `wait()` has returned."""
         if _needs_gradient(x):
             self._refuse("dispatch", _NO_GRADIENTS)
-        return self._runtime.low_latency.dispatch(x, scales, experts, self.num_experts, max_tokens)
+        return self._runtime.low_latency(x).dispatch(x, scales, experts, self.num_experts, max_tokens)
 
     @never_compiled
     def low_latency_combine(self, x: Tensor, routing: Routing, weights: Tensor) -> Pending[Combined]:
@@ -108,4 +106,4 @@ class Dispatcher:
         """
         if _needs_gradient(x, weights):
             self._refuse("combine", _NO_GRADIENTS)
-        return self._runtime.low_latency.combine(x, routing, weights)
+        return self._runtime.low_latency(x).combine(x, routing, weights)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shoal import _core
-from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_scales, check_tensor
+from shoal.ep._checks import BLOCK, FP8, SUMMABLE, check_tensor
 from shoal.torch import as_raw, is_traced
 
 _FP8_MAX, _MIN_AMAX = 448.0, 1e-4
@@ -40,8 +40,17 @@ def _quantize_in_torch(x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
     return payload.flatten(1)[:, : x.shape[1]].contiguous(), scales
 
 
+def packed_exponents(scales: Tensor) -> Tensor:
+    """Converts scales that are powers of two to UE8M0, with four exponents in each int32."""
+    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    words = scales.new_zeros((len(scales), -(-scales.shape[1] // 4)), dtype=torch.int32)
+    if len(scales):
+        words.view(torch.uint8)[:, : scales.shape[1]] = exponents
+    return words
+
+
 def dequantize(x: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Undoes `quantize`, for any number of leading dimensions."""
     check_tensor("x", x, ("rows",) * (getattr(x, "ndim", 2) - 1) + ("hidden",), FP8)
-    check_scales(scales, x, (torch.float32,))
+    check_tensor("scales", scales, (*x.shape[:-1], -(-x.shape[-1] // BLOCK)), (torch.float32,), x)
     return (_in_blocks(x.float()) * scales.unsqueeze(-1)).flatten(-2)[..., : x.shape[-1]].to(dtype)

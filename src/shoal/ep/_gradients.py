@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.ep._planning import DispatchPlan
+from shoal.ep._checks import signature_of
 from shoal.ep._routing import ThroughputRouting
-from shoal.ep._throughput import Throughput, signature_of, weights_of_rows
+from shoal.ep._throughput import DispatchPlan, Throughput
 
 
 def _dense(gradient: Tensor) -> Tensor:
@@ -36,11 +36,11 @@ class DispatchNode(torch.autograd.Function):
         anchor: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         routing = plan.routing
-        rows = mode.dispatch(routing, x, scales)
+        rows = mode.finish_dispatch(plan, x, scales)
         if ctx is not None:
             ctx.mode, ctx.routing, ctx.is_fp8 = mode, routing, scales is not None
             ctx.mark_non_differentiable(*(rows if ctx.is_fp8 else ()))
-        return rows[0], None if scales is None else rows[1], weights_of_rows(plan, x)
+        return rows[0], None if scales is None else rows[1], plan.weights_of_rows()
 
     @staticmethod
     @once_differentiable
@@ -81,7 +81,7 @@ class CombineNode(torch.autograd.Function):
         if x is not None:
             weight_grads = (row_grads.float() * x).sum(1)
             if routing.grouping:  # The padding rows of x may hold any values.
-                weight_grads[torch.from_numpy(routing.grouping.padding)] = 0
+                weight_grads.masked_fill_(routing.experts_of_rows() < 0, 0)
         if weights is not None:
             row_grads.mul_(weights[:, None])
         return None, None, row_grads, weight_grads, token_grads if ctx.needs_input_grad[4] else None, None

@@ -2,7 +2,8 @@
 
 Every call starts by sending each rank a *header* of fixed size. It holds three numbers, such as token counts, and a
 text: either the call's *signature*, which must be equal on all ranks, or the error that stops this rank. So a bad
-argument on one rank raises on all of them, and the group stays usable.
+argument on one rank raises on all of them, and the group stays usable. On the direct path most calls have no
+header, so there an error fails the path instead.
 """
 
 import functools
@@ -16,14 +17,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from shoal.ep._checks import contiguous
+from shoal.ep._direct import DirectPath
 from shoal.ep._hosts import Hosts, guess_host_id
-from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._layout import Array
 from shoal.ep._memory import Pool
 from shoal.ep._native_transport import NativeTransport
 from shoal.ep._torch_transport import TorchTransport
-from shoal.ep._transport import Transport
+from shoal.ep._transport import Transport, Wait
 from shoal.errors import MismatchError, UsageError
+from shoal.settings import Settings
 from shoal.torch import backend_of
 
 Signature = Mapping[str, object]
@@ -66,13 +71,16 @@ class _SharingErrors:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
+        group = self._group
+        if isinstance(error, Exception) and group.direct:
+            group.direct.fail(f"{group._name_of(group.rank)} could not {self._operation}: {error}")
+        elif isinstance(error, Exception):
             with suppress(MismatchError):  # This rank raises its own error instead.
-                self._group._send_headers(self._operation, _FAILED, str(error), None)()
+                group._send_headers(self._operation, _FAILED, str(error), None)()
 
 
 class ExpertGroup:
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, rounds_once: bool) -> None:
         if group is None and not dist.is_initialized():
             raise UsageError("there is no process group; call torch.distributed.init_process_group first")
         chosen = dist.group.WORLD if group is None else group
@@ -82,6 +90,7 @@ class ExpertGroup:
             )
         self.process_group, self.rank, self.size = chosen, chosen.rank(), chosen.size()
         self.pool = Pool()
+        self.direct: DirectPath | None = None  # Runtime sets it up.
         # Runtime replaces this with LowLatency.join_without_data.
         self.join_without_data: Callable[[str], object] = lambda signature: None
         self._transports: dict[torch.device, Transport] = {}
@@ -91,8 +100,12 @@ class ExpertGroup:
         if self.device == _CPU and (backend := backend_of(chosen)):
             self._transports[_CPU] = NativeTransport(backend)
         nonce = secrets.randbits(32)
-        numbers = self.exchange_headers("dispatch", {"call": "set-up"}, [(host_id, nonce, 0)] * self.size)
+        path = Settings.from_environment().device_path
+        signature = {"call": "set-up", "SHOAL_DEVICE_PATH": path, "allow_multiple_reduction": not rounds_once}
+        numbers = self.exchange_headers("dispatch", signature, [(host_id, nonce, 0)] * self.size)
         self.hosts, self._name = Hosts([each[0] for each in numbers], self.rank), f"{numbers[0][1]:x}"
+        self.wants_direct_path = path == "direct"
+        self.rounds_partial_sums = self.hosts.has_several and not rounds_once
 
     def new_name(self) -> str:
         """A name for a routing, which is the same on all ranks and differs between dispatchers."""
@@ -107,14 +120,33 @@ class ExpertGroup:
         """Sends row i to rank i. The ranks must have agreed on the length of a row."""
         memory = bytearray(sent.astype(np.int64).tobytes())
         received = bytearray(len(memory))
-        self.transport(self.device).all_to_all("dispatch", memory, received, is_async=False)()
+        self._all_to_all("dispatch", memory, received, is_async=False)()
         return np.frombuffer(received, np.int64).reshape(sent.shape)
 
-    def dispatch_array(self, layouts: Sequence[DispatchLayout], table: Array) -> Array:
-        """Turns a table with a row for each token into one with a row for each received token."""
-        for layout in layouts:
-            table = self.transport(self.device).dispatch_array(layout, np.ascontiguousarray(table))
-        return table
+    def _all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
+        if self.direct is None:
+            return self.transport(self.device).all_to_all(operation, sent, received, is_async)
+        self.direct.exchange_headers(operation, sent, received)
+        return lambda: None
+
+    def check_device(self, x: Tensor, of_routing: Tensor) -> None:
+        if self.direct and x.device != self.direct.device:
+            raise UsageError(f"x is on {x.device}, but the direct path was set up for {self.direct.device}")
+        if x.device != of_routing.device:
+            raise UsageError(f"x is on {x.device}, but its routing is from a dispatch on {of_routing.device}")
+
+    def read_experts(
+        self, experts: Tensor, device: torch.device, num_experts: int, name: str = "experts"
+    ) -> Tensor:
+        """Checks the values of the top-k experts, and returns an int32 copy of them on `device`."""
+        experts = contiguous(experts if experts.device == device else experts.to(device))
+        if (narrow := self.transport(device).indexer.narrow(experts, num_experts)) is not None:
+            return narrow
+        token, slot = ((experts.long() < -1) | (experts.long() >= num_experts)).nonzero()[0].tolist()
+        raise UsageError(
+            f"{name}[{token}, {slot}] is {int(experts[token, slot])}, but the experts are 0 to {num_experts - 1}, "
+            "and -1 for none"
+        )
 
     def _name_of(self, rank: int) -> str:
         with suppress(ValueError, KeyError, RuntimeError):
@@ -142,7 +174,7 @@ class ExpertGroup:
         encoded = text.encode(errors="replace").ljust(_TEXT_BYTES, b"\0")
         sent = bytearray().join([_HEADER.pack(state, *each, encoded) for each in numbers or self._no_numbers])
         received = bytearray(len(sent))
-        wait_for_data = self.transport(self.device).all_to_all(operation, sent, received, state == _SENDING)
+        wait_for_data = self._all_to_all(operation, sent, received, state == _SENDING)
 
         def read() -> Numbers:
             wait_for_data()

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from shoal.ep._layout import Array
 from shoal.settings import Settings
 
 
@@ -40,12 +41,12 @@ class Hosts:
         # For each sender, this is its relay on this rank's host.
         self.local_relays = np.array([local[local_rank % len(local)] for local_rank in local_ranks])
 
-    def token_in_host(self, token_in_rank: Array) -> Array:
+    def token_in_host(self, token_in_rank: Tensor) -> Tensor:
         """Reduces a mask of [ranks, tokens] to one of [hosts, tokens]."""
-        return np.stack([token_in_rank[ranks].any(0) for ranks in self.members])
+        return torch.stack([token_in_rank[ranks].any(0) for ranks in self.members])
 
-    def token_in_relay(self, token_in_rank: Array) -> Array:
+    def token_in_relay(self, token_in_rank: Tensor) -> Tensor:
         """Turns a mask of final destinations, [ranks, tokens], into the mask of their relays."""
-        by_relay = np.zeros_like(token_in_rank)
+        by_relay = torch.zeros_like(token_in_rank)
         by_relay[self._own_relays] = self.token_in_host(token_in_rank)
         return by_relay

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from shoal._core import address_of
 from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._native_indexer import NativeIndexer
 from shoal.ep._transport import CombineArgs, Pairs, Wait
 from shoal.torch import DTYPES, ShoalBackend, fast_path_observer
 
@@ -20,6 +20,8 @@ def _finished() -> None:
 
 
 class NativeTransport:
+    indexer = NativeIndexer()
+
     def __init__(self, backend: ShoalBackend) -> None:
         self._backend, self._native, self._ones = backend, backend._native, np.ones(backend.size(), np.int64)
 
@@ -40,22 +42,15 @@ class NativeTransport:
         call = self._native._exchange_headers, operation, received, sent, is_async
         return self._run(operation, len(sent) // len(self._ones), self._ones, self._ones, *call)
 
-    def _dispatch(self, layout: DispatchLayout, pairs: list[tuple[int, int, int]]) -> None:
-        width = sum([pair[2] for pair in pairs])
-        call = self._native._dispatch, layout, pairs, None, None, False  # no maps, nothing to keep, blocking
-        self._run("dispatch", width, layout.send_counts, layout.recv_counts, *call)
-
-    def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
-        rows = np.empty((layout.num_rows, table.shape[1]), table.dtype)
-        self._dispatch(layout, [(address_of(table), address_of(rows), table.shape[1] * table.itemsize)])
-        return rows
-
     def dispatch(self, layout: DispatchLayout, pairs: Pairs) -> None:
-        self._dispatch(layout, [_addresses(*pair) for pair in pairs])
-
-    def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
         raw = [_addresses(*pair) for pair in pairs]
-        maps = address_of(send_map), address_of(recv_map), send_map.size, send_map.shape[2]
+        call = self._native._dispatch, layout, raw, None, None, False  # no maps, nothing to keep, blocking
+        self._run("dispatch", sum([pair[2] for pair in raw]), layout.send_counts, layout.recv_counts, *call)
+
+    def dispatch_by_map(self, experts: Tensor, pairs: Pairs, send_map: Tensor, recv_map: Tensor) -> Wait:
+        raw, (ranks, _, local) = [_addresses(*pair) for pair in pairs], send_map.shape
+        layout = DispatchLayout(len(experts), *self.indexer.sends(experts, local, ranks), 0 * self._ones, 0)
+        maps = send_map.data_ptr(), recv_map.data_ptr(), send_map.numel(), local
         max_counts = self._ones * send_map.shape[1]  # The receiver does not know the true counts yet.
         call = self._native._dispatch, layout, raw, maps, (layout, pairs, send_map, recv_map), True
         return self._run("dispatch", sum(pair[2] for pair in raw), max_counts, max_counts, *call)
@@ -63,7 +58,7 @@ class NativeTransport:
     def combine(self, layout: DispatchLayout, args: CombineArgs, is_async: bool) -> Wait:
         pair, sends_float32 = _addresses(args.tokens, args.rows), args.sends_float32(layout)
         row_weights = 0 if args.row_weights is None else args.row_weights.data_ptr()
-        send_weights = 0 if args.send_weights is None else address_of(args.send_weights)
+        send_weights = 0 if args.send_weights is None else args.send_weights.data_ptr()
         terms = DTYPES[args.rows.dtype], row_weights, send_weights, [bias.data_ptr() for bias in args.biases]
         call = self._native._combine, layout, pair, *terms, sends_float32, (layout, args), is_async
         counts = layout.recv_counts, layout.send_counts

@@ -44,9 +44,9 @@ class Combined:
 class Pending(Generic[Result]):
     """A call that runs in the background. `wait()` returns its result."""
 
-    def __init__(self, result: Result, finish: Callable[[], None]) -> None:
+    def __init__(self, result: Result, finish: Callable[[], object]) -> None:
         self._result = result  # Its tensors exist at once, and `finish` fills them.
-        self._finish: Callable[[], None] | None = finish
+        self._finish: Callable[[], object] | None = finish
         self._error: Exception | None = None
         self._is_for_inference = torch.is_inference_mode_enabled()
 

@@ -1,11 +1,12 @@
-"""The record of where one batch's tokens went, which DeepEP calls a handle."""
+"""The record of where one batch's tokens went, which DeepEP calls a handle. Its tensors are on their device."""
 
 from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from shoal import _core
-from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._layout import Array
 
 
 @dataclass(eq=False, repr=False)
@@ -20,58 +21,65 @@ class Routing:
         return f"<Routing of {self._tokens} tokens>"
 
 
+def scatter_to_rows(values: Tensor, row_indices: Tensor, rows: int, filler: int) -> Tensor:
+    # The index -1 writes to the extra element.
+    return values.new_full((rows + 1,), filler).index_put_((row_indices,), values)[:-1]
+
+
 @dataclass(frozen=True)
 class Grouping:
     """The permutation that gives each pair of token and expert a row, with each expert's rows together."""
 
-    row_indices: Array  # [received, K]: the row of each pair, or -1
-    ends: Array  # where each expert's rows end, including the padding
-    experts: Array  # the expert of each row, or -1
-    padding: Array  # the indices of the padding rows
-
-    @classmethod
-    def of(cls, experts: Array, counts: Array, align: int) -> "Grouping":
-        padded = counts if align == 1 else -(-counts // align) * align
-        ends, row_indices = padded.cumsum(), np.empty_like(experts)
-        _core.assign_rows(experts, ends - padded, row_indices)
-        by_row = np.full(ends[-1] + 1, -1)  # The index -1 writes to the extra element.
-        by_row[row_indices] = experts
-        return cls(row_indices, ends, by_row[:-1], (by_row[:-1] < 0).nonzero()[0])
+    row_indices: Tensor  # [received, K]: the row of each pair, or -1
+    ends: Tensor  # where each expert's rows end, including the padding
+    rows: int
+    align: int
 
 
 @dataclass(eq=False, repr=False)
 class ThroughputRouting(Routing):
-    """Received tokens are ordered by source rank, and then by their position on that rank."""
+    """Received tokens are ordered by source rank, and then by their position on that rank.
 
-    layouts: list[DispatchLayout]  # one for each stage, before any grouping
-    source_counts: Array  # the tokens received from each rank
-    positions: Array  # the index of each received token on its source rank
-    experts: Array  # [received, K]: local experts, or -1
-    counts: Array  # the tokens that each local expert gets
-    grouping: Grouping | None = None
-    capacity: int | None = None  # the fixed number of output rows, if the caller asked for one
+    If the host has not learned their number, the tensors are as long as the worst case, and end with -1.
+    """
+
+    source_ends: Array | Tensor  # where the tokens of each rank end
+    positions: Tensor  # the index of each received token on its source rank
+    experts: Tensor  # [received, K]: local experts, or -1
+    counts: Tensor  # the tokens that each local expert gets
+    grouping: Grouping | None
+    capacity: int | None  # the fixed number of output rows, if the caller asked for one
 
     @property
     def received(self) -> int:
-        return len(self.positions)
+        return self.positions.shape[0]
 
     @property
     def used_rows(self) -> int:
-        return len(self.grouping.experts) if self.grouping else self.received
+        return self.grouping.rows if self.grouping else self.received
 
     @property
     def rows(self) -> int:
         return self.used_rows if self.capacity is None else self.capacity
 
-    @property
-    def row_layouts(self) -> list[DispatchLayout]:
-        """`layouts`, with the last stage changed to write to the final rows."""
-        if self.grouping is None and self.capacity is None:
-            return self.layouts
-        *earlier, last = self.layouts
-        indices = last.row_indices
+    def _scatter(self, values: Tensor, row_indices: Tensor, rows: int, filler: int) -> Tensor:
+        return scatter_to_rows(values, row_indices, rows, filler)
+
+    def by_row(self, values: Tensor, filler: int) -> Tensor:
+        """Gives each output row its part of `values` [received, K]."""
         if self.grouping:
-            indices = (
-                self.grouping.row_indices if indices is None else self.grouping.row_indices[indices[:, 0]]
-            )
-        return [*earlier, last._replace(row_indices=indices, num_rows=self.rows)]
+            return self._scatter(values, self.grouping.row_indices, self.rows, filler)
+        spare = self.rows - self.received
+        return pad(values, (0, 0, 0, spare), value=filler) if spare else values
+
+    def experts_of_rows(self) -> Tensor:
+        """The caller may change the result."""
+        experts = self.by_row(self.experts, -1)
+        return experts.clone() if experts is self.experts else experts
+
+    def sources(self) -> Tensor:
+        """The rank of each received token."""
+        numbers = torch.arange(self.received, device=self.positions.device)
+        return torch.searchsorted(
+            torch.as_tensor(self.source_ends, device=numbers.device), numbers, right=True
+        )

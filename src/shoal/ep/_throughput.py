@@ -1,29 +1,27 @@
-"""The throughput mode. Arguments are checked by `route` before a dispatch, and `check_combine` before a combine."""
+"""The throughput mode, as far as it is the same on every path: the checks, and the way back for the weights."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.ep._checks import (
     FLOATS,
+    INDICES,
     check_count,
     check_num_experts,
     check_routing,
     check_rows,
     check_tensor,
     check_tokens,
-    name_of,
-    on_host,
-    read_experts,
+    contiguous,
+    signature_of,
 )
-from shoal.ep._group import ExpertGroup
-from shoal.ep._layout import Array, DispatchLayout
-from shoal.ep._planning import DispatchPlan, plan_dispatch
-from shoal.ep._routing import Grouping, ThroughputRouting
-from shoal.ep._transport import CombineArgs
+from shoal.ep._group import ExpertGroup, Signature
+from shoal.ep._routing import ThroughputRouting
 from shoal.errors import UsageError
 
 
@@ -34,37 +32,72 @@ class RoutingRequest(NamedTuple):
     num_experts: Any
     grouped: bool = False
     align: Any = 1
-    token_in_rank: Array | None = None  # bool [ranks, tokens], which overrides what the experts imply
+    token_in_rank: Tensor | None = None  # bool [ranks, tokens], which overrides what the experts imply
     capacity: int | None = None
+    max_tokens: int | None = (
+        None  # of any rank. It needs a capacity, and spares the host from learning the counts.
+    )
 
 
-def contiguous(tensor: Tensor) -> Tensor:
-    if tensor.requires_grad or tensor.is_neg() or not tensor.is_contiguous():
-        tensor = tensor.detach().resolve_neg().contiguous()
-    # A last dimension of length 1 counts as contiguous with any stride, but cannot be viewed as bytes.
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+class DispatchPlan(NamedTuple):
+    routing: ThroughputRouting
+    weights: Tensor | None  # float32 [received, K]
+    needs_gradient: bool  # whether any rank needs one
+    own_weights: Tensor | None = None  # `weights` with 0 for the experts of other ranks, if that is at hand
+    rows: list[Tensor] | None = None  # the dispatch's result, if it has travelled with the routing
+
+    def weights_of_rows(self, keep_remote: bool = False) -> Tensor | None:
+        routing, weights = self.routing, self.weights
+        if weights is None:
+            return None
+        if not (routing.grouping or keep_remote):
+            weights = (
+                weights.masked_fill(routing.experts < 0, 0) if self.own_weights is None else self.own_weights
+            )
+        weights = routing.by_row(weights, 0)
+        return weights.contiguous() if keep_remote else weights
 
 
-def signature_of(call: str, x: Tensor, scales: Tensor | None = None) -> dict[str, object]:
-    dtype = name_of(x.dtype) + ("" if scales is None else f" with {name_of(scales.dtype)} scales")
-    return {
-        "call": call,
-        "hidden size": x.shape[-1],
-        "dtype": dtype,
-        "device": "cpu" if x.is_cpu else x.device.type,
-    }
+class Throughput(ABC):
+    """`route` checks the arguments before a dispatch, and `check_combine` before a combine.
 
+    In both, `needs_gradient` is None for a caller that has no autograd, so that no rank asks the others about it.
+    """
 
-def _to_device_of(numbers: Array, like: Tensor) -> Tensor:
-    return torch.from_numpy(numbers) if like.is_cpu else torch.from_numpy(numbers).to(like.device)
+    ROUTING: type[ThroughputRouting]
 
-
-class Throughput:
     def __init__(self, group: ExpertGroup) -> None:
         self.group = group
 
+    @abstractmethod
+    def _read(self, x: Tensor, experts: Tensor, num_experts: int) -> Tensor:
+        """Returns the experts as `_plan` needs them."""
+
+    @abstractmethod
+    def _plan(
+        self,
+        request: RoutingRequest,
+        inputs: list[Tensor],
+        weights: Tensor | None,
+        signature: Signature,
+        needs_gradient: bool | None,
+    ) -> DispatchPlan: ...
+
+    @abstractmethod
+    def dispatch(self, routing: Any, x: Tensor, scales: Tensor | None = None) -> list[Tensor]:
+        """Returns the rows of `x`, followed by those of `scales` if it is given."""
+
+    @abstractmethod
+    def combine(
+        self, routing: Any, rows: Tensor, weights: Tensor | None = None, biases: Sequence[Tensor] = ()
+    ) -> Tensor: ...
+
+    def _agree(self, operation: str, signature: Signature, needs_gradient: bool | None) -> bool:
+        numbers = [(bool(needs_gradient), 0, 0)] * self.group.size
+        return (1, 0, 0) in self.group.exchange_headers(operation, signature, numbers)
+
     def route(
-        self, x: Any, scales: Any, weights: Any, request: Any, needs_gradient: bool = False
+        self, x: Any, scales: Any, weights: Any, request: Any, needs_gradient: bool | None = None
     ) -> DispatchPlan:
         """Checks a dispatch with all ranks and sends its weights. `request` is a RoutingRequest or a routing."""
         group, is_new = self.group, isinstance(request, RoutingRequest)
@@ -72,80 +105,42 @@ class Throughput:
             if is_new:
                 check_tokens(x, scales)
                 num_experts = check_num_experts(request.num_experts, group.size)
-                experts = read_experts(request.experts, x.shape[0], num_experts)
+                check_tensor("experts", request.experts, (x.shape[0], "top-k"), INDICES)
+                experts = self._read(x, request.experts, num_experts)
                 align = check_count("the alignment", request.align, maximum=1 << 16)
             else:
-                routing = check_routing(request, ThroughputRouting, group.process_group)
+                routing = check_routing(request, self.ROUTING, group.process_group)
                 check_tokens(x, scales, routing._tokens)
                 experts = routing.experts
+            group.check_device(x, experts)
             if weights is not None:
                 check_tensor("weights", weights, (x.shape[0], experts.shape[1]), FLOATS, x)
-                weights = on_host(weights if weights.dtype is torch.float32 else weights.float())
+                weights = contiguous(weights if weights.dtype is torch.float32 else weights.float())
         signature = signature_of("dispatch", x, scales) | {"use of weights": weights is not None}
         if not is_new:
-            signature["routing"] = routing._name
-            flags = group.exchange_headers("dispatch", signature, [(needs_gradient, 0, 0)] * group.size)
-            received = None if weights is None else group.dispatch_array(routing.layouts, weights)
-            return DispatchPlan(routing, received, any(flag for flag, _, _ in flags))
+            needs_anywhere = self._agree("dispatch", signature | {"routing": routing._name}, needs_gradient)
+            received = None if weights is None else self.dispatch(_plain(routing), weights)[0]
+            return DispatchPlan(routing, received, needs_anywhere)
         signature |= {
             "number of experts": num_experts,
             "top-k": experts.shape[1],
             "grouping": bool(request.grouped),
             "use of spare rows": request.capacity is not None,
         }
-        plan = plan_dispatch(
-            group, experts, weights, num_experts, request.token_in_rank, signature, needs_gradient
-        )
-        routing = plan.routing
-        if request.grouped:
-            routing.grouping = Grouping.of(routing.experts, routing.counts, align)
-        if request.capacity is not None:
+        request = RoutingRequest(experts, num_experts, request.grouped, align, *request[4:])
+        plan = self._plan(request, [x] if scales is None else [x, scales], weights, signature, needs_gradient)
+        if request.capacity is not None and plan.routing.capacity is None:
             with group.sharing_errors("dispatch"):
-                if routing.used_rows > request.capacity:
+                if (used := plan.routing.used_rows) > request.capacity:
                     raise UsageError(
-                        f"too many tokens: {routing.used_rows} arrive, but there is room for {request.capacity}"
+                        f"too many tokens: {used} arrive, but there is room for {request.capacity}"
                     )
             group.exchange_headers("dispatch", {})  # This raises if another rank had no room.
-            routing.capacity = request.capacity
+            plan.routing.capacity = request.capacity
         return plan
 
-    def _combine(
-        self,
-        layouts: Sequence[DispatchLayout],
-        rows: Tensor,
-        weights: Tensor | None,
-        biases: Sequence[Tensor],
-    ) -> Tensor:
-        transport, rows = self.group.transport(rows.device), contiguous(rows)
-        for layout in reversed(layouts):
-            tokens = self.group.pool.empty((layout.num_tokens, rows.shape[1]), rows)
-            added = list(map(contiguous, biases)) if layout is layouts[0] else []
-            transport.combine(layout, CombineArgs(rows, tokens, weights, biases=added), is_async=False)()
-            rows, weights = tokens, None
-        return rows
-
-    def dispatch(self, routing: ThroughputRouting, x: Tensor, scales: Tensor | None = None) -> list[Tensor]:
-        """Returns the rows of `x`, followed by those of `scales` if it is given."""
-        transport = self.group.transport(x.device)
-        rows = [contiguous(x)] if scales is None else [contiguous(x), contiguous(scales)]
-        for layout in routing.row_layouts:
-            tokens = rows
-            rows = [self.group.pool.empty((layout.num_rows, each.shape[1]), each) for each in tokens]
-            transport.dispatch(layout, list(zip(tokens, rows, strict=True)))
-        if routing.grouping and len(padding := routing.grouping.padding):
-            for each in rows:
-                each.view(torch.uint8).index_fill_(0, _to_device_of(padding, each), 0)
-        return rows
-
-    def combine(
-        self,
-        routing: ThroughputRouting,
-        rows: Tensor,
-        weights: Tensor | None = None,
-        biases: Sequence[Tensor] = (),
-    ) -> Tensor:
-        weights = None if weights is None else contiguous(weights.float())
-        return self._combine(routing.row_layouts, rows, weights, biases)
+    def finish_dispatch(self, plan: DispatchPlan, x: Tensor, scales: Tensor | None) -> list[Tensor]:
+        return plan.rows or self.dispatch(plan.routing, x, scales)
 
     def combine_weights(
         self, routing: ThroughputRouting, weights: Tensor, keep_remote: bool = False
@@ -153,11 +148,11 @@ class Throughput:
         """Sends top-k weights back to their tokens. Other ranks' experts get weight 0 unless `keep_remote`."""
         weights = weights.detach().float()
         if routing.grouping:
-            indices = _to_device_of(routing.grouping.row_indices, weights)
-            weights = torch.cat([weights, weights.new_zeros(1)])[indices]  # The index -1 reads the zero.
+            # The index -1 reads the zero.
+            weights = torch.cat([weights, weights.new_zeros(1)])[routing.grouping.row_indices]
         elif not keep_remote:
-            weights = weights[: routing.received].masked_fill(_to_device_of(routing.experts < 0, weights), 0)
-        return self._combine(routing.layouts, weights, None, ())
+            weights = weights[: routing.received].masked_fill(routing.experts < 0, 0)
+        return self.combine(_plain(routing), weights)
 
     def check_combine(
         self,
@@ -166,7 +161,7 @@ class Throughput:
         weights: Any = None,
         biases: Sequence[Any] = (),
         topk_weights: Any = None,
-        needs_gradient: bool = False,
+        needs_gradient: bool | None = None,
     ) -> tuple[ThroughputRouting, bool]:
         """Checks a combine with all ranks. Returns its routing, and whether any rank needs a gradient.
 
@@ -174,8 +169,9 @@ class Throughput:
         """
         group = self.group
         with group.sharing_errors("combine"):
-            checked = check_routing(routing, ThroughputRouting, group.process_group)
+            checked = check_routing(routing, self.ROUTING, group.process_group)
             check_rows(x, (checked.rows,))
+            group.check_device(x, checked.experts)
             if weights is not None:
                 check_tensor("weights", weights, (checked.rows,), FLOATS, x)
             if topk_weights is not None:
@@ -185,28 +181,9 @@ class Throughput:
                 check_tensor("bias", bias, (checked._tokens, x.shape[1]), (x.dtype,), x)
         uses = {"use of weights": weights is not None, "use of top-k weights": topk_weights is not None}
         signature = signature_of("combine", x) | uses | {"routing": checked._name}
-        flags = group.exchange_headers("combine", signature, [(needs_gradient, 0, 0)] * group.size)
-        return checked, (1, 0, 0) in flags
+        return checked, self._agree("combine", signature, needs_gradient)
 
 
-def _pad_to_capacity(routing: ThroughputRouting, used: Array, filler: int, like: Tensor) -> Tensor:
-    if spare := routing.rows - len(used):
-        used = np.concatenate([used, np.full((spare, *used.shape[1:]), filler, used.dtype)])
-    return _to_device_of(used, like)
-
-
-def experts_of_rows(routing: ThroughputRouting, like: Tensor) -> Tensor:
-    return _pad_to_capacity(routing, (routing.grouping or routing).experts.copy(), -1, like)
-
-
-def weights_of_rows(plan: DispatchPlan, like: Tensor, keep_remote: bool = False) -> Tensor | None:
-    routing, weights, _, own_weights = plan
-    if weights is None:
-        return None
-    if grouping := routing.grouping:
-        by_row = np.zeros(routing.used_rows + 1, np.float32)  # The index -1 writes to the extra element.
-        by_row[grouping.row_indices] = weights
-        return _pad_to_capacity(routing, by_row[:-1], 0, like)
-    if keep_remote or own_weights is None:
-        own_weights = np.where(keep_remote or routing.experts >= 0, weights, np.float32(0))
-    return _pad_to_capacity(routing, own_weights, 0, like)
+def _plain(routing: ThroughputRouting) -> ThroughputRouting:
+    """The same routing, with one row for each received token."""
+    return replace(routing, grouping=None, capacity=None)

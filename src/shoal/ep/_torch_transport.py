@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.ep._layout import Array, DispatchLayout, layout_from_maps
+from shoal import _core
+from shoal.ep._indexer import Indexer
+from shoal.ep._layout import Array, DispatchLayout
 from shoal.ep._memory import Pool
+from shoal.ep._native_indexer import NativeIndexer
+from shoal.ep._tensor_indexer import TensorIndexer, rows_of_map
 from shoal.ep._transport import CombineArgs, Pairs, Wait
+from shoal.torch import DTYPES
 from shoal.units import MIB
+
+# On the host, some forty small operations of torch would take a tenth of a short call's time.
+INDEXERS: dict[str, type[Indexer]] = {"cpu": NativeIndexer}
 
 
 def _as_bytes(rows: Tensor) -> Tensor:
     """Rows move as bytes, because not every backend and operator supports every dtype."""
+    if rows.dtype is torch.uint8:
+        return rows
     if rows.numel():
         return rows.view(torch.uint8)
     return rows.new_empty((len(rows), rows.shape[1] * rows.element_size()), dtype=torch.uint8)
@@ -35,9 +44,7 @@ def _slices(count: int, rows: Tensor) -> Iterator[slice]:
 class TorchTransport:
     def __init__(self, group: dist.ProcessGroup, pool: Pool, device: torch.device) -> None:
         self._group, self._pool, self._device = group, pool, device
-
-    def _upload(self, numbers: Array) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(numbers)).to(self._device)
+        self.indexer: Indexer = INDEXERS.get(device.type, TensorIndexer)()
 
     def _exchange(
         self,
@@ -54,14 +61,13 @@ class TorchTransport:
         assert work is not None
         return work.wait
 
-    def _select(self, rows: Tensor, indices: Array) -> Tensor:
+    def _select(self, rows: Tensor, indices: Tensor) -> Tensor:
         selected = self._pool.empty((len(indices), rows.shape[1]), rows)
-        torch.index_select(_as_bytes(rows), 0, self._upload(indices), out=_as_bytes(selected))
+        torch.index_select(_as_bytes(rows), 0, indices, out=_as_bytes(selected))
         return selected
 
-    def _copy(self, source: Tensor, rows: Tensor, indices: Array, row_indices: Array) -> None:
-        chosen, targets = self._upload(indices), self._upload(row_indices)
-        for part in _slices(len(indices), rows):
+    def _copy(self, source: Tensor, rows: Tensor, chosen: Tensor, targets: Tensor) -> None:
+        for part in _slices(len(chosen), rows):
             _as_words(rows).index_copy_(0, targets[part], _as_words(source).index_select(0, chosen[part]))
 
     def _add(
@@ -82,43 +88,40 @@ class TorchTransport:
         return self._pool.empty((count, rows.shape[1]), rows.new_empty(0, dtype=torch.float32)).zero_()
 
     def all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
-        arrays = (np.frombuffer(each, np.uint8).reshape(self._group.size(), -1) for each in (sent, received))
-        return self._exchange_arrays(*arrays)
-
-    def _exchange_arrays(self, sent: Array, received: Array) -> Wait:
-        ours = self._upload(sent)
-        theirs = torch.empty_like(ours)
+        ours, result = (
+            torch.frombuffer(each, dtype=torch.uint8).view(self._group.size(), -1)
+            for each in (sent, received)
+        )
+        if self._device.type == "cpu":
+            return self._exchange(ours, result)
+        theirs = torch.empty_like(ours := ours.to(self._device))
         wait_for_data = self._exchange(ours, theirs)
 
         def finish() -> None:
             wait_for_data()
-            received[:] = theirs.numpy(force=True)
+            result.copy_(theirs)
 
         return finish
 
-    def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
-        tokens = self._upload(table)
-        rows = tokens.new_empty((layout.num_rows, table.shape[1]))
-        self.dispatch(layout, [(tokens, rows)])
-        return rows.numpy(force=True)
-
     def dispatch(self, layout: DispatchLayout, pairs: Pairs) -> None:
-        for tokens, rows in pairs:
-            if not tokens.shape[1]:
-                continue
-            shape = (layout.num_received, rows.shape[1])
-            received = rows[: shape[0]] if layout.row_indices is None else self._pool.empty(shape, rows)
-            sent = self._select(tokens, layout.send_indices)
-            self._exchange(sent, received, layout.send_counts, layout.recv_counts)()
-            del sent  # Its memory returns to the pool before the rows are copied.
-            if layout.row_indices is not None:
-                self._copy(received, rows, *layout.copies())
+        pending = []
+        for tokens, rows in reversed(pairs):  # The short ones are under way while the long one is gathered.
+            if tokens.shape[1]:
+                shape = (layout.num_received, rows.shape[1])
+                received = rows[: shape[0]] if layout.row_indices is None else self._pool.empty(shape, rows)
+                counts = layout.send_counts, layout.recv_counts
+                wait = self._exchange(self._select(tokens, layout.send_indices), received, *counts)
+                pending.append((wait, received, rows))
+        copies = None if layout.row_indices is None else layout.copies()
+        for wait, received, rows in pending:
+            wait()
+            if copies:
+                self._copy(received, rows, *copies)
 
-    def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
+    def dispatch_by_map(self, experts: Tensor, pairs: Pairs, send_map: Tensor, recv_map: Tensor) -> Wait:
         """A backend must know every size beforehand, so each rank is sent all `max_tokens` rows."""
-        ranks, max_tokens, local = send_map.shape
-        maps = send_map.reshape(ranks, -1), recv_map.reshape(ranks, -1)
-        waits, received = [self._exchange_arrays(*maps)], []
+        ranks, max_tokens, _ = send_map.shape
+        waits, received = [self._exchange(send_map.flatten(1), recv_map.flatten(1))], []
         for tokens, _ in pairs:
             shape = ranks * max_tokens, tokens.shape[1]
             padded, padded_rows = self._pool.empty(shape, tokens), self._pool.empty(shape, tokens)
@@ -130,9 +133,9 @@ class TorchTransport:
         def finish() -> None:
             for wait in waits:
                 wait()
-            row_indices = layout_from_maps(send_map, recv_map, layout.num_tokens)[0].copies()[1]
+            sources, row_indices = rows_of_map(recv_map)
             for (_, rows), padded_rows in zip(pairs, received, strict=True):
-                self._copy(padded_rows, rows, recv_map.ravel().nonzero()[0] // local, row_indices)
+                self._copy(padded_rows, rows, sources, row_indices)
 
         return finish
 
@@ -142,7 +145,7 @@ class TorchTransport:
             if layout.row_indices is None:
                 return args.rows[: layout.num_received]
             return self._select(args.rows, layout.row_indices[:, 0])
-        received, row_indices = map(self._upload, layout.copies())
+        received, row_indices = layout.copies()
         total = self._zeros(layout.num_received, args.rows)
         weights = None if args.row_weights is None else args.row_weights[row_indices]
         self._add(total, received, args.rows, row_indices, weights)
@@ -156,12 +159,20 @@ class TorchTransport:
         wait_for_data = self._exchange(sent, returned, layout.recv_counts, layout.send_counts)
 
         def finish() -> None:
+            wait_for_data()
+            if returned.is_cpu and returned.dtype is args.tokens.dtype and args.send_weights is None:
+                # torch's operations would take four passes over the rows to sum them in float32.
+                pair = args.tokens.data_ptr(), returned.data_ptr(), returned.shape[1] * returned.itemsize
+                indices, biases = (
+                    (layout.send_indices, layout.send_counts.cumsum()),
+                    [each.data_ptr() for each in args.biases],
+                )
+                _core.sum_returned(DTYPES[returned.dtype], pair, layout.num_tokens, *indices, biases)
+                return
             total = self._zeros(layout.num_tokens, sent)
             for bias in args.biases:
                 total += bias
-            wait_for_data()
-            weights = None if args.send_weights is None else self._upload(args.send_weights)
-            self._add(total, self._upload(layout.send_indices), returned, None, weights)
+            self._add(total, layout.send_indices, returned, None, args.send_weights)
             args.tokens.copy_(total)
 
         return finish

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from shoal.ep._layout import Array, DispatchLayout
+from shoal.ep._indexer import Indexer
+from shoal.ep._layout import DispatchLayout
 
 Wait = Callable[[], object]  # It blocks until the call that returned it has completed.
 Pairs = Sequence[tuple[Tensor, Tensor]]  # Each is an input of tokens and its output of rows.
@@ -20,7 +21,7 @@ class CombineArgs(NamedTuple):
     rows: Tensor
     tokens: Tensor
     row_weights: Tensor | None = None  # float32, for each row
-    send_weights: Array | None = None  # float32, for each of the layout's `send_indices`
+    send_weights: Tensor | None = None  # float32, for each of the layout's `send_indices`
     biases: Sequence[Tensor] = ()
 
     def has_partial_sums(self, layout: DispatchLayout) -> bool:
@@ -30,20 +31,22 @@ class CombineArgs(NamedTuple):
         )
 
     def sends_float32(self, layout: DispatchLayout) -> bool:
-        """Within a host, partial sums of half types travel as float32, so that a result is rounded only once."""
-        return self.has_partial_sums(layout) and self.rows.element_size() < 4 and not layout.crosses_hosts
+        """Partial sums of half types can travel as float32, so that a result is rounded only once."""
+        return (
+            self.has_partial_sums(layout) and self.rows.element_size() < 4 and not layout.rounds_partial_sums
+        )
 
 
 class Transport(Protocol):
+    @property
+    def indexer(self) -> Indexer: ...
+
     def all_to_all(self, operation: str, sent: bytearray, received: bytearray, is_async: bool) -> Wait:
         """Sends each rank an equal part of the bytes. `operation` is the call's name in errors and traces."""
 
-    def dispatch_array(self, layout: DispatchLayout, table: Array) -> Array:
-        """Dispatches a small host array that has a row for each token."""
-
     def dispatch(self, layout: DispatchLayout, pairs: Pairs) -> None: ...
 
-    def dispatch_by_map(self, layout: DispatchLayout, pairs: Pairs, send_map: Array, recv_map: Array) -> Wait:
-        """Needs only the sending half of `layout`. The routing maps travel with the tokens, and fill `recv_map`."""
+    def dispatch_by_map(self, experts: Tensor, pairs: Pairs, send_map: Tensor, recv_map: Tensor) -> Wait:
+        """The routing maps of _indexer.py travel with the tokens, and fill `recv_map`."""
 
     def combine(self, layout: DispatchLayout, args: CombineArgs, is_async: bool) -> Wait: ...

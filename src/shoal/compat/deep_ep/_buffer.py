@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal import device as gpu
 from shoal import ep
 from shoal.compat.deep_ep._common import Bias, Tokens, int32_tensor, refuse_unsupported, tokens_and_scales
 from shoal.compat.deep_ep._config import Config
-from shoal.compat.deep_ep._events import Event, EventHandle, EventOverlap, event_after, wait_for
+from shoal.compat.deep_ep._events import Event, EventHandle, EventOverlap, Overlap
 from shoal.compat.deep_ep._low_latency import LowLatencyBuffer
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
@@ -98,17 +99,24 @@ class Buffer(LowLatencyBuffer):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         group = self._runtime.group
-        wait_for(previous_event)
-        # If these checks fail, the other ranks get the error in their next dispatch.
-        with group.sharing_errors("dispatch"):
-            num_experts = ep.check_num_experts(num_experts, group.size)
-            experts = ep.read_experts(topk_idx, "tokens", num_experts, "topk_idx")
-        mask = ep.token_in_rank_mask(experts, num_experts, group.size)
-        hosts, per_expert = group.hosts, np.bincount(experts.ravel() + 1, minlength=num_experts + 1)[1:]
-        per_host = int32_tensor(hosts.token_in_host(mask).sum(1), topk_idx) if hosts.has_several else None
-        per_rank = int32_tensor(mask.sum(1), topk_idx)
-        is_in_rank = torch.from_numpy(mask.T.copy()).to(topk_idx.device)
-        return per_rank, per_host, int32_tensor(per_expert, topk_idx), is_in_rank, event_after(async_finish)
+        with Overlap(self._comm, async_finish, previous_event, topk_idx) as scope:
+            # If these checks fail, the other ranks get the error in their next dispatch.
+            with group.sharing_errors("dispatch"):
+                num_experts = ep.check_num_experts(num_experts, group.size)
+                ep.check_tensor("topk_idx", topk_idx, ("tokens", "top-k"), ep.INDICES)
+                if gpu.has_streams(
+                    topk_idx.device
+                ):  # Reading the values would make the host wait. The dispatch checks them.
+                    experts = topk_idx.long().clamp(-1, num_experts - 1)
+                else:
+                    experts = group.read_experts(topk_idx, topk_idx.device, num_experts, "topk_idx")
+            mask = ep.token_in_rank_mask(experts, num_experts // group.size, group.size)
+            per_host = (
+                group.hosts.token_in_host(mask).sum(1, dtype=torch.int32) if group.hosts.has_several else None
+            )
+            per_expert = ep.count_entries(experts, num_experts).int()
+            results = mask.sum(1, dtype=torch.int32), per_host, per_expert, mask.T.contiguous()
+            return *results, scope.event_after(results)
 
     @never_compiled
     def dispatch(
@@ -128,52 +136,73 @@ class Buffer(LowLatencyBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        group, mode, (tokens, scales) = self._runtime.group, self._runtime.throughput, tokens_and_scales(x)
-        wait_for(previous_event)
-        with group.sharing_errors("dispatch"):
-            if handle is not None and (topk_idx is not None or topk_weights is not None):
-                raise UsageError("with a handle, topk_idx and topk_weights must be None")
-            request = _routing_in(handle)
-            if handle is None:
-                ep.check_tokens(tokens, scales)
-                ep.check_tensor(
-                    "is_token_in_rank", is_token_in_rank, (len(tokens), group.size), (torch.bool,)
-                )
-                ep.check_tensor("num_tokens_per_expert", num_tokens_per_expert, ("experts",), ep.INDICES)
-                assert is_token_in_rank is not None
-                assert num_tokens_per_expert is not None
-                align = ep.check_count("expert_alignment", expert_alignment)
+        tokens, scales = tokens_and_scales(x)
+        mode, layout = self._runtime.throughput(tokens), (is_token_in_rank, num_tokens_per_expert)
+        with Overlap(
+            self._comm, async_finish, previous_event, x, topk_idx, topk_weights, layout, handle
+        ) as scope:
+            with mode.group.sharing_errors("dispatch"):
+                if handle is not None and (topk_idx is not None or topk_weights is not None):
+                    raise UsageError("with a handle, topk_idx and topk_weights must be None")
                 if topk_idx is None and topk_weights is not None:
                     raise UsageError("topk_weights needs topk_idx")
-                chosen = topk_idx
-                if chosen is None:
-                    chosen = torch.empty((len(tokens), 0), dtype=torch.int64, device="cpu")
-                mask = is_token_in_rank.numpy(force=True).T
-                capacity = ep.check_count("num_worst_tokens", num_worst_tokens, minimum=0) or None
-                request = ep.RoutingRequest(
-                    chosen, len(num_tokens_per_expert), token_in_rank=mask, capacity=capacity
-                )
-                per_expert_sent = num_tokens_per_expert.numpy(force=True)
-        plan = mode.route(tokens, scales, topk_weights, request)
-        routing, weights = plan.routing, ep.weights_of_rows(plan, tokens)
-        rows = mode.dispatch(routing, tokens, scales)
-        received = rows[0] if scales is None else (rows[0], rows[1])
-        if handle is not None:
-            return received, None, None, None, None, event_after(async_finish)
+                request = _routing_in(handle)
+                if handle is None:
+                    ep.check_tokens(tokens, scales)
+                    request = self._request(tokens, *layout, topk_idx, num_worst_tokens)
+                    align = ep.check_count("expert_alignment", expert_alignment)
+            plan = mode.route(tokens, scales, topk_weights, request)
+            routing, experts, per_expert, new_handle = plan.routing, None, None, None
+            if handle is None:
+                counts = self._exchange_counts(
+                    *layout
+                )  # This waits for the device, so it comes before the rows.
+                totals = counts[:, self.group_size :].sum(0)
+                per_expert = [] if num_worst_tokens else (-(-totals // align) * align).tolist()
+                prefix_matrix = int32_tensor(counts[:, : self.group_size].cumsum(0), tokens)
+                # DeepEP's internode handle has this rank's column as its fourth item from the end.
+                column = prefix_matrix[:, self.rank] if mode.group.hosts.has_several else None
+                positions = int32_tensor(routing.positions, tokens)
+                new_handle = prefix_matrix, None, column, positions, is_token_in_rank, routing
+                experts = None if topk_idx is None else routing.experts_of_rows().to(topk_idx.dtype)
+            weights, rows = plan.weights_of_rows(), mode.finish_dispatch(plan, tokens, scales)
+            received = rows[0] if scales is None else (rows[0], rows[1])
+            return (
+                received,
+                experts,
+                weights,
+                per_expert,
+                new_handle,
+                scope.event_after(rows, experts, weights, new_handle),
+            )
 
-        experts = None if topk_idx is None else ep.experts_of_rows(routing, tokens).to(topk_idx.dtype)
-        # This rank sends to each rank r its token counts for all ranks, and then its counts for the experts of r.
-        per_rank_sent = np.tile(request.token_in_rank.sum(1), (group.size, 1))
-        counts = group.all_to_all(np.hstack([per_rank_sent, per_expert_sent.reshape(group.size, -1)]))
-        per_expert = (
-            [] if num_worst_tokens else (-(-counts[:, group.size :].sum(0) // align) * align).tolist()
+    def _request(
+        self,
+        x: Tensor,
+        is_token_in_rank: Any,
+        per_expert: Any,
+        topk_idx: Tensor | None,
+        num_worst_tokens: int,
+    ) -> ep.RoutingRequest:
+        ep.check_tensor("is_token_in_rank", is_token_in_rank, (len(x), self.group_size), (torch.bool,))
+        ep.check_tensor("num_tokens_per_expert", per_expert, ("experts",), ep.INDICES)
+        num_experts, mask = (
+            ep.check_num_experts(len(per_expert), self.group_size),
+            is_token_in_rank.to(x.device),
         )
-        rank_prefix_matrix = int32_tensor(counts[:, : group.size].cumsum(0), tokens)
-        # DeepEP's internode handle has this rank's column as its fourth item from the end.
-        column = rank_prefix_matrix[:, group.rank] if group.hosts.has_several else None
-        positions = int32_tensor(routing.positions, tokens)
-        handle = rank_prefix_matrix, None, column, positions, is_token_in_rank, routing
-        return received, experts, weights, per_expert, handle, event_after(async_finish)
+        if topk_idx is None:  # Each rank's first expert stands for that rank.
+            topk_idx = torch.arange(0, num_experts, num_experts // self.group_size, device=x.device).where(
+                mask, -1
+            )
+        capacity = ep.check_count("num_worst_tokens", num_worst_tokens, minimum=0) or None
+        return ep.RoutingRequest(topk_idx, num_experts, token_in_rank=mask.T, capacity=capacity)
+
+    def _exchange_counts(self, is_token_in_rank: Any, per_expert: Any) -> Any:
+        """Row s has the token counts of rank s for all ranks, and then its counts for this rank's experts."""
+        per_rank = np.tile(is_token_in_rank.sum(0).numpy(force=True), (self.group_size, 1))
+        return self._runtime.group.all_to_all(
+            np.hstack([per_rank, per_expert.numpy(force=True).reshape(self.group_size, -1)])
+        )
 
     @never_compiled
     def combine(
@@ -187,8 +216,6 @@ class Buffer(LowLatencyBuffer):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        wait_for(previous_event)
-        combined, weights = self._combine(x, _routing_in(handle), topk_weights, bias, keep_remote=True)
-        return combined, weights, event_after(async_finish)
+        return self._combine(x, _routing_in(handle), topk_weights, bias, previous_event, async_finish, True)
 
     internode_dispatch, internode_combine = dispatch, combine

@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.compat.deep_ep._common import BufferBase, Tokens, refuse_unsupported
 from shoal.compat.deep_ep._config import DUMMY_SIZE
-from shoal.compat.deep_ep._events import EventOverlap, event_after
-from shoal.ep import INDICES, Pending, check_num_experts, check_rows, check_tensor, quantize
+from shoal.compat.deep_ep._events import EventOverlap, Overlap
+from shoal.ep import (
+    INDICES,
+    DeepEpLayout,
+    Pending,
+    Quantization,
+    check_max_tokens,
+    check_num_experts,
+    check_rows,
+    check_tensor,
+)
 from shoal.errors import UsageError
 from shoal.torch import never_compiled
 
@@ -18,33 +26,7 @@ Handle = tuple[Tensor, Tensor, int, int, int]  # src_info, layout_range, max tok
 Hook = Callable[[], object] | None
 
 
-def _packed_exponents(scales: Tensor) -> Tensor:
-    """Converts scales that are powers of two to UE8M0, with four exponents in each int32."""
-    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-    words = scales.new_zeros((len(scales), -(-scales.shape[1] // 4)), dtype=torch.int32)
-    if len(scales):
-        words.view(torch.uint8)[:, : scales.shape[1]] = exponents
-    return words
-
-
-def _fill_handle(routing: Any, src_info: Tensor, layout_range: Tensor) -> Tensor:
-    """Fills the handle's tensors, and returns the indices of the valid rows."""
-    recv_map = routing.recv_map
-    _, max_tokens, local = recv_map.shape
-    arrays = (
-        routing.wait().copies()[1],
-        recv_map.ravel().nonzero()[0] // local % max_tokens,
-        recv_map.sum(1).T,
-    )
-    row_indices, positions, counts = (
-        torch.from_numpy(np.ascontiguousarray(each)).to(src_info.device) for each in arrays
-    )
-    src_info.view(-1)[row_indices] = positions.int()
-    layout_range.copy_(counts.cumsum(1) - counts << 32 | counts)
-    return row_indices
-
-
-def _now_or_in_hook(finish: Callable[[], None], return_recv_hook: bool) -> Hook:
+def _now_or_in_hook(finish: Callable[[], object], return_recv_hook: bool) -> Hook:
     if not return_recv_hook:
         finish()
         return None
@@ -89,46 +71,40 @@ class LowLatencyBuffer(BufferBase):
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
-        group, statistics, scales = self._runtime.group, cumulative_local_expert_recv_stats, None
+        mode, group, statistics = (
+            self._runtime.low_latency(x),
+            self._runtime.group,
+            cumulative_local_expert_recv_stats,
+        )
         with group.sharing_errors("dispatch"):
             refuse_unsupported(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats is not None)
             check_rows(x, ("tokens",))
             local = check_num_experts(num_experts, group.size) // group.size
+            max_tokens = check_max_tokens(num_max_dispatch_tokens_per_rank, num_experts)
             if statistics is not None:
                 check_tensor("cumulative_local_expert_recv_stats", statistics, (local,), INDICES, x)
             if use_fp8 and use_ue8m0 and not round_scale:
                 raise UsageError("use_ue8m0 needs round_scale")
-        if use_fp8:
-            x, scales = quantize(x, power_of_two=round_scale)
-            scales = _packed_exponents(scales) if use_ue8m0 else scales
-        elif return_recv_hook:
-            x = x.clone()  # DeepEP lets the caller change x as soon as the call returns.
-        pending = self._runtime.low_latency.dispatch(
-            x, scales, topk_idx, num_experts, num_max_dispatch_tokens_per_rank
-        )
-        batch = pending._result
-        rows = batch.x.shape[1]
-        src_info = batch.counts.new_zeros((local, rows))
-        layout_range = x.new_empty((local, group.size), dtype=torch.int64)
-        src_info._routing = batch.routing  # type: ignore[attr-defined]
-        column_major_scales = (
-            None if scales is None else group.pool.empty((local, scales.shape[1], rows), scales).mT
-        )
+        quantization: Quantization = "exponents" if use_ue8m0 else "power of two" if round_scale else "exact"
+        with Overlap(
+            self._comm, async_finish and not return_recv_hook, None, x, topk_idx, statistics
+        ) as scope:
+            src_info = x.new_empty((local, group.size * max_tokens), dtype=torch.int32)
+            layout_range = x.new_empty((local, group.size), dtype=torch.int64)
+            layout = DeepEpLayout(quantization if use_fp8 else None, src_info, layout_range)
+            pending = mode.dispatch(x, None, topk_idx, num_experts, max_tokens, layout)
+            batch = pending._result
+            src_info._routing = batch.routing  # type: ignore[attr-defined]
 
-        def finish() -> None:
-            pending.wait()
-            row_indices = _fill_handle(batch.routing, src_info, layout_range)
-            if column_major_scales is not None and batch.scales is not None:
-                column_major_scales[row_indices // rows, row_indices % rows] = batch.scales.flatten(0, 1)[
-                    row_indices
-                ]
-            if statistics is not None:
-                statistics.add_(batch.counts)
+            def finish() -> None:
+                pending.wait()
+                if statistics is not None:
+                    statistics.add_(batch.counts)
 
-        hook = _now_or_in_hook(finish, return_recv_hook)
-        handle = src_info, layout_range, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
-        received = batch.x if column_major_scales is None else (batch.x, column_major_scales)
-        return received, batch.counts, handle, event_after(async_finish), hook
+            hook = _now_or_in_hook(finish, return_recv_hook)
+            handle = src_info, layout_range, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
+            received = batch.x if batch.scales is None else (batch.x, batch.scales)
+            return received, batch.counts, handle, scope.event_after(batch, handle), hook
 
     @never_compiled
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
@@ -170,21 +146,15 @@ class LowLatencyBuffer(BufferBase):
             if zero_copy and self._combine_buffer is None:
                 raise UsageError("zero_copy needs the rows in get_next_low_latency_combine_buffer()")
             rows: Any = self._combine_buffer if zero_copy else x
-            check_rows(rows, ("local experts", "rows"))
             check_tensor("topk_idx", topk_idx, ("tokens", "top-k"), INDICES)
-            if out is not None:
-                check_tensor("out", out, (len(topk_idx), rows.shape[2]), (rows.dtype,), rows)
-        pending = self._runtime.low_latency.combine(
-            rows, _routing_in(handle), topk_weights, topk_idx, copy_input=return_recv_hook
+        mode, inputs = (
+            self._runtime.low_latency(rows),
+            (rows, topk_idx, topk_weights, out, _routing_in(handle)),
         )
-
-        def finish() -> None:
-            combined = pending.wait().x
-            if out is not None:
-                out.detach().copy_(combined)
-
-        hook = _now_or_in_hook(finish, return_recv_hook)
-        return pending._result.x if out is None else out, event_after(async_finish), hook
+        with Overlap(self._comm, async_finish and not return_recv_hook, None, inputs) as scope:
+            pending = mode.combine(rows, _routing_in(handle), topk_weights, topk_idx, out, return_recv_hook)
+            hook = _now_or_in_hook(pending.wait, return_recv_hook)
+            return pending._result.x, scope.event_after(pending._result.x), hook
 
     def low_latency_update_mask_buffer(self, *_: object, **__: object) -> NoReturn:
         raise UsageError("Shoal does not support DeepEP's mask buffer, which needs enable_shrink")
