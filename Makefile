@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := PIP_CONSTRAINT=$(abspath constraints.txt) $(BIN)/python -m pip install --quiet
-NATIVE := $(shell find native -type f) CMakeLists.txt
+NATIVE := $(shell find native -type f) CMakeLists.txt src/shoal-replace.pth
 CXX_FILES := $(shell find native tests -name '*.h' -o -name '*.cpp')
+ENGINES_PYTHON ?= 3.12
 JOBS ?= $(shell nproc)
 # Pairs of Python and torch: every torch that Shoal supports, and the oldest and the newest Python.
 MATRIX ?= 3.10/2.11 3.11/2.12 3.11/2.13 3.11/2.14 3.11/2.15 3.15/2.16
 
 GPU_PYTHON ?= 3.12
 
-.PHONY: bench test test-device test-device-all gpu-check gpu-wheels test-matrix test-frameworks soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
+.PHONY: bench test test-device test-device-all gpu-check gpu-wheels test-matrix test-frameworks engines test-engines benchmark-engines soak lint format sanitize sanitize-build test-aarch64 benchmarks wheel clean
 
 bench: $(VENV)/installed
 	$(BIN)/shoal bench
@@ -40,9 +41,19 @@ test-matrix: $(VENV)/tools
 	$(BIN)/python tests/matrix.py $(MATRIX) -- $(TESTS)
 
 # torchft 0.2 does not import beside a newer opentelemetry.
-test-frameworks: $(VENV)/tools
+test-frameworks: $(VENV)/tools test-engines
 	$(PIP) lightning deepspeed 'ray[train]' torchft 'opentelemetry-sdk<1.40'
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest tests/frameworks
+
+# vLLM, SGLang, Megatron and NIXL need another torch, and so an environment of their own. Installing takes about 10 minutes.
+engines: $(VENV)/tools
+	$(BIN)/python tests/frameworks/install_engines.py $(ENGINES_PYTHON) build/engines
+
+test-engines: engines
+	build/engines/bin/python -m pytest $(addprefix tests/frameworks/test_,megatron.py sglang.py vllm.py)
+
+benchmark-engines: engines
+	build/engines/bin/python benchmarks/kv_cache.py
 
 # Needs libfabric. It takes about 8 minutes.
 soak: $(VENV)/tools

@@ -34,20 +34,23 @@ LOOPBACK = {"SHOAL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "MC_TCP_BIND_A
 ROOMY = {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "16384"}
 
 
-class Pair:
+class Processes:
+    """An initiator and a target, which run `script` and answer calls."""
+
     def __init__(
         self,
         stack: ExitStack,
+        script: str,
         engine: str,
         environment: dict[str, str],
         prefixes: Sequence[list[str]] = ([], []),
     ) -> None:
-        self.engine, self.rounds, self.processes = engine, 0, []
+        self.engine, self.processes = engine, []
         for prefix, role in zip(prefixes, ("initiator", "target"), strict=True):
             command = [
                 *prefix,
                 sys.executable,
-                str(Path(__file__).with_name("transfer_engines.py")),
+                str(Path(__file__).with_name(script)),
                 engine,
                 role,
             ]
@@ -57,8 +60,6 @@ class Pair:
             )
             stack.callback(process.kill)
             self.processes.append(process)
-        with self.turn():
-            self.ask(0, "connect", *self.ask(1, "metadata"))
 
     def ask(self, side: int, *call: object) -> Any:
         process: Any = self.processes[side]
@@ -75,6 +76,14 @@ class Pair:
         yield
         for process in self.processes:
             process.send_signal(signal.SIGSTOP)
+
+
+class Pair(Processes):
+    def __init__(self, stack: ExitStack, engine: str, *how: Any) -> None:
+        super().__init__(stack, "transfer_engines.py", engine, *how)
+        self.rounds = 0
+        with self.turn():
+            self.ask(0, "connect", *self.ask(1, "metadata"))
 
     def time(self, operation: str, length: int, count: int, repeats: int, pause: float = 0) -> float:
         self.rounds += 1

@@ -6,17 +6,19 @@ Usage: matrix.py PYTHON/TORCH ... [-- PYTEST ARGUMENTS]. uv finds each Python on
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
-TOOLS = ["expecttest", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
+TOOLS = ["expecttest", "hypothesis", "megatron-core", "pytest", "pytest-timeout", "pytest-xdist"]
 TESTS = [
     "tests/torch",
     "tests/trace/test_recorder.py",
     "tests/ep/test_gradients.py",
     "tests/device/test_compiled.py",
+    "tests/frameworks/test_megatron.py",
 ]
 
 
@@ -25,9 +27,19 @@ def passes(python, torch, folder, arguments):
     interpreter = environment / "bin/python"
     subprocess.run([*UV, "venv", "--python", python, environment], check=True)
     if not wheels.exists():
-        subprocess.run(
-            [*UV, "build", "--wheel", "--python", interpreter, "--out-dir", wheels, ROOT], check=True
-        )
+        build = [*UV, "build", "--wheel", "--out-dir", wheels, ROOT]
+        objects = Path(sys.prefix, "build")  # The Makefile has compiled them for this Python.
+        if python == sysconfig.get_python_version() and objects.exists():
+            build += [
+                "--python",
+                sys.executable,
+                "--no-build-isolation",
+                f"--config-setting=build-dir={objects}",
+            ]
+        else:
+            build += ["--python", interpreter]
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        subprocess.run(build, check=True, env=os.environ | {"PATH": path})
     install = [*UV, "pip", "install", "--compile-bytecode", "--python", interpreter]
     subprocess.run([*install, *wheels.glob("*.whl"), f"torch=={torch}.*", *TOOLS], check=True)
     versions = "import sys, torch; print('Python', sys.version.split()[0], 'with torch', torch.__version__)"
