@@ -92,6 +92,9 @@ TEST_P(Agents, ThreadsReadAndWriteSideBySide) {
     ASSERT_GT(more, 0);
     count += more;
   }
+  // A notification orders the other workers' writes through the links, which ThreadSanitizer cannot follow.
+  b.agent->withdraw({b.region});
+  ASSERT_TRUE(b.agent->release(*b.region, 30s));
   EXPECT_TRUE(a.memory == expected);
   EXPECT_TRUE(b.memory == expected);
 }
