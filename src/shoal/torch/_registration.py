@@ -12,7 +12,6 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal._backends import DEVICES, NAME
-from shoal._replace import replaced
 from shoal.torch._patching import patch_function
 from shoal.torch._versions import HAS_PYTHON_BACKENDS, relying_on_torch, unsupported
 
@@ -67,11 +66,19 @@ def _create_backend(options: Any, _: object) -> Any:
     return create_backend(NAME, options)
 
 
+def _replaces_gloo() -> bool:
+    if not os.environ.get("SHOAL_REPLACE"):  # A job that does not use Shoal imports no more of it.
+        return False
+    from shoal._replace import replaced
+
+    return "gloo" in replaced()
+
+
 def _on_creation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Reads SHOAL_REPLACE for each new group, so that a program may set it after `import torch`."""
     create = original
     names = [value.lower() for value in (*args, *kwargs.values()) if isinstance(value, str)]
-    is_replacing = "gloo" in replaced()
+    is_replacing = _replaces_gloo()
     if is_replacing or any(NAME in name for name in names):
         with relying_on_torch():
             from shoal.torch._creation import create_group
