@@ -45,7 +45,7 @@ test-frameworks: $(VENV)/tools test-engines
 	$(PIP) lightning deepspeed 'ray[train]' torchft 'opentelemetry-sdk<1.40'
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest tests/frameworks
 
-# vLLM, SGLang, Megatron and NIXL need another torch, and so an environment of their own. Installing takes about 10 minutes.
+# vLLM, SGLang, Megatron and NIXL need another torch, and so an environment of their own. Installing takes about 8 minutes.
 engines: $(VENV)/tools
 	$(BIN)/python tests/frameworks/install_engines.py $(ENGINES_PYTHON) build/engines
 
